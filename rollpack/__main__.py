@@ -1,0 +1,3 @@
+from rollpack.cli import main
+
+main()

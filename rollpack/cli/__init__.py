@@ -1,0 +1,78 @@
+"""The command line. Commands parse, call and print; they import the heavy libraries only when they run."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+from typing import Any, NoReturn
+
+import click
+
+from rollpack.cli.collect import collect
+from rollpack.cli.collect_sf import collect_sf
+from rollpack.cli.datasets import info, verify
+from rollpack.cli.listing import list_command, schema
+from rollpack.errors import RollpackError, Stopped, one_line
+from rollpack.version import __version__
+
+
+@click.group(commands=[collect, collect_sf, info, verify, list_command, schema], no_args_is_help=True)
+@click.version_option(__version__, prog_name="rollpack")
+@click.help_option("-h", "--help")
+def rollpack() -> None:
+    """Turn trained policies into offline RL and imitation datasets."""
+
+
+class _Notices(logging.Handler):
+    """Says each thing once, and keeps clear of a progress bar."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"{'error' if record.levelno >= logging.ERROR else 'warning'}: {record.getMessage()}"
+        if line not in self._said:
+            self._said.add(line)
+            click.echo(("\r\x1b[K" if sys.stderr.isatty() else "") + line, err=True)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if os.environ.get("ROLLPACK_TRACEBACK"):
+        traceback.print_exc()
+    click.echo(message, err=True)
+    sys.exit(status)
+
+
+def _stop(number: int, _frame: Any) -> None:
+    raise Stopped(number)
+
+
+def main() -> None:
+    for pool in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(pool, "1")
+    logger = logging.getLogger("rollpack")
+    logger.addHandler(_Notices())
+    logger.propagate = False
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        # Not through click's own main, which would turn every stop into the same "Aborted!".
+        with rollpack.make_context("rollpack", sys.argv[1:]) as context:
+            rollpack.invoke(context)
+    except click.exceptions.Exit as done:
+        sys.exit(done.exit_code)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.ClickException as error:
+        _fail(f"error: {error.format_message()} See --help.", error.exit_code)
+    except RollpackError as error:
+        _fail(f"error: {error}", error.exit_status)
+    except KeyboardInterrupt as stop:
+        number = getattr(stop, "signal_number", signal.SIGINT)
+        _fail("Stopped. Finished episodes are kept, and the same command goes on from them.", 128 + number)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        _fail(f"error: {one_line(error)}", 1)

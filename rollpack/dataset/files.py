@@ -1,0 +1,106 @@
+"""The names in a dataset's folder, and writes that happen whole or not at all."""
+
+import errno
+import hashlib
+import os
+import re
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from rollpack.errors import RefusedError
+
+MANIFEST, INDEX, RECIPE, CARD = "manifest.json", "index.h5", "recipe.toml", "README.md"
+SHARDS, POLICIES, DAMAGED, LOGS = "shards", "policies", "damaged", "logs"
+
+_TEMPORARY = re.compile(r"\.rollpack-[0-9a-f]{16}\.tmp")
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def check_plain(name: str, folder: Path) -> None:
+    if name in ("", ".", "..") or any(letter in name for letter in "/\\\0"):
+        raise RefusedError(
+            f"{folder} refers to {name!r:.100}, which is outside it. rollpack will not open this dataset."
+        )
+
+
+def inside(folder: Path, *parts: str) -> Path:
+    """A path under `folder`. Names from a manifest and symbolic links cannot lead it elsewhere."""
+    path = folder
+    for part in parts:
+        check_plain(part, folder)
+        path = path / part
+        if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+            raise RefusedError(f"{path} is a link that leads out of the dataset. Replace it with a copy.")
+    return path
+
+
+def shard_names(folder: Path) -> list[str]:
+    try:
+        names = os.listdir(inside(folder, SHARDS))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(name for name in names if name.endswith(".h5") and not name.startswith("."))
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_atomically(path: Path, content: bytes | memoryview, *, exclusive: bool = False) -> None:
+    """With `exclusive`, raises FileExistsError where another writer came first."""
+    temporary = path.with_name(f".rollpack-{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if exclusive:
+            _link_or_claim(temporary, path)
+        else:
+            temporary.replace(path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+    _sync_folder(path.parent)
+
+
+def update(path: Path, content: bytes | memoryview) -> None:
+    """Touches nothing where the file already has this content."""
+    if not (path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == bytes(content)):
+        write_atomically(path, content)
+
+
+def _link_or_claim(temporary: Path, path: Path) -> None:
+    try:
+        os.link(temporary, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
+            raise
+        # Without hard links the file is empty for a moment; its readers wait that out.
+        path.open("xb").close()
+        temporary.replace(path)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def is_temporary(name: str) -> bool:
+    return _TEMPORARY.fullmatch(name) is not None
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Deletes what killed writers left behind. A young file may belong to a run that is alive."""
+    for parent in (folder, inside(folder, SHARDS)):
+        for path in parent.iterdir():
+            with suppress(FileNotFoundError):
+                if is_temporary(path.name) and time.time() - path.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                    path.unlink()

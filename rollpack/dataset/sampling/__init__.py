@@ -1,0 +1,1 @@
+"""Streams of batches for training: transitions, windows and whole episodes."""

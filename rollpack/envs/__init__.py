@@ -1,0 +1,1 @@
+"""Batched simulators with explicit, seeded resets. They know nothing of policies."""

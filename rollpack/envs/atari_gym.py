@@ -1,0 +1,44 @@
+"""rollpack's Atari pipeline as a Gymnasium environment, for evaluating what was trained on a dataset."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rollpack.envs.atari import AtariSimulator, Rules, action_count
+from rollpack.envs.atari_frames import FRAME_SIZE
+
+_ONLY_LANE = np.zeros(1, np.intp)
+
+
+class AtariEnv(gymnasium.Env[np.ndarray, int]):
+    """Forces nothing after a lost life: in a dataset, FIRE is an ordinary action there."""
+
+    def __init__(self, rules: Rules, render_mode: str | None = None) -> None:
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // rules.frame_skip}
+        self.render_mode = render_mode
+        self.observation_space = gymnasium.spaces.Box(0, 255, (rules.frame_stack, FRAME_SIZE, FRAME_SIZE), np.uint8)
+        self.action_space: Any = gymnasium.spaces.Discrete(action_count(rules.rom))
+        self._simulator = AtariSimulator(rules, 1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._simulator.reset(0, int(self.np_random.integers(2**31)) if seed is None else seed)
+        return self._observe()
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if not 0 <= int(action) < self.action_space.n:
+            raise ValueError(f"The action {action} is not in {self.action_space}.")
+        outcome = self._simulator.step(_ONLY_LANE, {"actions": np.array([int(action)])})
+        observation, info = self._observe()
+        return observation, float(outcome.columns["rewards"][0]), bool(outcome.terminated[0]), False, info
+
+    def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
+        info = {"lives": self._simulator.games[0].emulator.lives(), "lost_life": bool(self._simulator.lost_life[0])}
+        return self._simulator.observe(_ONLY_LANE)["observations"][0], info
+
+    def render(self) -> Any:
+        return self._simulator.games[0].emulator.getScreenRGB() if self.render_mode else None
+
+    def close(self) -> None:
+        self._simulator.close()

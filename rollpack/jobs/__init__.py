@@ -1,0 +1,1 @@
+"""Recipes, the planning of missing episodes, the worker and the executors."""

@@ -1,0 +1,55 @@
+"""A Ray task for each part. One that loses its node starts again on another, and goes on from the shards."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from rollpack.errors import InputError, import_extra, one_line
+from rollpack.jobs.executors import part_orders, run_part
+from rollpack.jobs.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def _ray() -> Any:
+    return import_extra("ray", "ray", "--executor ray")
+
+
+def check(recipe: Recipe) -> None:
+    ray, settings = _ray(), recipe.ray
+    if not ray.is_initialized():
+        try:
+            ray.init(settings.address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError) as error:
+            raise InputError(
+                f"There is no Ray cluster at {settings.address} ({one_line(error):.120}). Start one with `ray start "
+                "--head`, or set ray.address."
+            ) from error
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if not any(node.get("CPU", 0) >= settings.cpus and node.get("GPU", 0) >= settings.gpus for node in nodes):
+        log.warning(
+            "No node has %s CPUs and %s GPUs. The tasks will wait for one that has.", settings.cpus, settings.gpus
+        )
+
+
+def submit(recipe: Recipe, folder: Path) -> "RayTasks":
+    settings = recipe.ray
+    task = _ray().remote(num_cpus=settings.cpus, num_gpus=settings.gpus, max_retries=settings.retries)(run_part)
+    return RayTasks([task.remote(order) for order in part_orders(recipe, folder, settings.jobs, settings.cpus)])
+
+
+class RayTasks:
+    def __init__(self, references: list[Any]) -> None:
+        self._references = references
+
+    def done(self) -> bool:
+        return not _ray().wait(self._references, num_returns=len(self._references), timeout=0)[1]
+
+    def failures(self) -> list[str]:
+        ray, found = _ray(), []
+        for number, reference in enumerate(self._references):
+            try:
+                ray.get(reference)
+            except ray.exceptions.RayError as error:
+                found.append(f"part {number}: {one_line(getattr(error, 'cause', error))}")
+        return found

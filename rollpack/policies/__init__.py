@@ -1,0 +1,1 @@
+"""Policy loaders, networks and action distributions. They know nothing of simulators."""

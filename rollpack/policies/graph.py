@@ -1,0 +1,54 @@
+"""A network as a list of ONNX operators, which ONNX Runtime runs on a CPU and torch on a GPU."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollpack.dataset.spaces import Spec
+
+
+class Node(NamedTuple):
+    operator: str
+    inputs: tuple[str, ...]
+    output: str
+    attributes: dict[str, Any]
+
+
+@dataclass
+class Graph:
+    """Values go by name. Every input and output has the batch as its first axis."""
+
+    inputs: dict[str, Spec] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)  # the value that each output is
+    constants: dict[str, np.ndarray] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def state_size(self) -> int:
+        return self.inputs["state"].shape[0] if "state" in self.inputs else 0
+
+    def add(self, operator: str, *inputs: str | np.ndarray | float, **attributes: Any) -> str:
+        names = tuple(value if isinstance(value, str) else self._constant(value) for value in inputs)
+        self.nodes.append(Node(operator, names, f"node{len(self.nodes)}", attributes))
+        return self.nodes[-1].output
+
+    def _constant(self, value: np.ndarray | float) -> str:
+        name = f"constant{len(self.constants)}"
+        self.constants[name] = value if isinstance(value, np.ndarray) else np.array(value, np.float32)
+        return name
+
+    def columns(self, value: str, start: int, stop: int) -> str:
+        return self.add("Slice", value, *(np.array([number], np.int64) for number in (start, stop, 1)))
+
+    def join(self, values: list[str]) -> str:
+        return values[0] if len(values) == 1 else self.add("Concat", *values, axis=1)
+
+    def needed_nodes(self) -> list[Node]:
+        """Without those that no output depends on, such as a critic whose values are not stored."""
+        needed, kept = set(self.outputs.values()), []
+        for node in reversed(self.nodes):
+            if node.output in needed:
+                needed.update(node.inputs)
+                kept.append(node)
+        return kept[::-1]

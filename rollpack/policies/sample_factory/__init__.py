@@ -1,0 +1,1 @@
+"""Sample Factory 2.x experiments."""

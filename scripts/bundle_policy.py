@@ -1,0 +1,33 @@
+"""Copies an experiment into the package as demo:NAME, without its optimiser state.
+
+python scripts/bundle_policy.py train_dir/hopper hopper
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import torch
+
+from rollpack.policies.sample_factory.experiment import checkpoint_files
+from rollpack.policies.torch_file import TorchFile
+
+DEMOS = Path(__file__).parents[1] / "rollpack" / "policies" / "demos"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment", type=Path)
+    parser.add_argument("name")
+    arguments = parser.parse_args()
+    for name in checkpoint_files(arguments.experiment):
+        source, target = arguments.experiment / name, DEMOS / arguments.name / name
+        file = TorchFile(source.read_bytes(), source)
+        model = {key: torch.from_numpy(array) for key, array in file.arrays(file.root["model"]).items()}
+        target.parent.mkdir(parents=True, exist_ok=True)
+        torch.save({"model": model, "train_step": file.root["train_step"], "env_steps": file.root["env_steps"]}, target)
+    shutil.copyfile(arguments.experiment / "config.json", DEMOS / arguments.name / "config.json")
+
+
+if __name__ == "__main__":
+    main()
