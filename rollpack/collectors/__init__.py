@@ -9,7 +9,7 @@ from rollpack.envs.settings import EnvSettings
 from rollpack.errors import InputError
 
 # Each module has `collector(env, record, trained_on)`, which gives None for a task of another family.
-FAMILIES = ("atari", "mujoco", "gymnasium")
+FAMILIES = ("mujoco", "atari", "gymnasium")
 
 
 def collector_for(env: EnvSettings, record: RecordSettings, trained_on: dict[str, Any]) -> Collector:

@@ -47,6 +47,8 @@ class MujocoCollector(GymnasiumCollector):
         if self.direct and (obstacle := self._obstacle()):
             log.warning("%s runs through Gymnasium, not on the fast path: %s.", env.id, obstacle)
             self.direct = False
+        if self.direct:
+            self.lanes = 128  # a step's array maths costs much the same however many there are
 
     def simulator(self, lanes: int) -> Simulator:
         from rollpack.envs.mujoco_direct import DirectSimulator

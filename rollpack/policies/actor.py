@@ -15,7 +15,7 @@ from rollpack.policies.tiles import Tiled, UnstableTileError
 
 log = logging.getLogger(__name__)
 
-VECTOR_TILE, IMAGE_TILE = 64, 16
+VECTOR_TILE, IMAGE_TILE = 128, 16
 
 
 class NetworkActor:

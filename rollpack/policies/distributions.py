@@ -16,7 +16,7 @@ _LOG_DEVIATION_RANGE = math.log(1e-4), math.log(1e4)  # as Sample Factory clamps
 
 class Categorical:
     def __init__(self, spec: Spec, logits: np.ndarray, exploration: Exploration) -> None:
-        self._spec, self._first = spec, spec.bounds()[0]
+        self._spec, self._first = spec, 0 if spec.low is None else spec.low
         if exploration.deterministic:
             self._log_probs = np.full(logits.shape, -np.inf)
             self._log_probs[np.arange(len(logits)), logits.argmax(axis=1)] = 0

@@ -1,0 +1,42 @@
+"""How much faster each MuJoCo task's rollout is on the fast path than through Gymnasium, on one core."""
+
+import itertools
+import logging
+import statistics
+import time
+
+from rollpack.collectors.rollout import new_trace
+from rollpack.collectors.seeds import Seeds
+from rollpack.envs.names import MUJOCO_TASKS
+from rollpack.jobs.compose import compose
+from rollpack.jobs.job import resolve
+from rollpack.jobs.trial import play
+
+LANES = 32  # for both, so that they simulate the very same steps
+
+
+def timer(task, fast):
+    assignment = resolve(compose("random", {"env.id": task, "env.fast_path": fast, "episodes": 1}).recipes[""])
+    assignment = assignment.assignment("default")
+    rollout = assignment.rollout(new_trace(LANES), "cpu")
+    steps = play(rollout, map(Seeds(0, "default").ticket, itertools.count()))
+
+    def rate(count):
+        started, before = time.perf_counter(), rollout.simulated_steps
+        while rollout.simulated_steps - before < count:
+            next(steps)
+        return (rollout.simulated_steps - before) / (time.perf_counter() - started)
+
+    rate(40 * LANES)  # past the first steps, which all lanes take in the air
+    return rate
+
+
+def main():
+    logging.disable(logging.WARNING)
+    for task in MUJOCO_TASKS:
+        fast, stock = timer(task, True), timer(task, False)
+        print(f"{task}: {statistics.median(fast(1280) / stock(1280) for _ in range(5)):.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()
