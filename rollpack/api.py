@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -18,7 +18,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def collect(
-    policy: PathLike,
+    policy: PathLike | Callable[..., Any],
     output: PathLike,
     *,
     episodes: int | str | None = None,
@@ -29,6 +29,7 @@ def collect(
     checkpoint: PathLike | None = None,
     policy_index: int | None = None,
     imports: Sequence[str] = (),
+    trust: bool = False,
     workers: int | None = None,
     device: str | None = None,
     compression: str | None = None,
@@ -37,11 +38,11 @@ def collect(
     tasks: Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
     progress: bool = False,
-) -> "Any":
+) -> Any:
     """Makes, finishes or grows the dataset in `output`, and returns it. A suite gives a dict of them, by task.
 
-    `policy` may be a recipe file. The other arguments are the flags of `rollpack collect`; `settings` is `--set`,
-    with dotted keys.
+    `policy` may be a recipe file, or a callable as docs/policies.md describes. The other arguments are the flags of
+    `rollpack collect`; `settings` is `--set`, with dotted keys.
     """
     flags = {key: value for key, value in locals().items() if key not in ("policy", "output", "settings")}
 
@@ -49,7 +50,7 @@ def collect(
     from rollpack.jobs.launch import launch
     from rollpack.jobs.progress import Progress
 
-    composition = compose(os.fspath(policy), flag_overrides(flags, settings or {}), _listed(tasks))
+    composition = compose(policy, flag_overrides(flags, settings or {}), _listed(tasks), trust)
     results = launch(composition, user_path(output), Progress() if progress else lambda _: None, parse_part(part))
     if failed := [f"{result.name} ({result.error})" for result in results if result.error]:
         raise CollectionError(f"{len(failed)} of {len(results)} tasks failed: {abridged(failed)}")
@@ -58,17 +59,19 @@ def collect(
 
 
 def load(path: PathLike, *, memory: int | None = None, checksums: bool = True) -> "Dataset":
-    """Opens a dataset.
+    """Opens a dataset: a folder, or hf:OWNER/NAME[/TASK][@REVISION].
 
     Columns are held in memory as far as `memory` bytes go (1 GiB by default), and the rest is streamed. Each shard's
     SHA-256 is compared when it is first read. Without `checksums`, only the chunks that are read are checked.
     """
-    from rollpack.dataset.inventory import open_catalog, suite_members
+    from rollpack.dataset.inventory import open_single
 
+    if os.fspath(path).startswith("hf:"):
+        from rollpack.exports.push import download
+
+        path = download(os.fspath(path))
     folder = user_path(path)
-    if members := suite_members(folder):
-        raise InputError(f"{folder} holds several datasets. Load one of them, such as {members[0]}.")
-    catalog = open_catalog(folder.absolute())
+    catalog = open_single(folder)
     if not catalog.complete:
         log.warning("%s is unfinished, so short episodes may be overrepresented. Collect again to finish it.", folder)
     for shard in () if checksums else catalog.shards:

@@ -17,7 +17,7 @@ _MAX_DOTS_PER_LINE = 1000
 
 
 def read_json(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
-    return parse_json(_read_text(path, limit), str(path))
+    return parse_json(read_text(path, limit), str(path))
 
 
 def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
@@ -25,13 +25,13 @@ def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = _read_text(path, MAX_SETTINGS_BYTES)
+    text = read_text(path, MAX_SETTINGS_BYTES)
     if any(line.partition("=")[0].count(".") > _MAX_DOTS_PER_LINE for line in text.split("\n")):
         raise _too_deep(str(path))
     return _parse(tomllib.loads, text, str(path), "TOML")
 
 
-def _read_text(path: Path, limit: int) -> str:
+def read_text(path: Path, limit: int) -> str:
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file.")

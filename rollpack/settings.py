@@ -2,7 +2,7 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
 
@@ -79,7 +79,7 @@ def _locate(model: type[Settings], location: tuple[Any, ...]) -> tuple[list[str]
         table = _table_type(field.annotation) if field else None
         if field is None or table is None:
             break
-        if table is not field.annotation and (name := next(parts, None)) is not None:
+        if get_origin(field.annotation) is dict and (name := next(parts, None)) is not None:
             path.append(str(name))
         model = table
     return path, list(model.model_fields)

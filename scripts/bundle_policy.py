@@ -9,7 +9,9 @@ from pathlib import Path
 
 import torch
 
-from rollpack.policies.sample_factory.experiment import checkpoint_files
+from rollpack.policies.inert import as_array
+from rollpack.policies.sample_factory.experiment import checkpoints
+from rollpack.policies.stores import FolderStore
 from rollpack.policies.torch_file import TorchFile
 
 DEMOS = Path(__file__).parents[1] / "rollpack" / "policies" / "demos"
@@ -20,12 +22,13 @@ def main() -> None:
     parser.add_argument("experiment", type=Path)
     parser.add_argument("name")
     arguments = parser.parse_args()
-    for name in checkpoint_files(arguments.experiment):
+    for name in checkpoints(FolderStore(arguments.experiment).files()):
         source, target = arguments.experiment / name, DEMOS / arguments.name / name
         file = TorchFile(source.read_bytes(), source)
         model = {key: torch.from_numpy(array) for key, array in file.arrays(file.root["model"]).items()}
         target.parent.mkdir(parents=True, exist_ok=True)
-        torch.save({"model": model, "train_step": file.root["train_step"], "env_steps": file.root["env_steps"]}, target)
+        facts = {key: as_array(file.root[key]).item() for key in ("train_step", "env_steps", "best_performance")}
+        torch.save({"model": model, **facts}, target)
     shutil.copyfile(arguments.experiment / "config.json", DEMOS / arguments.name / "config.json")
 
 

@@ -12,14 +12,19 @@ import click
 from rollpack.cli.collect import collect
 from rollpack.cli.collect_sf import collect_sf
 from rollpack.cli.datasets import info, verify
+from rollpack.cli.derive import export, push, replay, report, video
 from rollpack.cli.listing import list_command, schema
+from rollpack.cli.options import help_option
 from rollpack.errors import RollpackError, Stopped, one_line
 from rollpack.version import __version__
 
 
-@click.group(commands=[collect, collect_sf, info, verify, list_command, schema], no_args_is_help=True)
+@click.group(
+    commands=[collect, collect_sf, info, verify, replay, report, video, export, push, list_command, schema],
+    no_args_is_help=True,
+)
 @click.version_option(__version__, prog_name="rollpack")
-@click.help_option("-h", "--help")
+@help_option
 def rollpack() -> None:
     """Turn trained policies into offline RL and imitation datasets."""
 

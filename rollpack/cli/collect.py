@@ -9,6 +9,7 @@ import click
 
 from rollpack.api import user_path
 from rollpack.cli import output as out
+from rollpack.cli.options import help_option, import_option
 from rollpack.errors import RollpackError
 
 
@@ -22,7 +23,8 @@ from rollpack.errors import RollpackError
 @click.option("--seed", type=int, metavar="S", help="Default: 0.")
 @click.option("--checkpoint", metavar="latest|best|FILE", help="Default: latest.")
 @click.option("--policy-index", type=int, metavar="K", help="Which policy of a population. Default: 0.")
-@click.option("--import", "imports", multiple=True, metavar="MODULE", help="Registers a custom environment or model.")
+@import_option
+@click.option("--trust", is_flag=True, help="Let code in a Stable-Baselines3 zip run.")
 @click.option("--workers", type=int, metavar="W", help="Default: one for each usable core.")
 @click.option("--device", metavar="cpu|cuda|auto", help="Where networks run. Default: cpu.")
 @click.option("--compression", metavar="gzip|zstd", help="Default: gzip, which every HDF5 tool reads.")
@@ -33,12 +35,13 @@ from rollpack.errors import RollpackError
 @click.option("--executor", metavar="local|slurm|ray", help="Default: local.")
 @click.option("--part", metavar="I/N", help="Make the ids equal to I modulo N here. I counts from 0.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, with time and size from a short sample. Writes nothing.")
-@click.help_option("-h", "--help")
+@help_option
 def collect(policy: str, output: str, settings: tuple[str, ...], tasks: tuple[str, ...], **flags: Any) -> None:
     """Roll out a policy and store whole episodes.
 
-    POLICY is a Sample Factory experiment or a checkpoint in one, hf:OWNER/REPO[@REVISION], demo:pong, demo:hopper
-    or random. The same command finishes an interrupted dataset, and a larger budget grows a finished one.
+    POLICY is a Sample Factory experiment or a checkpoint in one, a Stable-Baselines3 zip,
+    hf:OWNER/REPO[@REVISION], py:MODULE:FACTORY, demo:pong, demo:hopper or random. The same command finishes an
+    interrupted dataset, and a larger budget grows a finished one.
     """
     started = time.monotonic()
     from rollpack.jobs.compose import compose, flag_overrides, parse_part, parse_setting
@@ -46,7 +49,7 @@ def collect(policy: str, output: str, settings: tuple[str, ...], tasks: tuple[st
     from rollpack.jobs.progress import Progress
 
     names = [name for listed in tasks for name in listed.replace(",", " ").split()]
-    composition = compose(policy, flag_overrides(flags, dict(map(parse_setting, settings))), names)
+    composition = compose(policy, flag_overrides(flags, dict(map(parse_setting, settings))), names, flags["trust"])
     folder, part = user_path(output), parse_part(flags["part"])
     if flags["dry_run"]:
         _dry_run(composition, folder)
@@ -55,11 +58,15 @@ def collect(policy: str, output: str, settings: tuple[str, ...], tasks: tuple[st
         results = launch(composition, folder, Progress(), part)
     if composition.is_suite:
         out.print_suite([(each.name, each.catalog, each.recipe.expected_return, each.error) for each in results])
+        for each in results:
+            if each.catalog:
+                out.print_health(each.catalog, f"{each.name}: ")
         if failed := [each for each in results if each.error]:
             click.echo(f"error: {len(failed)} of {len(results)} tasks failed.", err=True)
             raise click.exceptions.Exit(min(each.error.exit_status for each in failed if each.error))
     elif catalog := results[0].catalog:
         out.print_summary(folder, catalog, out.run_facts(results[0].runs, started))
+        out.print_health(catalog)
 
 
 def _dry_run(composition: Any, folder: Any) -> None:
@@ -70,7 +77,7 @@ def _dry_run(composition: Any, folder: Any) -> None:
     for name, recipe in composition.recipes.items():
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                run = Run(recipe, folder / name, composition.origin)
+                run = Run.of(recipe, folder / name, composition.access)
                 estimates = estimate(run)
             out.print_plan(folder / name, run.job.header.recipe, estimates)
         except RollpackError as error:

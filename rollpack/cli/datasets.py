@@ -10,6 +10,7 @@ import click
 
 from rollpack.api import user_path
 from rollpack.cli import output as out
+from rollpack.cli.options import help_option, import_option, trust_option
 from rollpack.errors import InputError, RollpackError
 
 _MOST_DIFFERENCES = 10
@@ -18,7 +19,7 @@ _MOST_DIFFERENCES = 10
 @click.command()
 @click.argument("folder", metavar="DIR")
 @click.option("--json", "as_json", is_flag=True, help="For scripts. A suite gives an object for each task.")
-@click.help_option("-h", "--help")
+@help_option
 def info(folder: str, as_json: bool) -> None:
     """Summarise a dataset or a suite."""
     from rollpack.dataset.inventory import open_catalog, suite_members
@@ -46,9 +47,9 @@ def info(folder: str, as_json: bool) -> None:
 @click.command()
 @click.argument("folder", metavar="DIR")
 @click.option("--replay", metavar="N|all", help="Also run the stored actions of N episodes through the simulator.")
-@click.option("--import", "imports", multiple=True, metavar="MODULE", help="Registers a custom environment.")
-@click.option("--trust", is_flag=True, help="Let text in the recorded env.kwargs, such as a file name, through.")
-@click.help_option("-h", "--help")
+@import_option
+@trust_option
+@help_option
 def verify(folder: str, replay: str | None, imports: tuple[str, ...], trust: bool) -> None:
     """Check a dataset or a suite: checksums, digests and every rule of the format."""
     from rollpack.dataset.inventory import suite_members

@@ -8,14 +8,15 @@ from typing import Any
 import click
 
 from rollpack.cli import output as out
+from rollpack.cli.options import help_option, import_option
 
 
 @click.command("list")
 @click.argument("experiment", required=False)
 @click.option("--episodes", type=click.IntRange(0), default=8, show_default=True, help="Sampled for each checkpoint.")
 @click.option("--env", metavar="ID", help="Default: the policy's own.")
-@click.option("--import", "imports", multiple=True, metavar="MODULE", help="Registers a custom environment or model.")
-@click.help_option("-h", "--help")
+@import_option
+@help_option
 def list_command(experiment: str | None, episodes: int, **flags: Any) -> None:
     """Show the tasks and bundled policies, or an experiment's checkpoints with a sampled return."""
     if experiment is None:
@@ -47,7 +48,7 @@ def _list_tasks() -> None:
 
 
 @click.command()
-@click.help_option("-h", "--help")
+@help_option
 def schema() -> None:
     """Print the JSON Schema of recipes, for editors."""
     from rollpack.jobs.recipe import json_schema

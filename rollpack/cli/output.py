@@ -65,8 +65,8 @@ def run_facts(runs: Sequence["Status"], started: float) -> list[tuple[str, str]]
         return []
     seconds, steps = time.monotonic() - started, sum(run.simulated_steps for run in runs)
     first = (runs[0].first_step_at or time.monotonic()) - started
-    text = f"{steps:,} steps simulated in {time_text(seconds)} ({steps / seconds:,.0f} a second), the first after {first:.1f} s"
-    return [("this run", text)]
+    pace = f"{time_text(seconds)} ({steps / seconds:,.0f} a second)"
+    return [("this run", f"{steps:,} steps simulated in {pace}, the first after {first:.1f} s")]
 
 
 def print_summary(folder: Path, catalog: "Catalog", extra: Sequence[tuple[str, str]] = ()) -> None:
@@ -101,6 +101,13 @@ def print_summary(folder: Path, catalog: "Catalog", extra: Sequence[tuple[str, s
     print_table([*rows, *extra], indent="  ")
 
 
+def print_health(catalog: "Catalog", prefix: str = "  ") -> None:
+    from rollpack.report.health import warnings_about
+
+    for warning in warnings_about(catalog):
+        click.echo(f"{prefix}warning: {printable(warning)}")
+
+
 def print_suite(tasks: Sequence[tuple[str, "Catalog | None", Any, object]]) -> None:
     """Each is a name, its dataset if it has one, its expected return and its error."""
     rows: list[Sequence[object]] = [("task", "episodes", "steps", "return", "expected", "size", "state")]
@@ -131,7 +138,8 @@ def print_plan(folder: Path, recipe: dict[str, Any], estimates: dict[str, "Estim
                 time_text(each.missing_steps / each.steps_per_second),
                 size_text(each.missing_steps * each.bytes_per_step),
             )
-            line += f"lacks {'at most' if each.at_most else 'about'} {each.missing_steps:,} steps: {', '.join(cost)} ({pace})"
+            amount = f"{'at most' if each.at_most else 'about'} {each.missing_steps:,} steps"
+            line += f"lacks {amount}: {', '.join(cost)} ({pace})"
         else:
             line += "lacks nothing"
         click.echo(line)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import fields
+from operator import methodcaller
 from typing import Any
 
 import gymnasium
@@ -12,10 +13,12 @@ from rollpack.dataset.files import sha256_of
 from rollpack.dataset.layout import FRAMES_PER_CHUNK, Column, Layout, step_columns
 from rollpack.dataset.spaces import Arrays, Spec
 from rollpack.envs import names
-from rollpack.envs.atari import FIRE, RAM_BYTES, AtariSimulator, Rules, action_count, rom_path
+from rollpack.envs.atari import FIRE, RAM_BYTES, AtariSimulator, Rules, game_facts, rom_path
 from rollpack.envs.atari_frames import FRAME_SIZE, PIPELINES
 from rollpack.envs.atari_gym import AtariEnv
+from rollpack.envs.probes import Probe, picture_probe
 from rollpack.envs.settings import EnvSettings
+from rollpack.errors import require
 from rollpack.policies.base import PolicyActor
 from rollpack.settings import validate
 
@@ -50,13 +53,16 @@ class AtariCollector:
 
     def __init__(self, rom: str, env: EnvSettings, record: RecordSettings) -> None:
         self.env, self._record = env, record
-        self._rules = rules = Rules(rom, *(getattr(env, field.name) for field in fields(Rules)[1:]))
+        self.rules = rules = Rules(rom, *(getattr(env, field.name) for field in fields(Rules)[1:]))
         self.libraries = ["ale-py", "opencv-python-headless", "opencv-python"]
         self.assets = {"rom_sha256": sha256_of(rom_path(rom))}
 
+        self.steps_per_second = 60 / rules.frame_skip
+
+        action_count, screen = game_facts(rom)
         byte, frame = np.dtype(np.uint8), (FRAME_SIZE, FRAME_SIZE)
         observations = Spec((rules.frame_stack, *frame), byte, np.array(0, byte), np.array(255, byte))
-        actions = Spec((), np.dtype(np.int64), np.array(0), np.array(action_count(rom) - 1), "Discrete")
+        actions = Spec((), np.dtype(np.int64), np.array(0), np.array(action_count - 1), "Discrete")
         padding = PIPELINES[rules.pipeline].stack_padding
         columns = {
             "observations": Column(byte, frame, True, FRAMES_PER_CHUNK, rules.frame_stack, padding),
@@ -64,18 +70,23 @@ class AtariCollector:
             "infos/lives": Column(np.dtype(np.int32)),
             "infos/forced": Column(np.dtype(bool)),
         }
+        self.probes: dict[str, Probe] = {}
         if record.sim_state:
-            columns["sim_state"] = Column(byte, (RAM_BYTES,), extra_row=True)
+            self.probes["sim_state"] = Probe(Column(byte, (RAM_BYTES,), extra_row=True), methodcaller("getRAM"))
+        if record.pixels:
+            require(not record.pixels.camera, "record.pixels.camera is for MuJoCo; an Atari game has one screen")
+            self.probes["pixels"] = picture_probe(methodcaller("getScreenRGB"), screen, record.pixels.size)
+        columns |= {path: probe.column for path, probe in self.probes.items()}
         self.layout = Layout(observations, actions, columns)
 
     def simulator(self, lanes: int) -> AtariSimulator:
-        return AtariSimulator(self._rules, lanes, sim_state=self._record.sim_state, infos=bool(self._record.infos))
+        return AtariSimulator(self.rules, lanes, infos=bool(self._record.infos))
 
     def actor(self, policy: PolicyActor, simulator: AtariSimulator) -> "NewLifeActor":
         return NewLifeActor(policy, simulator)
 
     def make_env(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        return gymnasium.wrappers.TimeLimit(AtariEnv(self._rules, **kwargs), self.env.max_episode_steps or 0)
+        return gymnasium.wrappers.TimeLimit(AtariEnv(self.rules, **kwargs), self.env.max_episode_steps or 0)
 
 
 class NewLifeActor:

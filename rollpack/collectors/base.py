@@ -1,18 +1,37 @@
 """What a family of tasks supplies to the rollout loop, and what a recipe may ask to have recorded."""
 
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 import gymnasium
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rollpack.dataset.layout import Layout
 from rollpack.envs.base import Simulator
+from rollpack.envs.probes import Probe
 from rollpack.envs.settings import EnvSettings
 from rollpack.errors import InputError
 from rollpack.policies.base import Actor, PolicyActor
 from rollpack.settings import Settings
+
+Side = Annotated[int, Field(ge=1, le=4096)]
+
+
+def _square(size: Any) -> Any:
+    return [size, size] if isinstance(size, int) else size
+
+
+class Pixels(Settings):
+    size: Annotated[
+        Annotated[list[Side], Field(min_length=2, max_length=2)] | None,
+        BeforeValidator(_square, json_schema_input_type=int | list[int]),
+    ] = Field(None, description="Height and width, or one number for both. Default: the screen's, or 64 for MuJoCo.")
+    camera: str | None = Field(None, description="MuJoCo: a camera of the model. Default: `track`, if it has one.")
+
+
+def _switch(pixels: Any) -> Any:
+    return {} if pixels is True else None if pixels is False else pixels
 
 
 class RecordSettings(Settings):
@@ -21,6 +40,9 @@ class RecordSettings(Settings):
     rnn_state: bool = Field(False, description="Store the recurrent state that each action was chosen from.")
     sim_state: bool = Field(False, description="Store MuJoCo's qpos and qvel, or the Atari console's RAM.")
     infos: bool | list[str] = Field(False, description="Store the environment's info keys: all, or those listed.")
+    pixels: Annotated[Pixels | None, BeforeValidator(_switch, json_schema_input_type=bool | Pixels)] = Field(
+        None, description="Store a lossless RGB picture of every state: true, or a table."
+    )
     float64: bool = Field(False, description="Keep float64 observations, rewards and infos as they are.")
 
     @property
@@ -39,9 +61,12 @@ class Collector(Protocol):
     layout: Layout  # without the columns that a policy adds
     lanes: int  # how many suit one CPU core
     libraries: list[str]  # the packages whose versions can change an episode
-    assets: dict[str, str]  # hashes of the files that can
+    assets: dict[str, str]  # what else can, such as the hash of a ROM
+    steps_per_second: float  # of simulated time
+    probes: dict[str, Probe]  # for the columns `sim_state` and `pixels`, where they are recorded
 
-    def simulator(self, lanes: int) -> Simulator: ...
+    def simulator(self, lanes: int) -> Simulator:
+        """Without the probes."""
 
     def actor(self, policy: PolicyActor, simulator: Any) -> Actor:
         """The policy, with whatever the task does to its choices."""

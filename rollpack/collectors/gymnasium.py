@@ -1,8 +1,9 @@
 """Any Gymnasium environment, or a custom one of Sample Factory's."""
 
-import logging
+import functools
 from collections.abc import Callable
 from contextlib import closing
+from operator import methodcaller
 from typing import Any
 
 import gymnasium
@@ -17,11 +18,10 @@ from rollpack.envs import factories
 from rollpack.envs.as_stored import AsStored
 from rollpack.envs.base import Simulator
 from rollpack.envs.general import GymnasiumSimulator, mujoco_data
+from rollpack.envs.probes import Probe, picture_probe
 from rollpack.envs.settings import EnvSettings
-from rollpack.errors import InputError, one_line
+from rollpack.errors import InputError, one_line, require
 from rollpack.policies.base import Actor, PolicyActor
-
-log = logging.getLogger(__name__)
 
 
 def collector(env: EnvSettings, record: RecordSettings, trained_on: dict[str, Any]) -> "GymnasiumCollector":
@@ -47,17 +47,19 @@ class GymnasiumCollector:
         self, factory: Callable[..., gymnasium.Env[Any, Any]], env: EnvSettings, record: RecordSettings
     ) -> None:
         self.factory, self.record = factory, record
+        self.assets: dict[str, str] = {}
         try:
-            probe = factory()
+            with closing(factory()) as example:
+                observations = from_gymnasium(example.observation_space)
+                # Always float32, so that no choice of what to record changes what the environment is given.
+                actions = spaces.as_float32(from_gymnasium(example.action_space), inward=True)
+                physics = mujoco_data(example)
+                self.steps_per_second = float(example.metadata.get("render_fps") or 30)
+                self.probes = self._own_probes() if physics is None else self._mujoco_probes(example, physics)
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"Cannot make {env.id}: {one_line(error)}") from error
-        with closing(probe):
-            observations = from_gymnasium(probe.observation_space)
-            # Always float32, so that no choice of what to record changes what the environment is given.
-            actions = spaces.as_float32(from_gymnasium(probe.action_space), inward=True)
-            physics = mujoco_data(probe)
         if not record.float64:
             observations = spaces.as_float32(observations)
 
@@ -66,29 +68,39 @@ class GymnasiumCollector:
         columns = observation_columns(observations) | step_columns(actions, record.float_dtype)
         if self.env.clip_actions:
             columns |= {raw: Column(spec.dtype, spec.shape) for raw, spec in _clipped(actions).values()}
-        if record.sim_state:
-            if physics is None:
-                raise InputError(
-                    f"record.sim_state is for Atari and MuJoCo; {env.id} has no state that rollpack knows."
-                )
-            columns["sim_state"] = Column(
-                np.dtype(np.float64), (len(physics.qpos) + len(physics.qvel),), extra_row=True
-            )
+        columns |= {path: probe.column for path, probe in self.probes.items()}
         self.layout = Layout(observations, actions, columns)
         self.lanes = 8 if any(column.image_chunk for column in columns.values()) else 32
         self.libraries = ["gymnasium"] if physics is None else ["gymnasium", "mujoco"]
-        self.assets: dict[str, str] = {}
+
+    def _mujoco_probes(self, example: gymnasium.Env[Any, Any], physics: Any) -> dict[str, Probe]:
+        from rollpack.envs.mujoco_camera import Camera, joint_state
+
+        probes = {}
+        if self.record.sim_state:
+            column = Column(np.dtype(np.float64), joint_state(physics).shape, extra_row=True)
+            probes["sim_state"] = Probe(column, joint_state)
+        if pixels := self.record.pixels:
+            camera = Camera(example.unwrapped, pixels.size, pixels.camera)
+            probes["pixels"], self.assets["renderer"] = picture_probe(camera, camera.size, None), camera.backend
+        return probes
+
+    def _own_probes(self) -> dict[str, Probe]:
+        require(not self.record.sim_state, "record.sim_state is for Atari and MuJoCo alone")
+        if not (pixels := self.record.pixels):
+            return {}
+        require(not pixels.camera, "record.pixels.camera is for MuJoCo alone")
+        with closing(self.factory(render_mode="rgb_array")) as example:
+            example.reset(seed=0)
+            picture: Any = example.render()
+        require(np.ndim(picture) == 3 and picture.shape[2] == 3, "This environment does not render RGB pictures")
+        return {"pixels": picture_probe(methodcaller("render"), picture.shape[:2], pixels.size)}
 
     def simulator(self, lanes: int) -> Simulator:
-        layout, record = self.layout, self.record
-        return GymnasiumSimulator(
-            self.factory,
-            layout.observation_space,
-            layout.action_space,
-            lanes,
-            sim_state=record.sim_state,
-            infos=bool(record.infos),
-        )
+        draws_itself = self.record.pixels and "renderer" not in self.assets
+        factory = functools.partial(self.factory, render_mode="rgb_array") if draws_itself else self.factory
+        layout, infos = self.layout, bool(self.record.infos)
+        return GymnasiumSimulator(factory, layout.observation_space, layout.action_space, lanes, infos=infos)
 
     def actor(self, policy: PolicyActor, simulator: Simulator) -> Actor:
         return ClippingActor(policy, self.layout.action_space) if self.env.clip_actions else policy

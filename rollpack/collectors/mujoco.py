@@ -56,7 +56,7 @@ class MujocoCollector(GymnasiumCollector):
         if not self.direct:
             return super().simulator(lanes)
         dtype = self.layout.columns["observations"].dtype
-        return DirectSimulator(self._factory, dtype, lanes, sim_state=self.record.sim_state)
+        return DirectSimulator(self._factory, dtype, lanes)
 
     def _obstacle(self) -> str | None:
         if self.env.kwargs or self.record.infos:

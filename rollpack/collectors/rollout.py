@@ -1,5 +1,8 @@
 """The one rollout loop. It does no file I/O, and knows no family of tasks."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
 from rollpack.collectors.recorder import Recorder
@@ -90,6 +93,16 @@ class Rollout:
         lane = self._cursor[0]
         step = "" if lane == IDLE else f", step {self._steps[lane]}"
         return CollectionError(f"{describe_trace(self._trace)}{step}: {one_line(error)}")
+
+
+def play(rollout: Rollout, tickets: Iterator[Ticket]) -> Iterator[list[Recording]]:
+    """Keeps the lanes full until the tickets run out. Gives each step's finished episodes."""
+    while True:
+        for ticket in itertools.islice(tickets, rollout.free_lanes):
+            rollout.start(ticket)
+        if not len(rollout.lanes):
+            return
+        yield rollout.step()
 
 
 def new_trace(lanes: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+import numpy as np
 import tomli_w
 
 READER = '''\
@@ -39,7 +40,8 @@ def render_card(manifest: dict[str, Any]) -> str:
     state = "complete" if manifest["complete"] else "**unfinished**"
     score = f"{totals['return_mean']:,.1f} ± {totals['return_std']:,.1f}" if totals["episodes"] else "none yet"
     columns = "".join(
-        f"{path}: {'T+1' if column.get('extra_row') else 'T'} rows of {column['dtype']} {list(column.get('shape', []))}\n"
+        f"{path}: {'T+1' if column.get('extra_row') else 'T'} rows of "
+        f"{np.dtype(column['dtype'])}{list(column.get('shape', []))}\n"
         for path, column in manifest["columns"].items()
     )
     return f"""\

@@ -25,6 +25,7 @@ class Episode:
     terminations: np.ndarray | None = None
     truncations: np.ndarray | None = None
     log_probs: np.ndarray | None = None
+    pixels: np.ndarray | None = None  # T+1 rows
     sim_state: np.ndarray | None = None  # T+1 rows
     infos: dict[str, Any] = field(default_factory=dict)
 
@@ -35,4 +36,14 @@ class Episode:
         return f"Episode(source={self.source!r}, id={self.id}, length={self.length}, score={self.score:g})"
 
 
-COLUMN_FIELDS = ("observations", "actions", "rewards", "terminations", "truncations", "log_probs", "sim_state", "infos")
+COLUMN_FIELDS = (
+    "observations",
+    "actions",
+    "rewards",
+    "terminations",
+    "truncations",
+    "log_probs",
+    "pixels",
+    "sim_state",
+    "infos",
+)

@@ -5,11 +5,14 @@ import hashlib
 import os
 import re
 import secrets
+import shutil
+import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rollpack.errors import RefusedError
+from rollpack.errors import InputError, RefusedError
 
 MANIFEST, INDEX, RECIPE, CARD = "manifest.json", "index.h5", "recipe.toml", "README.md"
 SHARDS, POLICIES, DAMAGED, LOGS = "shards", "policies", "damaged", "logs"
@@ -104,3 +107,18 @@ def remove_abandoned(folder: Path) -> None:
             with suppress(FileNotFoundError):
                 if is_temporary(path.name) and time.time() - path.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
                     path.unlink()
+
+
+@contextmanager
+def appearing_whole(target: Path) -> Iterator[Path]:
+    """A path to write a file or folder at, which takes the place of `target` only if all goes well."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(".tmp", ".rollpack-", target.parent))
+    except OSError as error:
+        raise InputError(f"Cannot write in {target.parent}: {error.strerror}.") from error
+    try:
+        yield scratch / target.name
+        (scratch / target.name).replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

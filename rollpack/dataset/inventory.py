@@ -166,6 +166,12 @@ def open_catalog(folder: Path) -> Catalog:
     return inventory.catalog()
 
 
+def open_single(folder: Path) -> Catalog:
+    if members := suite_members(folder):
+        raise InputError(f"{folder} holds several datasets. Give one of them, such as {members[0]}.")
+    return open_catalog(folder.absolute())
+
+
 def suite_members(folder: Path) -> list[Path]:
     """The datasets directly under a folder that is not one itself."""
 

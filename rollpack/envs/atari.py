@@ -48,8 +48,10 @@ def _load(rom: str) -> ALEInterface:
 
 
 @functools.cache
-def action_count(rom: str) -> int:
-    return len(_load(rom).getMinimalActionSet())
+def game_facts(rom: str) -> tuple[int, tuple[int, ...]]:
+    """How many actions it has, and its screen's height and width."""
+    emulator = _load(rom)
+    return len(emulator.getMinimalActionSet()), tuple(emulator.getScreenDims())
 
 
 class Game:
@@ -107,8 +109,8 @@ class Game:
 
 
 class AtariSimulator:
-    def __init__(self, rules: Rules, lanes: int, *, sim_state: bool = False, infos: bool = False) -> None:
-        self._rules, self._sim_state, self._infos = rules, sim_state, infos
+    def __init__(self, rules: Rules, lanes: int, *, infos: bool = False) -> None:
+        self._rules, self._infos = rules, infos
         self.games: dict[int, Game] = {}  # made on first use, as loading a ROM is slow
         self.cursor = np.zeros(1, np.int64)
         self.lost_life = np.zeros(lanes, bool)  # in the lane's latest step, with lives to spare
@@ -123,8 +125,7 @@ class AtariSimulator:
         self._stacks[lane] = frame if PIPELINES[self._rules.pipeline].stack_padding == "repeat" else 0
         self._stacks[lane, -1] = frame
         self._lives[lane], self.lost_life[lane] = game.emulator.lives(), False
-        state = {"sim_state": game.emulator.getRAM()} if self._sim_state else {}
-        return {"observations": frame.copy(), **state}
+        return {"observations": frame.copy()}
 
     def observe(self, lanes: np.ndarray) -> Arrays:
         return {"observations": self._stacks[lanes]}
@@ -142,12 +143,13 @@ class AtariSimulator:
         self.lost_life[lanes] = (lives < self._lives[lanes]) & (lives > 0)
         self._lives[lanes] = lives
         columns = {"observations": self._stacks[lanes, -1], "rewards": rewards, "infos/lives": lives}
-        if self._sim_state:
-            columns["sim_state"] = np.stack([self.games[lane].emulator.getRAM() for lane in lanes])
         infos = None
         if self._infos:
             infos = [{"episode_frame_number": self.games[lane].emulator.getEpisodeFrameNumber()} for lane in lanes]
         return Outcome(columns, over_flags > 0, np.zeros(len(lanes), bool), infos)
+
+    def subject(self, lane: int) -> ALEInterface:
+        return self.games[lane].emulator
 
     def close(self) -> None:
         self.games.clear()

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollpack.envs.atari import AtariSimulator, Rules, action_count
+from rollpack.envs.atari import AtariSimulator, Rules, game_facts
 from rollpack.envs.atari_frames import FRAME_SIZE
 
 _ONLY_LANE = np.zeros(1, np.intp)
@@ -14,11 +14,15 @@ _ONLY_LANE = np.zeros(1, np.intp)
 class AtariEnv(gymnasium.Env[np.ndarray, int]):
     """Forces nothing after a lost life: in a dataset, FIRE is an ordinary action there."""
 
-    def __init__(self, rules: Rules, render_mode: str | None = None) -> None:
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // rules.frame_skip}
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012 - Gymnasium looks for it on the class
+
+    def __init__(self, rules: Rules | dict[str, Any], render_mode: str | None = None) -> None:
+        """Minari exports name this class and give `rules` as a dict, so both must keep working."""
+        rules = Rules(**rules) if isinstance(rules, dict) else rules
+        self.metadata = {**self.metadata, "render_fps": 60 / rules.frame_skip}
         self.render_mode = render_mode
         self.observation_space = gymnasium.spaces.Box(0, 255, (rules.frame_stack, FRAME_SIZE, FRAME_SIZE), np.uint8)
-        self.action_space: Any = gymnasium.spaces.Discrete(action_count(rules.rom))
+        self.action_space: Any = gymnasium.spaces.Discrete(game_facts(rules.rom)[0])
         self._simulator = AtariSimulator(rules, 1)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
@@ -34,11 +38,11 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
         return observation, float(outcome.columns["rewards"][0]), bool(outcome.terminated[0]), False, info
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
-        info = {"lives": self._simulator.games[0].emulator.lives(), "lost_life": bool(self._simulator.lost_life[0])}
+        info = {"lives": self._simulator.subject(0).lives(), "lost_life": bool(self._simulator.lost_life[0])}
         return self._simulator.observe(_ONLY_LANE)["observations"][0], info
 
     def render(self) -> Any:
-        return self._simulator.games[0].emulator.getScreenRGB() if self.render_mode else None
+        return self._simulator.subject(0).getScreenRGB() if self.render_mode else None
 
     def close(self) -> None:
         self._simulator.close()

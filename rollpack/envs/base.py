@@ -31,4 +31,7 @@ class Simulator(Protocol):
     def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
         """`lanes` ascend, and `actions` has a row for each."""
 
+    def subject(self, lane: int) -> Any:
+        """The lane's emulator, MjData or environment, for probes to look at."""
+
     def close(self) -> None: ...

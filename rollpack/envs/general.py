@@ -28,10 +28,9 @@ class GymnasiumSimulator:
         action_space: Space,
         lanes: int,
         *,
-        sim_state: bool = False,
         infos: bool = False,
     ) -> None:
-        self._factory, self._sim_state, self._infos = factory, sim_state, infos
+        self._factory, self._infos = factory, infos
         self._observation_space, self._action_space = observation_space, action_space
         self._envs: dict[int, gymnasium.Env[Any, Any]] = {}
         self._physics: dict[int, Any] = {}
@@ -50,7 +49,7 @@ class GymnasiumSimulator:
             from rollpack.envs.mujoco_health import Physics
 
             self._physics[lane] = Physics(data)
-        return {**first, "sim_state": self._physics[lane].state()} if self._sim_state else first
+        return first
 
     def observe(self, lanes: np.ndarray) -> Arrays:
         return {path: values[lanes] for path, values in self._current.items()}
@@ -70,8 +69,6 @@ class GymnasiumSimulator:
             if self._infos:
                 infos.append(_snapshot(info))
         columns = {**self.observe(lanes), "rewards": rewards}
-        if self._sim_state:
-            columns["sim_state"] = np.stack([self._physics[lane].state() for lane in lanes])
         return Outcome(columns, terminated, truncated, infos if self._infos else None)
 
     def _action(self, actions: Arrays, row: int) -> Any:
@@ -89,6 +86,9 @@ class GymnasiumSimulator:
             current[lane] = array
             if current.dtype.kind != "f" and array.dtype != current.dtype and (current[lane] != array).any():
                 raise LaneError(lane, f"{path} has values that its space's dtype, {current.dtype}, cannot hold")
+
+    def subject(self, lane: int) -> Any:
+        return self._physics[lane].data if lane in self._physics else self._envs[lane]
 
     def close(self) -> None:
         for env in self._envs.values():

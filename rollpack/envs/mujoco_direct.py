@@ -13,9 +13,9 @@ from rollpack.envs.mujoco_tasks import TASKS
 
 
 class DirectSimulator:
-    def __init__(self, factory: GymnasiumFactory, dtype: np.dtype, lanes: int, *, sim_state: bool = False) -> None:
+    def __init__(self, factory: GymnasiumFactory, dtype: np.dtype, lanes: int) -> None:
         self._env: Any = factory().unwrapped
-        self._model, self._frame_skip, self._sim_state = self._env.model, self._env.frame_skip, sim_state
+        self._model, self._frame_skip = self._env.model, self._env.frame_skip
         self._task = TASKS[factory.spec.name](self._model, self._frame_skip, factory.spec.version or 0)
         self._data = [mujoco.MjData(self._model) for _ in range(lanes)]
         self._physics = [Physics(data) for data in self._data]
@@ -33,8 +33,7 @@ class DirectSimulator:
         self._observations[lane] = self._env.reset(seed=seed)[0]
         for field, views in self._views.items():
             self._state[field][lane] = views[lane]
-        first = {"observations": self._observations[lane].copy()}
-        return {**first, "sim_state": self._physics[lane].state()} if self._sim_state else first
+        return {"observations": self._observations[lane].copy()}
 
     def observe(self, lanes: np.ndarray) -> Arrays:
         return {"observations": self._observations.take(lanes, axis=0)}
@@ -64,9 +63,10 @@ class DirectSimulator:
         observations, rewards, terminated = self._task.evaluate(before, after, actions["actions"])
         self._observations[lanes] = observations = observations.astype(self._observations.dtype)
         columns = {"observations": observations, "rewards": rewards}
-        if self._sim_state:
-            columns["sim_state"] = np.concatenate([after["qpos"], after["qvel"]], axis=1)
         return Outcome(columns, terminated, np.zeros(len(active), bool))
+
+    def subject(self, lane: int) -> mujoco.MjData:
+        return self._data[lane]
 
     def close(self) -> None:
         self._env.close()

@@ -17,11 +17,8 @@ def silence_mujoco() -> None:
 
 class Physics:
     def __init__(self, data: mujoco.MjData) -> None:
-        self._data = data
+        self.data = data
         self.fault_counts = data.warning.number[_FATAL]  # a live view
-
-    def state(self) -> np.ndarray:
-        return np.concatenate([self._data.qpos, self._data.qvel])
 
     def check(self, lane: int) -> None:
         if np.count_nonzero(self.fault_counts):

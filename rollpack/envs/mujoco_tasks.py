@@ -112,43 +112,29 @@ class Ant(Task):
         return _join(*parts), speed + self.survival(1.0, healthy) - costs, ~healthy
 
 
-class HumanoidStandup(Task):
-    fields: tuple[str, ...] = ("qpos", "qvel", "cinert", "cvel", "qfrc_actuator", "cfrc_ext")
-
-    def observe(self, state: Arrays) -> np.ndarray:
-        bodies, joints = (1, 6) if self.v5 else (0, 0)  # version 5 drops entries that are always zero
-        return _join(
-            state["qpos"][:, 2:],
-            state["qvel"],
-            state["cinert"][:, bodies:],
-            state["cvel"][:, bodies:],
-            state["qfrc_actuator"][:, joints:],
-            state["cfrc_ext"][:, bodies:],
-        )
-
-    def costs(self, state: Arrays, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        impact = np.minimum(5e-7 * _sum_of_squares(state["cfrc_ext"]), 10)
-        return 0.1 * _sum_of_squares(actions.astype(np.float64)), impact
-
-    def evaluate(self, before: Arrays, after: Arrays, actions: np.ndarray) -> Result:
-        effort, impact = self.costs(after, actions)
-        rewards = after["qpos"][:, 2] / self.model.opt.timestep - effort - impact + 1
-        return self.observe(after), rewards, _never(actions)
-
-
-class Humanoid(HumanoidStandup):
-    fields = (*HumanoidStandup.fields, "xipos")
+class Humanoid(Task):
+    fields = ("qpos", "qvel", "cinert", "cvel", "qfrc_actuator", "cfrc_ext", "xipos")
 
     def centre(self, state: Arrays) -> np.ndarray:
         masses = self.model.body_mass
         return (masses[:, None] * state["xipos"]).sum(axis=1)[:, 0] / masses.sum()
 
     def evaluate(self, before: Arrays, after: Arrays, actions: np.ndarray) -> Result:
+        bodies, joints = (1, 6) if self.v5 else (0, 0)  # version 5 drops entries that are always zero
+        observations = _join(
+            after["qpos"][:, 2:],
+            after["qvel"],
+            after["cinert"][:, bodies:],
+            after["cvel"][:, bodies:],
+            after["qfrc_actuator"][:, joints:],
+            after["cfrc_ext"][:, bodies:],
+        )
         healthy = _between(1.0, after["qpos"][:, 2], 2.0)
         speed = (self.centre(after) - self.centre(before)) / self.dt
-        effort, impact = self.costs(after, actions)
-        rewards = 1.25 * speed + self.survival(5.0, healthy) - (effort + impact if self.v5 else effort)
-        return self.observe(after), rewards, ~healthy
+        costs = 0.1 * _sum_of_squares(actions.astype(np.float64))
+        if self.v5:
+            costs = costs + np.minimum(5e-7 * _sum_of_squares(after["cfrc_ext"]), 10)
+        return observations, 1.25 * speed + self.survival(5.0, healthy) - costs, ~healthy
 
 
 class InvertedPendulum(Task):
@@ -196,12 +182,12 @@ class Pusher(Task):
         return observations, -to_goal - _effort(0.1, actions) - 0.5 * to_arm, _never(actions)
 
 
+# HumanoidStandup spends so long in `mj_step` that it would gain less than a quarter.
 TASKS: dict[str, type[Task]] = {
     "Ant": Ant,
     "HalfCheetah": HalfCheetah,
     "Hopper": Hopper,
     "Humanoid": Humanoid,
-    "HumanoidStandup": HumanoidStandup,
     "InvertedDoublePendulum": InvertedDoublePendulum,
     "InvertedPendulum": InvertedPendulum,
     "Pusher": Pusher,

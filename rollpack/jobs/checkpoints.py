@@ -14,6 +14,7 @@ from rollpack.jobs.job import resolve
 from rollpack.jobs.recipe import DEFAULT_SOURCE
 from rollpack.jobs.trial import sampled_returns
 from rollpack.policies import stores
+from rollpack.policies.formats import format_among
 from rollpack.policies.torch_file import TorchFile
 
 log = logging.getLogger(__name__)
@@ -27,10 +28,10 @@ class Checkpoint(NamedTuple):
 
 def survey_checkpoints(experiment: str, episodes: int, flags: Mapping[str, Any]) -> list[Checkpoint]:
     reference = stores.normalise(experiment, Path.cwd())
-    if reference == "random":
-        raise InputError("The random policy has no checkpoints.")
+    if reference == "random" or reference.partition(":")[0] in stores.CODE_SCHEMES:
+        raise InputError(f"{reference} has no checkpoints.")
     store = stores.open_store(reference)
-    if not (names := store.checkpoints()):
+    if not (names := format_among(store.files()).checkpoints(store.files())):
         raise InputError(f"{store.name} has no checkpoints yet.")
     found = []
     for name in names:
@@ -38,7 +39,7 @@ def survey_checkpoints(experiment: str, episodes: int, flags: Mapping[str, Any])
         # The name says it, unless someone has changed that.
         steps = int(match[1]) if (match := re.search(r"(?:checkpoint|best)_\d+_(\d+)[^/]*$", name)) else None
         try:
-            if steps is None:
+            if steps is None and not name.endswith(".zip"):
                 steps = _recorded_steps(store.fetch(name))
             if episodes:
                 overrides = flag_overrides({**flags, "checkpoint": name, "episodes": episodes}, {})

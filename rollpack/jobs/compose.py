@@ -13,9 +13,10 @@ import numpy as np
 
 from rollpack.dataset.table import Budget
 from rollpack.documents import read_toml
-from rollpack.errors import InputError, abridged, suggestion
+from rollpack.errors import InputError, abridged, require, suggestion
 from rollpack.jobs.planner import Part
 from rollpack.jobs.recipe import DEFAULT_SOURCE, PINS, Recipe, RecipeFile, Source, Task
+from rollpack.jobs.sources import Access
 from rollpack.plugins import split_spec
 from rollpack.policies import stores
 from rollpack.settings import validate
@@ -36,7 +37,7 @@ _MAX_SETTING_LENGTH = 2**16
 @dataclass(frozen=True)
 class Composition:
     recipes: dict[str, Recipe]  # by task; a recipe that is not a suite has the one name ""
-    origin: Path | None  # the recipe file's folder
+    access: Access
 
     @property
     def is_suite(self) -> bool:
@@ -84,7 +85,13 @@ def flag_overrides(flags: Mapping[str, Any], settings: Mapping[str, Any]) -> Doc
     return overrides
 
 
-def compose(target: str, overrides: Mapping[str, Any], tasks: Sequence[str] = ()) -> Composition:
+def compose(target: Any, overrides: Mapping[str, Any], tasks: Sequence[str] = (), trust: bool = False) -> Composition:
+    """`target` is a recipe file or a policy, which may be an object."""
+    supplied = None
+    if not isinstance(target, str | os.PathLike):
+        require(callable(target), f"A policy is a path, a name or a callable, not {target!r:.80}")
+        supplied, target = target, f"object:{getattr(target, '__name__', type(target).__name__)}"
+    target = os.fspath(target)
     path = Path(os.path.expanduser(target))
     origin = None
     if path.suffix.lower() == ".toml":
@@ -92,17 +99,18 @@ def compose(target: str, overrides: Mapping[str, Any], tasks: Sequence[str] = ()
         document = validate(RecipeFile, read_toml(path), str(path)).model_dump(exclude_unset=True)
     else:
         document = {"policy": target}
+    access = Access((origin,) if origin else (), trust, supplied)
     suite = document.pop("tasks", {})
     if tasks and not suite:
         raise InputError(f"--tasks picks among the tasks of a suite, and {target} lists none.")
     if not suite:
-        return Composition({"": _recipe(document, overrides, origin, target)}, origin)
+        return Composition({"": _recipe(document, overrides, origin, target)}, access)
 
     recipes = {}
     for name in _pick(list(suite), tasks):
         task = _merged(_merged({"env": {"id": name}}, document), suite[name])
         recipes[name] = _recipe(task, _for_task(overrides, name, suite), origin, f"{target}, task {name}", name)
-    return Composition(recipes, origin)
+    return Composition(recipes, access)
 
 
 def _pick(available: list[str], wanted: Sequence[str]) -> list[str]:
@@ -140,7 +148,7 @@ def _merged(base: Document, change: Document) -> Document:
 def _recipe(
     document: Document, overrides: Mapping[str, Any], origin: Path | None, where: str, task: str = ""
 ) -> Recipe:
-    changes = _nested(overrides)
+    changes = nested(overrides)
     validate(Task, changes, "")
     document = _with_absolute_paths(document, origin or Path.cwd(), task)
     changes = _with_absolute_paths(changes, Path.cwd(), task)
@@ -163,17 +171,17 @@ def _recipe(
     return validate(Recipe, whole, where if origin else "")
 
 
-def _nested(overrides: Mapping[str, Any]) -> Document:
-    nested: Document = {}
+def nested(overrides: Mapping[str, Any]) -> Document:
+    document: Document = {}
     for key, value in overrides.items():
         *tables, last = key.split(".", 16)
-        table = nested
+        table = document
         for name in tables:
             table = table.setdefault(name, {})
             if not isinstance(table, dict):
                 raise InputError(f"{key} cannot be set, since {name} has a value of its own.")
         table[last] = copy.deepcopy(value)
-    return nested
+    return document
 
 
 def _pop_source_keys(document: Document) -> Document:

@@ -69,7 +69,8 @@ def adopt(job: Job, existing: Existing | None, folder: Path) -> Job:
         differences.append("the environment's spaces")
     if differences:
         raise InputError(
-            f"{folder} holds another dataset. These differ: {abridged(differences, 6)}. Use its settings, or another folder."
+            f"{folder} holds another dataset. These differ: {abridged(differences, 6)}. "
+            "Use its settings, or another folder."
         )
     # The recorded hash stays, as a later release may have keys that this one's hash did not cover.
     return replace(job, header=replace(job.header, identity=existing.header.identity)) if existing.header else job
@@ -85,8 +86,7 @@ def claim(job: Job, folder: Path) -> None:
             adopt(job, inspect(folder), folder)  # another run may have come first
             files.update(folder / files.RECIPE, content)
         files.inside(folder, files.SHARDS).mkdir(exist_ok=True)
-        for source in job.sources.values():
-            source.keep_in(folder)
+        job.keep_policies(folder)
         files.remove_abandoned(folder)
     except OSError as error:
         raise InputError(f"Cannot write in {folder}: {error.strerror}. Fix that, or choose another folder.") from error

@@ -1,7 +1,7 @@
 """Resolves a recipe into everything that a worker needs. Bad input is found here, before anything is written."""
 
 import logging
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,19 @@ from rollpack.collectors.base import Collector, RecordSettings
 from rollpack.collectors.infos import InfoRules
 from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.rollout import Rollout
+from rollpack.collectors.seeds import Seeds, Ticket
 from rollpack.dataset.header import Header
+from rollpack.dataset.table import Budget
+from rollpack.dataset.writer import Recording
 from rollpack.envs import names
+from rollpack.envs.base import Simulator
+from rollpack.envs.probes import Probed
 from rollpack.errors import InputError
+from rollpack.jobs import machine
 from rollpack.jobs.recipe import Recipe, Source
-from rollpack.jobs.sources import LoadedSource, expand_milestones, load_source
+from rollpack.jobs.sources import Access, LoadedSource, expand_milestones, load_source
 from rollpack.plugins import import_modules
-from rollpack.policies.base import ActorRequest, Policy
+from rollpack.policies.base import Actor, ActorRequest, Policy
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +33,17 @@ DEFAULT_EPISODES = 10
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Assignment(ABC):
     """One source of a job: what is sent to a worker."""
 
     recipe: Recipe
     header: Header
     collector: Collector
     name: str
-    policy: Policy
+
+    @property
+    def budget(self) -> Budget:
+        return self.recipe.sources[self.name].budget
 
     def lanes(self, device: str) -> int:
         # A GPU is better off with whole tiles; a CPU with simulators that stay in its cache.
@@ -43,14 +52,40 @@ class Assignment:
 
     def rollout(self, trace: np.ndarray, device: str) -> Rollout:
         recipe, layout, lanes = self.recipe, self.header.layout, len(trace) - 1
-        request = replace(
-            _request(recipe.sources[self.name], recipe.record, self.collector), lanes=lanes, device=device
-        )
-        simulator = self.collector.simulator(lanes)
-        actor = self.collector.actor(self.policy.actor(request), simulator)
+        simulator: Any = self.collector.simulator(lanes)
+        actor = self.actor(simulator, lanes, device)
+        simulator = Probed(simulator, self.collector.probes) if self.collector.probes else simulator
         info_rules = InfoRules.of(recipe.record.infos, layout, recipe.record.float_dtype)
         recorder = Recorder(layout, lanes, recipe.run.compression, info_rules)
         return Rollout(simulator, actor, recorder, recipe.env.max_episode_steps, trace)
+
+    def versions(self, device: str) -> dict[str, str]:
+        return machine.versions(self.collector.libraries, device) | self.collector.assets
+
+    @abstractmethod
+    def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor: ...
+
+    @abstractmethod
+    def ticket(self, episode_id: int) -> Ticket: ...
+
+    def objection(self, episode: Recording) -> str | None:
+        """Why a finished episode must not be stored, if there is a reason."""
+        return None
+
+
+@dataclass(frozen=True)
+class PolicyAssignment(Assignment):
+    policy: Policy
+
+    def versions(self, device: str) -> dict[str, str]:
+        return super().versions(device) | machine.versions(self.policy.libraries(device), device)
+
+    def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor:
+        request = _request(self.recipe.sources[self.name], self.recipe.record, self.collector)
+        return self.collector.actor(self.policy.actor(replace(request, lanes=lanes, device=device)), simulator)
+
+    def ticket(self, episode_id: int) -> Ticket:
+        return Seeds(self.recipe.seed, self.name).ticket(episode_id)
 
 
 @dataclass(frozen=True)
@@ -61,11 +96,15 @@ class Job:
     sources: dict[str, LoadedSource]
 
     def assignment(self, name: str) -> Assignment:
-        return Assignment(self.recipe, self.header, self.collector, name, self.sources[name].policy)
+        return PolicyAssignment(self.recipe, self.header, self.collector, name, self.sources[name].policy)
+
+    def keep_policies(self, folder: Path) -> None:
+        for source in self.sources.values():
+            source.keep_in(folder)
 
 
-def resolve(recipe: Recipe, recorded: Recipe | None = None, copies: Sequence[Path] = ()) -> Job:
-    """`recorded` is the recipe of the dataset being resumed; `copies` are datasets that may hold the weights."""
+def resolve(recipe: Recipe, recorded: Recipe | None = None, access: Access | None = None) -> Job:
+    """`recorded` is the recipe of the dataset being resumed."""
     import_modules(recipe.imports)
     earlier = recorded.sources if recorded else {}
     loaded: dict[str, LoadedSource] = {}
@@ -73,7 +112,9 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, copies: Sequence[Pat
         for member, each in expand_milestones(name, source, earlier).items():
             if member in loaded:
                 raise InputError(f"Two sources are called {member}. Rename one.")
-            loaded[member] = load_source(_with_budget(each, earlier.get(member)), earlier.get(member), copies)
+            loaded[member] = load_source(
+                _with_budget(each, earlier.get(member)), earlier.get(member), access or Access()
+            )
     collector = collector_for(recipe.env, recipe.record, _training_defaults(recipe, loaded))
 
     layouts = []

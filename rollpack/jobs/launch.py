@@ -10,13 +10,15 @@ from pathlib import Path
 from rollpack.dataset import files
 from rollpack.dataset.inventory import Depth
 from rollpack.dataset.manifest import Catalog
-from rollpack.errors import CollectionError, InputError, RollpackError, abridged, one_line
+from rollpack.errors import CollectionError, InputError, RollpackError, abridged, one_line, require
 from rollpack.jobs.compose import Composition
-from rollpack.jobs.executors import Submission, executor
+from rollpack.jobs.executors import Submission, executor, part_orders
 from rollpack.jobs.planner import WHOLE, Part
 from rollpack.jobs.pool import Status
 from rollpack.jobs.recipe import Recipe
+from rollpack.jobs.replay import warn_if_unrepeatable
 from rollpack.jobs.run import Run, Show
+from rollpack.jobs.sources import Access
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +45,13 @@ def launch(composition: Composition, output: Path, show: Show, part: Part | None
     waiting: list[tuple[TaskResult, Run, Submission]] = []
     for result in results:
         with _noting_failure(result, composition.is_suite):
-            run = Run(result.recipe, result.folder, composition.origin)
+            run = Run.of(result.recipe, result.folder, composition.access)
             if result.recipe.run.executor == "local" or part:
                 done = run.collect(show, part or WHOLE)
                 result.catalog, result.runs = done.catalog, done.runs
-            elif (submission := _submit(run, result)) and (
+                if done.runs and done.catalog.complete:
+                    warn_if_unrepeatable(run.job, done.catalog)
+            elif (submission := _submit(run, result, composition.access)) and (
                 result.recipe.run.executor != "slurm" or result.recipe.slurm.wait
             ):
                 waiting.append((result, run, submission))
@@ -75,17 +79,18 @@ def _noting_failure(result: TaskResult, carry_on: bool) -> Iterator[None]:
         log.error("%s: %s", result.name, result.error)
 
 
-def _submit(run: Run, result: TaskResult) -> Submission | None:
+def _submit(run: Run, result: TaskResult, access: Access) -> Submission | None:
     result.catalog = run.finished()
     if result.catalog:
         return None
     recipe = run.job.recipe
+    require(access.supplied is None, "A cluster cannot be sent an object. Use py:MODULE:FACTORY")
     cluster = executor(recipe.run.executor)
     cluster.check(recipe)
     if getattr(recipe, recipe.run.executor).gpus and recipe.run.device == "cpu":
         log.warning("GPUs are requested, but run.device is cpu. Pass --device cuda to use them.")
     result.catalog = run.prepare()
-    return None if result.catalog.complete else cluster.submit(recipe, run.folder)
+    return None if result.catalog.complete else cluster.submit(recipe, part_orders(recipe, run.folder, access.trust))
 
 
 def _follow(run: Run, submission: Submission, show: Show) -> None:

@@ -19,7 +19,7 @@ Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Source(Settings):
-    policy: str | None = Field(None, description="An experiment or checkpoint, hf:OWNER/REPO, demo:NAME or random.")
+    policy: str | None = Field(None, description="An experiment, a checkpoint, a zip, hf:…, py:…, demo:… or random.")
     checkpoint: str | None = Field(None, description="latest, best, milestones (all of them) or a file.")
     policy_index: int = Field(0, ge=0, description="Which policy of a population.")
     episodes: Count | None = Field(None, description="Keep ids 0 to N-1.")
@@ -33,6 +33,7 @@ class Source(Settings):
     checkpoint_file: str | None = Field(None, description="Filled in: the file that `checkpoint` turned out to be.")
     checkpoint_sha256: Sha256 | None = Field(None, description="Pins the checkpoint.")
     config_sha256: Sha256 | None = Field(None, description="Pins the settings of the network.")
+    training_return: float | None = Field(None, description="Filled in: the best score that training had seen.")
     revision: str | None = Field(None, description="Pins the commit of a Hub repository.")
 
     @model_validator(mode="after")
@@ -50,7 +51,7 @@ class Source(Settings):
         return Exploration(self.deterministic, self.epsilon, self.noise, self.temperature)
 
 
-PINS = ("checkpoint_file", "checkpoint_sha256", "config_sha256", "revision")
+PINS = ("checkpoint_file", "checkpoint_sha256", "config_sha256", "training_return", "revision")
 _SOURCE_IDENTITY = ("checkpoint_sha256", "config_sha256", *vars(Exploration()), "tile", "tf32")
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from rollpack.jobs.job import Job, resolve
 from rollpack.jobs.planner import WHOLE, Part, Planner
 from rollpack.jobs.pool import Pool, Status
 from rollpack.jobs.recipe import Recipe
+from rollpack.jobs.sources import Access
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +33,17 @@ class Result:
 
 
 class Run:
-    def __init__(self, recipe: Recipe, folder: Path, origin: Path | None = None) -> None:
-        """Checks all input, and writes nothing. `origin` is the recipe's folder, which may keep its weights."""
+    def __init__(self, folder: Path, make_job: Callable[[Recipe | None], Job]) -> None:
+        """Checks all input, and writes nothing. `make_job` gets the recipe that the folder has recorded."""
         self.folder = folder.absolute()
         self._existing = existing = output.inspect(folder)
-        job = resolve(recipe, existing.recipe if existing else None, [folder, *filter(None, [origin])])
-        self.job: Job = output.adopt(job, existing, folder)
+        self.job = output.adopt(make_job(existing.recipe if existing else None), existing, folder)
         self._inventory = Inventory(self.folder, self.job.header, existing.manifest if existing else None)
+
+    @classmethod
+    def of(cls, recipe: Recipe, folder: Path, access: Access) -> "Run":
+        access = replace(access, copies=(folder, *access.copies))
+        return cls(folder, lambda recorded: resolve(recipe, recorded, access))
 
     def finished(self) -> Catalog | None:
         """The dataset, if it is whole, sound and of this very budget."""
@@ -118,7 +123,7 @@ class Run:
             (episodes["source"] == self.job.header.sources.index(name)) & (episodes["id"] % part.of == part.number)
         ]
         stored = dict(zip(own["id"].tolist(), own["length"].tolist(), strict=True))
-        return Planner(self.job.recipe.sources[name].budget, stored, self.job.recipe.env.max_episode_steps, part)
+        return Planner(self.job.assignment(name).budget, stored, self.job.recipe.env.max_episode_steps, part)
 
     def _make(self, part: Part, devices: list[str], workers: int, show: Show) -> list[Status]:
         runs = []
@@ -144,8 +149,8 @@ class Run:
 
     def _warn_of_other_versions(self, catalog: Catalog, device: str) -> None:
         if catalog.versions and not catalog.complete:
-            libraries = [name for each in self.job.sources.values() for name in each.policy.libraries(device)]
-            current = machine.versions([*self.job.collector.libraries, *libraries], device) | self.job.collector.assets
+            assignments = map(self.job.assignment, self.job.header.sources)
+            current = {key: value for each in assignments for key, value in each.versions(device).items()}
             if differences := machine.differences(catalog.versions, current):
                 log.warning(
                     "Since this dataset began, %s. Its digest may differ from one run's.", "; ".join(differences)

@@ -1,26 +1,34 @@
 """Loads a source's policy and pins it, so that later runs use the same weights whatever a trainer has done since."""
 
 import hashlib
-import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rollpack.dataset import files
-from rollpack.errors import InputError, RefusedError
+from rollpack.errors import InputError, require
 from rollpack.jobs.recipe import PINS, Source
 from rollpack.policies.base import Policy
+from rollpack.policies.formats import format_among, format_of
 from rollpack.policies.random import RandomPolicy
 from rollpack.policies.sample_factory import experiment
-from rollpack.policies.sample_factory.policy import SampleFactoryPolicy
-from rollpack.policies.stores import Store, open_store
+from rollpack.policies.stores import CODE_SCHEMES, Store, open_store
 
 log = logging.getLogger(__name__)
 
-_KEPT_CONFIG, _KEPT_CHECKPOINT = "config.json", "checkpoint.pth"
 _READ_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class Access:
+    """What loading may use beyond the recipe. None of it can come from a file."""
+
+    copies: tuple[Path, ...] = ()  # datasets that may keep a copy of the weights
+    trust: bool = False  # whether code in a policy's files may run
+    supplied: Any = None  # the policy that `object:` stands for
 
 
 @dataclass
@@ -31,77 +39,94 @@ class LoadedSource:
 
     def keep_in(self, folder: Path) -> None:
         for name, content in self.originals.items():
-            path = _kept(folder, self.source, name)
+            path = files.inside(folder, *_kept_folder(self.source), name)
             path.parent.mkdir(parents=True, exist_ok=True)
             files.update(path, content)
 
 
-def _kept(folder: Path, source: Source, name: str) -> Path:
-    key = f"{source.checkpoint_sha256!s:.16}-{source.config_sha256!s:.8}"
-    return files.inside(folder, files.POLICIES, key, name)
-
-
-def _request(source: Source) -> tuple[str | None, str, int]:
-    # A checkpoint that has since been deleted is no longer recognised as a path, so its name alone is compared.
-    return source.policy, Path(source.checkpoint or "latest").name, source.policy_index
-
-
-def load_source(source: Source, recorded: Source | None, copies: Sequence[Path]) -> LoadedSource:
-    """`recorded` is the same source in the dataset being resumed; `copies` are datasets that may hold its weights."""
-    if source.policy == "random":
-        if source.checkpoint or source.policy_index or source.checkpoint_sha256:
-            raise InputError("The random policy has no checkpoints. Remove --checkpoint and --policy-index.")
-        return LoadedSource(source, RandomPolicy())
-    if recorded and not source.checkpoint_sha256 and _request(source) == _request(recorded):
-        if not (
-            source.checkpoint and Path(source.checkpoint).is_absolute() and source.checkpoint != recorded.checkpoint
-        ):
-            _note_newer_weights(source, recorded)
-            source = source.model_copy(update={key: getattr(recorded, key) for key in PINS})
-    for folder in copies if source.checkpoint_sha256 else ():
-        with suppress(OSError):
-            path = _kept(folder, source, _KEPT_CHECKPOINT)
-            if path.is_file() and _sha256(content := path.read_bytes()) == source.checkpoint_sha256:
-                return _loaded(source, _kept(folder, source, _KEPT_CONFIG), path, content)
-
-    store = open_store(source.policy or "", source.revision)
-    name, path, content = _pinned(store, source) if source.checkpoint_sha256 else _chosen(store, source)
-    source = source.model_copy(update={"checkpoint_file": name, "revision": store.revision})
-    return _loaded(source, store.config, path, content)
+def _kept_folder(source: Source) -> tuple[str, str]:
+    return files.POLICIES, f"{source.checkpoint_sha256!s:.16}-{source.config_sha256!s:.8}"
 
 
 def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _loaded(source: Source, config: Path, path: Path, content: bytes) -> LoadedSource:
-    policy = SampleFactoryPolicy(config, content, path)
+def load_source(source: Source, recorded: Source | None, access: Access) -> LoadedSource:
+    """`recorded` is the same source in the dataset being resumed."""
+    reference = source.policy or ""
+    if reference == "random" or reference.partition(":")[0] in CODE_SCHEMES:
+        return _without_files(source, access)
+    if recorded and not source.checkpoint_sha256 and _same_request(source, recorded):
+        _note_newer_weights(source, recorded)
+        source = source.model_copy(update={key: getattr(recorded, key) for key in PINS})
+    if source.checkpoint_sha256 and (kept := _from_copy(source, access)):
+        return kept
+
+    store = open_store(reference, source.revision)
+    name, path, content = _pinned(store, source) if source.checkpoint_sha256 else _chosen(store, source)
+    wanted = format_of(name).companions(store.files(), name, store.name)
+    companions = {role: store.fetch(file) for role, file in wanted.items()}
+    source = source.model_copy(update={"checkpoint_file": name, "revision": store.revision})
+    return _loaded(source, path, content, companions, access)
+
+
+def _without_files(source: Source, access: Access) -> LoadedSource:
+    require(not (source.checkpoint or source.policy_index), f"{source.policy} has no checkpoints to choose from")
+    if source.policy == "random":
+        return LoadedSource(source.model_copy(update=dict.fromkeys(PINS)), RandomPolicy())
+    from rollpack.policies.in_python import CodePolicy
+
+    policy = CodePolicy(source.policy or "", access.supplied)
+    require(source.checkpoint_sha256 in (None, policy.sha256), f"{source.policy} has changed since it was pinned")
+    return LoadedSource(source.model_copy(update={"checkpoint_sha256": policy.sha256}), policy)
+
+
+def _same_request(source: Source, recorded: Source) -> bool:
+    ours, theirs = (Path(each.checkpoint or "latest") for each in (source, recorded))
+    # A checkpoint that has since been deleted is no longer recognised as a path, so its name alone is compared.
+    same_checkpoint = ours == theirs if ours.is_absolute() else ours.name == theirs.name
+    return same_checkpoint and (source.policy, source.policy_index) == (recorded.policy, recorded.policy_index)
+
+
+def _from_copy(source: Source, access: Access) -> LoadedSource | None:
+    for dataset in access.copies:
+        with suppress(OSError):
+            parts = _kept_folder(source)
+            kept = {
+                each.name: files.inside(dataset, *parts, each.name) for each in files.inside(dataset, *parts).iterdir()
+            }
+            path = kept.pop(Path(source.checkpoint_file or "").name, None)
+            if path and path.is_file() and _sha256(content := path.read_bytes()) == source.checkpoint_sha256:
+                companions = {name: each for name, each in kept.items() if not files.is_temporary(name)}
+                return _loaded(source, path, content, companions, access)
+    return None
+
+
+def _loaded(source: Source, path: Path, content: bytes, companions: dict[str, Path], access: Access) -> LoadedSource:
+    policy = format_of(path.name).load(path, content, companions, access.trust)
     if source.config_sha256 not in (None, policy.config_sha256):
-        raise InputError(
-            f"{config} no longer describes the network that config_sha256 pins. Restore it, or drop the pin."
-        )
-    pinned = source.model_copy(update={"checkpoint_sha256": _sha256(content), "config_sha256": policy.config_sha256})
+        raise InputError(f"The settings that go with {path} are not those that config_sha256 pins. Restore them.")
+    pins = {"checkpoint_sha256": _sha256(content), "config_sha256": policy.config_sha256}
+    pinned = source.model_copy(update={**pins, "training_return": policy.training_return})
     if str(source.policy).startswith("demo:"):
         return LoadedSource(pinned, policy)
+    # The checkpoint goes last, so that a copy which has it is whole.
     return LoadedSource(
-        pinned, policy, {_KEPT_CONFIG: json.dumps(policy.config, indent=2).encode(), _KEPT_CHECKPOINT: content}
+        pinned, policy, {**{role: each.read_bytes() for role, each in companions.items()}, path.name: content}
     )
 
 
 def _choice(store: Store, source: Source) -> str:
-    request, index = source.checkpoint, source.policy_index
-    if Path(source.policy or "").is_absolute():
-        _, file, folder_index = experiment.locate(Path(source.policy or ""))
-        if file and request:
-            raise InputError(f"{source.policy} is a checkpoint already. Remove --checkpoint, or give the experiment.")
-        if file:
-            return file
-        index = index if folder_index is None else folder_index
+    request = source.checkpoint
+    if store.checkpoint:
+        require(not request, f"{source.policy} is a checkpoint already. Remove --checkpoint, or give the experiment")
+        return store.checkpoint
     if request and Path(request).is_absolute():
-        if store.revision:
-            raise InputError(f"{request} is a local file, but the policy is {store.name}.")
+        require(not store.revision, f"{request} is a local file, but the policy is {store.name}")
         return request
-    return experiment.choose(store.checkpoints(), request, index, store.name)
+    index = source.policy_index if store.policy_index is None else store.policy_index
+    return format_among(listed := store.files()).choose(listed, request, index, store.name)
 
 
 def _chosen(store: Store, source: Source) -> tuple[str, Path, bytes]:
@@ -118,7 +143,7 @@ def _chosen(store: Store, source: Source) -> tuple[str, Path, bytes]:
 
 def _pinned(store: Store, source: Source) -> tuple[str, Path, bytes]:
     def candidates() -> Iterator[str]:
-        available = store.checkpoints()
+        available = format_among(listed := store.files()).checkpoints(listed)
         if source.checkpoint_file in available:
             yield str(source.checkpoint_file)
         with suppress(InputError):
@@ -138,14 +163,10 @@ def _pinned(store: Store, source: Source) -> tuple[str, Path, bytes]:
 
 def _note_newer_weights(source: Source, recorded: Source) -> None:
     if Path(source.policy or "").is_absolute():
-        try:
-            unchanged = _sha256(_chosen(open_store(source.policy or ""), source)[2]) == recorded.checkpoint_sha256
-        except RefusedError:
-            raise
-        except InputError:
-            unchanged = False
-        if not unchanged:
-            log.warning("The experiment has changed. Going on with the recorded %s.", recorded.checkpoint_file)
+        with suppress(InputError):
+            if _sha256(_chosen(open_store(source.policy or ""), source)[2]) == recorded.checkpoint_sha256:
+                return
+        log.warning("The experiment has changed. Going on with the recorded %s.", recorded.checkpoint_file)
 
 
 def expand_milestones(name: str, source: Source, recorded: dict[str, Source]) -> dict[str, Source]:
@@ -162,7 +183,7 @@ def expand_milestones(name: str, source: Source, recorded: dict[str, Source]) ->
     }
     if not chosen:
         store = open_store(source.policy or "", source.revision)
-        milestones = experiment.of_kind(experiment.of_policy(store.checkpoints(), source.policy_index), "milestones")
+        milestones = experiment.of_kind(experiment.of_policy(store.files(), source.policy_index), "milestones")
         if not milestones:
             raise InputError(f"{store.name} has no milestones. Sample Factory saves them with --save_milestones_sec.")
         chosen = {f"{name:.50}-{int(Path(file).stem.rpartition('_')[2]):012d}": file for file in milestones}

@@ -3,15 +3,13 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollpack.collectors.rollout import Rollout, new_trace
-from rollpack.collectors.seeds import Seeds, Ticket
+from rollpack.collectors.rollout import new_trace, play
 from rollpack.dataset.inventory import Depth
-from rollpack.dataset.writer import Recording, ShardWriter
+from rollpack.dataset.writer import ShardWriter
 from rollpack.errors import InputError
 from rollpack.jobs import machine
 from rollpack.jobs.job import Assignment
@@ -20,21 +18,10 @@ from rollpack.jobs.run import Run
 _SAMPLE_SECONDS = 2.0
 
 
-def play(rollout: Rollout, tickets: Iterator[Ticket]) -> Iterator[list[Recording]]:
-    """Keeps the lanes full until the tickets run out. Gives each step's finished episodes."""
-    while True:
-        for ticket in itertools.islice(tickets, rollout.free_lanes):
-            rollout.start(ticket)
-        if not len(rollout.lanes):
-            return
-        yield rollout.step()
-
-
 def sampled_returns(assignment: Assignment, episodes: int) -> list[float]:
     """Of the very episodes that `collect` would make first."""
-    seeds = Seeds(assignment.recipe.seed, assignment.name)
     with closing(assignment.rollout(new_trace(min(episodes, assignment.lanes("cpu"))), "cpu")) as rollout:
-        return [each.score for finished in play(rollout, map(seeds.ticket, range(episodes))) for each in finished]
+        return [each.score for finished in play(rollout, map(assignment.ticket, range(episodes))) for each in finished]
 
 
 @dataclass(frozen=True)
@@ -78,7 +65,7 @@ def estimate(run: Run) -> dict[str, Estimate]:
 
 def _sample(assignment: Assignment, device: str) -> tuple[float, float, float | None]:
     """One worker's steps a second, the bytes of a step, and the mean length if any episode ended."""
-    tickets = map(Seeds(assignment.recipe.seed, assignment.name).ticket, itertools.count())
+    tickets = map(assignment.ticket, itertools.count())
     with closing(assignment.rollout(new_trace(assignment.lanes(device)), device)) as rollout:
         steps = play(rollout, tickets)
         episodes = next(steps)  # which pays for making the simulators

@@ -17,10 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollpack.collectors.seeds import Seeds
 from rollpack.dataset.writer import Recording, ShardWriter
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
-from rollpack.jobs import machine
 from rollpack.jobs.job import Assignment
 from rollpack.plugins import import_modules
 
@@ -61,12 +59,11 @@ class Worker:
     def __init__(self, briefing: Briefing, connection: Connection, trace: np.ndarray) -> None:
         import_modules(briefing.imports)
         assignment: Assignment = pickle.loads(briefing.assignment)
-        name, collector, self._run = assignment.name, assignment.collector, assignment.recipe.run
+        self._assignment, self._run = assignment, assignment.recipe.run
         self._rollout = assignment.rollout(trace, briefing.device)
-        libraries = [*collector.libraries, *assignment.policy.libraries(briefing.device)]
-        versions = machine.versions(libraries, briefing.device) | collector.assets
-        self._writer = ShardWriter(briefing.folder, assignment.header, name, self._run.compression, versions)
-        self._seeds, self._connection, self._folder = Seeds(assignment.recipe.seed, name), connection, briefing.folder
+        versions = assignment.versions(briefing.device)
+        self._writer = ShardWriter(briefing.folder, assignment.header, assignment.name, self._run.compression, versions)
+        self._connection, self._folder = connection, briefing.folder
         self._queue: deque[int] = deque()
         self._unreported: list[tuple[int, int, float]] = []
         self._finished = self._sealed = 0
@@ -115,7 +112,7 @@ class Worker:
 
             self._interruptible = True
             while queue and rollout.free_lanes:
-                rollout.start(self._seeds.ticket(queue.popleft()))
+                rollout.start(self._assignment.ticket(queue.popleft()))
             finished = rollout.step() if len(rollout.lanes) else time.sleep(_IDLE_SECONDS)
             self._interruptible = False
             for episode in finished or ():
@@ -128,6 +125,8 @@ class Worker:
         self._queue.extend(waiting)
 
     def _store(self, episode: Recording) -> None:
+        if objection := self._assignment.objection(episode):
+            raise CollectionError(f"episode {episode.id} {objection}")
         try:
             self._writer.add(episode)
         except ValueError as error:

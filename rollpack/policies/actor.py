@@ -19,8 +19,8 @@ VECTOR_TILE, IMAGE_TILE = 128, 16
 
 
 class NetworkActor:
-    def __init__(self, network: Network, request: ActorRequest) -> None:
-        self._behaviour = Behaviour(request.action_space, request.exploration)
+    def __init__(self, network: Network, request: ActorRequest, squashed: bool = False) -> None:
+        self._behaviour = Behaviour(request.action_space, request.exploration, squashed)
         self._noise = Noise(request.lanes, self._behaviour.normals, self._behaviour.uniforms)
         self._state = np.zeros((request.lanes, network.state_size), np.float32)
         self.tile, self._network = _tiled(network, request)

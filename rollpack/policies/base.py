@@ -54,11 +54,21 @@ class Policy(Protocol):
     def trained_on(self) -> dict[str, Any]:
         """Defaults for the recipe's [env] table."""
 
+    @property
+    def training_return(self) -> float | None:
+        """What it scored in training, if its files say."""
+
     def actor(self, request: ActorRequest) -> PolicyActor:
         """Raises InputError where the policy does not fit the spaces."""
 
     def libraries(self, device: str) -> list[str]:
         """The packages whose versions can change its results."""
+
+
+class FilePolicy(Policy, Protocol):
+    @property
+    def config_sha256(self) -> str:
+        """Of whatever besides the checkpoint can change an action."""
 
 
 class Network(Protocol):

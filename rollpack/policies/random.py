@@ -84,6 +84,8 @@ class RandomActor:
 
 
 class RandomPolicy:
+    training_return = None
+
     @property
     def trained_on(self) -> dict[str, Any]:
         return {}

@@ -5,9 +5,7 @@ The pickle gets inert stand-ins for the few names that checkpoints use; any othe
 
 import io
 import math
-import pickle
 import zipfile
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ import numpy as np
 
 from rollpack.documents import refuse_lfs_pointer
 from rollpack.errors import InputError, one_line
+from rollpack.policies.inert import InertUnpickler
 
 _STORAGE_DTYPES = {
     "FloatStorage": "f4",
@@ -27,13 +26,6 @@ _STORAGE_DTYPES = {
     "CharStorage": "i1",
     "ByteStorage": "u1",
     "BoolStorage": "?",
-}
-# Trainers store their best score as a NumPy scalar. Nothing here needs it.
-_IGNORED = {
-    ("numpy", "dtype"),
-    ("numpy", "ndarray"),
-    ("_codecs", "encode"),
-    *((f"numpy.{core}.multiarray", name) for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
 }
 
 
@@ -49,19 +41,14 @@ class _ForbiddenNameError(Exception):
     pass
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        # Made anew on each call, so that the pickle cannot alter anything that outlives it.
-        if (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
+class _Unpickler(InertUnpickler):
+    def stand_in(self, module: str, name: str) -> Any:
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return lambda storage, offset, shape, strides, *_: _Tensor(storage[1], storage[2], offset, shape, strides)
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         if module == "torch" and name in _STORAGE_DTYPES:
             return name
-        if (module, name) in _IGNORED:
-            return type("Ignored", (), dict.fromkeys(["__init__", "__setstate__"], lambda *_: None))
         raise _ForbiddenNameError(f"{module}.{name}")
 
     def persistent_load(self, pid: Any) -> Any:

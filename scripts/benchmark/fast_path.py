@@ -5,12 +5,11 @@ import logging
 import statistics
 import time
 
-from rollpack.collectors.rollout import new_trace
+from rollpack.collectors.rollout import new_trace, play
 from rollpack.collectors.seeds import Seeds
 from rollpack.envs.names import MUJOCO_TASKS
 from rollpack.jobs.compose import compose
 from rollpack.jobs.job import resolve
-from rollpack.jobs.trial import play
 
 LANES = 32  # for both, so that they simulate the very same steps
 

@@ -10,6 +10,7 @@ from rollpack.jobs.planner import Part
 from rollpack.jobs.progress import Progress
 from rollpack.jobs.recipe import Recipe
 from rollpack.jobs.run import Run
+from rollpack.jobs.sources import Access
 from rollpack.settings import validate
 
 
@@ -19,12 +20,14 @@ class PartOrder:
     folder: Path
     part: Part
     cores: int
+    trust: bool
     module_folder: str  # where --import looked
 
 
 def run_part(order: PartOrder) -> None:
     sys.path.append(order.module_folder)
-    Run(validate(Recipe, order.recipe, ""), order.folder).collect(Progress(), order.part, order.cores)
+    run = Run.of(validate(Recipe, order.recipe, ""), order.folder, Access(trust=order.trust))
+    run.collect(Progress(), order.part, order.cores)
 
 
 class Submission(Protocol):
@@ -40,7 +43,7 @@ class Executor(Protocol):
     def check(self, recipe: Recipe) -> None:
         """Raises InputError where the cluster cannot be used, before anything is written."""
 
-    def submit(self, recipe: Recipe, folder: Path) -> Submission: ...
+    def submit(self, recipe: Recipe, orders: list[PartOrder]) -> Submission: ...
 
 
 def executor(name: str) -> Executor:
@@ -48,5 +51,7 @@ def executor(name: str) -> Executor:
     return module
 
 
-def part_orders(recipe: Recipe, folder: Path, parts: int, cores: int) -> list[PartOrder]:
-    return [PartOrder(recipe.document(), folder, Part(n, parts), cores, str(Path.cwd())) for n in range(parts)]
+def part_orders(recipe: Recipe, folder: Path, trust: bool) -> list[PartOrder]:
+    cluster = getattr(recipe, recipe.run.executor)
+    parts = (Part(number, cluster.jobs) for number in range(cluster.jobs))
+    return [PartOrder(recipe.document(), folder, part, cluster.cpus, trust, str(Path.cwd())) for part in parts]

@@ -1,11 +1,10 @@
 """A Ray task for each part. One that loses its node starts again on another, and goes on from the shards."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from rollpack.errors import InputError, import_extra, one_line
-from rollpack.jobs.executors import part_orders, run_part
+from rollpack.jobs.executors import PartOrder, run_part
 from rollpack.jobs.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -32,10 +31,10 @@ def check(recipe: Recipe) -> None:
         )
 
 
-def submit(recipe: Recipe, folder: Path) -> "RayTasks":
+def submit(recipe: Recipe, orders: list[PartOrder]) -> "RayTasks":
     settings = recipe.ray
     task = _ray().remote(num_cpus=settings.cpus, num_gpus=settings.gpus, max_retries=settings.retries)(run_part)
-    return RayTasks([task.remote(order) for order in part_orders(recipe, folder, settings.jobs, settings.cpus)])
+    return RayTasks([task.remote(order) for order in orders])
 
 
 class RayTasks:

@@ -6,12 +6,11 @@ import pickle
 import shutil
 import subprocess
 import time
-from pathlib import Path
 from typing import Any
 
 from rollpack.dataset import files
 from rollpack.errors import InputError, RollpackError, import_extra, one_line
-from rollpack.jobs.executors import PartOrder, part_orders, run_part
+from rollpack.jobs.executors import PartOrder, run_part
 from rollpack.jobs.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -34,8 +33,9 @@ def check(recipe: Recipe) -> None:
         raise InputError("--executor slurm needs sbatch, which is not on PATH. Run this on a login node.")
 
 
-def submit(recipe: Recipe, folder: Path) -> "SlurmArray":
+def submit(recipe: Recipe, orders: list[PartOrder]) -> "SlurmArray":
     submitit, settings = import_extra("submitit", "slurm", "--executor slurm"), recipe.slurm
+    folder = orders[0].folder
     logs = files.inside(folder, files.LOGS)
     # To sbatch and to submitit, % in a path starts a placeholder.
     if "%" in str(logs):
@@ -57,7 +57,7 @@ def submit(recipe: Recipe, folder: Path) -> "SlurmArray":
     }
     cluster.update_parameters(**{key: value for key, value in parameters.items() if value is not None})
     try:
-        jobs = cluster.map_array(RequeuedPart(), part_orders(recipe, folder, settings.jobs, settings.cpus))
+        jobs = cluster.map_array(RequeuedPart(), orders)
     except submitit.core.utils.FailedJobError as error:
         raise InputError(
             f"Slurm refused the job: {one_line(error).partition(': ')[2]}. Check the [slurm] table."

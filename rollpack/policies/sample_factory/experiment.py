@@ -1,12 +1,12 @@
-"""Finds the config and the checkpoints in an experiment folder. Nothing here writes to it."""
+"""The files of an experiment: its config and its checkpoints. Nothing here writes to them."""
 
 import logging
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from rollpack.errors import InputError, abridged, suggestion
+from rollpack.policies.base import FilePolicy
 
 log = logging.getLogger(__name__)
 
@@ -16,41 +16,24 @@ _PATTERNS = {
     "best": re.compile(r"best_(\d+)_(\d+)_[^/]*\.pth"),
     "milestones": re.compile(r"milestones/checkpoint_(\d+)_(\d+)\.pth"),
 }
-SUFFIXES = (".pth", ".pt")
+SUFFIXES: tuple[str, ...] = (".pth", ".pt")
 
 
-def config_path(folder: Path) -> Path | None:
-    return next((folder / name for name in CONFIG_NAMES if (folder / name).is_file()), None)
+def checkpoints(files: Iterable[str]) -> list[str]:
+    return [file for file in files if file.endswith(SUFFIXES) and ("/" not in file or file.startswith("checkpoint_p"))]
 
 
-def locate(path: Path) -> tuple[Path, str | None, int | None]:
-    """The experiment that holds `path`, and the checkpoint or the policy index that `path` singles out."""
-    if not path.exists():
-        siblings = os.listdir(path.parent) if path.parent.is_dir() else []
-        hint = suggestion(path.name, ["random", *siblings])
-        raise InputError(f"{path} does not exist.{hint} A policy is an experiment folder, a checkpoint, or `random`.")
-    for folder in [path, *path.parents[:3]] if path.is_file() else [path]:
-        if config_path(folder):
-            chosen = path.is_file() and path.name not in CONFIG_NAMES
-            return folder, path.relative_to(folder).as_posix() if chosen else None, None
-    if (index := re.fullmatch(r"checkpoint_p(\d+)", path.name)) and config_path(path.parent):
-        return path.parent, None, int(index[1])
-    inner = sorted(str(child) for child in path.iterdir() if config_path(child)) if path.is_dir() else []
-    remedy = f"Did you mean {abridged(inner)}?" if inner else "Give a Sample Factory experiment, with its config."
-    raise InputError(
-        f"There is no config.json or cfg.json {'in' if path.is_dir() else 'beside or above'} {path}. {remedy}"
-    )
+def companions(files: list[str], checkpoint: str, where: str) -> dict[str, str]:
+    for name in CONFIG_NAMES:
+        if name in files:
+            return {CONFIG_NAMES[0]: name}
+    raise InputError(f"{where} has no config.json or cfg.json. Give a Sample Factory experiment, with its config.")
 
 
-def checkpoint_files(folder: Path) -> list[str]:
-    """Relative to the experiment."""
-    found = []
-    for parent, children, names in os.walk(folder, followlinks=True):
-        relative = Path(parent).relative_to(folder)
-        wanted = ["milestones"] if len(relative.parts) == 1 else []
-        children[:] = [c for c in children if c in wanted or (not relative.parts and c.startswith("checkpoint_p"))]
-        found += [(relative / name).as_posix() for name in names if name.endswith(SUFFIXES) and name[0] != "."]
-    return sorted(found)
+def load(path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> FilePolicy:
+    from rollpack.policies.sample_factory.policy import SampleFactoryPolicy
+
+    return SampleFactoryPolicy(companions[CONFIG_NAMES[0]], content, path)
 
 
 def of_policy(files: Iterable[str], policy_index: int) -> list[str]:
@@ -64,8 +47,9 @@ def of_kind(files: Iterable[str], kind: str) -> list[str]:
     return [file for _, file in sorted((int(match[1]), file) for file, match in matches.items() if match)]
 
 
-def choose(files: list[str], request: str | None, policy_index: int, where: object) -> str:
+def choose(files: list[str], request: str | None, policy_index: int, where: str) -> str:
     """`request` is latest, best, or a file's name or path in the experiment; None is the latest, or what there is."""
+    files = checkpoints(files)
     own = of_policy(files, policy_index)
     if request not in (None, "latest", "best"):
         wanted = PurePosixPath(str(request)).as_posix()
@@ -85,6 +69,6 @@ def choose(files: list[str], request: str | None, policy_index: int, where: obje
         raise InputError(
             f"{where} has no {request or 'latest'} checkpoint. Pass --checkpoint with one of: {abridged(own)}."
         )
-    if not str(where).startswith("demo:"):
+    if not where.startswith("demo:"):
         log.warning("%s has no latest checkpoint, so %s is used.", where, fallback[0])
     return fallback[0]

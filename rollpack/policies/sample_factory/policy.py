@@ -10,6 +10,7 @@ from rollpack.documents import read_json
 from rollpack.errors import InputError, abridged
 from rollpack.policies.actor import NetworkActor
 from rollpack.policies.base import ActorRequest, Network
+from rollpack.policies.inert import as_array
 from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.torch_file import TorchFile
@@ -23,6 +24,10 @@ class SampleFactoryPolicy:
         if not isinstance(file.root, dict) or not isinstance(file.root.get("model"), dict):
             raise InputError(f"{checkpoint_file} is not a Sample Factory checkpoint: it has no 'model' entry.")
         self.weights = file.arrays(file.root["model"])
+        best = as_array(file.root.get("best_performance"))
+        # Until a best checkpoint has been saved, it is -1e9.
+        scored = self.config.get("save_best_metric", "reward") == "reward" and best is not None and -1e8 < best < 1e30
+        self.training_return = round(float(best), 3) if scored and best is not None else None
         self.architecture = None
         if not _custom_model_registered():
             if foreign := builtin.foreign_keys(self.weights):

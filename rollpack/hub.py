@@ -1,0 +1,57 @@
+"""What policies and datasets on the Hugging Face Hub share: references, the client and clear errors."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rollpack.errors import InputError, RollpackError, import_extra, one_line
+
+_REFERENCE = re.compile(r"(?:hf:)?(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w.-]*))?(?:@(\S+))?")
+
+
+def client() -> Any:
+    library = import_extra("huggingface_hub", "hub", "The Hugging Face Hub")
+    library.utils.disable_progress_bars()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    return library
+
+
+def parse(reference: str) -> tuple[str, str, str]:
+    """The repository, a suite's task if one is named, and the revision."""
+    match = _REFERENCE.fullmatch(reference)
+    if match is None:
+        raise InputError(f"{reference} is not of the form hf:OWNER/NAME or hf:OWNER/NAME@REVISION.")
+    return match[1], match[2] or "", match[3] or "main"
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether the Hub has answered, rather than being out of reach."""
+    return getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404)
+
+
+@contextmanager
+def explained(reference: str) -> Iterator[None]:
+    errors = client().errors
+    try:
+        yield
+    except RollpackError:
+        raise
+    except errors.GatedRepoError as error:
+        raise InputError(f"{reference} is gated. Ask for access on its page, then run `hf auth login`.") from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{reference} has no such revision. Check it, or leave it out.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"{reference} does not exist, or is private. Check the name, or run `hf auth login`."
+        ) from error
+    except Exception as error:
+        cause = one_line(error.__cause__ or error)[:160]
+        if is_refusal(error):
+            raise InputError(
+                f"The Hub refused {reference} ({cause}). Check the name, and run `hf auth login`."
+            ) from error
+        raise RollpackError(
+            f"Cannot reach the Hub for {reference} ({cause}). Check the network and HF_HUB_OFFLINE."
+        ) from error

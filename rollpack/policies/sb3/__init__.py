@@ -1,0 +1,1 @@
+"""Stable-Baselines3 agents, alone or in the RL Zoo layout."""

@@ -1,0 +1,1 @@
+"""Ways to look at a dataset: warnings, an HTML report and video."""
