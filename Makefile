@@ -1,0 +1,48 @@
+# Each target makes the virtual environments that it needs.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+PYTEST = -m pytest -q -n 2 $(ARGS)
+
+.PHONY: demo test test-slow test-sample-factory test-peers lint benchmark system-packages
+
+demo: .venv/.base
+	.venv/bin/rollpack collect demo:pong -o datasets/pong --episodes 8
+	.venv/bin/rollpack collect demo:hopper -o datasets/hopper --episodes 200
+
+test: .venv/.dev system-packages
+	.venv/bin/python $(PYTEST) -m "not slow and not sample_factory and not peers"
+
+test-slow: .venv/.dev system-packages
+	.venv/bin/python $(PYTEST) -m "slow and not sample_factory and not peers"
+
+test-sample-factory: .venv-sf/.dev-sample-factory system-packages
+	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers"
+
+test-peers: .venv-peers/.dev-peers
+	.venv-peers/bin/python $(PYTEST) -m peers tests/exports
+
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
+	.venv/bin/python scripts/benchmark/collect.py
+	.venv/bin/python scripts/benchmark/fast_path.py
+	.venv/bin/python scripts/benchmark/resources.py
+	.venv-peers/bin/python scripts/benchmark/sampling.py
+
+system-packages:
+	@scripts/system_packages.sh
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q -e .
+	touch $@
+
+# The stamp is named after the extra. torch goes first, so that no other package chooses its version.
+.venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q '$(TORCH)'
+	$(@D)/bin/pip install -q -e '.[$(patsubst .%,%,$(@F))]'
+	touch $@

@@ -1,0 +1,44 @@
+import os
+
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+
+import pytest
+from helpers import needs
+from hub_server import Hub
+from hypothesis import HealthCheck, settings
+
+import rollpack
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def hopper(tmp_path_factory):
+    """Shared, so a test that changes it works on a copy."""
+    folder = tmp_path_factory.mktemp("hopper") / "data"
+    options = {"env.max_episode_steps": 120, "run.shard_mb": 0.02}
+    return rollpack.collect("demo:hopper", folder, episodes=8, workers=1, settings=options)
+
+
+@pytest.fixture(scope="session")
+def breakout(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("breakout") / "data"
+    return rollpack.collect("random", folder, env="atari_breakout", episodes=3, workers=1, settings={"run.lanes": 1})
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = Hub(tmp_path / "hub-cache")
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def opengl():
+    from rollpack.envs.mujoco_camera import find_backend
+
+    try:
+        find_backend()
+    except rollpack.InputError as error:
+        needs(False, str(error))

@@ -1,0 +1,48 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import cli, shards
+from hub_server import files_of
+
+pytestmark = pytest.mark.current
+
+
+def loaded_digest(reference, environment):
+    script = "import rollpack, sys; data = rollpack.load(sys.argv[1]); list(data); print(data.digest)"
+    return subprocess.check_output([sys.executable, "-c", script, reference], env=environment, text=True).strip()
+
+
+def test_an_interrupted_push_resumes_and_reads_back(hub, hopper, tmp_path):
+    folder = shutil.copytree(hopper.path, tmp_path / "data")
+    (folder / "policies").mkdir()
+    (folder / "policies/secret.pth").write_text("weights")
+    hub.uploads_until_failure = 2
+    cli("push", folder, "lab/data", status=1, env=hub.environment)
+    assert "manifest.json" not in hub.repositories["lab/data"].files
+    hub.uploads_until_failure = None
+    cli("push", folder, "lab/data", env=hub.environment)
+    assert len(hub.uploads) == len(set(hub.uploads)) == len(shards(folder)) + 1  # and the index
+    assert hub.repositories["lab/data"].private and hub.repositories["lab/data"].files == files_of(hopper.path)
+    assert loaded_digest("hf:lab/data", hub.environment) == hopper.digest
+    assert loaded_digest("hf:lab/data", hub.environment | {"HF_HUB_OFFLINE": "1"}) == hopper.digest
+
+
+def test_nothing_becomes_public_unasked(hub, hopper):
+    hub.add("lab/open", {})
+    assert "is public" in cli("push", hopper.path, "lab/open", status=2, env=hub.environment).stderr
+    assert not hub.repositories["lab/open"].files
+    cli("push", hopper.path, "lab/new", "--public", env=hub.environment)
+    assert not hub.repositories["lab/new"].private
+
+
+def test_a_suite_and_an_export(hub, hopper, breakout, tmp_path):
+    for name, data in ("hopper", hopper), ("breakout", breakout):
+        shutil.copytree(data.path, tmp_path / "suite" / name)
+    cli("push", tmp_path / "suite", "lab/suite", env=hub.environment)
+    assert loaded_digest("hf:lab/suite/breakout", hub.environment) == breakout.digest
+    assert all(path.startswith("breakout/") for path in hub.downloads)
+    cli("export", tmp_path / "suite", "--to", "d4rl", "-o", tmp_path / "flat")
+    cli("push", tmp_path / "flat", "lab/flat", env=hub.environment)
+    assert hub.repositories["lab/flat"].files.keys() == {"hopper.hdf5", "breakout.hdf5", "README.md"}

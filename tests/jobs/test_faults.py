@@ -1,0 +1,130 @@
+"""Each fault is a real one. Each ends in a correct dataset, or in an error that names the episode."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROLLPACK, cli, info, needs, shards, start_cli, toy, untrained_experiment, wait_for
+
+import rollpack
+from rollpack.collectors.seeds import Seeds
+
+BAD_SEED = Seeds(0, "default").ticket(17).env_seed
+NO_LOCKS = """
+#include <errno.h>
+int flock(int descriptor, int operation) { errno = ENOLCK; return -1; }
+int link(const char *from, const char *to) { errno = EPERM; return -1; }
+"""
+
+
+@pytest.fixture(scope="module")
+def digest(tmp_path_factory):
+    return rollpack.collect(
+        "random", tmp_path_factory.mktemp("d"), env="Counter-v0", imports="toy_envs", episodes=40
+    ).digest
+
+
+def faulty(fault, folder, **more):
+    return ["collect", *toy("Counter-v0", fault=fault, bad_seed=BAD_SEED, **more), "--episodes", 40, "-o", folder]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", "episode 17, step 0: RuntimeError: the gearbox broke"),
+        ("hang", "episode 17: no progress for 3 s"),
+        ("deadlock", "episode 17: no progress for 3 s"),
+        ("crash", "episode 17: its worker died (signal 6, Aborted), as 3 had before it"),
+        ("nan_reward", "the reward of step 0 is NaN or infinite"),
+        ("nan_observation", "row 1 of observations holds NaN"),
+        ("wrong_shape", "episode 17, step 0: observations has shape (), but its space says (2,)"),
+    ],
+)
+def test_a_faulty_environment(tmp_path, fault, message):
+    options = ["--workers", 1, "--set", "run.lanes=3", "--set", "run.timeout_seconds=3"]
+    error = cli(*faulty(fault, tmp_path / "d"), *options, status=1, cwd=tmp_path).stderr.splitlines()[-1]
+    assert error.startswith("error: Counter-v0, episode 17") and message in error
+    cli("verify", tmp_path / "d")
+    kept = [episode.id for episode in rollpack.load(tmp_path / "d")]
+    assert 17 not in kept and (len(kept) > 10 or fault in ("crash", "deadlock"))
+
+
+def test_a_dead_worker_is_replaced(tmp_path, digest):
+    done = cli(*faulty("crash", tmp_path / "d", once=tmp_path / "struck"), cwd=tmp_path)
+    assert "A worker died (signal 6, Aborted) during episode 17" in done.stderr
+    assert info(tmp_path / "d")["digest"] == digest
+
+
+def test_even_a_deadlocked_worker_dies_with_its_parent(tmp_path):
+    process = start_cli(*faulty("deadlock", tmp_path / "d", once=tmp_path / "struck"))
+    wait_for((tmp_path / "struck").exists)
+    workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    assert workers
+    process.kill()
+    process.communicate(timeout=60)  # every worker holds standard error open for as long as it lives
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_policy_that_is_not_finite(tmp_path, value):
+    def poison(weights):
+        weights["action_parameterization.distribution_linear.bias"][0] = value
+
+    experiment = untrained_experiment(tmp_path / "p", "CartPole-v1", poison)
+    with pytest.raises(rollpack.CollectionError, match="episode 0, step 0: the policy gave NaN or infinity"):
+        rollpack.collect(experiment, tmp_path / "d", episodes=1)
+    assert not shards(tmp_path / "d")
+
+
+def with_mounts(script, folder):
+    """Runs a shell script, in which $0 is the folder, in a mount namespace of its own."""
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    needs(shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0, "user namespaces")
+    return subprocess.run([*prefix, script, folder], capture_output=True, text=True, timeout=200)
+
+
+def test_a_full_disk(tmp_path):
+    (tmp_path / "disk").mkdir()
+    job = [*toy("Counter-v0"), "--episodes", "2000", "--set", "run.shard_mb=0.1"]
+    collect = shlex.join([*ROLLPACK, "collect", *job])
+    script = f'mount -t tmpfs -o size=200k none "$0/disk" && {collect} -o "$0/disk/d"; echo $?; cp -r "$0/disk/d" "$0"'
+    done = with_mounts(script, tmp_path)
+    assert done.stdout == "1\n" and "Traceback" not in done.stderr
+    assert "episodes" in done.stderr.splitlines()[-1] and "No space left on device" in done.stderr.splitlines()[-1]
+    assert not list((tmp_path / "d").rglob("*.tmp"))
+    cli("verify", tmp_path / "d")
+    assert 0 < len(rollpack.load(tmp_path / "d")) < 2000
+    for name in ("d", "fresh"):
+        cli("collect", *job, "-o", tmp_path / name)
+    assert info(tmp_path / "d")["digest"] == info(tmp_path / "fresh")["digest"]
+
+
+def test_a_read_only_folder(tmp_path, hopper):
+    shutil.copytree(hopper.path, tmp_path / "d")
+    command = shlex.join(ROLLPACK)
+    steps = [
+        'collect "$0/d/recipe.toml" -o "$0/d"',
+        'verify "$0/d"',
+        'collect "$0/d/recipe.toml" -o "$0/d" --episodes 9',
+    ]
+    steps.append('collect demo:hopper --episodes 1 -o "$0/new"')
+    script = 'mount --bind -o ro "$0" "$0"' + "".join(f"; {command} {step} >/dev/null; echo $?" for step in steps)
+    done = with_mounts(script, tmp_path)
+    assert done.stdout.split() == ["0", "0", "2", "2"]
+    assert [line.count("Read-only file system") for line in done.stderr.splitlines()] == [1, 1]
+
+
+def test_a_file_system_without_locks_or_hard_links(tmp_path, digest):
+    needs(shutil.which("cc"), "a C compiler")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "shim.so"], input=NO_LOCKS, text=True, check=True
+    )
+    environment = os.environ | {"LD_PRELOAD": str(tmp_path / "shim.so")}
+    plain = [sys.executable, "-c", "import h5py; h5py.File('plain.h5', 'w')"]
+    assert b"lock" in subprocess.run(plain, env=environment, cwd=tmp_path, capture_output=True).stderr
+    cli("collect", *toy("Counter-v0"), "--episodes", 40, "-o", tmp_path / "d", env=environment)
+    assert digest in cli("verify", tmp_path / "d", env=environment).stdout

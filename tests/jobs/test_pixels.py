@@ -1,0 +1,79 @@
+"""record.pixels, and `replay`, which adds such columns afterwards."""
+
+import os
+
+import gymnasium
+import numpy as np
+import pytest
+from helpers import TOYS, assert_same, cli, info, shards, toy
+
+import rollpack
+
+
+def test_atari_pixels_are_the_screen_and_change_nothing_else(breakout, tmp_path):
+    data = rollpack.collect("random", tmp_path, env="atari_breakout", episodes=3, settings={"record.pixels": True})
+    episode, env = data[2], breakout.make_env(render_mode="rgb_array")
+    assert_same(vars(episode) | {"pixels": None}, vars(breakout[2]))
+    env.reset(seed=episode.seed)
+    assert_same(
+        np.stack([env.render(), *(env.step(action) and env.render() for action in episode.actions)]), episode.pixels
+    )
+    batch = next(data[2:].sampler(8, columns=["next_pixels", "timestep"]))
+    assert_same(batch["next_pixels"], episode.pixels[batch["timestep"] + 1])
+    cli("verify", tmp_path)
+
+
+def test_a_replay_is_what_collecting_would_have_given_and_resumes(opengl, tmp_path):
+    job = ["demo:hopper", "--steps", 50, "--set", "env.max_episode_steps=12", "--set", "record.values=true"]
+    extras = ["--set", "record.pixels.size=[40, 56]", "--set", "record.sim_state=true", "--set", "record.infos=true"]
+    cli("collect", *job, "-o", tmp_path / "plain")
+    cli("collect", *job, *extras, "-o", tmp_path / "direct")
+    again = [
+        "replay",
+        tmp_path / "plain",
+        "-o",
+        tmp_path / "copy",
+        *extras,
+        "--workers",
+        2,
+        "--set",
+        "run.shard_mb=0.001",
+    ]
+    cli(*again)
+    shards(tmp_path / "copy")[0].unlink()
+    assert "12 steps simulated" in cli(*again).stdout
+    assert info(tmp_path / "copy")["digest"] == info(tmp_path / "direct")["digest"]
+    pixels = rollpack.load(tmp_path / "copy")[0].pixels
+    assert pixels.shape == (13, 40, 56, 3) and pixels[0].std() > 10 and (pixels[0] != pixels[-1]).any()
+
+
+def test_a_replay_that_strays_stores_nothing_of_that_episode(tmp_path):
+    cli("collect", *toy("Unseeded-v0"), "--episodes", 1, "-o", tmp_path / "a")
+    done = cli("replay", tmp_path / "a", "-o", tmp_path / "b", "--set", "record.infos=true", "--import", TOYS, status=1)
+    assert "episode 0 first differs at step 0, in rewards" in done.stderr and not shards(tmp_path / "b")
+
+
+def test_a_replay_cannot_change_the_episodes(hopper, tmp_path):
+    for setting in ("seed=1", "record.values=true"):
+        assert "can change" in cli("replay", hopper.path, "-o", tmp_path / "b", "--set", setting, status=2).stderr
+
+
+def test_an_unknown_camera(tmp_path):
+    with pytest.raises(rollpack.InputError, match="Did you mean track"):
+        rollpack.collect("demo:hopper", tmp_path / "a", episodes=1, settings={"record.pixels.camera": "trak"})
+
+
+def test_without_opengl_the_error_says_what_to_install(tmp_path):
+    (tmp_path / "OpenGL.py").write_text("raise ImportError('no library')")
+    flags = ["demo:hopper", "--episodes", 1, "-o", tmp_path / "a", "--set", "record.pixels=true"]
+    assert "libosmesa6" in cli("collect", *flags, status=2, env=os.environ | {"PYTHONPATH": str(tmp_path)}).stderr
+
+
+@pytest.mark.current
+def test_any_environment_that_renders(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    [episode] = rollpack.collect("random", tmp_path, env="CartPole-v1", episodes=1, settings={"record.pixels": True})
+    env = gymnasium.make("CartPole-v1", render_mode="rgb_array")
+    env.reset(seed=episode.seed)
+    assert_same(episode.pixels[0], env.render())

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from helpers import cli, info
+
+import rollpack
+
+MODULE = """
+def make(observation_space, action_space):
+    def policy(observation, count, rng):
+        count = (count or 0) + 1
+        return rng.integers(action_space.n) if count % 2 else 0, count, -0.5
+    return policy
+"""
+
+
+def test_a_factory_with_state_and_noise(tmp_path):
+    (tmp_path / "mine.py").write_text(MODULE)
+    job = ["--env", "CartPole-v1", "--episodes", 6]
+    cli("collect", "py:mine:make", *job, "-o", "a", "--set", "run.lanes=1", cwd=tmp_path)
+    cli("collect", f"py:{tmp_path}/mine.py:make", *job, "-o", tmp_path / "b")
+    assert info(tmp_path / "a")["digest"] == info(tmp_path / "b")["digest"]
+    data = rollpack.load(tmp_path / "a")
+    assert any(episode.actions.any() for episode in data)
+    assert all(not episode.actions[1::2].any() and (episode.log_probs == -0.5).all() for episode in data)
+    (tmp_path / "mine.py").write_text(MODULE.replace("% 2", "% 3"))
+    assert "checkpoint_sha256" in cli("collect", "py:mine:make", *job, "-o", "a", status=2, cwd=tmp_path).stderr
+
+
+def test_an_object(tmp_path):
+    [episode] = rollpack.collect(lambda seen, *_: (3 * seen[:1], None), tmp_path, env="Pendulum-v1", episodes=1)
+    assert np.isnan(episode.log_probs).all()
+    assert episode.actions.tolist() == (3 * episode.observations[:-1, :1]).clip(-2, 2).tolist()
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (lambda *_: (2, None), "not in the action space"),
+        (lambda *_: 0, "must return"),
+        (lambda *_: 1 / 0, "ZeroDivision"),
+    ],
+)
+def test_a_faulty_policy(tmp_path, policy, message):
+    with pytest.raises(rollpack.CollectionError, match=f"episode 0, step 0: .*{message}"):
+        rollpack.collect(policy, tmp_path, env="CartPole-v1", episodes=1)

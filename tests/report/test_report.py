@@ -1,0 +1,104 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from helpers import cli, needs, untrained_experiment
+
+import rollpack
+from rollpack.dataset.inventory import open_catalog
+from rollpack.report.health import warnings_about
+from rollpack.report.references import reference_for
+
+HOSTILE = "<img src=x onerror=\"document.title='run'\">```"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from selenium import webdriver
+
+    needs(shutil.which("chromium") and shutil.which("chromedriver"), "Chromium and its driver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [
+        *quiet.split(),
+        "disable-sync",
+        "host-resolver-rules=MAP * ~NOTFOUND",
+        *["no-sandbox"] * (os.geteuid() == 0),
+    ]:
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.mark.current
+def test_the_page(browser, opengl, tmp_path):
+    experiment = untrained_experiment(tmp_path / HOSTILE, "Hopper-v4")
+    data = rollpack.collect(experiment, tmp_path / "data", episodes=5)
+    cli("report", data.path, "-o", tmp_path / "page.html")
+    browser.get((tmp_path / "page.html").as_uri())
+    text = browser.execute_script("return document.body.innerText")
+    assert browser.title == "Hopper-v4: a rollpack dataset" and HOSTILE in text and data.digest in text
+    normalised = 100 * (data.returns.mean() + 20.272305) / (3234.3 + 20.272305)
+    assert f"\t{normalised:.1f}\t" in text and "v2 tasks" in text and "observations[10]" in text
+    assert f"Best: episode {data.returns.argmax()}," in text and f"Worst: episode {data.returns.argmin()}," in text
+    assert browser.execute_script("return [...document.images].map(image => image.naturalWidth)") == [240] * 3
+    assert browser.execute_script("return document.querySelectorAll('svg').length") == 2 + 3
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert not browser.get_log("browser")
+    card = (data.path / "README.md").read_text()
+    assert card.index("````toml") < card.index("<img") < card.rindex("\n````\n")
+
+
+def test_an_atari_page(breakout, tmp_path):
+    cli("report", breakout.path, "-o", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert page.count("data:image/webp") == 3 and "Human-normalised" in page and "all 28,224 entries" in page
+
+
+def test_human_scores_have_their_signs():
+    assert [reference_for(f"atari_{game}").high for game in ("tennis", "doubledunk", "fishingderby")] == [
+        -8.3,
+        -16.4,
+        -38.7,
+    ]
+
+
+def test_collect_warns_of_identical_episodes(tmp_path):
+    flags = ["--episodes", 3, "--set", "env.noop_max=0", "--set", "env.max_episode_steps=20"]
+    assert (
+        "2 of 3 episodes are exact copies"
+        in cli("collect", "demo:pong", "-o", tmp_path / "a", *flags, "--deterministic").stdout
+    )
+    assert "copies" not in cli("collect", "demo:pong", "-o", tmp_path / "b", *flags).stdout
+
+
+def test_saturated_actions_and_low_returns(tmp_path):
+    healthy, wild = (
+        rollpack.collect("demo:hopper", tmp_path / str(n), episodes=4, settings={"noise": n}) for n in (0, 9)
+    )
+    assert not warnings_about(open_catalog(healthy.path))
+    saturated, low = warnings_about(open_catalog(wild.path))
+    assert "of action values are saturated" in saturated and "that the policy reached in training" in low
+
+
+def test_stalled_games(tmp_path, breakout):
+    options = {"env.auto_fire": False, "env.max_episode_steps": 2000, "env.frame_skip": 1}
+    data = rollpack.collect(lambda *_: (0, None), tmp_path, env="atari_breakout", episodes=1, settings=options)
+    assert "1 of 1 games stalled" in warnings_about(open_catalog(data.path))[0]
+    assert not warnings_about(open_catalog(breakout.path))
+
+
+@pytest.mark.current
+def test_video(breakout, tmp_path):
+    import imageio_ffmpeg
+
+    cli("video", breakout.path, "--episode", 1, "-o", tmp_path / "é 1.mp4")
+    reader = imageio_ffmpeg.read_frames(str(tmp_path / "é 1.mp4"))
+    facts, *frames = reader
+    assert (facts["size"], facts["fps"], len(frames)) == ((160, 210), 15, len(breakout[1]) + 1)
+    env = breakout.make_env(render_mode="rgb_array")
+    env.reset(seed=breakout[1].seed)
+    assert np.abs(np.frombuffer(frames[0], np.uint8).reshape(210, 160, 3) - env.render().astype(int)).mean() < 5
+    assert "no episode 3" in cli("video", breakout.path, "--episode", 3, "-o", tmp_path / "x.mp4", status=2).stderr

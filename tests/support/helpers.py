@@ -1,0 +1,131 @@
+"""What many tests need."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+
+from rollpack.collectors.rollout import new_trace, play
+from rollpack.collectors.seeds import Seeds
+from rollpack.jobs.compose import compose
+from rollpack.jobs.job import resolve
+from rollpack.policies.sample_factory import builtin
+from rollpack.policies.sample_factory.architecture import Architecture
+
+ROOT = Path(__file__).parents[2]
+DEMOS = ROOT / "rollpack" / "policies" / "demos"
+TOYS = str(Path(__file__).with_name("toy_envs.py"))
+ROLLPACK = [sys.executable, "-m", "rollpack"]
+OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
+
+
+def cli(*arguments, status=0, prefix=(), **options):
+    command = [*prefix, *ROLLPACK, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def start_cli(*arguments, **options):
+    command = [*ROLLPACK, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def info(folder):
+    return json.loads(cli("info", folder, "--json").stdout)
+
+
+def toy(name, **kwargs):
+    """The flags for random play in one of toy_envs.py."""
+    settings = [part for key, value in kwargs.items() for part in ("--set", f"env.kwargs.{key}={value}")]
+    return ["random", "--env", name, "--import", TOYS, *settings]
+
+
+def needs(condition, what):
+    """A developer's machine may lack something. CI may not."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def public_policy(name):
+    folder = os.environ.get("ROLLPACK_PUBLIC_POLICIES")
+    if not folder:
+        pytest.skip("ROLLPACK_PUBLIC_POLICIES is not set")
+    return Path(folder, name)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def shards(folder):
+    return sorted(Path(folder, "shards").glob("*.h5"))
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def job_for(policy, **overrides):
+    """Keys have __ for a dot."""
+    overrides = {"episodes": 1} | {key.replace("__", "."): value for key, value in overrides.items()}
+    return resolve(compose(str(policy), overrides).recipes[""])
+
+
+def recordings(job, episodes, lanes=4):
+    """The first episodes, made in this process."""
+    tickets = map(Seeds(job.recipe.seed, "default").ticket, range(episodes))
+    with closing(job.assignment("default").rollout(new_trace(lanes), "cpu")) as rollout:
+        return sorted((each for step in play(rollout, tickets) for each in step), key=lambda each: each.id)
+
+
+def random_weights(config, observation_space, action_space):
+    builder = builtin._Builder(Architecture(**config), {})
+    builder.build(builtin._observation_keys(observation_space, {}), action_space, frozenset())
+    random, weights = np.random.default_rng(0), {}
+    for key, shape in builder._expected.items():
+        values = random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]) * (len(shape) > 1) or 10)
+        weights[key] = (np.abs(values) + 0.5 if key.endswith("var") else values).astype(np.float32)
+    return weights
+
+
+def save_experiment(folder, config, weights, name="checkpoint_p0/checkpoint_000000001_100.pth", **entries):
+    import torch
+
+    path = Path(folder, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    torch.save({"model": {key: torch.as_tensor(array) for key, array in weights.items()}, **entries}, path)
+    return Path(folder)
+
+
+def untrained_experiment(folder, env, edit=lambda weights: None, **config):
+    layout = job_for("random", env__id=env).header.layout
+    config = {"env": env, "use_rnn": False, "encoder_mlp_layers": [16], "encoder_conv_mlp_layers": [16], **config}
+    weights = random_weights(config, layout.observation_space, layout.action_space)
+    edit(weights)
+    return save_experiment(folder, config, weights)
+
+
+def assert_same(first, second):
+    """Of nested arrays: structure, dtypes and values."""
+    if isinstance(first, dict | tuple):
+        assert type(first) is type(second) and len(first) == len(second)
+        for key in first if isinstance(first, dict) else range(len(first)):
+            assert_same(first[key], second[key])
+    else:
+        assert np.asarray(first).dtype == np.asarray(second).dtype
+        assert np.shape(first) == np.shape(second)
+        np.testing.assert_array_equal(first, second)
