@@ -1,6 +1,6 @@
 """What policies and datasets on the Hugging Face Hub share: references, the client and clear errors."""
 
-import logging
+import importlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +13,9 @@ _REFERENCE = re.compile(r"(?:hf:)?(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w.-]*))?(?:@(\S+
 
 def client() -> Any:
     library = import_extra("huggingface_hub", "hub", "The Hugging Face Hub")
-    library.utils.disable_progress_bars()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    utilities = importlib.import_module("huggingface_hub.utils")
+    utilities.disable_progress_bars()
+    utilities.logging.set_verbosity_error()
     return library
 
 
@@ -33,7 +34,7 @@ def is_refusal(error: Exception) -> bool:
 
 @contextmanager
 def explained(reference: str) -> Iterator[None]:
-    errors = client().errors
+    errors = import_extra("huggingface_hub.errors", "hub", "The Hugging Face Hub")
     try:
         yield
     except RollpackError:

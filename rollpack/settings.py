@@ -72,7 +72,7 @@ def _table_type(annotation: Any) -> type[Settings] | None:
 def _locate(model: type[Settings], location: tuple[Any, ...]) -> tuple[list[str], list[str]]:
     """The key that an error is about, without pydantic's labels for union members, and the keys beside it."""
     path: list[str] = []
-    parts = iter(location)
+    parts = iter(part for part in location if part != "[key]")
     for part in parts:
         path.append(str(part))
         field = model.model_fields.get(part)
@@ -89,6 +89,6 @@ def _dotted_keys(model: type[Settings]) -> list[str]:
     keys = list(model.model_fields)
     for name, field in model.model_fields.items():
         table = _table_type(field.annotation)
-        if table is not None and table is field.annotation:
-            keys += [f"{name}.{key}" for key in table.model_fields]
+        inner = table.model_fields if table else {}
+        keys += [f"{name}.{key}" for key in inner if table is field.annotation]
     return keys

@@ -51,8 +51,9 @@ class Codec:
             packed = _zstd.compressors[self.level].compress(raw)
         return packed + _fletcher32(packed)
 
-    def decode(self, stored: bytes, size: int) -> bytes:
+    def decode(self, stored: bytes, size: int) -> bytes | bytearray:
         """Both compressors check a checksum of their own, so the Fletcher-32 is left to other HDF5 readers."""
+        raw: bytes | bytearray
         try:
             if self.compression == "gzip":
                 raw = deflate.zlib_decompress(stored[:-4], size)

@@ -125,7 +125,8 @@ def _with_latest_budgets(folder: Path, header: Header) -> Header:
             | {key: latest[name][key] for key in table.Budget._fields if key in latest[name]}
             for name, source in header.recipe["sources"].items()
         }
-        return Header.from_json({**header.to_json(), "recipe": {**header.recipe, "sources": sources}})
+        changed = Header.from_json({**header.to_json(), "recipe": {**header.recipe, "sources": sources}})
+        return header if changed.budgets == header.budgets else changed
     except RefusedError:
         raise
     except (ValueError, KeyError, TypeError):

@@ -1,6 +1,6 @@
 """MuJoCo's fast path: one model, an MjData for each lane, and no Python per lane but the call to `mj_step`."""
 
-from typing import Any
+from typing import Any, cast
 
 import mujoco
 import numpy as np
@@ -14,7 +14,7 @@ from rollpack.envs.mujoco_tasks import TASKS
 
 class DirectSimulator:
     def __init__(self, factory: GymnasiumFactory, dtype: np.dtype, lanes: int) -> None:
-        self._env: Any = factory().unwrapped
+        self._env = cast(Any, factory().unwrapped)
         self._model, self._frame_skip = self._env.model, self._env.frame_skip
         self._task = TASKS[factory.spec.name](self._model, self._frame_skip, factory.spec.version or 0)
         self._data = [mujoco.MjData(self._model) for _ in range(lanes)]

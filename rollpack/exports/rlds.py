@@ -24,8 +24,8 @@ def _library() -> Any:
     logging.getLogger("absl").setLevel(logging.ERROR)
     import_extra("tensorflow", "rlds", "--to rlds")
     library = import_extra("tensorflow_datasets", "rlds", "--to rlds")
-    # Otherwise it asks Google's servers whether they have a dataset of this name.
-    import_extra("tensorflow_datasets.core.utils.gcs_utils", "rlds", "--to rlds").disable_gcs()
+    # Some versions ask Google's servers whether they have a dataset of this name, and have no public switch for that.
+    library.core.utils.gcs_utils._is_gcs_disabled = True
     return library
 
 

@@ -109,12 +109,11 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: Access | Non
     earlier = recorded.sources if recorded else {}
     loaded: dict[str, LoadedSource] = {}
     for name, source in recipe.sources.items():
-        for member, each in expand_milestones(name, source, earlier).items():
+        for member, wanted in expand_milestones(name, source, earlier).items():
             if member in loaded:
                 raise InputError(f"Two sources are called {member}. Rename one.")
-            loaded[member] = load_source(
-                _with_budget(each, earlier.get(member)), earlier.get(member), access or Access()
-            )
+            before = earlier.get(member)
+            loaded[member] = load_source(_with_budget(wanted, before), before, access or Access())
     collector = collector_for(recipe.env, recipe.record, _training_defaults(recipe, loaded))
 
     layouts = []
@@ -126,6 +125,9 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: Access | Non
         layouts.append(replace(collector.layout, columns=collector.layout.columns | actor.columns))
     if any(layout != layouts[0] for layout in layouts):
         raise InputError("The sources' recurrent states differ in size, so record.rnn_state must be off.")
+
+    if not recorded and not all(source.episodes or source.steps for source in recipe.sources.values()):
+        log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
 
     sources = {name: loaded[name].source for name in sorted(loaded)}
     resolved = recipe.model_copy(update={"env": collector.env, "sources": sources})
@@ -142,7 +144,6 @@ def _with_budget(source: Source, recorded: Source | None) -> Source:
         return source
     if recorded:
         return source.model_copy(update=recorded.budget._asdict())
-    log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
     return source.model_copy(update={"episodes": DEFAULT_EPISODES})
 
 

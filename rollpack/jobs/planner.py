@@ -90,8 +90,10 @@ class Planner:
         granted: list[int] = []
         ahead = self._ahead.get(worker, 0)
         while len(granted) < most and (self._returned or not self._satisfied):
-            # An idle core costs nothing to use, so it gets an id however unlikely that is to be kept.
-            if ahead and (len(granted) >= unstarted or ahead + mean / 2 > share):
+            # An idle core costs no time to use, so it gets an id that might be kept, however unlikely that is.
+            if len(granted) >= unstarted and (ahead or self._all_reach_the_limit()):
+                break
+            if ahead and ahead + mean / 2 > share:
                 break
             granted.append(heapq.heappop(self._returned) if self._returned else self._take_up())
             self._open[granted[-1]] = worker
@@ -148,6 +150,9 @@ class Planner:
         if self._seen_episodes:
             return min((self._seen_steps + running) / self._seen_episodes, self._max_length or math.inf)
         return self._max_length or max(_ASSUMED_LENGTH, running)
+
+    def _all_reach_the_limit(self) -> bool:
+        return self._seen_episodes > 0 and self._seen_steps == self._seen_episodes * (self._max_length or 0)
 
     def _unstarted(self) -> float:
         """How many more ids are expected to be needed."""

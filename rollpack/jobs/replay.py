@@ -59,7 +59,7 @@ def recorded_collector(
                 "it, pass --import (imports= in Python)."
             ) from error
         raise
-    return recipe.model_copy(update={"imports": list(imports), "run": RunSettings()}), collector
+    return recipe.model_copy(update={"imports": list(imports), "run": RunSettings.model_construct()}), collector
 
 
 def _values(nest: Any) -> list[Any]:
@@ -116,9 +116,8 @@ class ReplayAssignment(Assignment):
                 continue
             stored, replayed = store.frames(path, row), self._replayed(episode, path, column)
             if path == "truncations" and not stored[-1] and episode.length == len(stored):
-                replayed[-1] = (
-                    False if episode.arrays["terminations"][-1] else replayed[-1]
-                )  # where its actions ran out
+                # A replay is cut where its actions run out, which is no difference if it terminated there.
+                replayed[-1] &= not episode.arrays["terminations"][-1]
             stored = stored[: len(replayed)]
             same = ((stored == replayed) | ((stored != stored) & (replayed != replayed))).reshape(len(stored), -1)
             same = same.all(axis=1) | (column.mask not in ("", path) and ~store.frames(column.mask, row)[: len(same)])

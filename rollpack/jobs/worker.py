@@ -110,12 +110,15 @@ class Worker:
                 self._obey(orders)
                 report_at, refused = time.monotonic() + _REPORT_SECONDS, len(orders.ids) < wanted
 
+            if not queue and not len(rollout.lanes):
+                time.sleep(_IDLE_SECONDS)
+                continue
             self._interruptible = True
             while queue and rollout.free_lanes:
                 rollout.start(self._assignment.ticket(queue.popleft()))
-            finished = rollout.step() if len(rollout.lanes) else time.sleep(_IDLE_SECONDS)
+            finished = rollout.step()
             self._interruptible = False
-            for episode in finished or ():
+            for episode in finished:
                 self._store(episode)
 
     def _obey(self, orders: Orders) -> None:

@@ -20,7 +20,9 @@ class HubStore:
         if self._files is None:
             with hub.explained(self.name):
                 try:
-                    self._files = sorted(self._client.list_repo_files(self._repository, revision=self.revision))
+                    # Unlike list_repo_files, this does not retry for half a minute where there is no network.
+                    listed = self._client.model_info(self._repository, revision=self.revision, timeout=30).siblings
+                    self._files = sorted(each.rfilename for each in listed)
                 except Exception as error:
                     # Offline, the cache is all that there is to choose from.
                     self._files = [] if hub.is_refusal(error) else self._cached_files()

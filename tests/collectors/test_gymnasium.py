@@ -52,7 +52,7 @@ def test_info_keys_that_come_and_go(nested):
         assert "nothing" not in infos
         assert infos["trail"].tolist() == [[step, step] for step in steps] and infos["_trail"].all()
         assert infos["mixed"].tolist() == (steps + 0.5 * (episode.seed % 2)).tolist()
-        assert infos["deep"]["word"].tolist() == ["é" * step * (step % 3 == 0) for step in steps]
+        assert infos["deep"]["word"].tolist() == ["é" * step * (step % 3 == 0) for step in steps.tolist()]
         assert infos["deep"]["flag"].tolist() == infos["deep"]["_flag"].tolist() == third.tolist()
         assert infos["env_raw_actions"].tolist() == (7 * third).tolist()
         assert infos["_rare"].tolist() == ((steps == 2) & (episode.seed % 4 == 0)).tolist()

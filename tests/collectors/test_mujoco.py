@@ -78,15 +78,14 @@ def test_what_is_recorded_changes_no_trajectory():
         np.testing.assert_array_equal(full.arrays[path].astype(values.dtype), values)
 
 
-@pytest.mark.parametrize("fast_path", ["true", "false"])
-def test_an_unstable_simulation_is_an_error(tmp_path, fast_path):
-    flags = ["--set", "noise=1e15", "--set", "env.clip_actions=false", "--set", f"env.fast_path={fast_path}"]
+def test_an_unstable_simulation_is_an_error(tmp_path):
+    flags = ["--set", "env.kwargs.reset_noise_scale=1e12"]
     done = cli("collect", "demo:hopper", "-o", "out", "--episodes", 1, *flags, status=1, cwd=tmp_path)
     assert "episode 0, step 0: the MuJoCo simulation became unstable" in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_a_simulation_that_blows_up_is_not_reset_in_silence():
+def test_on_the_fast_path_too_it_is_not_reset_in_silence():
     simulator = job_for("random", env__id="Hopper-v4").collector.simulator(2)
     for lane in (0, 1):
         simulator.reset(lane, lane)

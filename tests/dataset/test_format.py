@@ -85,7 +85,7 @@ def test_reading_imports_neither_torch_nor_a_simulator(breakout):
     assert not {"torch", "gymnasium", "mujoco", "ale_py", "cv2", "onnxruntime"} & set(modules)
 
 
-@pytest.mark.parametrize("folder", sorted(FROZEN.glob("v*/*/")), ids=str)
+@pytest.mark.parametrize("folder", sorted(FROZEN.glob("v*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_frozen_datasets_open_whole(folder):
     """Never write these again: they stand for what users have stored."""
     expected, data = json.loads((FROZEN / "expected.json").read_text())[folder.name], rollpack.load(folder)

@@ -111,6 +111,7 @@ def test_minari(sets, minari_root, name):
 @pytest.mark.peers
 def test_d3rlpy_trains_from_it_and_torchrl_loads_it(sets, minari_root, tmp_path, monkeypatch):
     import d3rlpy
+    from tensordict import TensorDict
     from torchrl.data.datasets import MinariExperienceReplay
 
     monkeypatch.chdir(tmp_path)
@@ -128,6 +129,8 @@ def test_d3rlpy_trains_from_it_and_torchrl_loads_it(sets, minari_root, tmp_path,
     )
     assert history[-1][1]["loss"] < history[0][1]["loss"]
 
+    # TorchRL fills a table and then keeps only its shape, so any Minari dataset, Minari's own too, comes out as zeros.
+    monkeypatch.setattr(TensorDict, "memmap_like", TensorDict.memmap)
     replay = MinariExperienceReplay("lab/walker-v0", 4, root=tmp_path / "torchrl", load_from_local_minari=True)[:]
     assert_same(replay["next", "observation"].numpy(), np.concatenate([episode.observations[1:] for episode in data]))
     assert_same(replay["next", "terminated"].numpy()[:, 0], np.concatenate([episode.terminations for episode in data]))
@@ -157,7 +160,7 @@ def test_jat(sets, tmp_path, monkeypatch):
 READ_RLDS = """
 import pickle, sys
 import tensorflow_datasets as tfds
-tfds.core.utils.gcs_utils.disable_gcs()
+tfds.core.utils.gcs_utils._is_gcs_disabled = True
 episodes = tfds.builder_from_directory(sys.argv[1]).as_dataset(split="train")
 found = {int(each["episode_id"]): next(each["steps"].batch(10_000).as_numpy_iterator()) for each in episodes}
 pickle.dump(found, open(sys.argv[2], "wb"))

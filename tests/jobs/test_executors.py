@@ -130,7 +130,7 @@ def test_slurm_with_preemption_a_time_out_and_a_logout(slurm, reference, tmp_pat
 def test_a_suite_on_slurm_runs_side_by_side_and_reports_a_failure(slurm, tmp_path):
     (tmp_path / "suite.toml").write_text(
         "policy = 'demo:hopper'\nepisodes = 2\nrun.executor = 'slurm'\nslurm.cpus = 1\n[tasks]\n"
-        "good.env.id = 'Hopper-v4'\nunstable = { noise = 1e15, env = { id = 'Hopper-v4', clip_actions = false } }\n"
+        "good.env.id = 'Hopper-v4'\nunstable.env = { id = 'Hopper-v4', kwargs.reset_noise_scale = 1e12 }\n"
         "refused = { env.id = 'Hopper-v4', slurm.partition = 'nowhere' }\n"
     )
     done = cli("collect", "suite.toml", "-o", "out", status=1, cwd=tmp_path)
@@ -141,9 +141,12 @@ def test_a_suite_on_slurm_runs_side_by_side_and_reports_a_failure(slurm, tmp_pat
 
 RAY_CLUSTER = """
 import sys
+from unittest import mock
 from ray.cluster_utils import Cluster
+# Even without a dashboard or usage statistics, this process would ask cloud metadata servers where it is running.
+mock.patch("ray._private.node.Node.start_api_server").start()
 options = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 2**27}
-cluster = Cluster(initialize_head=True, head_node_args={**options, "include_dashboard": False, "temp_dir": sys.argv[1]})
+cluster = Cluster(initialize_head=True, head_node_args={**options, "include_dashboard": False})
 second = cluster.add_node(**options)
 print(cluster.address, flush=True)
 if sys.stdin.readline():
@@ -154,21 +157,28 @@ cluster.shutdown()
 """
 
 
+@pytest.fixture
+def ray_settings(monkeypatch):
+    with tempfile.TemporaryDirectory() as short_path:  # Ray's sockets go there, and their paths are limited
+        os.mkdir(f"{short_path}/ray")
+        monkeypatch.setenv("RAY_TMPDIR", short_path)
+        monkeypatch.setenv("HOME", short_path)  # for the token that it generates
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # makes it use loopback alone
+        monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        yield
+
+
 @pytest.mark.slow
-def test_ray_with_a_node_killed(reference, tmp_path, monkeypatch):
+def test_ray_with_a_node_killed(ray_settings, reference, tmp_path):
     recipe, digest = reference
-    # The first makes Ray use loopback alone.
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        tempfile.TemporaryDirectory() as short_path,
-        subprocess.Popen([sys.executable, "-c", RAY_CLUSTER, short_path], **pipes) as cluster,
-    ):
+    with subprocess.Popen([sys.executable, "-c", RAY_CLUSTER], **pipes) as cluster:
         address = cluster.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
         options = ["--executor", "ray", "--set", f"ray.address={address}", "--set", "ray.jobs=2"]
         launcher = start_cli("collect", recipe, "-o", tmp_path, *options)
-        wait_for(lambda: {int(path.name[:9]) % 2 for path in shards(tmp_path)} == {0, 1})
+        wait_for(lambda: launcher.poll() or {int(path.name[:9]) % 2 for path in shards(tmp_path)} == {0, 1})
+        assert launcher.poll() is None, launcher.stderr.read()
         assert listening_addresses(cluster.pid) == LOOPBACK
         print(file=cluster.stdin, flush=True)
         assert cluster.stdout.readline() == "killed\n" and not info(tmp_path)["complete"]

@@ -6,7 +6,7 @@ from helpers import cli, info, random_weights
 from rollpack.dataset.spaces import Spec
 from rollpack.errors import InputError
 from rollpack.policies import torch_network
-from rollpack.policies.actor import NetworkActor
+from rollpack.policies.actor import NetworkActor, _tiled
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.onnx_network import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
@@ -50,18 +50,8 @@ def test_torch_agrees_with_onnx_runtime(device):
 @pytest.mark.parametrize("device", [GPU])
 def test_collecting_on_a_gpu_is_reproducible(device, tmp_path):
     for workers in (1, 2):
-        cli(
-            "collect",
-            "demo:pong",
-            "-o",
-            tmp_path / str(workers),
-            "--episodes",
-            2,
-            "--device",
-            device,
-            "--workers",
-            workers,
-        )
+        flags = ["--episodes", 2, "--device", device, "--workers", workers]
+        cli("collect", "demo:pong", "-o", tmp_path / str(workers), *flags)
     assert info(tmp_path / "1")["digest"] == info(tmp_path / "2")["digest"]
     assert info(tmp_path / "1")["return_mean"] > 5
 
@@ -101,7 +91,9 @@ def test_critic_is_skipped_unless_recorded_and_changes_nothing():
 
 @pytest.mark.parametrize("backend", [OnnxNetwork, lambda each: torch_network.from_graph(each, "cpu")])
 def test_a_row_gives_the_same_bits_in_any_company(backend):
-    tiled, batch = Tiled(backend(graph()), SPACE, 16), inputs(37, 52)
+    # With widths as odd as these, torch may treat a tile's last rows otherwise, and is then given one at a time.
+    (tile, tiled), batch = _tiled(backend(graph()), ActorRequest(SPACE, ACTIONS)), inputs(37, 52)
+    assert tile == 16 or backend is not OnnxNetwork
     together = tiled(batch)
     for rows in ([5], [36, 0], list(range(3, 12)), list(range(36, 15, -1))):
         apart = tiled({name: array[rows] for name, array in batch.items()})

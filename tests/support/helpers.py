@@ -81,7 +81,8 @@ def snapshot(folder):
 def job_for(policy, **overrides):
     """Keys have __ for a dot."""
     overrides = {"episodes": 1} | {key.replace("__", "."): value for key, value in overrides.items()}
-    return resolve(compose(str(policy), overrides).recipes[""])
+    composition = compose(str(policy), overrides)
+    return resolve(composition.recipes[""], None, composition.access)
 
 
 def recordings(job, episodes, lanes=4):

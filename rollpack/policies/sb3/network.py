@@ -1,7 +1,7 @@
 """Builds an agent's network, behind the wrappers that it was trained with. Their memory is part of its state."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium
 import numpy as np
@@ -27,7 +27,7 @@ class _Input:
     """One array of the observation: time feature, normaliser, frame stack, then channels first."""
 
     def __init__(self, key: str | None, spec: Spec, wrappers: Wrappers, horizon: int, stack: int, device: str) -> None:
-        self.space: Any = to_gymnasium(spec)
+        self.space = cast(Any, to_gymnasium(spec))
         self._horizon = horizon if wrappers.time_feature and key in (None, "observation") else 0
         self._statistics, self._stack, self._channels_last = None, stack, False
         self.state_size = 0
@@ -49,8 +49,10 @@ class _Input:
         self.state_size = bool(self._horizon) + math.prod(self._history_shape)
         shape[self._axis - 1] *= stack
         shape = [shape[-1], *shape[:-1]] if self._channels_last else shape
-        bounds = (0, 255) if image and not statistics else (-np.inf, np.inf)
-        self.space = gymnasium.spaces.Box(*bounds, shape, np.uint8 if bounds[0] == 0 else np.float32)
+        if image and not statistics:
+            self.space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
+        else:
+            self.space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float32)
 
     def __call__(self, value: torch.Tensor, state: torch.Tensor, kept: list[torch.Tensor]) -> torch.Tensor:
         if self._horizon:
@@ -210,7 +212,7 @@ def _upgraded(options: dict[str, Any], weights: Tensors) -> Tensors:
             layers[-1] if isinstance(layers[-1], dict) else {},
         )
         options["net_arch"] = {side: common + apart.get(side, []) for side in ("pi", "vf")}
-    upgraded = {}
+    upgraded: Tensors = {}
     for key, tensor in weights.items():
         parts = key.split(".")
         if key in shared:

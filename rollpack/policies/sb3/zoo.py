@@ -50,8 +50,8 @@ def read_wrappers(files: Mapping[str, Path]) -> Wrappers:
             )
     if isinstance(config.get("frame_stack"), int):
         wrappers.frame_stack = config["frame_stack"]
-    if options := arguments.get("env_kwargs") or config.get("env_kwargs"):
-        log.warning("The agent was trained with env_kwargs %.200s. Set env.kwargs to match.", options)
+    if env_kwargs := arguments.get("env_kwargs") or config.get("env_kwargs"):
+        log.warning("The agent was trained with env_kwargs %.200s. Set env.kwargs to match.", env_kwargs)
     if NORMALISER in files:
         wrappers.statistics = _read_statistics(files[NORMALISER])
     elif config.get("normalize") and not re.search(r"norm_obs\W+False", str(config["normalize"])):
@@ -63,7 +63,7 @@ def read_wrappers(files: Mapping[str, Path]) -> Wrappers:
 
 def _listed(wrappers: Any) -> list[tuple[str, dict[str, Any]]]:
     entries = wrappers if isinstance(wrappers, list) else [wrappers] if wrappers else []
-    pairs = [pair for entry in entries for pair in (entry.items() if isinstance(entry, dict) else [(entry, {})])]
+    pairs = [pair for entry in entries for pair in (entry.items() if isinstance(entry, dict) else [(entry, None)])]
     return [(str(name), options if isinstance(options, dict) else {}) for name, options in pairs]
 
 
