@@ -53,6 +53,7 @@ class Progress:
         rate = 0.0
         if self._history and (seconds := self._history[-1][0] - self._history[0][0]):
             rate = (self._history[-1][1] - self._history[0][1]) / seconds
+        if rate:
             facts.append(f"{rate:,.0f} steps/s")
         if status.new_episodes:
             facts.append(f"return {status.new_return_sum / status.new_episodes:,.1f}")

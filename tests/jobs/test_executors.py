@@ -134,7 +134,7 @@ def test_a_suite_on_slurm_runs_side_by_side_and_reports_a_failure(slurm, tmp_pat
         "refused = { env.id = 'Hopper-v4', slurm.partition = 'nowhere' }\n"
     )
     done = cli("collect", "suite.toml", "-o", "out", status=1, cwd=tmp_path)
-    assert ["Submitted" in line for line in done.stderr.splitlines()[:2]] == [True, True]
+    assert done.stderr.partition("\nHopper-v4: ")[0].count("Submitted") == 2  # before any progress
     assert "Slurm refused" in done.stderr and "became unstable" in done.stderr
     assert done.stdout.splitlines()[1].endswith("complete")
 
