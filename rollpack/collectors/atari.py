@@ -49,7 +49,7 @@ def collector(env: EnvSettings, record: RecordSettings, trained_on: dict[str, An
 
 
 class AtariCollector:
-    lanes = 8
+    lanes = 16
 
     def __init__(self, rom: str, env: EnvSettings, record: RecordSettings) -> None:
         self.env, self._record = env, record

@@ -52,3 +52,7 @@ class Graph:
                 needed.update(node.inputs)
                 kept.append(node)
         return kept[::-1]
+
+    def needed_inputs(self) -> dict[str, Spec]:
+        used = {name for node in self.needed_nodes() for name in node.inputs}
+        return {name: spec for name, spec in self.inputs.items() if name in used}

@@ -28,7 +28,7 @@ class OnnxNetwork:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4  # failures arrive as exceptions
         self._session = onnxruntime.InferenceSession(_model(graph), options, providers=["CPUExecutionProvider"])
-        self._dtypes = {name: spec.dtype for name, spec in graph.inputs.items()}
+        self._dtypes = {name: spec.dtype for name, spec in graph.needed_inputs().items()}
         self._outputs = list(graph.outputs)
         self._output_names = [_output_name(name) for name in graph.outputs]
         self.state_size = graph.state_size
@@ -81,7 +81,7 @@ def _model(graph: Graph) -> bytes:
     ]
     inputs = [
         {1: name, 2: {1: {1: _ELEMENT_TYPES[spec.dtype.name], 2: {1: [{2: "rows"}, *({1: n} for n in spec.shape)]}}}}
-        for name, spec in graph.inputs.items()
+        for name, spec in graph.needed_inputs().items()
     ]
     outputs = [{1: _output_name(name), 2: {1: {1: _ELEMENT_TYPES["float32"]}}} for name in graph.outputs]
     body = {1: list(map(_node, nodes)), 2: "policy", 5: constants, 11: inputs, 12: outputs}

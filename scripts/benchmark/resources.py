@@ -55,10 +55,10 @@ def size(scratch):
 
 
 def memory(scratch):
-    for games in (8, 80):
+    for games in (16, 160):
         folder = scratch / f"long-{games}"
         _, peak, _ = collect(folder, *LONG_GAMES, "--episodes", games, "--workers", 1)
-        print(f"{games} games, {rollpack.load(folder).total_steps:,} steps, 8 lanes: {peak:.0f} MB", flush=True)
+        print(f"{games} games, {rollpack.load(folder).total_steps:,} steps, 16 lanes: {peak:.0f} MB", flush=True)
 
 
 def scaling(scratch):

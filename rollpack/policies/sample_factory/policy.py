@@ -66,9 +66,9 @@ class SampleFactoryPolicy:
             self.architecture, self.weights, request.observation_space, request.action_space, request.extras
         )
         if request.device == "cpu":
-            from rollpack.policies.onnx_network import OnnxNetwork
+            from rollpack.policies.incremental import cpu_network
 
-            return OnnxNetwork(graph)
+            return cpu_network(graph)
         from rollpack.policies.torch_network import from_graph
 
         return from_graph(graph, request.device)
