@@ -97,7 +97,7 @@ def _clips(catalog: Catalog, imports: Sequence[str], trust: bool) -> str:
             buffer, duration = io.BytesIO(), 1000 // _CLIP_FRAMES_PER_SECOND
             first.save(buffer, "WEBP", save_all=True, append_images=rest, duration=duration, allow_mixed=True, method=1)
             speed = every * _CLIP_FRAMES_PER_SECOND / film.steps_per_second
-            caption = f"{label}: episode {position}, return {number(episode['return'])}, at {speed:.2g} times its speed"
+            caption = f"{label}: episode {position}, return {number(episode['return'])}, {speed:.1f}&times; speed"
             source = f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
             figures.append(f'<figure><figcaption>{caption}</figcaption><img alt="{caption}" src="{source}"></figure>')
     except DatasetError:
