@@ -28,6 +28,7 @@ lint: .venv/.dev
 
 benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
 	.venv/bin/python scripts/benchmark/collect.py
+	.venv/bin/python scripts/benchmark/breakdown.py
 	.venv/bin/python scripts/benchmark/fast_path.py
 	.venv/bin/python scripts/benchmark/resources.py
 	.venv-peers/bin/python scripts/benchmark/sampling.py

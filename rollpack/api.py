@@ -3,10 +3,11 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rollpack.errors import CollectionError, InputError, abridged
+from rollpack.errors import CollectionError, InputError, abridged, require
 
 if TYPE_CHECKING:
     from rollpack.dataset.manifest import Catalog
@@ -66,6 +67,9 @@ def load(path: PathLike, *, memory: int | None = None, checksums: bool = True) -
     """
     from rollpack.dataset.inventory import open_single
 
+    require(
+        memory is None or (isinstance(memory, Real) and memory >= 0), f"memory is a number of bytes, not {memory!r}"
+    )
     if os.fspath(path).startswith("hf:"):
         from rollpack.exports.push import download
 
@@ -108,4 +112,6 @@ def _dataset(folder: Path, catalog: "Catalog", memory: int | None) -> "Dataset":
 def _recorded_env(recipe: dict[str, Any], imports: Sequence[str], trust: bool, kwargs: dict[str, Any]) -> Any:
     from rollpack.jobs.replay import recorded_collector
 
+    if "max_episode_steps" in kwargs:
+        recipe = {**recipe, "env": {**recipe["env"], "max_episode_steps": kwargs.pop("max_episode_steps")}}
     return recorded_collector(recipe, imports, trust)[1].make_env(**kwargs)

@@ -56,6 +56,8 @@ def validate(model: type[S], document: Any, origin: str) -> S:
         hint = f" Did you mean {elsewhere[0]}?" if elsewhere and not hint else hint
         raise InputError(f"{prefix}unknown key {key}.{hint or ' Accepted: ' + ', '.join(fields) + '.'}")
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+    if "[key]" in error["loc"]:
+        message = "should be a name of up to 64 letters, digits and _.- (an environment's id can go in env.id)"
     if error["type"] == "model_type":
         message = "should be a table"
     if isinstance(error["input"], dict) and error["type"] == "value_error":

@@ -22,13 +22,15 @@ TRAINERS = {
     "hopper": "sf_examples.envpool.mujoco.train_envpool_mujoco",
 }
 
+# Under Gymnasium 0.29, closing an EnvPool environment raises. Here, so that it holds in spawned processes too.
+gymnasium.Wrapper.close = lambda _: None
+
 
 def main():
     if len(sys.argv) < 2 or sys.argv[1] not in TRAINERS:
         sys.exit(__doc__)
     name, *more = sys.argv[1:]
     sys.argv[1:] = [*shlex.split(json.loads((DEMOS / name / "config.json").read_text())["command_line"]), *more]
-    gymnasium.Wrapper.close = lambda _: None  # under Gymnasium 0.29, closing an EnvPool environment raises
     sys.exit(importlib.import_module(TRAINERS[name]).main())
 
 

@@ -31,7 +31,8 @@ _MAX_FRAMES, _MAX_MONTEZUMA_FRAMES = 108_000, 18_000
 
 def collector(env: EnvSettings, record: RecordSettings, trained_on: dict[str, Any]) -> "AtariCollector | None":
     rom = names.atari_rom(env.id or "")
-    if rom is None:
+    registered = gymnasium.registry.get(env.id or "")
+    if rom is None or (registered and "ale_py" not in str(registered.entry_point)):  # someone's own Tetris-v0
         return None
     refuse_other_keys(env, [*_FROM_POLICY, *_DEFAULTS])
     chosen = env.model_dump(exclude_none=True, exclude={"clip_actions"})
@@ -39,7 +40,7 @@ def collector(env: EnvSettings, record: RecordSettings, trained_on: dict[str, An
     for key in trained.keys() & chosen.keys():
         if trained[key] != chosen[key]:
             log.warning("env.%s is %s, but the policy was trained with %s.", key, chosen[key], trained[key])
-    if "ale/" in chosen["id"].lower() and env.sticky_actions is None:
+    if ("ale/" in chosen["id"].lower() or chosen["id"].lower().endswith("-v0")) and env.sticky_actions is None:
         log.warning("%s runs without sticky actions here. For Gymnasium's, set env.sticky_actions=0.25.", env.id)
     env = validate(EnvSettings, {**_FROM_POLICY, **_DEFAULTS, **trained, **chosen}, "the policy's config")
     limit = env.max_episode_steps or _MAX_FRAMES // (env.frame_skip or 1)

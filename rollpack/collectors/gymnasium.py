@@ -1,6 +1,8 @@
 """Any Gymnasium environment, or a custom one of Sample Factory's."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from operator import methodcaller
@@ -90,6 +92,8 @@ class GymnasiumCollector:
         if not (pixels := self.record.pixels):
             return {}
         require(not pixels.camera, "record.pixels.camera is for MuJoCo alone")
+        for driver in () if _has_display() else ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+            os.environ.setdefault(driver, "dummy")  # or pygame complains of the missing desktop
         with closing(self.factory(render_mode="rgb_array")) as example:
             example.reset(seed=0)
             picture: Any = example.render()
@@ -106,10 +110,18 @@ class GymnasiumCollector:
         return ClippingActor(policy, self.layout.action_space) if self.env.clip_actions else policy
 
     def make_env(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        if "mujoco" in self.libraries and kwargs.get("render_mode") not in (None, "human") and not _has_display():
+            from rollpack.envs.mujoco_camera import find_backend
+
+            os.environ["MUJOCO_GL"] = find_backend()
         env = self.factory(**kwargs)
         if self.env.sample_factory_config is not None and self.env.max_episode_steps:
             env = gymnasium.wrappers.TimeLimit(env, self.env.max_episode_steps)
         return AsStored(env, self.layout.observation_space)
+
+
+def _has_display() -> bool:
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
 
 
 def _clipped(action_space: Space) -> dict[str, tuple[str, spaces.Spec]]:

@@ -21,7 +21,9 @@ _OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
 
 
 def collector(env: EnvSettings, record: RecordSettings, trained_on: dict[str, Any]) -> "MujocoCollector | None":
-    env_id = names.mujoco_id(env.id or "")
+    name = env.id or ""
+    unversioned = names.mujoco_id(f"{name}-v4")
+    env_id = names.mujoco_id(factories.find_spec(name).id if unversioned else name)
     if env_id is None:
         return None
     refuse_other_keys(env, ["kwargs", "fast_path"])

@@ -1,6 +1,7 @@
 """Works out what a folder holds from its shards, which are the truth."""
 
 import logging
+import os
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
@@ -10,6 +11,7 @@ import numpy as np
 
 from rollpack.dataset import files, rules, table
 from rollpack.dataset.header import Header
+from rollpack.dataset.layout import Layout
 from rollpack.dataset.manifest import Catalog, Manifest, read_manifest
 from rollpack.dataset.shard import Contents, DamagedShardError, Shard
 from rollpack.documents import read_toml
@@ -34,6 +36,7 @@ class Inventory:
         self.damaged: dict[str, DamagedShardError] = {}
         self.out_of_bounds: set[str] = set()
         self._listed = manifest.shards if manifest else {}
+        self._clashing: set[str] = set()
         self._sound: dict[str, tuple[Shard, dict[str, str], np.ndarray]] = {}
 
     def scan(self, depth: Depth) -> bool:
@@ -61,12 +64,22 @@ class Inventory:
             raise DamagedShardError(shard.path, "belongs to another dataset")
         if depth >= Depth.CONTENT:
             self.out_of_bounds |= rules.check_content(shard, contents)
-        info_columns = [(path, column) for path, column in theirs.layout.columns.items() if column.mask]
-        try:
-            self.header = replace(ours, layout=ours.layout.with_columns(info_columns))
-        except ValueError as error:
-            raise DatasetError(f"In {self.folder}, {error}. List the keys to store in record.infos.") from error
+        self._add_info_columns(theirs.layout)
         return contents
+
+    def _add_info_columns(self, theirs: Layout) -> None:
+        """A key whose form differs between shards cannot be one column. It is left out, so the rest can be read."""
+        layout = self.header.layout
+        for path, column in theirs.columns.items():
+            if column.mask and _info_key(path) not in self._clashing:
+                try:
+                    layout = layout.with_columns([(path, column)])
+                except ValueError as error:
+                    log.warning("In %s, %s. That key stays in the shards, but is not read.", self.folder, error)
+                    self._clashing.add(key := _info_key(path))
+                    kept = {p: each for p, each in layout.columns.items() if not each.mask or _info_key(p) != key}
+                    layout = replace(layout, columns=kept)
+        self.header = replace(self.header, layout=layout)
 
     def recheck(self) -> None:
         """Compares the checksums that a scan of the tables left out."""
@@ -100,6 +113,11 @@ class Inventory:
         versions = list({str(sorted(made_with.items())): made_with for _, made_with, _ in entries}.values())
         episodes, complete = table.select(table.distinct(self.all_episodes()), self.header.budgets)
         return Catalog(self.header, [shard for shard, _, _ in entries], versions, episodes, complete)
+
+
+def _info_key(path: str) -> str:
+    """The top-level key that an info column, or its mask, belongs to."""
+    return path.split("/")[1].removeprefix("_")
 
 
 def recorded_header(folder: Path, manifest: Manifest | None) -> Header | None:
@@ -143,6 +161,8 @@ def take_inventory(folder: Path) -> tuple[Inventory, Manifest | None]:
         return Inventory(folder, header, manifest), manifest
     if files.shard_names(folder) or (folder / files.INDEX).exists():
         raise DatasetError(f"{folder} has no readable manifest and no readable shard. Collect it again.")
+    if not any(folder.iterdir()):
+        raise InputError(f"{folder} is empty: nothing has been collected there yet.")
     raise InputError(f"{folder} is not a rollpack dataset: it has neither {files.MANIFEST} nor shards.")
 
 
@@ -174,11 +194,14 @@ def open_single(folder: Path) -> Catalog:
 
 
 def suite_members(folder: Path) -> list[Path]:
-    """The datasets directly under a folder that is not one itself."""
+    """The datasets directly under a folder that is not one itself, and the empty folders of tasks yet to begin."""
 
     def is_dataset(path: Path) -> bool:
         return (path / files.MANIFEST).is_file() or (path / files.SHARDS).is_dir()
 
     if not folder.is_dir() or is_dataset(folder):
         return []
-    return [files.inside(folder, path.name) for path in sorted(folder.iterdir()) if is_dataset(path)]
+    children = [path for path in sorted(folder.iterdir()) if path.is_dir() and os.access(path, os.R_OK | os.X_OK)]
+    children = [path for path in children if not path.name.startswith(".") and path.name != "lost+found"]
+    members = [path for path in children if is_dataset(path) or not any(path.iterdir())]
+    return [files.inside(folder, path.name) for path in members] if any(map(is_dataset, members)) else []

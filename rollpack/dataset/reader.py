@@ -1,6 +1,7 @@
 """A dataset as a sequence of episodes, with cheap views and the ways to sample from it."""
 
 import copy
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from rollpack.dataset import table, trees
 from rollpack.dataset.episode import COLUMN_FIELDS, Episode
 from rollpack.dataset.manifest import Catalog
+from rollpack.dataset.sampling.columns import BOOKKEEPING, DERIVED, POSITION
 from rollpack.dataset.sampling.stream import StreamOptions
 from rollpack.dataset.sampling.transitions import TransitionSampler
 from rollpack.dataset.sampling.windows import EpisodeSampler, WindowSampler
@@ -30,6 +32,8 @@ class Dataset:
         self._rows = np.arange(len(catalog.episodes))
         self._tree = trees.column_tree(self._store.layout)
         self._digest: str | None = catalog.digest
+        self._origins = [(folder.resolve(), name) for name in self.sources]
+        self._selected: list[str] = []
 
     def _view(self, rows: np.ndarray) -> "Dataset":
         view = copy.copy(self)
@@ -38,7 +42,8 @@ class Dataset:
 
     def __repr__(self) -> str:
         state = "" if self.complete else ", unfinished"
-        return f"<Dataset of {self.recipe['env']['id']}: {len(self):,} episodes, {self.total_steps:,} steps{state}>"
+        envs = ", ".join(dict.fromkeys(env["id"] for env in self._envs))
+        return f"<Dataset of {envs}: {len(self):,} episodes, {self.total_steps:,} steps{state}>"
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -94,10 +99,10 @@ class Dataset:
         return self._digest
 
     def select(self, columns: Sequence[str]) -> "Dataset":
-        """A view whose episodes have only these columns, such as `actions` or `infos/lives`."""
+        """A view whose episodes and batches have only these columns, such as `actions` or `infos/lives`."""
         view = copy.copy(self)
         wanted = {path for name in as_names(columns) for path in trees.paths(trees.subtree(self._tree, name))}
-        view._tree = trees.pruned(self._tree, wanted)
+        view._tree, view._selected = trees.pruned(self._tree, wanted), as_names(columns)
         return view
 
     def filter(
@@ -128,14 +133,18 @@ class Dataset:
         """A random `fraction` of the episodes, and the rest."""
         require(0 < fraction < 1, f"fraction must be between 0 and 1, not {fraction}")
         order = np.argsort(np.random.PCG64(seed).random_raw(len(self)), kind="stable")
-        count = round(len(self) * fraction)
+        require(len(self) > 1, "A split needs at least two episodes")
+        count = min(max(round(len(self) * fraction), 1), len(self) - 1)
         return self[np.sort(order[:count])], self[np.sort(order[count:])]
 
     def join(self, *others: "Dataset") -> "Dataset":
         """These episodes and then the others', with the columns that all of them have."""
         parts = [self, *others]
-        store = Store.joined([(part._store, part._rows) for part in parts])
+        require(all(isinstance(part, Dataset) for part in others), "join takes datasets, as in a.join(b, c)")
+        names = _distinct_names({origin for part in parts for origin in part._origins})
+        store = Store.joined([(part._store, part._rows, [names[each] for each in part._origins]) for part in parts])
         joined = self._view(np.arange(len(store.table)))
+        joined._origins = sorted(names, key=names.__getitem__)
         joined._store, joined.complete = store, all(part.complete for part in parts)
         joined._tree = trees.pruned(self._tree, set(store.layout.columns))
         joined._envs = [env for part in parts for env in part._envs]
@@ -150,8 +159,10 @@ class Dataset:
     def check(self, arrays: Mapping[str, Any]) -> None:
         """Raises ValueError unless each named column, with any leading axes, fits its spec."""
         specs = self.specs
-        for name, values in arrays.items():
-            trees.check_tree(trees.subtree(specs, name.replace("next_observations", "observations", 1)), values, name)
+        for name in [name for name in arrays if name not in (*DERIVED, *BOOKKEEPING)]:
+            trees.check_tree(
+                trees.subtree(specs, name.removeprefix("next_").removeprefix("final_")), arrays[name], name
+            )
 
     def observation_statistics(self) -> Statistics:
         """Mean, standard deviation, minimum and maximum, over the observations that an action was taken at."""
@@ -179,6 +190,8 @@ class Dataset:
     ) -> TransitionSampler:
         """Random transitions, without end. docs/training.md describes the options."""
         eligible = self._eligible_steps(where)
+        following = ["next_observations"] * ("observations" in self._selected) + ["discounts"] * (n_step != 1)
+        options = self._with_selection(options, following)
         return TransitionSampler(
             self._store, self._rows, batch_size, by, eligible, priorities, alpha, beta, n_step, options
         )
@@ -193,13 +206,18 @@ class Dataset:
         **options: Unpack[StreamOptions],
     ) -> WindowSampler:
         """Runs of `length` steps within an episode: random ones without end or, given a stride, one pass in order."""
-        return WindowSampler(self._store, self._rows, batch_size, length, stride, end, options)
+        return WindowSampler(self._store, self._rows, batch_size, length, stride, end, self._with_selection(options))
 
     def episode_sampler(
         self, batch_size: int, *, by: str = "episode", **options: Unpack[StreamOptions]
     ) -> EpisodeSampler:
         """Random whole episodes, padded to the longest of their batch. With `by="step"`, weighted by length."""
-        return EpisodeSampler(self._store, self._rows, batch_size, by, options)
+        return EpisodeSampler(self._store, self._rows, batch_size, by, self._with_selection(options))
+
+    def _with_selection(self, options: StreamOptions, more: Sequence[str] = ()) -> StreamOptions:
+        if self._selected and not options.get("columns"):
+            return {**options, "columns": [*self._selected, *more, *POSITION]}
+        return options
 
     def _eligible_steps(self, where: Any) -> np.ndarray | None:
         """As ascending positions among all steps of the view."""
@@ -242,6 +260,16 @@ class _LazyEpisode:
         if name not in self._data._tree:
             raise AttributeError(name)
         return self.__dict__.setdefault(name, self._data._read(name, self._row))
+
+
+def _distinct_names(origins: set[tuple[Path, str]]) -> dict[tuple[Path, str], str]:
+    """Sources that share a name but not a dataset get as much of their paths as tells them apart."""
+    names = {}
+    for folder, name in origins:
+        rivals = [other for other, theirs in origins if theirs == name and other != folder]
+        depth = next(n for n in itertools.count(1) if all(folder.parts[-n:] != other.parts[-n:] for other in rivals))
+        names[folder, name] = "/".join([*folder.parts[-depth:], name]) if rivals else name
+    return names
 
 
 def as_names(names: str | Sequence[str]) -> list[str]:

@@ -40,13 +40,13 @@ class Store:
         return cls(catalog.header.layout, catalog.shards, catalog.episodes, catalog.header.sources, memory)
 
     @classmethod
-    def joined(cls, parts: Sequence[tuple["Store", np.ndarray]]) -> "Store":
-        """Of these rows of each store, with the columns that all of them have."""
+    def joined(cls, parts: Sequence[tuple["Store", np.ndarray, list[str]]]) -> "Store":
+        """Of these rows of each store, with these names for its sources, and the columns that all of them have."""
         first = parts[0][0]
-        sources = sorted({name for store, _ in parts for name in store.sources})
+        sources = sorted({name for _, _, names in parts for name in names})
         shards: list[Shard] = []
         tables, columns = [], first.layout.columns
-        for store, rows in parts:
+        for store, rows, names in parts:
             columns = {path: each for path, each in columns.items() if store.layout.columns.get(path) == each}
             essential = [
                 path for path in first.layout.columns if path.startswith(("observations", "actions", "rewards"))
@@ -56,7 +56,7 @@ class Store:
                     "These datasets differ in their spaces or in how they store them, so they cannot be joined."
                 )
             table = store.table[rows]
-            table["source"] = np.searchsorted(sources, store.sources)[table["source"]]
+            table["source"] = np.searchsorted(sources, names)[table["source"]]
             table["shard"] += len(shards)
             shards += store.shards
             tables.append(table)

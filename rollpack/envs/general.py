@@ -83,7 +83,11 @@ class GymnasiumSimulator:
             array, current = np.asarray(value), self._current[path]
             if array.shape != current.shape[1:]:
                 raise LaneError(lane, f"{path} has shape {array.shape}, but its space says {current.shape[1:]}")
-            current[lane] = array
+            try:
+                with np.errstate(over="raise"):
+                    current[lane] = array
+            except FloatingPointError:
+                raise LaneError(lane, f"{path} has values too large for {current.dtype}. Set record.float64") from None
             if current.dtype.kind != "f" and array.dtype != current.dtype and (current[lane] != array).any():
                 raise LaneError(lane, f"{path} has values that its space's dtype, {current.dtype}, cannot hold")
 

@@ -18,19 +18,25 @@ def export(folder: Path, format_name: str, target: Path) -> None:
         f"{target} exists. Remove it, or choose another",
     )
     module, members = importlib.import_module(f"{__name__}.{format_name}"), suite_members(folder)
+    one_file = not members and Path(FORMATS[format_name]).suffix
+    require(not (one_file and target.is_dir()), f"{target} is a folder, and this export is a file. Give -o its name")
     catalogs = {member: open_catalog(member) for member in members or [folder]}
     for member, catalog in catalogs.items():
         # No other format can say so.
         require(catalog.complete, f"{member} is unfinished. Finish it, or collect again with a budget that it has met")
+    own_name = module.name_of(target) if hasattr(module, "name_of") else target.name
+    names = {member: f"{own_name}/{FORMATS[format_name].format(member.name)}" for member in members} or {
+        folder: own_name
+    }
     if hasattr(module, "check"):
-        module.check(list(catalogs.values()), None if members else target.name)
+        for member, catalog in catalogs.items():
+            module.check(catalog, names[member])
     with files.appearing_whole(target) as temporary:
         if not members:
-            module.write(catalogs[folder], temporary, target.name)
+            module.write(catalogs[folder], temporary, own_name)
         elif hasattr(module, "write_suite"):
             module.write_suite({member.name: catalog for member, catalog in catalogs.items()}, temporary)
         else:
             temporary.mkdir()
             for member, catalog in catalogs.items():
-                name = FORMATS[format_name].format(member.name)
-                module.write(catalog, temporary / name, f"{target.name}/{name}")
+                module.write(catalog, temporary / names[member].rpartition("/")[2], names[member])

@@ -42,10 +42,9 @@ def _column_names(catalog: Catalog) -> tuple[str, str]:
     )
 
 
-def check(catalogs: list[Catalog], name: str | None) -> None:
+def check(catalog: Catalog, name: str) -> None:
     import_extra("pyarrow.parquet", "jat", "--to jat")
-    for catalog in catalogs:
-        _column_names(catalog)
+    _column_names(catalog)
 
 
 def write(catalog: Catalog, path: Path, name: str) -> None:

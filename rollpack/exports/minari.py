@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import os
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -26,11 +27,17 @@ _STORAGE_VERSION = "0.5.3"
 _OWN_COLUMNS = ("rewards", "terminations", "truncations")
 
 
-def check(catalogs: list[Catalog], name: str | None) -> None:
-    require(name is None or re.fullmatch(r"[-\w]+-v\d+", name), f"Minari needs a name like hopper-v0, not {name}")
-    for catalog in catalogs:
-        keyed = [path for path in catalog.header.layout.columns if not path.startswith("infos/")]
-        require(not any("%" in path for path in keyed), "Minari cannot store a Dict key with / or % in it")
+def name_of(target: Path) -> str:
+    """Under Minari's data path, the folders that lead to a dataset are its namespace."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    place = target.resolve()
+    return place.relative_to(root).as_posix() if place.parent.is_relative_to(root) else target.name
+
+
+def check(catalog: Catalog, name: str) -> None:
+    require(re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", name), f"Minari needs a name like hopper-v0, not {name}")
+    keyed = [path for path in catalog.header.layout.columns if not path.startswith("infos/")]
+    require(not any("%" in path for path in keyed), "Minari cannot store a Dict key with / or % in it")
 
 
 def write(catalog: Catalog, path: Path, name: str) -> None:

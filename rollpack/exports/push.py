@@ -1,14 +1,22 @@
 """Datasets to and from the Hugging Face Hub."""
 
-from collections.abc import Iterator
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from rollpack import hub
 from rollpack.dataset import files
 from rollpack.dataset.inventory import open_catalog, suite_members
-from rollpack.errors import InputError, require
+from rollpack.documents import MAX_MANIFEST_BYTES, read_json
+from rollpack.errors import InputError, abridged, require
 
 _COMMIT_FILES, _COMMIT_BYTES = 100, 2**32
+_OF_AN_EXPORT = re.compile(
+    r"README\.md|[^/]+\.(hdf5|h5)|namespace_metadata\.json|([^/]+/)?"
+    r"(data/(main_data\.hdf5|metadata\.json)|[^/]+\.parquet|dataset_info\.json|features\.json|[^/]+\.tfrecord-[^/]+)"
+)
 
 
 def check_repository(repository: str) -> str:
@@ -25,8 +33,11 @@ def push(path: Path, repository: str, public: bool) -> str:
     with hub.explained(repository):
         api = client.HfApi()
         address = api.create_repo(repository, repo_type="dataset", private=not public, exist_ok=True)
-        if not public and not api.dataset_info(repository).private:
+        there = api.dataset_info(repository)
+        if not public and not there.private:
             raise InputError(f"{repository} exists, and is public. Pass --public, or choose another name.")
+        if others := _other_data(api, repository, [each.rfilename for each in there.siblings], data | descriptions):
+            raise InputError(f"{repository} holds other data ({abridged(others, 2)}). Choose another name.")
         # The manifest goes last, so that it never lists a shard that is not there yet.
         for batch in (*_batches(data), *filter(None, [descriptions])):
             operations = [
@@ -35,6 +46,20 @@ def push(path: Path, repository: str, public: bool) -> str:
             ]
             api.create_commit(repository, operations, commit_message="Upload with rollpack", repo_type="dataset")
     return str(address)
+
+
+def _other_data(api: Any, repository: str, remote: list[str], ours: Mapping[str, Path | bytes]) -> list[str]:
+    """The files that a push would wrongly replace or be mixed with. A dataset may grow, and a suite gain tasks."""
+    manifests = {name: each for name, each in ours.items() if name.endswith(files.MANIFEST) and isinstance(each, Path)}
+    of_datasets = re.compile(r"shards/.*" if files.MANIFEST in manifests else r"(?!shards/)[^/]+/.*")
+    others = [name for name in remote if name not in ours and name != ".gitattributes"]
+    others = [name for name in others if not (manifests and of_datasets.fullmatch(name))]
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in sorted(manifests.keys() & remote):
+            theirs = Path(api.hf_hub_download(repository, name, repo_type="dataset", local_dir=scratch))
+            if len({read_json(path, MAX_MANIFEST_BYTES).get("identity") for path in (theirs, manifests[name])}) > 1:
+                others.append(name)
+    return others
 
 
 def _contents(path: Path) -> tuple[dict[str, Path], dict[str, Path | bytes]]:
@@ -57,8 +82,9 @@ def _contents(path: Path) -> tuple[dict[str, Path], dict[str, Path | bytes]]:
         root = path.parent if path.is_file() else path
         parts = [each.relative_to(root).parts for each in found]
         data = {"/".join(each): files.inside(root, *each) for each in parts if not any(p.startswith(".") for p in each)}
-        exported = any(name.endswith((".hdf5", ".h5", ".parquet", "dataset_info.json")) for name in data)
-        require(exported, f"{path} is neither a dataset nor an export")
+        strays = [name for name in data if not _OF_AN_EXPORT.fullmatch(name)]
+        require(not strays, f"{path} is neither a dataset nor an export: it has {abridged(strays, 2)}")
+        require(data.keys() - {files.CARD}, f"{path} is neither a dataset nor an export")
     if files.CARD not in data and files.CARD not in descriptions:
         reading = '`rollpack.load("hf:OWNER/NAME/TASK")` reads a task.' if members else "Made with `rollpack export`."
         descriptions[files.CARD] = f"# Episodes collected with rollpack\n\n{reading}\n".encode()

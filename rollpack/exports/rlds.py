@@ -29,7 +29,7 @@ def _library() -> Any:
     return library
 
 
-def check(catalogs: list[Catalog], name: str | None) -> None:
+def check(catalog: Catalog, name: str) -> None:
     _library()
 
 

@@ -46,6 +46,8 @@ def survey_checkpoints(experiment: str, episodes: int, flags: Mapping[str, Any])
                 job = resolve(compose(store.name, overrides).recipes[""])
                 returns = sampled_returns(job.assignment(DEFAULT_SOURCE), episodes)
         except (InputError, FileNotFoundError) as error:
+            if str(error).startswith("Unknown environment") and flags.get("env"):
+                raise
             log.warning("%s", error)
         found.append(Checkpoint(name, steps, np.array(returns)))
     return sorted(found, key=lambda each: (each.name.partition("/")[0], each.training_steps or 0))

@@ -1,6 +1,7 @@
 """Makes one recipe for each dataset out of a policy or a recipe file, and the flags that override it."""
 
 import copy
+import logging
 import os
 import re
 import tomllib
@@ -21,10 +22,12 @@ from rollpack.plugins import split_spec
 from rollpack.policies import stores
 from rollpack.settings import validate
 
+log = logging.getLogger(__name__)
+
 Document = dict[str, Any]
 
 _CHECKPOINT_KINDS = ("latest", "best", "milestones")
-_CHOOSES_CHECKPOINT = ("policy", "checkpoint", "policy_index")
+_CHOOSES_CHECKPOINT = {"policy": None, "checkpoint": "latest", "policy_index": 0}  # with their defaults
 _TEXT_KEYS = ("policy", "checkpoint", "revision", "id", "partition", "account")
 _FLAG_KEYS = {
     **{key: key for key in ("episodes", "steps", "deterministic", "seed", "checkpoint", "policy_index", "imports")},
@@ -123,12 +126,12 @@ def _pick(available: list[str], wanted: Sequence[str]) -> list[str]:
 
 
 def _for_task(overrides: Mapping[str, Any], name: str, suite: Document) -> Document:
-    own = {key: value for key, value in overrides.items() if not key.startswith("tasks.")}
-    for key in overrides.keys() - own.keys():
+    general, own = {key: value for key, value in overrides.items() if not key.startswith("tasks.")}, {}
+    for key in overrides.keys() - general.keys():
         task, _, rest = key.removeprefix("tasks.").partition(".")
         if _pick(list(suite), [task]) == [name]:
             own[rest] = overrides[key]
-    return own
+    return _merged(general, own)
 
 
 def _merged(base: Document, change: Document) -> Document:
@@ -136,8 +139,9 @@ def _merged(base: Document, change: Document) -> Document:
     stale: list[str] = []
     if any(key in change for key in Budget._fields):
         stale += Budget._fields
-    if any(key in change and change[key] != base.get(key) for key in _CHOOSES_CHECKPOINT):
-        stale += PINS
+    if any(key in change and change[key] != base.get(key, usual) for key, usual in _CHOOSES_CHECKPOINT.items()):
+        same_repository = base.get("policy") in (None, change.get("policy", base.get("policy")))
+        stale += [key for key in PINS if key != "revision" or not same_repository]
     merged = {key: copy.deepcopy(value) for key, value in base.items() if key not in stale}
     for key, value in change.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -165,7 +169,10 @@ def _recipe(
         # In a mixture, what is said of all networks is not meant for the random source.
         shared = ["policy", *Budget._fields] if policy == "random" and len(listed) > 1 else Source.model_fields
         before, after = ({key: each[key] for key in shared if key in each} for each in (defaults, for_all))
-        sources[name] = _merged(_merged(_merged(before, own), after), for_one.get(name, {}))
+        written = _merged(before, own)
+        sources[name] = _merged(_merged(written, after), for_one.get(name, {}))
+        if "checkpoint_sha256" in written.keys() - sources[name].keys():
+            log.warning("Source %s is given another policy or checkpoint, so the recipe's pin on it is dropped.", name)
     imports = [*document.get("imports", []), *changes.get("imports", [])]
     whole = _merged(document, changes) | {"sources": sources, "imports": list(dict.fromkeys(imports))}
     return validate(Recipe, whole, where if origin else "")

@@ -1,6 +1,7 @@
 """Makes an output folder one recipe's own, without locks."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import tomli_w
 
 from rollpack.dataset import files
 from rollpack.dataset.header import Header
-from rollpack.dataset.inventory import recorded_header
+from rollpack.dataset.inventory import recorded_header, suite_members
 from rollpack.dataset.manifest import Manifest, read_manifest
 from rollpack.documents import read_toml
 from rollpack.errors import InputError, abridged
@@ -34,9 +35,7 @@ def inspect(folder: Path) -> Existing | None:
         return None
     if not folder.is_dir():
         raise InputError(f"{folder} is a file. Give -o a folder.")
-    entries = sorted(path.name for path in folder.iterdir() if path.name not in _LITTER)
-    entries = [name for name in entries if not files.is_temporary(name)]
-    if not entries:
+    if not (entries := _entries(folder)):
         return None
     manifest = read_manifest(folder)
     if header := recorded_header(folder, manifest):
@@ -55,6 +54,24 @@ def inspect(folder: Path) -> Existing | None:
     )
 
 
+def _entries(folder: Path) -> list[str]:
+    return sorted(
+        path.name for path in folder.iterdir() if path.name not in _LITTER and not files.is_temporary(path.name)
+    )
+
+
+def check_for_suite(folder: Path, tasks: Collection[str]) -> None:
+    if any((folder / name).exists() for name in (files.MANIFEST, files.SHARDS)):
+        raise InputError(
+            f"{folder} is a dataset, and a suite needs a folder to hold one for each task. Choose another."
+        )
+    entries = _entries(folder) if folder.is_dir() else []
+    if entries and not suite_members(folder) and not set(entries) & set(tasks):
+        raise InputError(
+            f"{folder} is not a suite, and is not empty (it has {abridged(entries, 3)}). Choose another folder."
+        )
+
+
 def adopt(job: Job, existing: Existing | None, folder: Path) -> Job:
     """The job as part of the dataset that is there. Raises InputError if it would make other episodes."""
     if existing is None:
@@ -68,9 +85,12 @@ def adopt(job: Job, existing: Existing | None, folder: Path) -> Job:
     if existing.header and not differences and existing.header.layout.spaces_json() != job.header.layout.spaces_json():
         differences.append("the environment's spaces")
     if differences:
+        objects = any(str(source.policy).startswith("object:") for source in job.recipe.sources.values())
         raise InputError(
             f"{folder} holds another dataset. These differ: {abridged(differences, 6)}. "
             "Use its settings, or another folder."
+            + " A policy object is known by its pickle, unless it has a `version`."
+            * objects
         )
     # The recorded hash stays, as a later release may have keys that this one's hash did not cover.
     return replace(job, header=replace(job.header, identity=existing.header.identity)) if existing.header else job

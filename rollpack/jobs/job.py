@@ -22,6 +22,7 @@ from rollpack.envs.base import Simulator
 from rollpack.envs.probes import Probed
 from rollpack.errors import InputError
 from rollpack.jobs import machine
+from rollpack.jobs.deadline import START_UP_SECONDS, deadline
 from rollpack.jobs.recipe import Recipe, Source
 from rollpack.jobs.sources import Access, LoadedSource, expand_milestones, load_source
 from rollpack.plugins import import_modules
@@ -105,6 +106,7 @@ class Job:
 
 def resolve(recipe: Recipe, recorded: Recipe | None = None, access: Access | None = None) -> Job:
     """`recorded` is the recipe of the dataset being resumed."""
+    recipe = _with_module_in_imports(recipe)
     import_modules(recipe.imports)
     earlier = recorded.sources if recorded else {}
     loaded: dict[str, LoadedSource] = {}
@@ -114,7 +116,8 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: Access | Non
                 raise InputError(f"Two sources are called {member}. Rename one.")
             before = earlier.get(member)
             loaded[member] = load_source(_with_budget(wanted, before), before, access or Access())
-    collector = collector_for(recipe.env, recipe.record, _training_defaults(recipe, loaded))
+    with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
+        collector = collector_for(recipe.env, recipe.record, _training_defaults(recipe, loaded))
 
     layouts = []
     for name, each in loaded.items():
@@ -132,6 +135,15 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: Access | Non
     sources = {name: loaded[name].source for name in sorted(loaded)}
     resolved = recipe.model_copy(update={"env": collector.env, "sources": sources})
     return Job(resolved, Header(resolved.identity_hash(), resolved.document(), layouts[0]), collector, loaded)
+
+
+def _with_module_in_imports(recipe: Recipe) -> Recipe:
+    """Gymnasium's MODULE:ID, spelt so that the recorded recipe still names the module."""
+    module, _, name = (recipe.env.id or "").rpartition(":")
+    if not module:
+        return recipe
+    imports = list(dict.fromkeys([*recipe.imports, module]))
+    return recipe.model_copy(update={"imports": imports, "env": recipe.env.model_copy(update={"id": name})})
 
 
 def _request(source: Source, record: RecordSettings, collector: Collector) -> ActorRequest:

@@ -3,16 +3,16 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollpack.dataset import files
 from rollpack.dataset.inventory import Depth
 from rollpack.dataset.manifest import Catalog
-from rollpack.errors import CollectionError, InputError, RollpackError, abridged, one_line, require
+from rollpack.errors import CollectionError, RollpackError, abridged, one_line, require
 from rollpack.jobs.compose import Composition
 from rollpack.jobs.executors import Submission, executor, part_orders
+from rollpack.jobs.folder import check_for_suite
 from rollpack.jobs.planner import WHOLE, Part
 from rollpack.jobs.pool import Status
 from rollpack.jobs.recipe import Recipe
@@ -37,15 +37,17 @@ class TaskResult:
 
 def launch(composition: Composition, output: Path, show: Show, part: Part | None = None) -> list[TaskResult]:
     """Raises for a single dataset. For a suite, each result has its own error."""
-    if composition.is_suite and any((output / name).exists() for name in (files.MANIFEST, files.SHARDS)):
-        raise InputError(
-            f"{output} is a dataset, and a suite needs a folder to hold one for each task. Choose another."
-        )
+    if composition.is_suite:
+        check_for_suite(output, composition.recipes)
     results = [TaskResult(name, recipe, output / name) for name, recipe in composition.recipes.items()]
     waiting: list[tuple[TaskResult, Run, Submission]] = []
     for result in results:
         with _noting_failure(result, composition.is_suite):
             run = Run.of(result.recipe, result.folder, composition.access)
+            if composition.is_suite:  # so that a task which fails, or is never reached, shows as missing
+                for each in results:
+                    with suppress(OSError):
+                        each.folder.mkdir(parents=True)
             if result.recipe.run.executor == "local" or part:
                 done = run.collect(show, part or WHOLE)
                 result.catalog, result.runs = done.catalog, done.runs

@@ -16,6 +16,7 @@ import cloudpickle
 
 from rollpack.collectors.rollout import describe_trace
 from rollpack.errors import CollectionError, InputError, RollpackError, Stopped
+from rollpack.jobs.deadline import START_UP_SECONDS
 from rollpack.jobs.job import Assignment
 from rollpack.jobs.planner import Planner
 from rollpack.jobs.processes import WorkerProcess
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 
 REPLACEMENTS_PER_WORKER = 3
 _TICK_SECONDS = 0.1
-_START_UP_SECONDS = 300  # importing torch from a busy network file system is slow, and is no step
 # After a stop, how long a worker has to answer before it is interrupted, and then before it is killed.
 _TERMINATE_AFTER_SECONDS, _KILL_AFTER_SECONDS = 1.0, 10.0
 
@@ -161,7 +161,7 @@ class Pool:
             lane = int(worker.trace[0])
             worker.silent_seconds = worker.silent_seconds + seconds if lane == worker.last_lane else 0
             worker.last_lane = lane
-            if worker.silent_seconds > (timeout if worker.started else max(timeout, _START_UP_SECONDS)):
+            if worker.silent_seconds > (timeout if worker.started else max(timeout, START_UP_SECONDS)):
                 where = describe_trace(worker.trace)
                 self._fail(CollectionError(f"{where}: no progress for {timeout:g} s (run.timeout_seconds)"))
             # A process that an environment forked can hold a dead worker's connection open.

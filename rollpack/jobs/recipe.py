@@ -19,7 +19,7 @@ Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Source(Settings):
-    policy: str | None = Field(None, description="An experiment, a checkpoint, a zip, hf:…, py:…, demo:… or random.")
+    policy: str | None = Field(None, min_length=1, description="An experiment, a zip, hf:…, py:…, demo:… or random.")
     checkpoint: str | None = Field(None, description="latest, best, milestones (all of them) or a file.")
     policy_index: int = Field(0, ge=0, description="Which policy of a population.")
     episodes: Count | None = Field(None, description="Keep ids 0 to N-1.")

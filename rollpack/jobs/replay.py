@@ -21,8 +21,10 @@ from rollpack.dataset.store import Store
 from rollpack.dataset.table import Budget
 from rollpack.dataset.writer import Recording
 from rollpack.envs.base import Simulator
+from rollpack.envs.factories import find_spec
 from rollpack.errors import InputError, RefusedError, RollpackError
 from rollpack.jobs import machine
+from rollpack.jobs.deadline import deadline
 from rollpack.jobs.job import Assignment, Job
 from rollpack.jobs.recipe import Recipe, RunSettings
 from rollpack.plugins import import_modules, split_spec
@@ -51,6 +53,8 @@ def recorded_collector(
         )
     import_modules(imports)
     try:
+        if recipe.env.pipeline is None and recipe.env.sample_factory_config is None:
+            find_spec(name)  # or an unregistered namesake of an Atari game would be taken for that game
         collector = collector_for(recipe.env.model_copy(update={"id": name}), recipe.record, {})
     except InputError as error:
         if wanted and not imports and str(error).startswith("Unknown environment"):
@@ -193,9 +197,11 @@ def warn_if_unrepeatable(job: Job, catalog: Catalog) -> None:
         return
     row = np.flatnonzero(lengths <= min(np.median(lengths), _LONGEST_SPOT_CHECK))[-1:]
     try:
-        differences = ReplayJob(job.recipe, catalog.header, job.collector, {}, catalog).differences(row)
+        with deadline(job.recipe.run.timeout_seconds):
+            differences = ReplayJob(job.recipe, catalog.header, job.collector, {}, catalog).differences(row)
     except RollpackError as error:
-        differences = [str(error)]
+        log.warning("A replay to check that %s repeats itself failed: %s.", job.recipe.env.id, error)
+        return
     if differences:
         log.warning(
             "%s does not repeat itself from a seed and actions (%s), so this dataset cannot be made again.",

@@ -53,6 +53,8 @@ class Run:
         catalog = manifest.catalog(self.folder)
         if not (catalog and catalog.complete and (self.folder / files.RECIPE).exists()):
             return None
+        if set(files.shard_names(self.folder)) != manifest.shards.keys():
+            return None
         try:
             for shard in catalog.shards:
                 shard.check_checksum()

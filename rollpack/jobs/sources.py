@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollpack.dataset import files
-from rollpack.errors import InputError, require
+from rollpack.errors import InputError, RollpackError, require
 from rollpack.jobs.recipe import PINS, Source
 from rollpack.policies.base import Policy
 from rollpack.policies.formats import format_among, format_of
@@ -60,10 +60,17 @@ def load_source(source: Source, recorded: Source | None, access: Access) -> Load
     if recorded and not source.checkpoint_sha256 and _same_request(source, recorded):
         _note_newer_weights(source, recorded)
         source = source.model_copy(update={key: getattr(recorded, key) for key in PINS})
-    if source.checkpoint_sha256 and (kept := _from_copy(source, access)):
-        return kept
+    try:
+        kept = _from_copy(source, access) if source.checkpoint_sha256 else None
+    except InputError:
+        with suppress(RollpackError):  # the copy may be damaged, and the original sound
+            return _from_store(source, access)
+        raise
+    return kept or _from_store(source, access)
 
-    store = open_store(reference, source.revision)
+
+def _from_store(source: Source, access: Access) -> LoadedSource:
+    store = open_store(source.policy or "", source.revision)
     name, path, content = _pinned(store, source) if source.checkpoint_sha256 else _chosen(store, source)
     wanted = format_of(name).companions(store.files(), name, store.name)
     companions = {role: store.fetch(file) for role, file in wanted.items()}
@@ -86,12 +93,17 @@ def _same_request(source: Source, recorded: Source) -> bool:
     ours, theirs = (Path(each.checkpoint or "latest") for each in (source, recorded))
     # A checkpoint that has since been deleted is no longer recognised as a path, so its name alone is compared.
     same_checkpoint = ours == theirs if ours.is_absolute() else ours.name == theirs.name
-    return same_checkpoint and (source.policy, source.policy_index) == (recorded.policy, recorded.policy_index)
+    return same_checkpoint and _same_experiment(source, recorded)
+
+
+def _same_experiment(source: Source, recorded: Source) -> bool:
+    same_policy = (source.policy, source.policy_index) == (recorded.policy, recorded.policy_index)
+    return same_policy and source.revision in (None, recorded.revision)
 
 
 def _from_copy(source: Source, access: Access) -> LoadedSource | None:
     for dataset in access.copies:
-        with suppress(OSError):
+        with suppress(OSError, KeyError):  # a file of the copy is missing
             parts = _kept_folder(source)
             kept = {
                 each.name: files.inside(dataset, *parts, each.name) for each in files.inside(dataset, *parts).iterdir()
@@ -178,7 +190,7 @@ def expand_milestones(name: str, source: Source, recorded: dict[str, Source]) ->
         member: earlier.checkpoint
         for member, earlier in recorded.items()
         if member.rpartition("-")[0] == name
-        and earlier.policy == source.policy
+        and _same_experiment(source, earlier)
         and "milestones/" in str(earlier.checkpoint)
     }
     if not chosen:

@@ -5,6 +5,8 @@ A policy is called as `policy(observation, state, rng)` and returns `(action, st
 """
 
 import hashlib
+import io
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,17 @@ from rollpack.plugins import import_module
 from rollpack.policies.base import ActorRequest, Exploration
 
 
+class _Fingerprinter(cloudpickle.CloudPickler):
+    """Leaves out what differs from one process to the next: addresses, random class ids and the order of sets."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return value.detach().cpu().double().numpy().tobytes()
+        if isinstance(value, type) and value.__module__ == "__main__":
+            return value.__qualname__, [each.__code__ for each in vars(value).values() if hasattr(each, "__code__")]
+        return tuple(sorted(map(repr, value))) if type(value) in (set, frozenset) else None
+
+
 class CodePolicy:
     training_return = None
 
@@ -30,12 +43,13 @@ class CodePolicy:
             require(callable(supplied), f"{reference} was an object in Python. Pass it to rollpack.collect again")
             version = getattr(supplied, "version", None)
             try:
-                content = cloudpickle.dumps(supplied)
+                cloudpickle.dumps(supplied)
+                _Fingerprinter(buffer := io.BytesIO()).dump(supplied)
             except Exception as error:
                 raise InputError(
                     f"The policy cannot be sent to workers: {one_line(error)}. Use py:MODULE:FACTORY."
                 ) from error
-            content = content if version is None else b""
+            content = buffer.getvalue() if version is None else b""
         else:
             module, factory = self._factory()
             version, content = getattr(factory, "version", None), Path(module.__file__).read_bytes()
@@ -108,7 +122,10 @@ class CodeActor:
                 result = self._policy(seen, self._states[lane], self._generators[lane])
                 if not isinstance(result, tuple) or len(result) not in (2, 3):
                     raise ValueError("it must return (action, state) or (action, state, log_prob)")
-                action, self._states[lane], decision["log_probs"][row] = (*result, np.nan)[:3]
+                action, self._states[lane], log_prob = (*result, np.nan)[:3]
+                if np.size(log_prob) != 1:
+                    raise ValueError("its log_prob is not one number; sum it over the action's dimensions")
+                decision["log_probs"][row] = np.asarray(log_prob).item()
                 for path, value in spaces.flatten(self._action_space, "actions", action).items():
                     decision[path][row] = _checked(np.asarray(value), self._specs[path])
             except Exception as error:

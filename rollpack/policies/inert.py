@@ -18,6 +18,7 @@ class Inert:
     name: ClassVar[str]
     arguments: tuple[Any, ...] = ()
     state: Any = None
+    items: tuple[Any, ...] = ()  # what was appended to it
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -29,10 +30,10 @@ class Inert:
         self.state = state
 
     def __setitem__(self, _key: Any, _value: Any) -> None:
-        """Pickles fill dicts and lists of other classes in place."""
+        """Pickles fill dicts of other classes in place."""
 
-    def extend(self, _items: Any) -> None:
-        """As above."""
+    def extend(self, items: Any) -> None:
+        self.items = (*self.items, *items)
 
 
 def _inert_class(module: str, name: str) -> type[Inert]:

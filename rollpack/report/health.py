@@ -23,7 +23,14 @@ def warnings_about(catalog: Catalog) -> list[str]:
             own = _identical(store, rows), _stalled(store, rows), _saturated(store, rows)
             own_score = _low_score(store, rows, recipe["sources"][name].get("training_return"))
             found += [f"{name}: {text}" if len(store.sources) > 1 else text for text in (*own, own_score) if text]
-    return found
+    return found + _absent_infos(store, recipe.get("record", {}).get("infos"))
+
+
+def _absent_infos(store: Store, listed: object) -> list[str]:
+    stored = {path.split("/")[1].removeprefix("env_") for path in store.layout.columns if path.startswith("infos/")}
+    keys = [str(key) for key in listed] if isinstance(listed, list) and len(store.table) else []
+    absent = [key for key in keys if spaces.path_part(key).removeprefix("env_") not in stored]
+    return [f"record.infos lists {key}, which no step had. Check its spelling." for key in absent]
 
 
 def _identical(store: Store, rows: np.ndarray) -> str | None:

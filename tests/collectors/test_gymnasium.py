@@ -105,3 +105,18 @@ def test_every_name_collects(tmp_path, name):
     episode = data[0]
     assert data.complete and len(episode.observations) == len(episode.actions) + 1
     assert episode.observations.any() and (episode.terminations | episode.truncations)[-1]
+
+
+def test_a_namesake_of_an_atari_game_is_not_taken_for_it(tmp_path):
+    assert "float32[2] -> Discrete(3)" in cli("collect", *toy("Tetris-v0"), "-o", tmp_path, "--episodes", 1).stdout
+    assert "all match" in cli("verify", tmp_path, "--replay", "all", "--import", TOYS).stdout
+    assert "--import" in cli("verify", tmp_path, "--replay", "all", status=2).stderr
+
+
+def test_an_info_key_that_differs_between_shards_costs_that_key_alone(tmp_path):
+    flags = ["--episodes", 2, "--workers", 1, "--set", "record.infos=['steps', 'board', 'scoer']"]
+    for part in ("0/2", "1/2"):
+        done = cli("collect", *toy("Tetris-v0"), "-o", tmp_path, *flags, "--part", part)
+    assert "infos/board changes from" in done.stderr and "lists scoer, which no step had" in done.stdout
+    assert [episode.infos.keys() for episode in rollpack.load(tmp_path)] == [{"steps", "_steps"}] * 2
+    cli("verify", tmp_path)

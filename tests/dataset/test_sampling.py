@@ -236,7 +236,7 @@ def test_a_stream_depends_on_seed_and_position_alone(data, mode):
     make = MODES[mode]
     whole = tuple(make(data, seed=3, batches=12))
     assert len(whole) == 12
-    assert_same(tuple(make(data, seed=3, batches=12, start=5)), whole[5:])
+    assert_same(tuple(make(data, seed=3, batches=7, start=5)), whole[5:])
     assert_same(tuple(make(rollpack.load(data.path, memory=0), seed=3, batches=4, rank=1, world_size=3)), whole[1::3])
     sampler = make(data, seed=3, batches=12)
     assert_same((next(sampler), next(sampler), sampler[9]), (whole[0], whole[1], whole[9]))

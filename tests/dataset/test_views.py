@@ -95,3 +95,38 @@ def test_make_env_is_the_very_environment(hopper):
     steps = [env.step(action) for action in episode.actions]
     assert_same(np.stack([step[0] for step in steps]), episode.observations[1:])
     assert [step[3] for step in steps] == episode.truncations.tolist()
+
+
+def test_joined_datasets_keep_their_sources_apart(tmp_path):
+    for name in ("expert/hopper", "random/hopper", "other"):
+        synthetic.write(tmp_path / name, LAYOUT, [4, 6])
+    expert, random, other = (rollpack.load(tmp_path / name) for name in ("expert/hopper", "random/hopper", "other"))
+    joined = random.join(expert).join(other, expert[:1])
+    assert joined.sources == ["expert/hopper/default", "other/default", "random/hopper/default"]
+    assert [joined.sources.index(episode.source) for episode in joined] == [2, 2, 0, 0, 1, 1, 0]
+    assert expert[:1].join(expert[1:]).digest == expert.digest
+
+
+def test_neither_half_of_a_split_is_empty(data):
+    assert [list(map(len, data[:3].split(fraction))) for fraction in (0.1, 0.9)] == [[1, 2], [2, 1]]
+
+
+def test_batches_follow_a_selection_and_pass_the_check(data):
+    position = {"episode_index", "timestep"}
+    assert next(data.select(["actions"]).sampler(4)).keys() == {"actions", *position}
+    assert next(data.select(["observations"]).sampler(4)).keys() == {"observations", "next_observations", *position}
+    assert next(data.select(["rewards"]).windows(4, length=2)).keys() == {"rewards", "mask", *position}
+    assert next(data.windows(4, length=2, columns=["rewards", "mask"])).keys() == {"rewards", "mask"}
+    data.check(batch := next(data.sampler(4, priorities=True, n_step=2)))
+    with pytest.raises(ValueError, match="rewards has dtype float64"):
+        data.check({**batch, "rewards": np.zeros(4)})
+    assert isinstance(data, rollpack.Dataset) and isinstance(data[0], rollpack.Episode)
+
+
+def test_another_loop_brings_new_batches_or_another_pass(data):
+    sampler = data.sampler(4, batches=3)
+    first = tuple(sampler)
+    assert sampler.position == 3
+    assert_same(first + tuple(sampler), tuple(data.sampler(4, batches=6)))
+    resumed = data.windows(11, length=1, stride=1, start=3)
+    assert [len(list(resumed)), resumed.position, len(list(resumed)), len(resumed)] == [2, 5, 5, 5]

@@ -192,3 +192,13 @@ def test_rlds(sets, tmp_path, name):
         assert steps["is_first"].tolist() == steps["is_last"].tolist()[::-1] == [True] + [False] * length
         assert steps["is_terminal"].tolist() == [False] * length + [terminated]
         assert steps["discount"][:-1].tolist() == [1] * (length - 1) + [not terminated]
+
+
+@pytest.mark.peers
+def test_a_minari_namespace(sets, minari_root):
+    import minari
+
+    exports.export(sets["walker"].path, "minari", minari_root / "lab/walker-v0")
+    with pytest.raises(rollpack.InputError, match="Minari needs a name"):
+        exports.export(sets["walker"].path.parent, "minari", minari_root / "my.suite")
+    assert list(minari.list_local_datasets()) == ["lab/walker-v0"]

@@ -46,3 +46,23 @@ def test_a_suite_and_an_export(hub, hopper, breakout, tmp_path):
     cli("export", tmp_path / "suite", "--to", "d4rl", "-o", tmp_path / "flat")
     cli("push", tmp_path / "flat", "lab/flat", env=hub.environment)
     assert hub.repositories["lab/flat"].files.keys() == {"hopper.hdf5", "breakout.hdf5", "README.md"}
+
+
+def test_a_folder_with_anything_else_in_it_is_not_pushed(hub, hopper, tmp_path):
+    shutil.copytree(hopper.path, tmp_path / "project/datasets/mine")
+    (tmp_path / "project/notes.txt").write_text("private")
+    errors = cli("push", tmp_path / "project", "lab/all", status=2, env=hub.environment).stderr
+    assert "neither a dataset nor an export" in errors and not hub.repositories
+
+
+def test_a_dataset_may_grow_in_its_repository_but_nothing_may_replace_it(hub, hopper, breakout, tmp_path):
+    cli("push", hopper.path, "lab/data", env=hub.environment)
+    cli("export", hopper.path, "--to", "minari", "-o", tmp_path / "hopper-v0")
+    for other in (breakout.path, tmp_path / "hopper-v0"):
+        assert "holds other data" in cli("push", other, "lab/data", status=2, env=hub.environment).stderr
+    assert hub.repositories["lab/data"].files == files_of(hopper.path)
+    cli("push", tmp_path / "hopper-v0", "lab/minari", env=hub.environment)
+    grown = shutil.copytree(hopper.path, tmp_path / "grown")
+    summary = cli("collect", grown / "recipe.toml", "-o", grown, "--episodes", 9).stdout
+    cli("push", grown, "lab/data", env=hub.environment)
+    assert loaded_digest("hf:lab/data", hub.environment) in summary

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,7 @@ def faulty(fault, folder, **more):
         ("nan_reward", "the reward of step 0 is NaN or infinite"),
         ("nan_observation", "row 1 of observations holds NaN"),
         ("wrong_shape", "episode 17, step 0: observations has shape (), but its space says (2,)"),
+        ("huge", "episode 17, step 0: observations has values too large for float32"),
     ],
 )
 def test_a_faulty_environment(tmp_path, fault, message):
@@ -128,3 +130,27 @@ def test_a_file_system_without_locks_or_hard_links(tmp_path, digest):
     assert b"lock" in subprocess.run(plain, env=environment, cwd=tmp_path, capture_output=True).stderr
     cli("collect", *toy("Counter-v0"), "--episodes", 40, "-o", tmp_path / "d", env=environment)
     assert digest in cli("verify", tmp_path / "d", env=environment).stdout
+
+
+def test_an_environment_that_hangs_as_it_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollpack.jobs.job.START_UP_SECONDS", 0)
+    monkeypatch.setattr("gymnasium.make", lambda *_, **__: time.sleep(10_000))
+    with pytest.raises(rollpack.InputError, match=r"Cannot make CartPole-v1: no end after 0\.5 s"):
+        rollpack.collect("random", tmp_path / "out", env="CartPole-v1", settings={"run.timeout_seconds": 0.5})
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_damaged_copy_of_the_weights_is_made_anew(tmp_path):
+    experiment = untrained_experiment(tmp_path / "experiment", "CartPole-v1")
+    rollpack.collect(experiment, tmp_path / "out", episodes=1)
+    (config := next(tmp_path.glob("out/policies/*/config.json"))).write_text("")
+    assert len(rollpack.collect(experiment, tmp_path / "out", episodes=2)) == 2
+    assert config.read_text() == (experiment / "config.json").read_text()
+
+
+def test_a_stray_shard_is_set_aside(tmp_path, breakout):
+    digest = rollpack.collect("random", tmp_path, env="CartPole-v1", episodes=1).digest
+    shutil.copy(shards(breakout.path)[0], tmp_path / "shards")
+    assert "another dataset" in cli("verify", tmp_path, status=1).stdout
+    rollpack.collect("random", tmp_path, env="CartPole-v1", episodes=1)
+    assert digest in cli("verify", tmp_path).stdout

@@ -1,6 +1,8 @@
 """record.pixels, and `replay`, which adds such columns afterwards."""
 
 import os
+import subprocess
+import sys
 
 import gymnasium
 import numpy as np
@@ -77,3 +79,12 @@ def test_any_environment_that_renders(tmp_path, monkeypatch):
     env = gymnasium.make("CartPole-v1", render_mode="rgb_array")
     env.reset(seed=episode.seed)
     assert_same(episode.pixels[0], env.render())
+
+
+def test_the_recorded_environment_renders_without_a_display(hopper, opengl):
+    script = (
+        "import rollpack, sys; env = rollpack.make_env(sys.argv[1], render_mode='rgb_array', max_episode_steps=1); "
+        "env.reset(seed=0); print(env.render().std() > 10, env.step(env.action_space.sample())[3]); env.close()"
+    )
+    headless = {key: value for key, value in os.environ.items() if "DISPLAY" not in key}
+    assert subprocess.check_output([sys.executable, "-c", script, hopper.path], env=headless) == b"True True\n"

@@ -38,7 +38,7 @@ def test_flags_override_and_paths_are_relative_to_the_recipe(tmp_path, hopper):
         ("[record.pixels]\nsiz = 3", "unknown key record.pixels.siz. Did you mean size?"),
         ("deterministic = 'yes'", "deterministic should be a valid boolean"),
         ("env = 'atari_pong'", "env should be a table"),
-        ("[tasks.'../up']", r"tasks.../up should match pattern"),
+        ("[tasks.'../up']", "tasks.../up should be a name of up to 64 letters"),
         ("episodes = 5", "has no `policy`"),
         ("policy = ", "not valid TOML"),
         ("a = " + "[" * 5000, "nested deeper"),
@@ -152,6 +152,7 @@ def test_a_failing_task_does_not_stop_a_suite(tmp_path):
     rows = cli("collect", path, "-o", folder, status=2).stdout.splitlines()
     assert "12,345.0" in rows[1] and "failed: Unknown environment" in rows[2] and rows[3].endswith("complete")
     cli("collect", path, "-o", folder, "--tasks", "cartpole-v1", "--episodes", 4)
+    (folder / "Nothing-v0").rmdir()
     assert {name: facts["episodes"] for name, facts in info(folder).items()} == {"CartPole-v1": 4, "Counter-v0": 3}
     assert cli("verify", folder).stdout.count("sound") == 2
     next(folder.glob("CartPole-v1/shards/*")).unlink()
@@ -171,3 +172,35 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, hopper):
     again = ["collect", hopper.path / "recipe.toml", "-o", hopper.path, "--dry-run"]
     assert "lacks nothing" in cli(*again).stdout
     assert "has 8 episodes and 960 steps; lacks about 240 steps" in cli(*again, "--episodes", 10).stdout
+
+
+def test_a_pin_is_dropped_only_for_another_choice_and_never_in_silence(tmp_path, caplog):
+    pinned = recipe(tmp_path, f"policy = 'demo:hopper'\ncheckpoint_sha256 = '{'0' * 64}'")
+    assert compose(pinned, {"checkpoint": "latest"}).recipes[""].sources["default"].checkpoint_sha256
+    assert not caplog.text
+    assert not compose(pinned, {"policy": "demo:pong"}).recipes[""].sources["default"].checkpoint_sha256
+    assert "pin on it is dropped" in caplog.text
+
+
+def test_a_budget_for_one_task_replaces_that_for_all():
+    recipes = compose(CONFIGS / "hopper-ladder.toml", {"episodes": 1, "tasks.expert.steps": 50}).recipes
+    assert [recipes[name].sources[name].budget for name in ("medium", "expert")] == [(1, None), (None, 50)]
+
+
+def test_a_task_that_never_began_shows_as_missing(tmp_path):
+    suite = recipe(tmp_path, "policy = 'demo:hopper'\nepisodes = 1\ntasks = ['mujoco_hopper', 'mujoco_ant']")
+    assert "is not empty" in cli("collect", suite, "-o", tmp_path, status=2).stderr
+    cli("collect", suite, "-o", tmp_path / "suite", status=2)
+    for command in ("info", "verify"):
+        assert "mujoco_ant" in cli(command, tmp_path / "suite", status=1).stdout
+    assert (
+        "nothing has been collected"
+        in cli("export", tmp_path / "suite", "--to", "d4rl", "-o", tmp_path / "flat", status=2).stderr
+    )
+
+
+@pytest.mark.parametrize("env", ["toy_envs:Tetris-v0", "hopper"])
+def test_however_the_environment_was_spelt_the_recorded_recipe_runs_again(tmp_path, env):
+    cli("collect", "random", "--env", env, "-o", tmp_path, "--episodes", 1, cwd=ROOT / "tests/support")
+    cli("collect", tmp_path / "recipe.toml", "-o", tmp_path, "--episodes", 2, cwd=ROOT / "tests/support")
+    assert info(tmp_path)["episodes"] == 2 and info(tmp_path)["env"].startswith(("Tetris-v0", "Hopper-v"))

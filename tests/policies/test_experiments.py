@@ -149,3 +149,11 @@ def test_a_public_policy_saved_on_cuda_loads_and_runs():
 def test_a_public_custom_model_is_refused():
     with pytest.raises(InputError, match=r"custom model .*encoder\.conv_head.*--import MODULE"):
         job_for(public_policy("learn-to-follow/follower-lite"))
+
+
+def test_a_renamed_checkpoint_beside_milestones(tmp_path):
+    experiment = shutil.copytree(DEMOS / "hopper", tmp_path / "experiment")
+    renamed = next(experiment.glob("checkpoint_p0/*.pth")).rename(experiment / "checkpoint_p0/final.pth")
+    assert job_for(experiment).recipe.sources["default"].checkpoint_file == "checkpoint_p0/final.pth"
+    renamed.rename(renamed.with_suffix(".ckpt"))
+    assert job_for(experiment, checkpoint="final.ckpt").recipe.sources["default"].checkpoint_file.endswith(".ckpt")

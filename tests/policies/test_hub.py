@@ -53,3 +53,14 @@ def test_errors(hub, tmp_path, policy, status, message):
         hub.stop()
     errors = cli("collect", policy, "-o", tmp_path / "out", *JOB, status=status, env=hub.environment).stderr
     assert message in errors and len(errors.splitlines()) == 1 and not (tmp_path / "out").exists()
+
+
+def test_a_revision_holds_for_every_source_and_cannot_change_unnoticed(hub, tmp_path):
+    first = hub.add("lab/hopper", files := files_of(DEMOS / "hopper"))
+    second = hub.repositories["lab/hopper"].commit({LATEST: files[next(f for f in files if "milestones" in f)]})
+    text = f"policy = 'hf:lab/hopper'\nrevision = '{first}'\nsources.named.checkpoint = '{LATEST}'"
+    (tmp_path / "pinned.toml").write_text(text)
+    command = ["collect", tmp_path / "pinned.toml", "-o", tmp_path / "out", "--episodes", 1]
+    cli(*command, env=hub.environment)
+    assert tomllib.loads((tmp_path / "out/recipe.toml").read_text())["sources"]["named"]["revision"] == first
+    assert "checkpoint_sha256" in cli(*command, "--set", f"revision={second}", status=2, env=hub.environment).stderr

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from helpers import cli, info
@@ -43,3 +46,23 @@ def test_an_object(tmp_path):
 def test_a_faulty_policy(tmp_path, policy, message):
     with pytest.raises(rollpack.CollectionError, match=f"episode 0, step 0: .*{message}"):
         rollpack.collect(policy, tmp_path, env="CartPole-v1", episodes=1)
+
+
+SCRIPT = """
+import sys, torch, rollpack
+class Policy(torch.nn.Linear):
+    names = {"left", "right", "up"}
+    def __call__(self, observation, state, rng):
+        return int(self.forward(torch.from_numpy(observation)).argmax()), None, np.zeros(1)
+import numpy as np
+torch.manual_seed(int(sys.argv[1]))
+rollpack.collect(Policy(4, 2), "out", env="CartPole-v1", episodes=1)
+"""
+
+
+def test_a_torch_object_is_known_again_by_its_weights(tmp_path):
+    def run(seed):
+        return subprocess.run([sys.executable, "-c", SCRIPT, str(seed)], cwd=tmp_path, capture_output=True, text=True)
+
+    assert [run(0).returncode, run(0).returncode] == [0, 0]
+    assert "holds another dataset" in run(1).stderr

@@ -300,3 +300,18 @@ def test_the_public_time_feature_agent_scores_what_the_library_gets(tmp_path, mo
         observations, rewards, ended, _ = env.step(model.predict(observations, deterministic=True)[0])
         scores, alive = scores + rewards * alive, alive & ~ended
     assert abs(ours.returns.mean() - scores.mean()) < 3 * scores.std() * np.sqrt(2 / 50)
+
+
+def test_a_normaliser_is_neither_missed_nor_borrowed_in_silence(tmp_path, caplog):
+    from stable_baselines3 import A2C
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    model = A2C("MlpPolicy", PENDULUM).learn(400)
+    model.save(agent := tmp_path / "plain.zip")
+    VecNormalize(DummyVecEnv([lambda: gymnasium.make(PENDULUM)])).save(normaliser := tmp_path / "my_norm.pkl")
+    source = job_for(agent, env__id=PENDULUM).recipe.sources["default"]
+    assert "my_norm.pkl is not used" in caplog.text and "plain_vecnormalize.pkl" in caplog.text
+    assert source.training_return == pytest.approx(np.mean([each["r"] for each in model.ep_info_buffer]), abs=1e-3)
+    normaliser.rename(tmp_path / "plain_vecnormalize.pkl")
+    with pytest.raises(rollpack.InputError, match="trained without VecNormalize"):
+        job_for(agent, env__id=PENDULUM)

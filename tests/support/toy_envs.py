@@ -54,13 +54,22 @@ class Counter(gymnasium.Env):
             os.abort()
         if self.fault == "nan_reward":
             return observation, float("nan")
-        return {"nan_observation": observation * np.nan, "wrong_shape": 1.0}[self.fault], reward
+        return {"nan_observation": observation * np.nan, "wrong_shape": 1.0, "huge": observation * 1e300}[
+            self.fault
+        ], reward
 
 
 class Unseeded(Counter):
     def step(self, action):
         observation, reward, *rest = super().step(action)
         return observation, reward + int.from_bytes(os.urandom(2)), *rest
+
+
+class Tetris(Counter):
+    """The namesake of an Atari game. One of its info keys has a shape that depends on the seed."""
+
+    def step(self, action):
+        return *super().step(action)[:4], {"steps": self.steps, "board": np.zeros(1 + self.seed % 2)}
 
 
 class Nested(gymnasium.Env):
@@ -108,5 +117,5 @@ class Nested(gymnasium.Env):
         return self.observe(), reward, self.steps == 2 + self.seed % 20, False, self.info
 
 
-for cls in (Counter, Unseeded, Nested):
+for cls in (Counter, Unseeded, Tetris, Nested):
     gymnasium.register(f"{cls.__name__}-v0", cls)

@@ -13,7 +13,8 @@ from rollpack.errors import require
 
 TRANSITION = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 POSITION = ("episode_index", "timestep")
-_DERIVED = (*POSITION, "source", "discounts", "returns_to_go", "tail_discounts")
+DERIVED = (*POSITION, "source", "discounts", "returns_to_go", "tail_discounts")
+BOOKKEEPING = ("mask", "index", "weights")  # a sampler that has these always gives them
 _OUTCOME = ("rewards", "terminations", "truncations", "discounts")
 _SHIFTS = ("next_", "final_")
 _FLAG, _NUMBER = np.dtype(bool), np.dtype(np.float32)
@@ -33,15 +34,15 @@ class BatchColumns:
             "life_loss_terminal needs infos/lives",
         )
         self._store, self._rows, self._rules = store, rows, rules
-        self.names = [names] if isinstance(names, str) else list(names)
+        self.names = [name for name in ([names] if isinstance(names, str) else names) if name not in BOOKKEEPING]
         tree = trees.column_tree(store.layout)
         # For each stored name: its columns, and whether it is read at the step, after it, or at the episode's end.
         self._stored: dict[str, tuple[Any, str]] = {}
         self._shifts: dict[str, list[str]] = {}
         for name in self.names:
-            if name not in (*_DERIVED, *_OUTCOME):
+            if name not in (*DERIVED, *_OUTCOME):
                 shift = next((each for each in _SHIFTS if name.startswith(each)), "")
-                branch = trees.subtree(tree, name.removeprefix(shift), ["next_observations", *_DERIVED])
+                branch = trees.subtree(tree, name.removeprefix(shift), ["next_observations", *DERIVED])
                 self._stored[name] = branch, shift
                 for path in trees.paths(branch):
                     require(not shift or store.layout.columns[path].extra_row, f"Only a state has a {name}")

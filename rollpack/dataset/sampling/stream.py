@@ -20,7 +20,7 @@ _DRAW_BYTES, _DEVICE_DRAW_BYTES = 2**20, 2**26
 class StreamOptions(TypedDict, total=False):
     seed: int
     start: int  # the position to begin at
-    batches: int | None  # where a random stream ends
+    batches: int | None  # how many a loop over it takes
     rank: int
     world_size: int
     columns: Sequence[str] | None
@@ -94,7 +94,7 @@ class Stream(ABC):
         self.batch_size = int(batch_size)
         self.position = self._start  # of the next batch; pass it as `start` to resume
         self._ahead: dict[int, Batch] = {}
-        self._batches_per_draw = 1
+        self._batches_per_draw, self._looped = 1, False
 
     @abstractmethod
     def _draw(self, numbers: range) -> Batch:
@@ -119,10 +119,13 @@ class Stream(ABC):
         return ((raw >> np.uint64(11)) * 2.0**-53).reshape(-1, per_item).T
 
     @property
-    def _stop(self) -> int:
+    def _end(self) -> int:
         total = self._global_batches()
-        own = sys.maxsize if total is None else len(range(self._rank, total, self._world_size))
-        return own if self._limit is None else min(own, self._limit)
+        return sys.maxsize if total is None else len(range(self._rank, total, self._world_size))
+
+    @property
+    def _stop(self) -> int:
+        return self._end if self._limit is None else min(self._end, self._start + self._limit)
 
     def _deliver(self, position: int, count: int) -> Batch:
         first = int(position) * self._world_size + self._rank
@@ -136,11 +139,15 @@ class Stream(ABC):
         return array if array.dtype.kind == "U" else sys.modules["torch"].from_numpy(array).to(self._device)
 
     def __iter__(self) -> Self:
+        """After a loop has ended, the next goes on with new batches, or begins another pass."""
+        if self._looped:
+            self._start = self.position = self.position if self.position < self._end else 0
+            self._looped = False
         return self
 
     def __next__(self) -> Batch:
         if self.position >= self._stop:
-            self.position = 0  # ready for another pass
+            self._looped = True
             raise StopIteration
         if self.position not in self._ahead:
             count = min(self._batches_per_draw, self._stop - self.position)

@@ -42,7 +42,7 @@ class TransitionSampler(Stream):
         self.beta = beta  # may be raised as training goes on
         self._alpha = alpha
         self._tree: WeightTree | None = None
-        if priorities is not False:
+        if priorities is not False and priorities is not None:
             require(by == "step", "priorities cannot be combined with by='episode'")
             require(alpha >= 0 and beta >= 0, "alpha and beta cannot be negative")
             given = np.ones(self._steps.size) if priorities is True else np.asarray(priorities)
@@ -104,7 +104,9 @@ def _in_loader_worker() -> bool:
 
 
 def _array(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    if hasattr(values, "detach"):  # a torch tensor, perhaps of a type that NumPy lacks
+        values = (values.double() if values.is_floating_point() else values).detach().cpu()
+    return np.asarray(values)
 
 
 def _checked(priorities: np.ndarray) -> np.ndarray:

@@ -49,22 +49,24 @@ def of_kind(files: Iterable[str], kind: str) -> list[str]:
 
 def choose(files: list[str], request: str | None, policy_index: int, where: str) -> str:
     """`request` is latest, best, or a file's name or path in the experiment; None is the latest, or what there is."""
-    files = checkpoints(files)
-    own = of_policy(files, policy_index)
+    own = of_policy(checkpoints(files), policy_index)
     if request not in (None, "latest", "best"):
         wanted = PurePosixPath(str(request)).as_posix()
-        for file in [*(file for file in files if file == wanted), *own]:
+        for file in [*(file for file in files if file == wanted), *of_policy(files, policy_index)]:
             if f"/{file}".endswith(f"/{wanted}"):
                 return file
         hint = suggestion(PurePosixPath(wanted).name, ["latest", "best", *(PurePosixPath(f).name for f in own)])
         raise InputError(f"{where} has no checkpoint {request}.{hint} `rollpack list EXPERIMENT` shows those it has.")
     if not own:
-        others = sorted({file.partition("/")[0].removeprefix("checkpoint_p") for file in files if "/" in file})
+        others = sorted(
+            {file.partition("/")[0].removeprefix("checkpoint_p") for file in checkpoints(files) if "/" in file}
+        )
         remedy = f"It has them for policy index {abridged(others)}." if others else "Wait for training to save one."
         raise InputError(f"{where} has no checkpoint for policy {policy_index}. {remedy}")
     if exact := of_kind(own, request or "latest"):
         return exact[-1]
-    fallback = of_kind(own, "best")[-1:] or (own if len(own) == 1 else [])
+    renamed = [file for file in own if "/milestones/" not in file] or own
+    fallback = of_kind(own, "best")[-1:] or (renamed if len(renamed) == 1 else [])
     if request == "best" or not fallback:
         raise InputError(
             f"{where} has no {request or 'latest'} checkpoint. Pass --checkpoint with one of: {abridged(own)}."

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import io
 import logging
+import math
 import pickle
 import re
 import zipfile
@@ -35,8 +36,6 @@ _OLD_MUJOCO = re.compile(r"(Ant|HalfCheetah|Hopper|Humanoid\w*|Inverted\w+|Pushe
 
 
 class Sb3Policy:
-    training_return = None
-
     def __init__(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> None:
         import_extra("stable_baselines3", "sb3", "A Stable-Baselines3 agent")
         refuse_lfs_pointer(content, path)
@@ -49,6 +48,7 @@ class Sb3Policy:
             self.policy_class = self._field(data["policy_class"], trust)
             self.options = self._field(data.get("policy_kwargs", {}), trust)
             self.observation_shape = _shape(_inert(data["observation_space"]))
+            self.training_return = _mean_return(_inert(data.get("ep_info_buffer")))
         except InputError:
             raise
         except Exception as error:
@@ -60,6 +60,10 @@ class Sb3Policy:
         on_policy = "n_steps" in data and "buffer_size" not in data
         if on_policy and data.get("_last_original_obs") and NORMALISER not in companions:
             log.warning("%s was trained under VecNormalize, but there is no %s beside it.", path, NORMALISER)
+        if on_policy and data.get("_last_obs") and not data.get("_last_original_obs") and wrappers.statistics:
+            raise InputError(
+                f"{path} was trained without VecNormalize, but {companions[NORMALISER]} lies beside it. Move one."
+            )
 
         named = re.search(r"[A-Z][A-Za-z0-9]*-v\d+$", path.stem)
         self.env_id = wrappers.env_id or (named[0] if named else None)
@@ -128,6 +132,13 @@ def _inert(value: Any) -> Any:
     return (
         read_pickle(base64.b64decode(value[_SERIALISED])) if isinstance(value, dict) and _SERIALISED in value else value
     )
+
+
+def _mean_return(latest_episodes: Any) -> float | None:
+    episodes = latest_episodes.items if isinstance(latest_episodes, Inert) else ()
+    scores = [as_array(each.get("r")) for each in episodes if isinstance(each, dict)]
+    known = [score.item() for score in scores if score is not None and score.size == 1]
+    return round(sum(known) / len(known), 3) if known and math.isfinite(sum(known)) else None
 
 
 def _shape(space: Inert) -> tuple[int, ...] | None:
