@@ -1,6 +1,8 @@
 # Each target makes the virtual environments that it needs.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# Tests start hundreds of processes, which must not each compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 $(ARGS)
 
 .PHONY: demo test test-slow test-sample-factory test-peers lint benchmark system-packages
@@ -42,8 +44,9 @@ system-packages:
 	touch $@
 
 # The stamp is named after the extra. torch goes first, so that no other package chooses its version.
+# Compiling every module of these large libraries would take longer than installing them.
 .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q '$(TORCH)'
-	$(@D)/bin/pip install -q -e '.[$(patsubst .%,%,$(@F))]'
+	$(@D)/bin/pip install -q --no-compile '$(TORCH)'
+	$(@D)/bin/pip install -q --no-compile -e '.[$(patsubst .%,%,$(@F))]'
 	touch $@

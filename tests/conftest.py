@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
@@ -8,6 +9,9 @@ from hub_server import Hub
 from hypothesis import HealthCheck, settings
 
 import rollpack
+
+# A shell makes its background jobs ignore SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -15,8 +15,10 @@ from PIL import Image
 
 import rollpack
 
-# Random play outlasts 27,000 frames of Solaris, so with one frame a step every lane has a game of full length.
-LONG_GAMES = ["random", "--env", "atari_solaris", "--set", "env.frame_skip=1", "--set", "env.max_episode_steps=27000"]
+# A game of Superman lasts until it is won, so under random play every lane reaches the limit of 27,000 steps.
+LONG_GAMES = ["random", "--env", "atari_superman", "--set", "env.max_episode_steps=27000"]
+# As many steps in less time.
+QUICK = ["--set", "env.frame_skip=1"]
 
 
 def collect(folder, *arguments):
@@ -55,10 +57,10 @@ def size(scratch):
 
 
 def memory(scratch):
-    for games in (16, 160):
-        folder = scratch / f"long-{games}"
-        _, peak, _ = collect(folder, *LONG_GAMES, "--episodes", games, "--workers", 1)
-        print(f"{games} games, {rollpack.load(folder).total_steps:,} steps, 16 lanes: {peak:.0f} MB", flush=True)
+    for games, lanes, options in [(16, 16, []), (4, 4, QUICK), (40, 4, QUICK)]:
+        flags = [*options, "--episodes", games, "--workers", 1, "--set", f"run.lanes={lanes}"]
+        _, peak, _ = collect(folder := scratch / str(games), *LONG_GAMES, *flags)
+        print(f"{games} games, {rollpack.load(folder).total_steps:,} steps, {lanes} lanes: {peak:.0f} MB", flush=True)
 
 
 def scaling(scratch):
@@ -74,7 +76,7 @@ def scaling(scratch):
 
 
 def waste(scratch):
-    _, _, simulated = collect(scratch / "jat", *LONG_GAMES, "--steps", 500_000, "--workers", 16)
+    _, _, simulated = collect(scratch / "jat", *LONG_GAMES, *QUICK, "--steps", 500_000, "--workers", 16)
     data = rollpack.load(scratch / "jat")
     print(f"16 workers: kept {len(data)} games, {data.total_steps:,} of {simulated:,} steps", flush=True)
 

@@ -141,7 +141,7 @@ def test_a_public_policy_saved_on_cuda_loads_and_runs():
     policy = SampleFactoryPolicy(folder / "config.json", path.read_bytes(), path)
     for key, tensor in torch.load(path, "cpu", weights_only=False)["model"].items():
         assert np.array_equal(policy.weights[key], tensor)
-    actor = policy.actor(ActorRequest(Spec((81,), np.dtype("f4")), Spec((3,), np.dtype("f4"))))
+    actor = policy.actor(ActorRequest(Spec((81,), np.dtype("f4")), Spec((4,), np.dtype("f4"))))
     actor.begin(0, 0)
     assert np.isfinite(actor.act(np.array([0]), {"observations": np.ones((1, 81), "f4")})["log_probs"]).all()
 

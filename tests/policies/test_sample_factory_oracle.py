@@ -153,7 +153,7 @@ def test_architecture_matches_over_50_steps(name, tmp_path):
         (
             lambda: public_policy("aerial_gym_simulator/lmf2_sim2real_231024"),
             gym.Dict({"observations": gym.Box(-np.inf, np.inf, (81,))}),
-            BOX,
+            gym.Box(-1, 1, (4,)),
         ),
     ],
 )
