@@ -13,6 +13,7 @@ from rollpack.dataset.spaces import Arrays, Spec
 from rollpack.policies.base import Network
 from rollpack.policies.graph import Graph, Node
 from rollpack.policies.onnx_network import OnnxNetwork
+from rollpack.policies.precision import precise_where_needed
 
 _CELL = 4  # the first convolution's stride; a cell's row of pixels is one uint32
 _PLACE_MULTIPLE = 6  # places go through in multiples of this, as libraries have other kernels for a row or two
@@ -31,7 +32,8 @@ def cpu_network(graph: Graph) -> Network:
             channels_first = Node("Transpose", (name,), f"{name}:transposed", {"perm": [0, 3, 1, 2]})
             position = rest.nodes.index(flatten)
             rest.nodes[position : position + 1] = channels_first, flatten._replace(inputs=(channels_first.output,))
-    return IncrementalNetwork(encoders, OnnxNetwork(rest)) if encoders else OnnxNetwork(graph)
+    network = OnnxNetwork(precise_where_needed(rest))
+    return IncrementalNetwork(encoders, network) if encoders else network
 
 
 class IncrementalNetwork:

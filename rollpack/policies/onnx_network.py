@@ -18,7 +18,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 _IR_VERSION, _OPSET = 8, 17
-_ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int64": 7}
+_ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int64": 7, "float64": 11}
 _INT_ATTRIBUTE, _INTS_ATTRIBUTE = 2, 7
 
 
@@ -83,6 +83,6 @@ def _model(graph: Graph) -> bytes:
         {1: name, 2: {1: {1: _ELEMENT_TYPES[spec.dtype.name], 2: {1: [{2: "rows"}, *({1: n} for n in spec.shape)]}}}}
         for name, spec in graph.needed_inputs().items()
     ]
-    outputs = [{1: _output_name(name), 2: {1: {1: _ELEMENT_TYPES["float32"]}}} for name in graph.outputs]
+    outputs = [{1: _output_name(name)} for name in graph.outputs]
     body = {1: list(map(_node, nodes)), 2: "policy", 5: constants, 11: inputs, 12: outputs}
     return _message({1: _IR_VERSION, 7: body, 8: {2: _OPSET}})

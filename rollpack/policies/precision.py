@@ -1,0 +1,39 @@
+"""Float64 matrix products for the networks that float32 takes too far from Sample Factory's results.
+
+ONNX Runtime adds a product's terms one after another, so it rounds a long sum several times worse than torch does. A
+recurrent state carries that from step to step: a trained GRU behind a layer of 256 drifts by 3e-5 in 50 steps.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rollpack.policies.graph import Graph, Node
+
+_LONGEST_FLOAT32_SUM = 64
+_FLOAT, _DOUBLE = 1, 11  # ONNX's numbers
+
+
+def precise_where_needed(graph: Graph) -> Graph:
+    # The critic counts even where it is skipped, so that recording values changes no action.
+    terms = [graph.constants[node.inputs[1]].shape[-1] for node in graph.nodes if node.operator == "Gemm"]
+    if not graph.state_size or max(terms) <= _LONGEST_FLOAT32_SUM:
+        return graph
+    precise, products = replace(graph, outputs=dict(graph.outputs), constants=dict(graph.constants), nodes=[]), []
+    for node in graph.needed_nodes():
+        if node.operator == "Gemm":
+            rows, product = f"{node.output}:rows", f"{node.output}:product"
+            for name in node.inputs[1:]:
+                precise.constants[name] = np.ascontiguousarray(graph.constants[name].T, np.float64)
+            precise.nodes += [
+                Node("Cast", node.inputs[:1], rows, {"to": _DOUBLE}),
+                Node("Gemm", (rows, *node.inputs[1:]), product, {}),
+                Node("Cast", (product,), node.output, {"to": _FLOAT}),
+            ]
+            products.append(product)
+        else:
+            precise.nodes.append(node)
+    # Rounding would hide from the probe in tiles.py all but the rarest of the bits that depend on the batch.
+    precise.nodes.append(Node("Concat", tuple(products), "products", {"axis": 1}))
+    precise.outputs["products"] = "products"
+    return precise
