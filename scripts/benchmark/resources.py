@@ -57,10 +57,13 @@ def size(scratch):
 
 
 def memory(scratch):
-    for games, lanes, options in [(16, 16, []), (4, 4, QUICK), (40, 4, QUICK)]:
+    cases = [(16, 16, [], 64), (4, 4, QUICK, 64), (40, 4, QUICK, 64), (4, 4, QUICK, 4), (40, 4, QUICK, 4)]
+    for games, lanes, options, shard_mb in cases:
         flags = [*options, "--episodes", games, "--workers", 1, "--set", f"run.lanes={lanes}"]
-        _, peak, _ = collect(folder := scratch / str(games), *LONG_GAMES, *flags)
-        print(f"{games} games, {rollpack.load(folder).total_steps:,} steps, {lanes} lanes: {peak:.0f} MB", flush=True)
+        folder = scratch / f"{games}-{shard_mb}"
+        _, peak, _ = collect(folder, *LONG_GAMES, *flags, "--set", f"run.shard_mb={shard_mb}")
+        steps = rollpack.load(folder).total_steps
+        print(f"{games} games, {steps:,} steps, {lanes} lanes, {shard_mb} MB shards: {peak:.0f} MB", flush=True)
 
 
 def scaling(scratch):
