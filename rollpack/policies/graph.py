@@ -7,6 +7,8 @@ import numpy as np
 
 from rollpack.dataset.spaces import Spec
 
+ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int64": 7, "float64": 11}  # ONNX's numbers
+
 
 class Node(NamedTuple):
     operator: str

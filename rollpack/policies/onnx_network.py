@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rollpack.dataset.spaces import Arrays
-from rollpack.policies.graph import Graph, Node
+from rollpack.policies.graph import ELEMENT_TYPES, Graph, Node
 
 # Read once, on import. Otherwise the library reports usage to its maker and writes an id under ~/.cache.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -18,7 +18,6 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 _IR_VERSION, _OPSET = 8, 17
-_ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int64": 7, "float64": 11}
 _INT_ATTRIBUTE, _INTS_ATTRIBUTE = 2, 7
 
 
@@ -75,12 +74,12 @@ def _model(graph: Graph) -> bytes:
     nodes += [Node("Identity", (value,), _output_name(name), {}) for name, value in graph.outputs.items()]
     used = {name for node in nodes for name in node.inputs}
     constants = [
-        {1: list(array.shape), 2: _ELEMENT_TYPES[array.dtype.name], 8: name, 9: array.tobytes()}
+        {1: list(array.shape), 2: ELEMENT_TYPES[array.dtype.name], 8: name, 9: array.tobytes()}
         for name, array in graph.constants.items()
         if name in used
     ]
     inputs = [
-        {1: name, 2: {1: {1: _ELEMENT_TYPES[spec.dtype.name], 2: {1: [{2: "rows"}, *({1: n} for n in spec.shape)]}}}}
+        {1: name, 2: {1: {1: ELEMENT_TYPES[spec.dtype.name], 2: {1: [{2: "rows"}, *({1: n} for n in spec.shape)]}}}}
         for name, spec in graph.needed_inputs().items()
     ]
     outputs = [{1: _output_name(name)} for name in graph.outputs]

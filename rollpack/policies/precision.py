@@ -8,10 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollpack.policies.graph import Graph, Node
+from rollpack.policies.graph import ELEMENT_TYPES, Graph, Node
 
 _LONGEST_FLOAT32_SUM = 64
-_FLOAT, _DOUBLE = 1, 11  # ONNX's numbers
 
 
 def precise_where_needed(graph: Graph) -> Graph:
@@ -26,9 +25,9 @@ def precise_where_needed(graph: Graph) -> Graph:
             for name in node.inputs[1:]:
                 precise.constants[name] = np.ascontiguousarray(graph.constants[name].T, np.float64)
             precise.nodes += [
-                Node("Cast", node.inputs[:1], rows, {"to": _DOUBLE}),
+                Node("Cast", node.inputs[:1], rows, {"to": ELEMENT_TYPES["float64"]}),
                 Node("Gemm", (rows, *node.inputs[1:]), product, {}),
-                Node("Cast", (product,), node.output, {"to": _FLOAT}),
+                Node("Cast", (product,), node.output, {"to": ELEMENT_TYPES["float32"]}),
             ]
             products.append(product)
         else:

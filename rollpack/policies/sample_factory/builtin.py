@@ -8,7 +8,7 @@ import numpy as np
 from rollpack.dataset.spaces import Arrays, Space, Spec, describe, path_part
 from rollpack.errors import InputError, abridged
 from rollpack.policies.distributions import parameter_count
-from rollpack.policies.graph import Graph
+from rollpack.policies.graph import ELEMENT_TYPES, Graph
 from rollpack.policies.sample_factory.architecture import Architecture
 
 _CONVNETS = {  # channels, kernel and stride of each layer
@@ -23,7 +23,6 @@ _OTHER_KEY = re.compile(
     r"(?:actor_|critic_)?(?:core\.core\.(?:weight|bias)_[ih]h_l\d+$|decoder\.mlp\.\d+\.)|obs_normalizer\.|"
     r"returns_normalizer\.|critic_linear\.|action_parameterization\.(?:distribution_linear\.|learned_stddev$)"
 )
-_FLOAT = 1  # ONNX's number for float32
 
 
 def foreign_keys(weights: Arrays) -> list[str]:
@@ -119,7 +118,7 @@ class _Builder:
         """In Sample Factory's order and precision: a pixel that never varied magnifies rounding 300 times."""
         config, graph = self._config, self.graph
         graph.inputs[path] = Spec(spec.shape, np.dtype(np.uint8 if spec.dtype == np.uint8 else np.float32))
-        value = graph.add("Cast", path, to=_FLOAT)
+        value = graph.add("Cast", path, to=ELEMENT_TYPES["float32"])
         if key == "obs" and abs(config.obs_subtract_mean) > 1e-8:
             value = graph.add("Sub", value, config.obs_subtract_mean)
         if key == "obs" and abs(config.obs_scale - 1) > 1e-8:
