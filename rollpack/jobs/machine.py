@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollpack.errors import InputError, import_extra
-from rollpack.version import __version__
+from rollpack.version import NUMERICS_REVISION, __version__
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -54,7 +54,7 @@ def choose_devices(choice: str) -> list[str]:
 
 
 def versions(libraries: Iterable[str], device: str = "cpu") -> dict[str, str]:
-    found = {"rollpack": __version__, "cpu": _cpu_model()}
+    found = {"rollpack": __version__, "numerics": str(NUMERICS_REVISION), "cpu": _cpu_model()}
     for library in sorted({"numpy", *libraries}):
         with suppress(importlib.metadata.PackageNotFoundError):
             found[library] = importlib.metadata.version(library)
