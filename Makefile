@@ -21,12 +21,13 @@ test-sample-factory: .venv-sf/.dev-sample-factory system-packages
 	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers"
 
 test-peers: .venv-peers/.dev-peers
-	.venv-peers/bin/python $(PYTEST) -m peers tests/exports
+	.venv-peers/bin/python $(PYTEST) -m peers tests/formats
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo --no-cache
 
 benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
 	.venv/bin/python scripts/benchmark/collect.py

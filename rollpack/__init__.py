@@ -8,8 +8,8 @@ from rollpack.errors import CollectionError, DatasetError, InputError, RollpackE
 from rollpack.version import __version__
 
 if TYPE_CHECKING:
-    from rollpack.dataset.episode import Episode
-    from rollpack.dataset.reader import Dataset
+    from rollpack.dataset.reading.dataset import Dataset
+    from rollpack.dataset.reading.episode import Episode
 
 __all__ = [
     "CollectionError",
@@ -24,9 +24,11 @@ __all__ = [
     "make_env",
 ]
 
+# These are imported on first use, because they need NumPy, and `rollpack --help` should not wait for that.
+_MODULE_OF = {"Dataset": "rollpack.dataset.reading.dataset", "Episode": "rollpack.dataset.reading.episode"}
+
 
 def __getattr__(name: str) -> Any:
-    """These two are for annotations, and would cost every command the import of NumPy."""
-    if name not in ("Dataset", "Episode"):
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'rollpack' has no attribute {name!r}")
-    return getattr(importlib.import_module("rollpack.dataset.reader"), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

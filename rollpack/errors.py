@@ -1,4 +1,4 @@
-"""The errors that rollpack raises on purpose, and the wording that they share."""
+"""The errors that rollpack raises on purpose, and helpers for wording them."""
 
 import difflib
 import importlib
@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class RollpackError(Exception):
-    """A failure whose message is meant for the user."""
+    """The base of every error that rollpack raises on purpose. Its message is meant for the user."""
 
     exit_status = 1
 
@@ -19,7 +19,11 @@ class InputError(RollpackError, ValueError):
 
 
 class RefusedError(InputError):
-    """A file is too new, too large or unsafe. That is not damage, so nothing is rebuilt or set aside for it."""
+    """A file is too new, too large or unsafe to read. It is not damaged, so rollpack does not try to repair it."""
+
+
+class UnknownEnvironmentError(InputError):
+    """No environment is registered under the id that was given."""
 
 
 class DatasetError(RollpackError):
@@ -27,11 +31,11 @@ class DatasetError(RollpackError):
 
 
 class CollectionError(RollpackError):
-    """A run failed after it had begun. What it had finished is kept."""
+    """A collection failed after it had begun. The episodes that it had finished are kept."""
 
 
 class LaneError(Exception):
-    """Something went wrong in one row of a batch. The rollout loop knows which episode that is."""
+    """Something went wrong in one lane. The rollout loop turns this into an error that names the lane's episode."""
 
     def __init__(self, lane: int, message: str) -> None:
         super().__init__(message)
@@ -39,43 +43,48 @@ class LaneError(Exception):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal ended the run, after its finished episodes were sealed."""
+    """A signal ended the collection, after its finished episodes were written."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
 
 
-def require(holds: object, message: str) -> None:
-    if not holds:
+def require(condition: object, message: str) -> None:
+    """Raises InputError unless the condition holds. The message is given without its full stop."""
+    if not condition:
         raise InputError(f"{message}.")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a misspelt word, or nothing."""
+    """A sentence that offers the choice nearest to a misspelt word. It is empty if no choice is near."""
     by_lowercase = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
     return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else ""
 
 
 def abridged(items: Iterable[str], most: int = 4) -> str:
+    """The first few items, as in "a, b and 7 more"."""
     listed = list(items)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's exception, fit to quote in a message of ours."""
+    """An exception as one short line, to quote in a message. Another library's exception is named by its type."""
     text = " ".join(str(error).split())[:400]
-    return (
-        text if isinstance(error, RollpackError | LaneError) else f"{type(error).__name__}: {text}".removesuffix(": ")
-    )
+    if isinstance(error, RollpackError | LaneError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def install_hint(extra: str) -> str:
+    return f"In rollpack's checkout, run: pip install '.[{extra}]'"
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports a library that only one of rollpack's extras installs. `purpose` begins the error message."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"{purpose} needs {module} ({one_line(error)}). In rollpack's checkout, run: pip install '.[{extra}]'"
-        ) from error
+        raise InputError(f"{purpose} needs {module} ({one_line(error)}). {install_hint(extra)}") from error

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from rollpack.policies.inert import as_array
-from rollpack.policies.sample_factory.experiment import checkpoints
-from rollpack.policies.stores import FolderStore
-from rollpack.policies.torch_file import TorchFile
+from rollpack.policies.files.inert_pickle import as_array
+from rollpack.policies.files.torch_file import TorchFile
+from rollpack.policies.locations.folder import FolderLocation
+from rollpack.policies.sample_factory.format import SampleFactoryFormat
 
 DEMOS = Path(__file__).parents[1] / "rollpack" / "policies" / "demos"
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("experiment", type=Path)
     parser.add_argument("name")
     arguments = parser.parse_args()
-    for name in checkpoints(FolderStore(arguments.experiment).files()):
+    for name in SampleFactoryFormat().checkpoints(FolderLocation(arguments.experiment).files()):
         source, target = arguments.experiment / name, DEMOS / arguments.name / name
         file = TorchFile(source.read_bytes(), source)
         model = {key: torch.from_numpy(array) for key, array in file.arrays(file.root["model"]).items()}

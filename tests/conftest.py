@@ -40,7 +40,7 @@ def hub(tmp_path):
 
 @pytest.fixture(scope="session")
 def opengl():
-    from rollpack.envs.mujoco_camera import find_backend
+    from rollpack.envs.mujoco.camera import find_backend
 
     try:
         find_backend()

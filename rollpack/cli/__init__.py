@@ -11,8 +11,8 @@ import click
 
 from rollpack.cli.collect import collect
 from rollpack.cli.collect_sf import collect_sf
-from rollpack.cli.datasets import info, verify
 from rollpack.cli.derive import export, push, replay, report, video
+from rollpack.cli.inspect import info, verify
 from rollpack.cli.listing import list_command, schema
 from rollpack.cli.options import help_option
 from rollpack.errors import RollpackError, Stopped, one_line
@@ -29,8 +29,12 @@ def rollpack() -> None:
     """Turn trained policies into offline RL and imitation datasets."""
 
 
-class _Notices(logging.Handler):
-    """Says each thing once, and keeps clear of a progress bar."""
+# These control codes clear the terminal's current line, where a progress bar may be.
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class _WarningPrinter(logging.Handler):
+    """Prints each distinct warning once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,7 +44,7 @@ class _Notices(logging.Handler):
         line = f"{'error' if record.levelno >= logging.ERROR else 'warning'}: {record.getMessage()}"
         if line not in self._said:
             self._said.add(line)
-            click.echo(("\r\x1b[K" if sys.stderr.isatty() else "") + line, err=True)
+            click.echo(_CLEAR_LINE + line if sys.stderr.isatty() else line, err=True)
 
 
 def _fail(message: str, status: int) -> NoReturn:
@@ -58,11 +62,11 @@ def main() -> None:
     for pool in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(pool, "1")
     logger = logging.getLogger("rollpack")
-    logger.addHandler(_Notices())
+    logger.addHandler(_WarningPrinter())
     logger.propagate = False
     signal.signal(signal.SIGTERM, _stop)
     try:
-        # Not through click's own main, which would turn every stop into the same "Aborted!".
+        # click's own main is bypassed, because it would turn every stop into the same "Aborted!".
         with rollpack.make_context("rollpack", sys.argv[1:]) as context:
             rollpack.invoke(context)
     except click.exceptions.Exit as done:
@@ -77,6 +81,7 @@ def main() -> None:
         number = getattr(stop, "signal_number", signal.SIGINT)
         _fail("Stopped. Finished episodes are kept, and the same command goes on from them.", 128 + number)
     except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes standard output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:

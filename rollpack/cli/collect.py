@@ -1,87 +1,137 @@
 """rollpack collect"""
 
-import contextlib
-import sys
 import time
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from rollpack.api import user_path
-from rollpack.cli import output as out
-from rollpack.cli.options import help_option, import_option
+from rollpack.cli import printing
+from rollpack.cli.options import compression_option, help_option, import_option, results_only_on_stdout, workers_option
 from rollpack.errors import RollpackError
+
+if TYPE_CHECKING:
+    from rollpack.jobs.launch import TaskResult
+    from rollpack.recipes.request import CollectRequest
 
 
 @click.command()
 @click.argument("policy", metavar="POLICY|RECIPE.toml")
-@click.option("-o", "--output", required=True, metavar="DIR", help="The dataset's folder.")
-@click.option("--episodes", metavar="N", help="Keep episodes 0 to N-1. Takes 500k, 1M or 1e6.")
-@click.option("--steps", metavar="N", help="Keep the shortest run of episodes from 0 with at least N steps.")
-@click.option("--env", metavar="ID", help="A Sample Factory name or a Gymnasium id. Default: the policy's own.")
-@click.option("--deterministic", is_flag=True, default=None, help="Take the likeliest action, or the mean.")
-@click.option("--seed", type=int, metavar="S", help="Default: 0.")
-@click.option("--checkpoint", metavar="latest|best|FILE", help="Default: latest.")
-@click.option("--policy-index", type=int, metavar="K", help="Which policy of a population. Default: 0.")
-@import_option
-@click.option("--trust", is_flag=True, help="Let code in a Stable-Baselines3 zip run.")
-@click.option("--workers", type=int, metavar="W", help="Default: one for each usable core.")
-@click.option("--device", metavar="cpu|cuda|auto", help="Where networks run. Default: cpu.")
-@click.option("--compression", metavar="gzip|zstd", help="Default: gzip, which every HDF5 tool reads.")
+@click.option("-o", "--output", required=True, metavar="DIR", help="The folder to put the dataset in.")
+@click.option("--episodes", metavar="N", help="Collect N episodes. N may be written as 500k, 1M or 1e6. Default: 10.")
+@click.option("--steps", metavar="N", help="Collect whole episodes until they have at least N steps in all.")
 @click.option(
-    "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Sets any recipe key, as in env.noop_max=0."
+    "--env", metavar="ID", help="A Sample Factory name or a Gymnasium id. Default: what the policy was trained on."
 )
-@click.option("--tasks", multiple=True, metavar="A,B", help="Only these tasks of a suite.")
-@click.option("--executor", metavar="local|slurm|ray", help="Default: local.")
-@click.option("--part", metavar="I/N", help="Make the ids equal to I modulo N here. I counts from 0.")
-@click.option("--dry-run", is_flag=True, help="Print the plan, with time and size from a short sample. Writes nothing.")
+@click.option("--deterministic", is_flag=True, default=None, help="Take the likeliest action instead of sampling one.")
+@click.option("--seed", type=int, metavar="S", help="Another seed gives other episodes. Default: 0.")
+@click.option(
+    "--checkpoint", metavar="latest|best|FILE", help="Which of the experiment's checkpoints. Default: latest."
+)
+@click.option("--policy-index", type=int, metavar="K", help="Which policy, if training made several. Default: 0.")
+@import_option
+@click.option("--trust", is_flag=True, help="Let code in a Stable-Baselines3 zip run, as a custom layer needs.")
+@workers_option
+@click.option("--device", metavar="cpu|cuda|auto", help="Where the policy's network runs. Default: cpu.")
+@compression_option
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Set any recipe key, as in env.noop_max=0. May be repeated.",
+)
+@click.option("--tasks", multiple=True, metavar="A,B", help="If the recipe lists several tasks, collect only these.")
+@click.option("--executor", metavar="local|slurm|ray", help="Run on this machine or on a cluster. Default: local.")
+@click.option(
+    "--part", metavar="I/N", help="Split the work among N commands, of which this is number I. I counts from 0."
+)
+@click.option("--dry-run", is_flag=True, help="Print the recipe and an estimate of time and size. Write nothing.")
 @help_option
-def collect(policy: str, output: str, settings: tuple[str, ...], tasks: tuple[str, ...], **flags: Any) -> None:
-    """Roll out a policy and store whole episodes.
+def collect(
+    policy: str,
+    output: str,
+    settings: tuple[str, ...],
+    tasks: tuple[str, ...],
+    trust: bool,
+    part: str | None,
+    dry_run: bool,
+    **recipe_flags: Any,
+) -> None:
+    """Roll out a policy and store its episodes as a dataset.
 
-    POLICY is a Sample Factory experiment or a checkpoint in one, a Stable-Baselines3 zip,
-    hf:OWNER/REPO[@REVISION], py:MODULE:FACTORY, demo:pong, demo:hopper or random. The same command finishes an
-    interrupted dataset, and a larger budget grows a finished one.
+    \b
+    POLICY is one of:
+      a Sample Factory experiment's folder, or a checkpoint in it
+      a Stable-Baselines3 zip, or an RL Zoo run's folder
+      hf:OWNER/REPO[@REVISION]   either of those, on the Hugging Face Hub
+      py:MODULE:FACTORY          a policy written in Python
+      demo:pong, demo:hopper     the policies that come with rollpack
+      random
+
+    Run the same command again to finish an interrupted dataset. Ask for more episodes or steps to grow a finished one.
     """
     started = time.monotonic()
-    from rollpack.jobs.compose import compose, flag_overrides, parse_part, parse_setting
+    from rollpack.recipes.overrides import Flags, parse_settings
+    from rollpack.recipes.request import read_request
+
+    flags = Flags(settings=parse_settings(settings), **recipe_flags)
+    task_names = [name for listed in tasks for name in listed.replace(",", " ").split()]
+    request = read_request(policy, flags.overrides(), task_names, trust)
+    run_request(request, user_path(output), started, part, dry_run)
+
+
+def run_request(
+    request: "CollectRequest", folder: Path, started: float, part: str | None = None, dry_run: bool = False
+) -> None:
+    """Collects, and prints the outcome. `started` is when the command began, by time.monotonic."""
     from rollpack.jobs.launch import launch
-    from rollpack.jobs.progress import Progress
+    from rollpack.jobs.parts import parse_part
+    from rollpack.jobs.progress import ProgressDisplay
 
-    names = [name for listed in tasks for name in listed.replace(",", " ").split()]
-    composition = compose(policy, flag_overrides(flags, dict(map(parse_setting, settings))), names, flags["trust"])
-    folder, part = user_path(output), parse_part(flags["part"])
-    if flags["dry_run"]:
-        _dry_run(composition, folder)
+    own_part = parse_part(part)
+    if dry_run:
+        _print_plans(request, folder)
         return
-    with contextlib.redirect_stdout(sys.stderr):  # what a custom environment prints is no result
-        results = launch(composition, folder, Progress(), part)
-    if composition.is_suite:
-        out.print_suite([(each.name, each.catalog, each.recipe.expected_return, each.error) for each in results])
-        for each in results:
-            if each.catalog:
-                out.print_health(each.catalog, f"{each.name}: ")
-        if failed := [each for each in results if each.error]:
-            click.echo(f"error: {len(failed)} of {len(results)} tasks failed.", err=True)
-            raise click.exceptions.Exit(min(each.error.exit_status for each in failed if each.error))
-    elif catalog := results[0].catalog:
-        out.print_summary(folder, catalog, out.run_facts(results[0].runs, started))
-        out.print_health(catalog)
+    with results_only_on_stdout():
+        results = launch(request, folder, ProgressDisplay(), own_part)
+    if request.is_suite:
+        _print_suite_outcome(results)
+        return
+    [result] = results
+    if result.dataset:
+        printing.print_summary(folder, result.dataset, printing.describe_work(result.work_done, started))
+        printing.print_warnings(result.dataset, prefix="  ")
 
 
-def _dry_run(composition: Any, folder: Any) -> None:
-    from rollpack.jobs.run import Run
-    from rollpack.jobs.trial import estimate
+def _print_suite_outcome(results: list["TaskResult"]) -> None:
+    rows = [
+        printing.TaskRow(result.name, result.dataset, result.recipe.expected_return, result.error) for result in results
+    ]
+    printing.print_suite(rows)
+    for result in results:
+        if result.dataset:
+            printing.print_warnings(result.dataset, prefix=f"{result.name}: ")
+    statuses = [result.error.exit_status for result in results if result.error]
+    if statuses:
+        click.echo(f"error: {len(statuses)} of {len(results)} tasks failed.", err=True)
+        raise click.exceptions.Exit(min(statuses))
+
+
+def _print_plans(request: "CollectRequest", folder: Path) -> None:
+    from rollpack.jobs.estimates import estimate
+    from rollpack.jobs.job import Job
 
     statuses = []
-    for name, recipe in composition.recipes.items():
+    for name, recipe in request.recipes.items():
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                run = Run.of(recipe, folder / name, composition.access)
-                estimates = estimate(run)
-            out.print_plan(folder / name, run.job.header.recipe, estimates)
+            with results_only_on_stdout():
+                job = Job.for_recipe(recipe, folder / name, request.access)
+                estimates = estimate(job)
+            printing.print_plan(folder / name, job.recipe, estimates)
         except RollpackError as error:
-            if not composition.is_suite:
+            if not request.is_suite:
                 raise
             click.echo(f"error: {name}: {error}", err=True)
             statuses.append(error.exit_status)

@@ -1,93 +1,135 @@
-"""rollpack collect-sf: the flags of Sample Factory's enjoy, translated into those of `collect`."""
+"""rollpack collect-sf, which takes the flags of Sample Factory's enjoy."""
 
 import os
 import shlex
-from typing import Any
+import time
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from rollpack.api import user_path
-from rollpack.cli.collect import collect
-from rollpack.cli.derive import push, video
+from rollpack.cli.collect import run_request
+from rollpack.cli.derive import VIDEO_SIDE, make_video, upload
 from rollpack.cli.options import help_option, import_option
 from rollpack.errors import import_extra, require
 
-_TRANSLATIONS = {
-    "env": "--env",
-    "max_num_frames": "--steps",
-    "max_num_episodes": "--episodes",
-    "load_checkpoint_kind": "--checkpoint",
-    "policy_index": "--policy-index",
-    "device": "--device",
-    "seed": "--seed",
-}
+if TYPE_CHECKING:
+    from rollpack.recipes.overrides import Flags
 
 
 @click.command("collect-sf")
-@click.option("--algo", default="APPO", help="Accepted; Sample Factory has no other.")
-@click.option("--env", help="Default: the one that the policy was trained on.")
-@click.option("--experiment", default="default_experiment", show_default=True)
-@click.option("--train_dir", default="train_dir", show_default=True)
-@click.option("--max_num_frames", metavar="N", help="Agent steps. The last episode is finished.")
-@click.option("--max_num_episodes", metavar="N", help="Of two budgets, the first that is reached wins.")
-@click.option("--eval_deterministic", type=bool, default=False, metavar="True|False")
-@click.option("--load_checkpoint_kind", type=click.Choice(["latest", "best"]))
-@click.option("--policy_index", type=int)
-@click.option("--device", type=click.Choice(["cpu", "gpu", "cuda", "auto"]))
-@click.option("--eval_env_frameskip", type=int, help="Must be that of training.")
-@click.option("--no_render", is_flag=True, help="Accepted; nothing is ever shown.")
-@click.option("--save_video", is_flag=True, help="Of episode 0, as replay.mp4 in the dataset.")
-@click.option("--push_to_hub", is_flag=True, help="The dataset, to a private repository.")
-@click.option("--hf_repository", metavar="OWNER/NAME")
-@click.option("--seed", type=int)
+@click.option("--algo", default="APPO", help="Accepted and ignored. Sample Factory has no other algorithm than APPO.")
+@click.option("--env", help="The environment. Default: the one that the policy was trained on.")
+@click.option("--experiment", default="default_experiment", show_default=True, help="The experiment's name.")
+@click.option("--train_dir", default="train_dir", show_default=True, help="The folder that holds the experiment.")
+@click.option("--max_num_frames", metavar="N", help="Collect whole episodes until they have N agent steps in all.")
+@click.option("--max_num_episodes", metavar="N", help="Collect N episodes, or stop sooner at --max_num_frames.")
+@click.option(
+    "--eval_deterministic",
+    type=bool,
+    default=False,
+    metavar="True|False",
+    help="Take the likeliest action instead of sampling one.",
+)
+@click.option("--load_checkpoint_kind", type=click.Choice(["latest", "best"]), help="Default: latest.")
+@click.option("--policy_index", type=int, help="Which policy, if training made several. Default: 0.")
+@click.option("--device", type=click.Choice(["cpu", "gpu", "cuda", "auto"]), help="Default: cpu.")
+@click.option("--eval_env_frameskip", type=int, help="Accepted only if it is the frame skip used in training.")
+@click.option("--no_render", is_flag=True, help="Accepted and ignored. rollpack never opens a window.")
+@click.option("--save_video", is_flag=True, help="Save a video of episode 0 as replay.mp4, in the dataset's folder.")
+@click.option("--push_to_hub", is_flag=True, help="Upload the dataset to --hf_repository, which will be private.")
+@click.option("--hf_repository", metavar="OWNER/NAME", help="The dataset repository on the Hugging Face Hub.")
+@click.option("--seed", type=int, help="Another seed gives other episodes. Default: 0.")
 @import_option
-@click.option("-o", "--output", metavar="DIR", help="Default: datasets/EXPERIMENT.")
+@click.option("-o", "--output", metavar="DIR", help="The folder to put the dataset in. Default: datasets/EXPERIMENT.")
 @help_option
-@click.pass_context
-def collect_sf(context: click.Context, /, **flags: Any) -> None:
-    """Collect with the flags of Sample Factory's enjoy."""
-    experiment = os.path.join(flags["train_dir"], flags["experiment"])
-    output = flags["output"] or os.path.join("datasets", flags["experiment"])
-    _refuse_what_would_fail_later(experiment, flags)
+def collect_sf(**given: Any) -> None:
+    """Collect a dataset with the flags of Sample Factory's enjoy.
 
-    arguments = [experiment, "-o", output]
-    for theirs, ours in _TRANSLATIONS.items():
-        if flags[theirs] is not None:
-            arguments += [ours, "cuda" if (theirs, flags[theirs]) == ("device", "gpu") else str(flags[theirs])]
-    arguments += ["--deterministic"] * flags["eval_deterministic"]
-    arguments += [word for module in flags["imports"] for word in ("--import", module)]
-    steps = [(collect, arguments)]
-    if flags["save_video"]:
-        steps.append((video, [output, "--episode", "0", "-o", os.path.join(output, "replay.mp4")]))
-        steps[-1][1].extend(word for module in flags["imports"] for word in ("--import", module))
-    if flags["push_to_hub"]:
-        steps.append((push, [output, flags["hf_repository"]]))
+    It first prints the rollpack commands that would do the same.
+    """
+    started = time.monotonic()
+    from rollpack.recipes.overrides import Flags
+    from rollpack.recipes.request import read_request
 
-    for command, words in steps:
-        click.echo(f"Same as: {shlex.join(['rollpack', str(command.name), *words])}", err=True)
-    for command, words in steps:
-        with command.make_context(command.name, words, context) as inner:
-            command.invoke(inner)
+    experiment = os.path.join(given["train_dir"], given["experiment"])
+    output = given["output"] or os.path.join("datasets", given["experiment"])
+    video_file = os.path.join(output, "replay.mp4")
+    _refuse_what_would_fail_later(experiment, given)
+    flags = Flags(
+        env=given["env"],
+        steps=given["max_num_frames"],
+        episodes=given["max_num_episodes"],
+        checkpoint=given["load_checkpoint_kind"],
+        policy_index=given["policy_index"],
+        device="cuda" if given["device"] == "gpu" else given["device"],
+        seed=given["seed"],
+        deterministic=given["eval_deterministic"] or None,
+        imports=given["imports"],
+    )
+
+    _say_same_as("collect", experiment, "-o", output, *_as_typed(flags))
+    if given["save_video"]:
+        _say_same_as("video", output, "--episode", "0", "-o", video_file, *_as_typed(Flags(imports=flags.imports)))
+    if given["push_to_hub"]:
+        _say_same_as("push", output, given["hf_repository"])
+
+    run_request(read_request(experiment, flags.overrides()), user_path(output), started)
+    if given["save_video"]:
+        make_video(output, 0, video_file, VIDEO_SIDE, flags.imports, trust=False)
+    if given["push_to_hub"]:
+        upload(output, given["hf_repository"], public=False)
 
 
-def _refuse_what_would_fail_later(experiment: str, flags: dict[str, Any]) -> None:
-    require(flags["algo"].upper() == "APPO", f"Sample Factory's only algorithm is APPO, not {flags['algo']}")
-    if flags["push_to_hub"]:
-        from rollpack.exports.push import check_repository
+def _say_same_as(*words: str) -> None:
+    click.echo(f"Same as: {shlex.join(['rollpack', *words])}", err=True)
 
-        require(flags["hf_repository"], "--push_to_hub needs --hf_repository OWNER/NAME")
-        check_repository(flags["hf_repository"])
-    if flags["save_video"]:
+
+def _as_typed(flags: "Flags") -> list[str]:
+    """The flags as a user would type them for `collect`. They are only shown, and never parsed again."""
+    values = {
+        "--env": flags.env,
+        "--steps": flags.steps,
+        "--episodes": flags.episodes,
+        "--checkpoint": flags.checkpoint,
+        "--policy-index": flags.policy_index,
+        "--device": flags.device,
+        "--seed": flags.seed,
+    }
+    words = []
+    for flag, value in values.items():
+        if value is not None:
+            words += [flag, str(value)]
+    if flags.deterministic:
+        words.append("--deterministic")
+    for module in flags.imports:
+        words += ["--import", module]
+    return words
+
+
+def _refuse_what_would_fail_later(experiment: str, given: dict[str, Any]) -> None:
+    require(given["algo"].upper() == "APPO", f"Sample Factory's only algorithm is APPO, not {given['algo']}")
+    if given["push_to_hub"]:
+        from rollpack.formats.hub.push import check_repository
+
+        require(given["hf_repository"], "--push_to_hub needs --hf_repository OWNER/NAME")
+        check_repository(given["hf_repository"])
+    if given["save_video"]:
         import_extra("imageio_ffmpeg", "video", "--save_video")
-    if (skip := flags["eval_env_frameskip"]) is not None:
-        from rollpack.documents import read_json
-        from rollpack.policies.sample_factory.experiment import companions
-        from rollpack.policies.stores import FolderStore
-
-        store = FolderStore(user_path(experiment))
-        [config] = companions(store.files(), "", store.name).values()
-        trained = read_json(store.fetch(config)).get("env_frameskip", 1)
+    frame_skip = given["eval_env_frameskip"]
+    if frame_skip is not None:
+        trained = _frame_skip_in_training(experiment)
         require(
-            skip == trained,
-            f"The policy was trained with a frame skip of {trained}, not {skip}. Remove --eval_env_frameskip",
+            frame_skip == trained,
+            f"The policy was trained with a frame skip of {trained}, not {frame_skip}. Remove --eval_env_frameskip",
         )
+
+
+def _frame_skip_in_training(experiment: str) -> Any:
+    from rollpack.common.documents import read_json
+    from rollpack.policies.locations.folder import FolderLocation
+    from rollpack.policies.sample_factory.format import SampleFactoryFormat
+
+    location = FolderLocation(user_path(experiment))
+    [config] = SampleFactoryFormat().companions(location.files(), "", location.name).values()
+    return read_json(location.fetch(config)).get("env_frameskip", 1)

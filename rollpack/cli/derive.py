@@ -1,66 +1,93 @@
-"""Commands that make something of a dataset: replay, report, video, export and push."""
+"""Commands that make something from a dataset: replay, report, video, export and push."""
 
-import contextlib
-import sys
 import time
-from typing import Any
+from collections.abc import Sequence
 
 import click
 
 from rollpack.api import user_path
-from rollpack.cli import output as out
-from rollpack.cli.options import help_option, import_option, trust_option
+from rollpack.cli import printing
+from rollpack.cli.options import (
+    compression_option,
+    help_option,
+    import_option,
+    results_only_on_stdout,
+    trust_option,
+    workers_option,
+)
 from rollpack.errors import require
 
-VIDEO_SIZE = 480
-
-
-def _catalog(folder: str) -> Any:
-    from rollpack.dataset.inventory import open_single
-
-    return open_single(user_path(folder))
+VIDEO_SIDE = 480
 
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("-o", "--output", required=True, metavar="DIR2")
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="As in record.pixels=true.")
-@click.option("--workers", type=int, metavar="W", help="Default: one for each usable core.")
-@click.option("--compression", metavar="gzip|zstd")
+@click.option("-o", "--output", required=True, metavar="DIR2", help="The folder to put the copy in.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Set record.pixels, record.sim_state, record.infos or a key of [run], as in record.pixels=true.",
+)
+@workers_option
+@compression_option
 @import_option
 @trust_option
 @help_option
 def replay(
-    folder: str, output: str, settings: tuple[str, ...], imports: tuple[str, ...], trust: bool, **flags: Any
+    folder: str,
+    output: str,
+    settings: tuple[str, ...],
+    workers: int | None,
+    compression: str | None,
+    imports: tuple[str, ...],
+    trust: bool,
 ) -> None:
-    """Copy a dataset with other columns (pixels, simulator state, infos), from its seeds and actions alone."""
-    started = time.monotonic()
-    from rollpack.jobs.compose import flag_overrides, parse_setting
-    from rollpack.jobs.progress import Progress
-    from rollpack.jobs.rerecord import rerecording
+    """Copy a dataset, adding or dropping pixels, simulator state or infos.
 
-    overrides = flag_overrides(flags, dict(map(parse_setting, settings)))
-    with contextlib.redirect_stdout(sys.stderr):
-        result = rerecording(user_path(folder), user_path(output), overrides, imports, trust).collect(Progress())
-    out.print_summary(user_path(output), result.catalog, out.run_facts(result.runs, started))
+    The stored seeds and actions are run through the simulator again, so the policy is not needed.
+    """
+    started = time.monotonic()
+    from rollpack.jobs.job import Job
+    from rollpack.jobs.progress import ProgressDisplay
+    from rollpack.recipes.overrides import Flags, parse_settings
+    from rollpack.replay.copy import resolve_copy
+
+    overrides = Flags(workers=workers, compression=compression, settings=parse_settings(settings)).overrides()
+    original, copy = user_path(folder), user_path(output)
+    require(original.resolve() != copy.resolve(), "A replay makes a copy, so -o must be another folder")
+    with results_only_on_stdout():
+        resolved = resolve_copy(original, overrides, imports, trust)
+        job = Job(copy, lambda _recorded: resolved)
+        dataset = job.run(ProgressDisplay())
+    printing.print_summary(copy, dataset, printing.describe_work(job.work_done, started))
 
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("-o", "--output", required=True, metavar="FILE.html")
-@click.option("--clips/--no-clips", default=True, help="Replay the worst, median and best episodes. Default: yes.")
+@click.option("-o", "--output", required=True, metavar="FILE.html", help="The page to write.")
+@click.option(
+    "--clips/--no-clips",
+    default=True,
+    help="Show clips of the worst, median and best episodes, which takes most of the time. Default: yes.",
+)
 @import_option
 @trust_option
 @help_option
 def report(folder: str, output: str, clips: bool, imports: tuple[str, ...], trust: bool) -> None:
-    """Write a page about a dataset: returns, actions, observations, clips and warnings."""
-    from rollpack.dataset.files import appearing_whole
+    """Write a web page about a dataset.
+
+    It shows returns, actions, observations, clips, and warnings about anything that looks wrong.
+    """
+    from rollpack.dataset.storage.files import appearing_whole
+    from rollpack.dataset.storage.opening import open_single_dataset
     from rollpack.report.page import render_page
 
     target = user_path(output)
     require(target.suffix.lower() in (".html", ".htm"), f"A report is a web page, so {target} must end in .html")
-    with contextlib.redirect_stdout(sys.stderr):
-        page = render_page(_catalog(folder), imports, trust, clips)
+    with results_only_on_stdout():
+        page = render_page(open_single_dataset(user_path(folder)), imports, trust, clips)
     with appearing_whole(target) as temporary:
         temporary.write_text(page, "utf-8")
     click.echo(target)
@@ -68,41 +95,61 @@ def report(folder: str, output: str, clips: bool, imports: tuple[str, ...], trus
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--episode", type=int, default=0, show_default=True, metavar="K", help="Its position in the dataset.")
-@click.option("-o", "--output", required=True, metavar="FILE.mp4")
-@click.option("--size", type=click.IntRange(16, 4096), default=VIDEO_SIZE, show_default=True, help="Of a MuJoCo video.")
+@click.option(
+    "--episode", type=int, default=0, show_default=True, metavar="K", help="The episode's position in the dataset."
+)
+@click.option("-o", "--output", required=True, metavar="FILE.mp4", help="The video to write.")
+@click.option(
+    "--size",
+    type=click.IntRange(16, 4096),
+    default=VIDEO_SIDE,
+    show_default=True,
+    help="The height and width of a MuJoCo video, in pixels.",
+)
 @import_option
 @trust_option
 @help_option
 def video(folder: str, episode: int, output: str, size: int, imports: tuple[str, ...], trust: bool) -> None:
-    """Replay an episode in colour and at full resolution."""
+    """Save one episode as a video, in colour and at full resolution."""
+    make_video(folder, episode, output, size, imports, trust)
+
+
+def make_video(folder: str, episode: int, output: str, side: int, imports: Sequence[str], trust: bool) -> None:
+    from rollpack.dataset.storage.opening import open_single_dataset
     from rollpack.report.film import write_video
 
-    with contextlib.redirect_stdout(sys.stderr):
-        write_video(_catalog(folder), episode, user_path(output), size, imports, trust)
+    with results_only_on_stdout():
+        write_video(open_single_dataset(user_path(folder)), episode, user_path(output), side, imports, trust)
     click.echo(user_path(output))
 
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--to", "format_name", required=True, metavar="minari|d4rl|jat|rlds")
-@click.option("-o", "--output", required=True, metavar="PATH")
+@click.option("--to", "format_name", required=True, metavar="minari|d4rl|jat|rlds", help="The format to write.")
+@click.option("-o", "--output", required=True, metavar="PATH", help="The file or folder to make. It must not exist.")
 @help_option
 def export(folder: str, format_name: str, output: str) -> None:
-    """Write a dataset or a suite in another format."""
-    from rollpack import exports
+    """Write a dataset, or a suite, in another library's format."""
+    from rollpack.formats.export import export as write_export
 
-    exports.export(user_path(folder), format_name.lower(), user_path(output).absolute())
+    write_export(user_path(folder), format_name.lower(), user_path(output).absolute())
     click.echo(user_path(output))
 
 
 @click.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("repository", metavar="OWNER/NAME")
-@click.option("--public", is_flag=True, help="Default: private.")
+@click.option("--public", is_flag=True, help="Make the repository public. Default: private.")
 @help_option
 def push(folder: str, repository: str, public: bool) -> None:
-    """Upload a dataset, a suite or an export to the Hugging Face Hub. The same command resumes."""
-    from rollpack.exports.push import push as upload
+    """Upload a dataset, a suite or an export to the Hugging Face Hub.
 
-    click.echo(upload(user_path(folder), repository, public))
+    If it is interrupted, run it again. It sends only what the Hub lacks.
+    """
+    upload(folder, repository, public)
+
+
+def upload(folder: str, repository: str, public: bool) -> None:
+    from rollpack.formats.hub.push import push as push_files
+
+    click.echo(push_files(user_path(folder), repository, public))

@@ -1,11 +1,31 @@
-"""Options that several commands share."""
+"""Options that several commands share, and a way to keep their standard output clean."""
+
+import contextlib
+import sys
 
 import click
 
 help_option = click.help_option("-h", "--help")
 import_option = click.option(
-    "--import", "imports", multiple=True, metavar="MODULE", help="Registers a custom environment or model."
+    "--import",
+    "imports",
+    multiple=True,
+    metavar="MODULE",
+    help="A module or .py file that registers a custom environment or model. May be repeated.",
 )
 trust_option = click.option(
-    "--trust", is_flag=True, help="Let text in the recorded env.kwargs, which may name a file, reach the environment."
+    "--trust",
+    is_flag=True,
+    help="Pass text in the dataset's env.kwargs to the environment. Such text could name any file.",
 )
+workers_option = click.option(
+    "--workers", type=int, metavar="W", help="The number of processes. Default: one for each usable core."
+)
+compression_option = click.option(
+    "--compression", metavar="gzip|zstd", help="zstd is smaller. Default: gzip, which every HDF5 tool reads."
+)
+
+
+def results_only_on_stdout() -> contextlib.AbstractContextManager[object]:
+    """Within this, what a custom environment prints goes to standard error."""
+    return contextlib.redirect_stdout(sys.stderr)

@@ -1,27 +1,32 @@
-"""Turns info dicts, whose keys may come and go, into columns with a null value and a mask."""
+"""Turns info dicts, whose keys may come and go, into columns. Each key gets a mask of the steps that had it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rollpack.dataset.layout import Column, Layout
-from rollpack.dataset.spaces import Arrays, path_part
+from rollpack.collectors.record_settings import RecordSettings
+from rollpack.common import trees
+from rollpack.dataset.schema.layout import Column, Layout
+from rollpack.dataset.schema.spaces import Arrays, path_part
 
-_REMEDY = "List the keys to store in record.infos"
+INFO_REMEDY = "List the keys to store in record.infos"
 
 
 @dataclass(frozen=True)
 class InfoRules:
-    keys: frozenset[str] | None  # the top-level keys to keep, or None for all
-    reserved: frozenset[str]  # names under infos/ that rollpack's own columns have
+    keys: frozenset[str] | None  # These top-level keys are kept. None keeps them all.
+    reserved: frozenset[str]  # rollpack's own columns have these names under infos/.
     float_dtype: np.dtype
 
     @classmethod
-    def of(cls, choice: bool | list[str], layout: Layout, float_dtype: np.dtype) -> "InfoRules | None":
-        own = [path for path, column in layout.columns.items() if path.startswith("infos/") and not column.mask]
-        keys = None if isinstance(choice, bool) else frozenset(choice)
-        return cls(keys, frozenset(path.split("/")[1] for path in own), float_dtype) if choice else None
+    def of(cls, record: RecordSettings, layout: Layout) -> "InfoRules | None":
+        """None where no infos are recorded."""
+        if not record.infos:
+            return None
+        keys = None if isinstance(record.infos, bool) else frozenset(record.infos)
+        own_paths = [path for path, column in layout.columns.items() if path.startswith("infos/") and not column.mask]
+        return cls(keys, frozenset(path.split("/")[1] for path in own_paths), record.float_dtype)
 
 
 class InfoLog:
@@ -30,50 +35,52 @@ class InfoLog:
     def __init__(self, rules: InfoRules) -> None:
         self._rules = rules
         self._steps = 0
-        self._values: dict[tuple[Any, ...], dict[int, Any]] = {}
+        self._values: dict[trees.Keys, dict[int, Any]] = {}  # Each nested key has its values here, by step.
 
     def append(self, info: dict[str, Any]) -> None:
-        for key, value in info.items():
-            if self._rules.keys is None or key in self._rules.keys:
-                self._note((key,), value)
+        if self._rules.keys is not None:
+            info = {key: value for key, value in info.items() if key in self._rules.keys}
+        for keys, value in trees.leaves_by_keys(info, branches=(dict,)).items():
+            if value is not None:
+                self._values.setdefault(keys, {})[self._steps] = value
         self._steps += 1
 
-    def _note(self, keys: tuple[Any, ...], value: Any) -> None:
-        if isinstance(value, dict):
-            for key, child in value.items():
-                self._note((*keys, key), child)
-        elif value is not None:
-            self._values.setdefault(keys, {})[self._steps] = value
-
     def columns(self) -> tuple[Arrays, dict[str, Column]]:
+        """The arrays, and what describes them. Both go by path."""
         arrays: Arrays = {}
         columns: dict[str, Column] = {}
         for keys, by_step in self._values.items():
-            parts = [self._part(key, top=depth == 0) for depth, key in enumerate(keys)]
-            path, mask = ("/".join(["infos", *parts[:-1], prefix + parts[-1]]) for prefix in ("", "_"))
-            present = self._array(path, list(by_step.values()))
+            *parents, name = (self._stored_name(key, top_level=depth == 0) for depth, key in enumerate(keys))
+            path = "/".join(["infos", *parents, name])
+            mask_path = "/".join(["infos", *parents, f"_{name}"])
+            present = self._as_array(path, list(by_step.values()))
             if path in columns:
-                raise ValueError(f"two info keys would both be stored as {path}. {_REMEDY}")
-            if present.size:
-                columns[path] = Column(present.dtype, present.shape[1:], mask=mask)
-                columns[mask] = Column(np.dtype(bool), mask=mask)
-                for each, values in ((path, present), (mask, True)):
-                    arrays[each] = columns[each].nulls(self._steps)
-                    arrays[each][list(by_step)] = values
+                raise ValueError(f"two info keys would both be stored as {path}. {INFO_REMEDY}")
+            if not present.size:
+                continue
+            steps = list(by_step)
+            columns[path] = Column(present.dtype, present.shape[1:], mask=mask_path)
+            arrays[path] = columns[path].nulls(self._steps)
+            arrays[path][steps] = present
+            columns[mask_path] = Column(np.dtype(bool), mask=mask_path)
+            arrays[mask_path] = np.zeros(self._steps, bool)
+            arrays[mask_path][steps] = True
         return arrays, columns
 
-    def _part(self, key: Any, top: bool) -> str:
-        """Masks begin with an underscore, as in Gymnasium's vector environments, so no key may."""
+    def _stored_name(self, key: Any, top_level: bool) -> str:
+        """A mask's name begins with an underscore, as in Gymnasium's vector environments, so no key's name may."""
         name = path_part(str(key))
-        return f"env_{name}" if not name or name.startswith("_") or (top and name in self._rules.reserved) else name
+        unusable = not name or name.startswith("_") or (top_level and name in self._rules.reserved)
+        return f"env_{name}" if unusable else name
 
-    def _array(self, path: str, values: list[Any]) -> np.ndarray:
+    def _as_array(self, path: str, values: list[Any]) -> np.ndarray:
         try:
             array = np.array(values)
         except ValueError:
-            raise ValueError(f"{path} changes its shape from step to step. {_REMEDY}") from None
+            raise ValueError(f"{path} changes its shape from step to step. {INFO_REMEDY}") from None
+        # NumPy also makes text of a mixture of text and numbers, so each value is looked at.
         if array.dtype.kind == "U" and all(np.asarray(value).dtype.kind == "U" for value in values):
             return np.char.encode(array, "utf-8")
         if array.dtype.kind not in "biuf":
-            raise ValueError(f"{path} holds neither numbers alone nor text alone. {_REMEDY}")
+            raise ValueError(f"{path} holds neither numbers alone nor text alone. {INFO_REMEDY}")
         return array.astype(self._rules.float_dtype) if array.dtype == np.float64 else array

@@ -1,135 +1,116 @@
-"""Turns steps of many lanes into whole episodes, compressing and hashing frames as they come."""
+"""Turns the steps of many lanes into whole episodes."""
 
-import hashlib
-import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rollpack.collectors.infos import InfoLog, InfoRules
-from rollpack.collectors.seeds import Ticket
-from rollpack.dataset import digests
-from rollpack.dataset.chunks import Codec
-from rollpack.dataset.layout import Column, Layout
-from rollpack.dataset.spaces import Arrays
-from rollpack.dataset.writer import Recording
+from rollpack.collectors.seeds import EpisodeStart
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.spaces import Arrays
+from rollpack.dataset.storage.encoding import EncodedEpisode, ImageEncoder, encode_episode
 from rollpack.errors import LaneError
 
-_FLAGS = ("terminations", "truncations")
-_RING_ROWS, _RING_BYTES = 256, 2**23
+_END_FLAGS = ("terminations", "truncations")
+_MOST_BUFFER_STEPS = 256
+_MOST_BUFFER_BYTES = 2**23
 
 
-class _Frames:
-    """One episode's rows of an image column."""
-
-    def __init__(self, column: Column, codec: Codec) -> None:
-        self._column, self._codec = column, codec
-        self._pending: list[bytes] = []
-        self.chunks: list[bytes] = []
-        self.hasher = hashlib.sha256()
-
-    def append(self, frame: np.ndarray) -> None:
-        self._pending.append(frame.tobytes())
-        if len(self._pending) == self._column.image_chunk:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._pending:
-            raw = b"".join(self._pending)
-            self.hasher.update(raw)
-            self.chunks.append(self._codec.encode(raw.ljust(self._column.image_chunk * self._column.row_bytes, b"\0")))
-            self._pending.clear()
-
-
-class _Draft:
-    __slots__ = ("frames", "infos", "pieces", "ring_start", "ticket")
-
-    ticket: Ticket
-    ring_start: int  # the first row of the ring that is not yet in `pieces`
-    pieces: dict[str, list[np.ndarray]]
-    frames: dict[str, _Frames]
+@dataclass(slots=True)
+class _OpenEpisode:
+    start: EpisodeStart
+    first_buffer_row: int  # Its steps from this row on are still in the buffer.
+    pieces: dict[str, list[np.ndarray]]  # Its earlier steps have been moved here.
+    images: dict[str, ImageEncoder]
     infos: InfoLog | None
 
 
 class Recorder:
-    """A step is one row of a preallocated ring, so that the work per lane comes only when the ring is full."""
+    """Writes each step as one row of a buffer that all lanes share.
+
+    So a step costs a few array assignments, however many lanes there are. Work for each lane is needed only when the
+    buffer is full, when an episode ends, and for images and infos.
+    """
 
     def __init__(self, layout: Layout, lanes: int, compression: str, info_rules: InfoRules | None = None) -> None:
-        self._columns, self._lanes, self._info_rules = layout.columns, lanes, info_rules
-        self._codec = Codec(compression, image=True)
-        self._images = {path: column for path, column in layout.columns.items() if column.image_chunk}
-        packed = {
+        self._columns = layout.columns
+        self._lane_count = lanes
+        self._compression = compression
+        self._info_rules = info_rules
+        self._image_columns = {path: column for path, column in layout.columns.items() if column.image_chunk}
+        buffered = {
             path: column
             for path, column in layout.columns.items()
-            if not (column.image_chunk or column.mask or path in _FLAGS)
+            if not (column.image_chunk or column.mask or path in _END_FLAGS)
         }
-        row_bytes = lanes * sum(column.row_bytes for column in packed.values())
-        self._rows = max(1, min(_RING_ROWS, _RING_BYTES // row_bytes))
-        self._ring = {path: np.zeros((self._rows, lanes, *each.shape), each.dtype) for path, each in packed.items()}
+        step_bytes = lanes * sum(column.row_bytes for column in buffered.values())
+        self._buffer_rows = max(1, min(_MOST_BUFFER_STEPS, _MOST_BUFFER_BYTES // step_bytes))
+        self._buffers = {
+            path: np.zeros((self._buffer_rows, lanes, *column.shape), column.dtype) for path, column in buffered.items()
+        }
         self._float_observations = [
-            path for path, column in packed.items() if path.startswith("observations") and column.dtype.kind == "f"
+            path for path, column in buffered.items() if path.startswith("observations") and column.dtype.kind == "f"
         ]
-        self._row = 0
-        self._drafts: dict[int, _Draft] = {}
+        self._next_row = 0
+        self._episodes: dict[int, _OpenEpisode] = {}
 
-    def begin(self, lane: int, ticket: Ticket, first_rows: Arrays) -> None:
-        draft = self._drafts[lane] = _Draft()
-        draft.ticket, draft.ring_start = ticket, self._row
-        draft.pieces = {path: [first_rows[path][None]] if path in first_rows else [] for path in self._ring}
-        draft.frames = {path: _Frames(column, self._codec) for path, column in self._images.items()}
-        draft.infos = InfoLog(self._info_rules) if self._info_rules else None
-        for path, frames in draft.frames.items():
-            frames.append(first_rows[path])
+    def begin(self, lane: int, start: EpisodeStart, first_rows: Arrays) -> None:
+        """`first_rows` is what the reset gave: a row for each column that has T+1 rows."""
+        pieces = {path: [first_rows[path][None]] if path in first_rows else [] for path in self._buffers}
+        images = {path: ImageEncoder(column, self._compression) for path, column in self._image_columns.items()}
+        for path, encoder in images.items():
+            encoder.append(first_rows[path])
+        infos = InfoLog(self._info_rules) if self._info_rules else None
+        self._episodes[lane] = _OpenEpisode(start, self._next_row, pieces, images, infos)
 
     def record(self, lanes: np.ndarray, columns: Arrays, infos: list[dict[str, Any]] | None) -> None:
-        if self._row == self._rows:
-            self._empty_ring()
-        where = self._row if len(lanes) == self._lanes else (self._row, lanes)
-        for path, ring in self._ring.items():
-            ring[where] = columns[path]
-        self._row += 1
-        for path in self._images:
+        if self._next_row == self._buffer_rows:
+            self._empty_buffers()
+        # Assigning a whole row is faster than assigning to a list of lanes.
+        place = self._next_row if len(lanes) == self._lane_count else (self._next_row, lanes)
+        for path, buffer in self._buffers.items():
+            buffer[place] = columns[path]
+        self._next_row += 1
+        for path in self._image_columns:
             for lane, frame in zip(lanes.tolist(), columns[path], strict=True):
-                self._drafts[lane].frames[path].append(frame)
+                self._episodes[lane].images[path].append(frame)
         if infos is not None:
             for lane, info in zip(lanes.tolist(), infos, strict=True):
-                if (info_log := self._drafts[lane].infos) is not None:
+                info_log = self._episodes[lane].infos
+                if info_log is not None:
                     info_log.append(info)
 
-    def _empty_ring(self) -> None:
-        for lane, draft in self._drafts.items():
-            for path, ring in self._ring.items():
-                draft.pieces[path].append(ring[draft.ring_start :, lane].copy())
-            draft.ring_start = 0
-        self._row = 0
-
     def discard(self, lane: int) -> None:
-        del self._drafts[lane]
+        del self._episodes[lane]
 
-    def finish(self, lane: int, terminated: bool, truncated: bool) -> Recording:
-        draft = self._drafts.pop(lane)
+    def finish(self, lane: int, terminated: bool, truncated: bool) -> EncodedEpisode:
+        episode = self._episodes.pop(lane)
         arrays = {
-            path: np.concatenate([*draft.pieces[path], ring[draft.ring_start : self._row, lane]])
-            for path, ring in self._ring.items()
+            path: np.concatenate([*episode.pieces[path], buffer[episode.first_buffer_row : self._next_row, lane]])
+            for path, buffer in self._buffers.items()
         }
-        length = len(arrays["rewards"])
-        for path, flag in zip(_FLAGS, (terminated, truncated), strict=True):
-            arrays[path] = np.zeros(length, bool)
+        for path, flag in zip(_END_FLAGS, (terminated, truncated), strict=True):
+            arrays[path] = np.zeros(len(arrays["rewards"]), bool)
             arrays[path][-1] = flag
-        if not (finite := np.isfinite(arrays["rewards"])).all():
+        self._check_numbers(lane, arrays)
+        info_arrays, info_columns = episode.infos.columns() if episode.infos else ({}, {})
+        arrays |= info_arrays
+        start = episode.start
+        return encode_episode(start.id, start.env_seed, arrays, episode.images, self._columns, info_columns)
+
+    def _empty_buffers(self) -> None:
+        for lane, episode in self._episodes.items():
+            for path, buffer in self._buffers.items():
+                episode.pieces[path].append(buffer[episode.first_buffer_row :, lane].copy())
+            episode.first_buffer_row = 0
+        self._next_row = 0
+
+    def _check_numbers(self, lane: int, arrays: Arrays) -> None:
+        finite = np.isfinite(arrays["rewards"])
+        if not finite.all():
             raise LaneError(lane, f"the reward of step {finite.argmin()} is NaN or infinite")
         for path in self._float_observations:
-            if (missing := np.isnan(arrays[path])).any():
-                raise LaneError(lane, f"row {missing.nonzero()[0][0]} of {path} holds NaN")
-
-        info_arrays, info_columns = draft.infos.columns() if draft.infos else ({}, {})
-        arrays |= info_arrays
-        lines = digests.array_lines(arrays, self._columns | info_columns if info_columns else self._columns)
-        for path, frames in draft.frames.items():
-            frames.flush()
-            lines[path] = digests.column_line(path, self._columns[path], length + 1, frames.hasher.hexdigest())
-        images = {path: frames.chunks for path, frames in draft.frames.items()}
-        score, ticket = math.fsum(arrays["rewards"].tolist()), draft.ticket
-        return Recording(
-            ticket.id, ticket.env_seed, length, score, digests.episode_digest(lines), arrays, images, info_columns
-        )
+            is_nan = np.isnan(arrays[path])
+            if is_nan.any():
+                raise LaneError(lane, f"row {is_nan.nonzero()[0][0]} of {path} holds NaN")

@@ -1,16 +1,19 @@
-"""An episode's seeds, from the recipe's seed, its source's name and its id alone."""
+"""An episode's seeds, which follow from the recipe's seed, its source's name and its id alone."""
 
 import hashlib
 from typing import NamedTuple
 
-_ENV_SEEDS = 2**31  # what every environment accepts
+# Every environment accepts seeds below this.
+_ENV_SEED_COUNT = 2**31
 
 
-class Ticket(NamedTuple):
+class EpisodeStart(NamedTuple):
+    """All that it takes to start an episode on any lane."""
+
     id: int
     env_seed: int
     noise_seed: int
-    limit: int | None = None  # truncate this episode sooner than the environment would
+    max_steps: int | None = None  # It truncates this one episode sooner than the environment would.
 
 
 class Seeds:
@@ -19,8 +22,8 @@ class Seeds:
         self._stride = int.from_bytes(self._key[:4], "big") | 1
         self._offset = int.from_bytes(self._key[4:8], "big")
 
-    def ticket(self, episode_id: int) -> Ticket:
-        # An odd stride visits every seed once. Hashing would repeat a hundred of them in a million episodes.
-        env_seed = (self._offset + self._stride * episode_id) % _ENV_SEEDS
+    def start_of(self, episode_id: int) -> EpisodeStart:
+        # An odd stride visits every seed before it repeats one. Hashing would repeat hundreds in a million episodes.
+        env_seed = (self._offset + self._stride * episode_id) % _ENV_SEED_COUNT
         noise_seed = int.from_bytes(hashlib.sha256(self._key + b"%d" % episode_id).digest()[:16], "big")
-        return Ticket(episode_id, env_seed, noise_seed)
+        return EpisodeStart(episode_id, env_seed, noise_seed)

@@ -1,1 +1,1 @@
-"""The storage format: writing, reading and sampling. Imports neither torch nor a simulator."""
+"""Datasets: what they hold, how they are stored and how they are read. Imports neither torch nor a simulator."""

@@ -1,1 +1,1 @@
-"""Batched simulators with explicit, seeded resets. They know nothing of policies."""
+"""Simulators that run many copies of an environment side by side. They know nothing of policies."""

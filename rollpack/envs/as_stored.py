@@ -1,13 +1,13 @@
-"""A wrapper for evaluating on the observations that a dataset holds."""
+"""A wrapper for evaluating a model on observations like those that a dataset holds."""
 
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from rollpack.dataset import spaces
-from rollpack.dataset.gym_spaces import to_gymnasium
-from rollpack.dataset.spaces import Space, Spec
+from rollpack.common import trees
+from rollpack.dataset.schema.gym_spaces import to_gymnasium
+from rollpack.dataset.schema.spaces import Space, Spec
 
 
 class AsStored(gymnasium.ObservationWrapper[Any, Any, Any]):
@@ -19,10 +19,9 @@ class AsStored(gymnasium.ObservationWrapper[Any, Any, Any]):
         self.observation_space = to_gymnasium(space)
 
     def observation(self, observation: Any) -> Any:
-        flat = spaces.flatten(self._space, "", observation)
-
-        def cast(path: str, spec: Spec) -> Any:
-            array = np.array(flat[path], spec.dtype)
+        def cast(keys: trees.Keys, spec: Spec) -> Any:
+            array = np.array(trees.value_at(observation, keys), spec.dtype)
+            # Gymnasium gives a Discrete value as a scalar, not as an array without axes.
             return array[()] if spec.kind == "Discrete" else array
 
-        return spaces.map_leaves(self._space, "", cast)
+        return trees.fold(self._space, cast)

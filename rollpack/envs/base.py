@@ -1,37 +1,41 @@
-"""What the rollout loop asks of a simulator."""
+"""What the rollout loop asks of a simulator. tests/envs/test_conformance.py holds every simulator to it."""
 
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rollpack.dataset.spaces import Arrays
+from rollpack.dataset.schema.spaces import Arrays
+
+# This is the `lanes` argument for a simulator that has a single lane.
+ONLY_LANE = np.zeros(1, np.intp)
 
 
 class Outcome(NamedTuple):
-    """One step's results, a row for each lane stepped. The arrays belong to the caller."""
+    """One step's results, with a row for each lane that was stepped. The simulator never changes them afterwards."""
 
-    columns: Arrays  # by column path: the observation after the step, rewards and so on
+    columns: Arrays  # They are the observation after the step, the rewards, and whatever else the simulator records.
     terminated: np.ndarray
     truncated: np.ndarray
-    infos: list[dict[str, Any]] | None = None  # the environment's own, where asked for
+    infos: list[dict[str, Any]] | None = None  # They are the environment's own info dicts, if those were asked for.
 
 
 class Simulator(Protocol):
-    """Independent copies of an environment, called lanes. No lane resets by itself."""
+    """Independent copies of an environment, called lanes. A lane never resets by itself."""
 
-    # Its one element is set to a lane before work on that lane, so that a crash or a hang can be traced to it.
-    cursor: np.ndarray
+    # The simulator writes a lane's number into this one-element array before it steps that lane. The rollout loop
+    # replaces the array with shared memory, so that after a crash or a hang the parent can name the episode.
+    current_lane: np.ndarray
 
     def reset(self, lane: int, seed: int) -> Arrays:
-        """Starts an episode that depends on `seed` alone. Returns the first row of each column of T+1 rows."""
+        """Starts an episode that depends on `seed` alone. Returns the first row of each column that has T+1 rows."""
 
     def observe(self, lanes: np.ndarray) -> Arrays:
-        """What a policy sees now, by column path."""
+        """What a policy sees now, by column path, with a row for each lane. Stacked frames come as whole stacks."""
 
     def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
-        """`lanes` ascend, and `actions` has a row for each."""
+        """Steps these lanes and no others. `lanes` is ascending, and `actions` has a row for each."""
 
-    def subject(self, lane: int) -> Any:
+    def backend(self, lane: int) -> Any:
         """The lane's emulator, MjData or environment, for probes to look at."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Any Gymnasium environment, a copy for each lane."""
+"""The simulator for any Gymnasium environment. It has one copy of the environment for each lane."""
 
 import copy
 import sys
@@ -8,15 +8,17 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollpack.dataset import spaces
-from rollpack.dataset.spaces import Arrays, Space, Spec
+from rollpack.common import trees
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.envs.base import Outcome
 from rollpack.errors import LaneError
 
 
 def mujoco_data(env: gymnasium.Env[Any, Any]) -> Any:
-    """The environment's MjData, if it has one."""
-    mujoco, data = sys.modules.get("mujoco"), getattr(env.unwrapped, "data", None)
+    """The environment's MjData, or None if it has none."""
+    mujoco = sys.modules.get("mujoco")
+    data = getattr(env.unwrapped, "data", None)
     return data if mujoco and isinstance(data, mujoco.MjData) else None
 
 
@@ -28,79 +30,85 @@ class GymnasiumSimulator:
         action_space: Space,
         lanes: int,
         *,
-        infos: bool = False,
+        with_infos: bool = False,
     ) -> None:
-        self._factory, self._infos = factory, infos
-        self._observation_space, self._action_space = observation_space, action_space
-        self._envs: dict[int, gymnasium.Env[Any, Any]] = {}
-        self._physics: dict[int, Any] = {}
-        self._current = {
+        self._factory = factory
+        self._with_infos = with_infos
+        self._action_space = action_space
+        self._observation_keys = spaces.keys_by_path(observation_space, "observations")
+        self._observations = {
             path: np.zeros((lanes, *spec.shape), spec.dtype)
-            for path, spec in spaces.leaves(observation_space, "observations").items()
+            for path, spec in spaces.specs_by_path(observation_space, "observations").items()
         }
-        self.cursor = np.zeros(1, np.int64)
+        self._envs: dict[int, gymnasium.Env[Any, Any]] = {}
+        self._stability_checks: dict[int, Any] = {}  # It stays empty unless the environment runs on MuJoCo.
+        self.current_lane = np.zeros(1, np.int64)
 
     def reset(self, lane: int, seed: int) -> Arrays:
         if lane not in self._envs:
             self._envs[lane] = self._factory()
-        self._take(lane, self._envs[lane].reset(seed=seed)[0])
-        first = {path: np.array(values[lane]) for path, values in self._current.items()}
-        if (data := mujoco_data(self._envs[lane])) is not None:
-            from rollpack.envs.mujoco_health import Physics
+        observation = self._envs[lane].reset(seed=seed)[0]
+        self._keep_observation(lane, observation)
+        data = mujoco_data(self._envs[lane])
+        if data is not None:
+            from rollpack.envs.mujoco.stability import StabilityCheck
 
-            self._physics[lane] = Physics(data)
-        return first
+            self._stability_checks[lane] = StabilityCheck(data)
+        return {path: np.array(values[lane]) for path, values in self._observations.items()}
 
     def observe(self, lanes: np.ndarray) -> Arrays:
-        return {path: values[lanes] for path, values in self._current.items()}
+        return {path: values[lanes] for path, values in self._observations.items()}
 
     def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
-        rewards, terminated, truncated = np.empty(len(lanes)), np.empty(len(lanes), bool), np.empty(len(lanes), bool)
+        rewards = np.empty(len(lanes))
+        terminated = np.empty(len(lanes), bool)
+        truncated = np.empty(len(lanes), bool)
         infos = []
+        env_actions = self._action_for_each_env(actions, len(lanes))
         for row, lane in enumerate(lanes.tolist()):
-            self.cursor[0] = lane
-            observation, reward, terminated[row], truncated[row], info = self._envs[lane].step(
-                self._action(actions, row)
-            )
+            self.current_lane[0] = lane
+            observation, reward, terminated[row], truncated[row], info = self._envs[lane].step(env_actions[row])
             rewards[row] = reward.item() if isinstance(reward, np.ndarray) else reward
-            if self._physics:
-                self._physics[lane].check(lane)
-            self._take(lane, observation)
-            if self._infos:
-                infos.append(_snapshot(info))
+            if self._stability_checks:
+                self._stability_checks[lane].raise_if_unstable(lane)
+            self._keep_observation(lane, observation)
+            if self._with_infos:
+                infos.append(trees.map_leaves(_copy_if_mutable, info, branches=(dict,)))
         columns = {**self.observe(lanes), "rewards": rewards}
-        return Outcome(columns, terminated, truncated, infos if self._infos else None)
+        return Outcome(columns, terminated, truncated, infos if self._with_infos else None)
 
-    def _action(self, actions: Arrays, row: int) -> Any:
-        def own_copy(path: str, spec: Spec) -> Any:  # an environment may change what it is given
-            return int(actions[path][row]) if spec.kind == "Discrete" else np.array(actions[path][row])
-
-        return spaces.map_leaves(self._action_space, "actions", own_copy)
-
-    def _take(self, lane: int, observation: Any) -> None:
-        """Copies at once, since an environment may reuse its buffers."""
-        for path, value in spaces.flatten(self._observation_space, "observations", observation).items():
-            array, current = np.asarray(value), self._current[path]
-            if array.shape != current.shape[1:]:
-                raise LaneError(lane, f"{path} has shape {array.shape}, but its space says {current.shape[1:]}")
-            try:
-                with np.errstate(over="raise"):
-                    current[lane] = array
-            except FloatingPointError:
-                raise LaneError(lane, f"{path} has values too large for {current.dtype}. Set record.float64") from None
-            if current.dtype.kind != "f" and array.dtype != current.dtype and (current[lane] != array).any():
-                raise LaneError(lane, f"{path} has values that its space's dtype, {current.dtype}, cannot hold")
-
-    def subject(self, lane: int) -> Any:
-        return self._physics[lane].data if lane in self._physics else self._envs[lane]
+    def backend(self, lane: int) -> Any:
+        return self._stability_checks[lane].data if lane in self._stability_checks else self._envs[lane]
 
     def close(self) -> None:
         for env in self._envs.values():
             env.close()
         self._envs.clear()
 
+    def _action_for_each_env(self, actions: Arrays, count: int) -> list[Any]:
+        def rows_of(path: str, spec: Spec) -> list[Any]:
+            if spec.kind == "Discrete":
+                return actions[path].tolist()
+            # Each environment gets a copy, because it may change the array that it is given.
+            return [np.array(row) for row in actions[path]]
 
-def _snapshot(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _snapshot(child) for key, child in value.items()}
+        return trees.unzip(spaces.map_columns(self._action_space, "actions", rows_of), count)
+
+    def _keep_observation(self, lane: int, observation: Any) -> None:
+        """Copies the observation at once, since an environment may reuse its buffers."""
+        for path, keys in self._observation_keys.items():
+            given, kept = np.asarray(trees.value_at(observation, keys)), self._observations[path]
+            if given.shape != kept.shape[1:]:
+                raise LaneError(lane, f"{path} has shape {given.shape}, but its space says {kept.shape[1:]}")
+            try:
+                with np.errstate(over="raise"):
+                    kept[lane] = given
+            except FloatingPointError:
+                raise LaneError(lane, f"{path} has values too large for {kept.dtype}. Set record.float64") from None
+            if kept.dtype.kind != "f" and given.dtype != kept.dtype and (kept[lane] != given).any():
+                raise LaneError(lane, f"{path} has values that its space's dtype, {kept.dtype}, cannot hold")
+
+
+def _copy_if_mutable(value: Any) -> Any:
+    """An environment may change the arrays in an info dict at its next step."""
     return copy.deepcopy(value) if isinstance(value, np.ndarray | list | tuple) else value

@@ -1,4 +1,4 @@
-"""Columns that are read off a simulator without touching it: its state, and pictures."""
+"""Columns that are read off a simulator without changing it: its state, and pictures."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,53 +6,66 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollpack.dataset.layout import Column
-from rollpack.dataset.spaces import Arrays
+from rollpack.dataset.schema.layout import Column
+from rollpack.dataset.schema.spaces import Arrays
 from rollpack.envs.base import Outcome, Simulator
 
 
 class Probe(NamedTuple):
     column: Column
-    read: Callable[[Any], np.ndarray]  # takes what `Simulator.subject` gives
+    read: Callable[[Any], np.ndarray]  # It takes what `Simulator.backend` gives, and returns one row.
 
 
 def picture_probe(take: Callable[[Any], np.ndarray], native_size: Sequence[int], size: Sequence[int] | None) -> Probe:
+    """A probe for the RGB pictures that `take` gives, resized if a `size` is asked for."""
     height, width = size or native_size
-    read = take if (height, width) == tuple(native_size) else functools.partial(_resized, take, height, width)
-    return Probe(Column(np.dtype(np.uint8), (height, width, 3), extra_row=True, image_chunk=1), read)
+    column = Column(np.dtype(np.uint8), (height, width, 3), extra_row=True, image_chunk=1)
+    if (height, width) == tuple(native_size):
+        return Probe(column, take)
+    return Probe(column, functools.partial(_resized, take, height, width))
 
 
-def _resized(take: Callable[[Any], np.ndarray], height: int, width: int, subject: Any) -> np.ndarray:
+def _resized(take: Callable[[Any], np.ndarray], height: int, width: int, backend: Any) -> np.ndarray:
     import cv2
 
-    return cv2.resize(take(subject), (width, height), interpolation=cv2.INTER_AREA)
+    return cv2.resize(take(backend), (width, height), interpolation=cv2.INTER_AREA)
 
 
-class Probed:
-    """A simulator whose every state comes with the probes' columns."""
+class ProbedSimulator:
+    """Adds the probes' columns to every reset and step of another simulator."""
 
     def __init__(self, simulator: Simulator, probes: dict[str, Probe]) -> None:
-        self._simulator, self._probes = simulator, probes
-        self.observe, self.subject, self.close = simulator.observe, simulator.subject, simulator.close
+        self._simulator = simulator
+        self._probes = probes
 
     @property
-    def cursor(self) -> np.ndarray:
-        return self._simulator.cursor
+    def current_lane(self) -> np.ndarray:
+        return self._simulator.current_lane
 
-    @cursor.setter
-    def cursor(self, cursor: np.ndarray) -> None:
-        self._simulator.cursor = cursor
+    @current_lane.setter
+    def current_lane(self, array: np.ndarray) -> None:
+        self._simulator.current_lane = array
 
     def reset(self, lane: int, seed: int) -> Arrays:
         return self._simulator.reset(lane, seed) | self._read(lane)
 
+    def observe(self, lanes: np.ndarray) -> Arrays:
+        return self._simulator.observe(lanes)
+
     def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
         outcome = self._simulator.step(lanes, actions)
         rows = [self._read(lane) for lane in lanes.tolist()]
-        outcome.columns.update({path: np.stack([row[path] for row in rows]) for path in self._probes})
+        for path in self._probes:
+            outcome.columns[path] = np.stack([row[path] for row in rows])
         return outcome
 
+    def backend(self, lane: int) -> Any:
+        return self._simulator.backend(lane)
+
+    def close(self) -> None:
+        self._simulator.close()
+
     def _read(self, lane: int) -> Arrays:
-        self.cursor[0] = lane
-        subject = self.subject(lane)
-        return {path: np.array(probe.read(subject), probe.column.dtype) for path, probe in self._probes.items()}
+        self.current_lane[0] = lane
+        backend = self.backend(lane)
+        return {path: np.array(probe.read(backend), probe.column.dtype) for path, probe in self._probes.items()}

@@ -1,1 +1,1 @@
-"""Recipes, the planning of missing episodes, the worker and the executors."""
+"""Fills a folder with a dataset: finds what is missing, and has workers or a cluster make it."""

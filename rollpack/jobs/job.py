@@ -1,181 +1,179 @@
-"""Resolves a recipe into everything that a worker needs. Bad input is found here, before anything is written."""
+"""A job brings one dataset up to its budget, with the workers of this machine. Every executor ends up running one."""
 
 import logging
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rollpack.collectors import collector_for
-from rollpack.collectors.base import Collector, RecordSettings
-from rollpack.collectors.infos import InfoRules
-from rollpack.collectors.recorder import Recorder
-from rollpack.collectors.rollout import Rollout
-from rollpack.collectors.seeds import Seeds, Ticket
-from rollpack.dataset.header import Header
-from rollpack.dataset.table import Budget
-from rollpack.dataset.writer import Recording
-from rollpack.envs import names
-from rollpack.envs.base import Simulator
-from rollpack.envs.probes import Probed
-from rollpack.errors import InputError
+from rollpack.common import versions
+from rollpack.dataset.storage import files
+from rollpack.dataset.storage.manifest import write_manifest
+from rollpack.dataset.storage.opening import has_lost_manifest_or_index
+from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
+from rollpack.dataset.storage.shard import DamagedShardError
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import CollectionError, RollpackError
 from rollpack.jobs import machine
-from rollpack.jobs.deadline import START_UP_SECONDS, deadline
-from rollpack.jobs.recipe import Recipe, Source
-from rollpack.jobs.sources import Access, LoadedSource, expand_milestones, load_source
-from rollpack.plugins import import_modules
-from rollpack.policies.base import Actor, ActorRequest, Policy
+from rollpack.jobs.folder import claim, find_earlier_run, require_same_identity
+from rollpack.jobs.parts import WHOLE, Part
+from rollpack.jobs.progress import Progress, ShowProgress
+from rollpack.jobs.workers.planner import Planner
+from rollpack.jobs.workers.pool import Pool
+from rollpack.recipes.resolve import ResolvedRecipe, resolve
+from rollpack.recipes.schema import Recipe
+from rollpack.recipes.sources import PolicyAccess
 
 log = logging.getLogger(__name__)
 
-DEFAULT_EPISODES = 10
 
-
-@dataclass(frozen=True)
-class Assignment(ABC):
-    """One source of a job: what is sent to a worker."""
-
-    recipe: Recipe
-    header: Header
-    collector: Collector
-    name: str
-
-    @property
-    def budget(self) -> Budget:
-        return self.recipe.sources[self.name].budget
-
-    def lanes(self, device: str) -> int:
-        # A GPU is better off with whole tiles; a CPU with simulators that stay in its cache.
-        tile = self.recipe.sources[self.name].tile or 1
-        return self.recipe.run.lanes or (self.collector.lanes if device == "cpu" else max(self.collector.lanes, tile))
-
-    def rollout(self, trace: np.ndarray, device: str) -> Rollout:
-        recipe, layout, lanes = self.recipe, self.header.layout, len(trace) - 1
-        simulator: Any = self.collector.simulator(lanes)
-        actor = self.actor(simulator, lanes, device)
-        simulator = Probed(simulator, self.collector.probes) if self.collector.probes else simulator
-        info_rules = InfoRules.of(recipe.record.infos, layout, recipe.record.float_dtype)
-        recorder = Recorder(layout, lanes, recipe.run.compression, info_rules)
-        return Rollout(simulator, actor, recorder, recipe.env.max_episode_steps, trace)
-
-    def versions(self, device: str) -> dict[str, str]:
-        return machine.versions(self.collector.libraries, device) | self.collector.assets
-
-    @abstractmethod
-    def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor: ...
-
-    @abstractmethod
-    def ticket(self, episode_id: int) -> Ticket: ...
-
-    def objection(self, episode: Recording) -> str | None:
-        """Why a finished episode must not be stored, if there is a reason."""
-        return None
-
-
-@dataclass(frozen=True)
-class PolicyAssignment(Assignment):
-    policy: Policy
-
-    def versions(self, device: str) -> dict[str, str]:
-        return super().versions(device) | machine.versions(self.policy.libraries(device), device)
-
-    def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor:
-        request = _request(self.recipe.sources[self.name], self.recipe.record, self.collector)
-        return self.collector.actor(self.policy.actor(replace(request, lanes=lanes, device=device)), simulator)
-
-    def ticket(self, episode_id: int) -> Ticket:
-        return Seeds(self.recipe.seed, self.name).ticket(episode_id)
-
-
-@dataclass(frozen=True)
 class Job:
-    recipe: Recipe  # with every default filled in and every checkpoint pinned
-    header: Header
-    collector: Collector
-    sources: dict[str, LoadedSource]
+    def __init__(self, folder: Path, resolver: Callable[[Recipe | None], ResolvedRecipe]) -> None:
+        """Checks all input, and writes nothing. `resolver` is given the recipe that the folder has recorded, if any."""
+        self.folder = folder.absolute()
+        self._earlier = earlier = find_earlier_run(folder)
+        self._manifest = earlier.manifest if earlier else None
+        self.resolved = resolver(earlier.recipe if earlier else None)
+        self.recipe = self.resolved.recipe
+        self.header = self.resolved.header
+        if earlier:
+            require_same_identity(self.resolved, earlier, folder)
+        if earlier and earlier.header:
+            # The recorded hash stays. A release with more recipe keys computes another for the very same dataset.
+            self.header = replace(self.header, identity=earlier.header.identity)
+        self._scanner = ShardScanner(self.folder, self.header, self._manifest)
+        self.work_done: list[Progress] = []  # There is an entry for each time that workers have run.
 
-    def assignment(self, name: str) -> Assignment:
-        return PolicyAssignment(self.recipe, self.header, self.collector, name, self.sources[name].policy)
+    @classmethod
+    def for_recipe(cls, recipe: Recipe, folder: Path, access: PolicyAccess) -> "Job":
+        access = replace(access, datasets=(folder, *access.datasets))
+        return cls(folder, lambda recorded: resolve(recipe, recorded, access))
 
-    def keep_policies(self, folder: Path) -> None:
-        for source in self.sources.values():
-            source.keep_in(folder)
+    def run(self, show: ShowProgress, part: Part = WHOLE, cores: int | None = None) -> StoredDataset:
+        """`cores` is what a scheduler has granted, where this process cannot see that for itself."""
+        finished = self.already_finished()
+        if finished:
+            return finished
+        devices = machine.choose_devices(self.recipe.run.device)
+        # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
+        dataset = self.prepare(Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES)
+        self._warn_of_other_versions(dataset, devices[0])
+        workers = self.recipe.run.workers or cores or machine.usable_cores()
+        try:
+            self._make_missing(part, devices, workers, show)
+            if part != WHOLE and self._all_parts_finished(part.of):
+                # Under a budget of steps the parts stop at different ids, so the last one fills the gaps.
+                self._scanner.check_checksums()
+                self.update_manifest()
+                self._make_missing(WHOLE, devices, workers, show)
+        except BaseException:
+            with suppress(RollpackError):  # The first failure is the one to report.
+                self.update_manifest()
+            raise
+        dataset = self.update_manifest()
+        if part == WHOLE and not dataset.complete:
+            raise CollectionError(f"Shards in {self.folder} were lost or damaged during the run. Run it again.")
+        return dataset
 
+    def already_finished(self) -> StoredDataset | None:
+        """The dataset, if it is complete, sound and of this very budget, so that nothing needs to be written."""
+        manifest = self._manifest
+        if manifest is None or manifest.header.budgets != self.header.budgets:
+            return None
+        dataset = manifest.dataset(self.folder)
+        if dataset is None or not dataset.complete or not (self.folder / files.RECIPE).exists():
+            return None
+        if set(files.shard_names(self.folder)) != manifest.shards.keys():
+            return None
+        try:
+            for shard in dataset.shards:
+                shard.check_checksum()
+        except DamagedShardError:
+            return None
+        return dataset
 
-def resolve(recipe: Recipe, recorded: Recipe | None = None, access: Access | None = None) -> Job:
-    """`recorded` is the recipe of the dataset being resumed."""
-    recipe = _with_module_in_imports(recipe)
-    import_modules(recipe.imports)
-    earlier = recorded.sources if recorded else {}
-    loaded: dict[str, LoadedSource] = {}
-    for name, source in recipe.sources.items():
-        for member, wanted in expand_milestones(name, source, earlier).items():
-            if member in loaded:
-                raise InputError(f"Two sources are called {member}. Rename one.")
-            before = earlier.get(member)
-            loaded[member] = load_source(_with_budget(wanted, before), before, access or Access())
-    with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
-        collector = collector_for(recipe.env, recipe.record, _training_defaults(recipe, loaded))
+    def scan(self, scrutiny: Scrutiny) -> StoredDataset:
+        """What the folder's sound shards hold now. It writes nothing."""
+        if self._earlier and has_lost_manifest_or_index(self.folder, self._manifest):
+            scrutiny = Scrutiny.CONTENT
+        self._scanner.scan(scrutiny)
+        return self._scanner.dataset()
 
-    layouts = []
-    for name, each in loaded.items():
-        same_weights = name in earlier and earlier[name].checkpoint_sha256 == each.source.checkpoint_sha256
-        tile = each.source.tile or (earlier[name].tile if same_weights else None)
-        actor = each.policy.actor(replace(_request(each.source, recipe.record, collector), tile=tile))
-        each.source = each.source.model_copy(update={"tile": actor.tile})
-        layouts.append(replace(collector.layout, columns=collector.layout.columns | actor.columns))
-    if any(layout != layouts[0] for layout in layouts):
-        raise InputError("The sources' recurrent states differ in size, so record.rnn_state must be off.")
-
-    if not recorded and not all(source.episodes or source.steps for source in recipe.sources.values()):
-        log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
-
-    sources = {name: loaded[name].source for name in sorted(loaded)}
-    resolved = recipe.model_copy(update={"env": collector.env, "sources": sources})
-    return Job(resolved, Header(resolved.identity_hash(), resolved.document(), layouts[0]), collector, loaded)
-
-
-def _with_module_in_imports(recipe: Recipe) -> Recipe:
-    """Gymnasium's MODULE:ID, spelt so that the recorded recipe still names the module."""
-    module, _, name = (recipe.env.id or "").rpartition(":")
-    if not module:
-        return recipe
-    imports = list(dict.fromkeys([*recipe.imports, module]))
-    return recipe.model_copy(update={"imports": imports, "env": recipe.env.model_copy(update={"id": name})})
-
-
-def _request(source: Source, record: RecordSettings, collector: Collector) -> ActorRequest:
-    spaces = collector.layout.observation_space, collector.layout.action_space
-    return ActorRequest(*spaces, source.exploration, record.policy_extras, source.tile, tf32=source.tf32)
-
-
-def _with_budget(source: Source, recorded: Source | None) -> Source:
-    if source.episodes or source.steps:
-        return source
-    if recorded:
-        return source.model_copy(update=recorded.budget._asdict())
-    return source.model_copy(update={"episodes": DEFAULT_EPISODES})
-
-
-def _task(name: Any) -> str:
-    return names.mujoco_id(str(name)) or names.atari_rom(str(name)) or str(name)
-
-
-def _training_defaults(recipe: Recipe, loaded: dict[str, LoadedSource]) -> dict[str, Any]:
-    """What the policies were trained with. They share one environment, so they must agree."""
-    trained = {name: each.policy.trained_on for name, each in loaded.items() if each.policy.trained_on}
-    first_name, first = next(iter(trained.items()), ("", {}))
-    env_id = recipe.env.id or first.get("id", "")
-    keys = ["id"] * (not recipe.env.id) + ["pipeline", "frame_skip", "frame_stack"] * bool(names.atari_rom(str(env_id)))
-    for name, other in trained.items():
-        for key in keys:
-            if _task(other.get(key)) != _task(first.get(key)):
-                raise InputError(
-                    f"Sources {first_name} and {name} were trained with different env.{key} ({first.get(key)} and "
-                    f"{other.get(key)}), so they cannot share a dataset. Collect them separately."
+    def prepare(self, scrutiny: Scrutiny = Scrutiny.CHECKSUMS) -> StoredDataset:
+        """Claims the folder, sets damaged shards aside and records the budget."""
+        claim(self.resolved, self.folder)
+        self.scan(scrutiny)
+        dataset = self.update_manifest()
+        earlier_header = self._earlier.header if self._earlier else None
+        if earlier_header and earlier_header.budgets != self.header.budgets:
+            unread = len(self._scanner.distinct_episodes()) - len(dataset.episodes)
+            if unread:
+                log.warning(
+                    "The budget is smaller than before. %d episodes stay on disk, unread until it grows.", unread
                 )
-        if "id" in other and _task(other["id"]).partition("-v")[0] != _task(env_id).partition("-v")[0]:
-            log.warning("The policy was trained on %s, and will run on %s.", other["id"], env_id)
-    return first
+        return dataset
+
+    def update_manifest(self) -> StoredDataset:
+        """Writes again if shards appear meanwhile, so that the last of several jobs to write has seen them all."""
+        self._scanner.scan(Scrutiny.TABLES)
+        try:
+            while True:
+                self._scanner.set_aside_damaged()
+                dataset = self._scanner.dataset()
+                write_manifest(self.folder, dataset)
+                found_more = self._scanner.scan(Scrutiny.TABLES)
+                if not found_more:
+                    return dataset
+        except OSError as error:
+            raise CollectionError(
+                f"Cannot write the manifest in {self.folder}: {error.strerror}. The shards are safe; run it again."
+            ) from error
+
+    def planner(self, source: str, part: Part = WHOLE) -> Planner:
+        ids, lengths = self._stored(source, part)
+        stored_lengths = dict(zip(ids.tolist(), lengths.tolist(), strict=True))
+        return Planner(self.resolved.makers[source].budget, stored_lengths, self.recipe.env.max_episode_steps, part)
+
+    def _stored(self, source: str, part: Part = WHOLE) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and lengths of a source's stored episodes in one part, including any that lie past the budget."""
+        episodes = self._scanner.distinct_episodes()
+        of_source = episodes["source"] == self.header.source_names.index(source)
+        own = episodes[of_source & (episodes["id"] % part.of == part.number)]
+        return own["id"], own["length"]
+
+    def _make_missing(self, part: Part, devices: list[str], workers: int, show: ShowProgress) -> None:
+        for source, maker in self.resolved.makers.items():
+            self._scanner.scan(Scrutiny.TABLES)
+            planner = self.planner(source, part)
+            if not planner.done:
+                self.work_done.append(Pool(maker, self.header, planner, self.folder, devices, workers).run(show))
+
+    def _all_parts_finished(self, part_count: int) -> bool:
+        """It judges from the shards alone, so there are no marker files that could go stale."""
+        self._scanner.scan(Scrutiny.TABLES)
+        for source, budget in zip(self.header.source_names, self.header.budgets, strict=True):
+            ids, lengths = self._stored(source)
+            if budget.is_met(ids, lengths):
+                continue
+            for number in range(part_count):
+                share = Part(number, part_count).share(budget)
+                own = ids % part_count == number
+                # Dividing renumbers a part's ids as 0, 1, 2 and so on, which is how a budget counts them.
+                if share.episodes != 0 and not share.is_met(ids[own] // part_count, lengths[own]):
+                    return False
+        return True
+
+    def _warn_of_other_versions(self, dataset: StoredDataset, device: str) -> None:
+        if not dataset.versions or dataset.complete:
+            return
+        now: dict[str, str] = {}
+        for maker in self.resolved.makers.values():
+            now |= maker.versions(device)
+        changes = versions.changes(dataset.versions, now)
+        if changes:
+            log.warning(
+                "Since this dataset began, %s. Its digest may differ from that of an uninterrupted run.",
+                "; ".join(changes),
+            )

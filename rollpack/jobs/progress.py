@@ -1,62 +1,104 @@
-"""Shows a run's progress on standard error: a bar on a terminal, and plain lines anywhere else."""
+"""How far a job has got, and how that is shown: as a bar on a terminal, and as plain lines anywhere else."""
 
 import sys
 import time
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from tqdm import tqdm
 
-from rollpack.jobs.pool import Status
+_SECONDS_TO_FIRST_LINE = 5
+_SECONDS_BETWEEN_LINES = 30
+_RATE_WINDOW_SECONDS = 10
 
-_FIRST_LINE_SECONDS, _LINE_SECONDS = 5, 30
-_RATE_SECONDS = 10
 
-
+@dataclass
 class Progress:
+    """How the work on one source stands."""
+
+    label: str
+    episodes: int = 0  # These two count what is within the budget, including the work of earlier runs.
+    steps: int = 0
+    steps_left: float | None = None  # It is an estimate, or None while there is nothing to base one on.
+    simulated_steps: int = 0  # These are of this run alone, including any that turn out to lie past the budget.
+    new_episodes: int = 0
+    new_return_sum: float = 0.0
+    first_step_at: float | None = None  # It is a reading of time.monotonic.
+    over: bool = False
+
+
+ShowProgress: TypeAlias = Callable[[Progress], None]
+
+
+def show_nothing(_progress: Progress) -> None:
+    pass
+
+
+class _Reading(NamedTuple):
+    time: float
+    simulated_steps: int
+
+
+class ProgressDisplay:
+    """Shows progress on standard error. Call it as often as there is news."""
+
     def __init__(self) -> None:
         self._bar: Any = None
-        self._history: deque[tuple[float, int]] = deque()
-        self._line_at: float | None = None
+        self._recent: deque[_Reading] = deque()
+        self._next_line_at: float | None = None
 
-    def __call__(self, status: Status) -> None:
+    def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
-        if status.simulated_steps:
-            self._history.append((now, status.simulated_steps))
-        while len(self._history) > 2 and now - self._history[0][0] > _RATE_SECONDS:
-            self._history.popleft()
-        left = status.steps_left
-        fraction = 0.0 if left is None else status.steps / max(status.steps + left, 1)
+        if progress.simulated_steps:
+            self._recent.append(_Reading(now, progress.simulated_steps))
+        while len(self._recent) > 2 and now - self._recent[0].time > _RATE_WINDOW_SECONDS:
+            self._recent.popleft()
+        left = progress.steps_left
+        fraction = 0.0 if left is None else progress.steps / max(progress.steps + left, 1)
         if sys.stderr.isatty():
-            self._draw(status, fraction)
+            self._draw_bar(progress, fraction)
         else:
-            self._line_at = self._line_at or now + _FIRST_LINE_SECONDS
-            if status.over or now >= self._line_at:
-                share = "" if left is None else f"{fraction:.0%}, "
-                print(f"{status.label}: {share}{self._facts(status)}", file=sys.stderr, flush=True)
-                self._line_at = now + _LINE_SECONDS
-        if status.over:
-            self._bar, self._line_at = None, None
-            self._history.clear()
+            self._print_line_if_due(progress, fraction, now)
+        if progress.over:
+            self._bar = None
+            self._next_line_at = None
+            self._recent.clear()
 
-    def _draw(self, status: Status, fraction: float) -> None:
+    def _draw_bar(self, progress: Progress, fraction: float) -> None:
+        # The text goes in tqdm's `unit`, because its `postfix` would put a comma before it.
         if self._bar is None:
             layout = "{desc} {percentage:3.0f}%|{bar}| {unit}"
-            self._bar = tqdm(desc=status.label, total=1, bar_format=layout, unit="starting", dynamic_ncols=True)
-        self._bar.n, self._bar.unit = fraction, self._facts(status, brief=True)
+            self._bar = tqdm(desc=progress.label, total=1, bar_format=layout, unit="starting", dynamic_ncols=True)
+        self._bar.n = fraction
+        self._bar.unit = ", ".join(self._pace(progress)) or "starting"
         self._bar.refresh()
-        if status.over:
+        if progress.over:
             self._bar.close()
 
-    def _facts(self, status: Status, brief: bool = False) -> str:
-        facts = [] if brief else [f"{status.episodes:,} episodes", f"{status.steps:,} steps"]
-        rate = 0.0
-        if self._history and (seconds := self._history[-1][0] - self._history[0][0]):
-            rate = (self._history[-1][1] - self._history[0][1]) / seconds
-        if rate:
-            facts.append(f"{rate:,.0f} steps/s")
-        if status.new_episodes:
-            facts.append(f"return {status.new_return_sum / status.new_episodes:,.1f}")
-        if rate and not status.over:
-            facts.append(f"{'?' if status.steps_left is None else tqdm.format_interval(status.steps_left / rate)} left")
-        return ", ".join(facts) or "starting"
+    def _print_line_if_due(self, progress: Progress, fraction: float, now: float) -> None:
+        if self._next_line_at is None:
+            self._next_line_at = now + _SECONDS_TO_FIRST_LINE
+        if progress.over or now >= self._next_line_at:
+            facts = [] if progress.steps_left is None else [f"{fraction:.0%}"]
+            facts += [f"{progress.episodes:,} episodes", f"{progress.steps:,} steps", *self._pace(progress)]
+            print(f"{progress.label}: {', '.join(facts)}", file=sys.stderr, flush=True)
+            self._next_line_at = now + _SECONDS_BETWEEN_LINES
+
+    def _pace(self, progress: Progress) -> list[str]:
+        rate = self._steps_per_second()
+        facts = [f"{rate:,.0f} steps/s"] if rate else []
+        if progress.new_episodes:
+            facts.append(f"return {progress.new_return_sum / progress.new_episodes:,.1f}")
+        if rate and not progress.over:
+            time_left = "?" if progress.steps_left is None else tqdm.format_interval(progress.steps_left / rate)
+            facts.append(f"{time_left} left")
+        return facts
+
+    def _steps_per_second(self) -> float:
+        if not self._recent:
+            return 0.0
+        first, last = self._recent[0], self._recent[-1]
+        seconds = last.time - first.time
+        return (last.simulated_steps - first.simulated_steps) / seconds if seconds else 0.0

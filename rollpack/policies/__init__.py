@@ -1,1 +1,1 @@
-"""Policy loaders, networks and action distributions. They know nothing of simulators."""
+"""Trained policies: finding their files, loading them and choosing actions. They know nothing of simulators."""

@@ -1,16 +1,18 @@
-"""What the rollout loop asks of a policy."""
+"""What the rollout loop asks of a policy. tests/policies/test_conformance.py holds every actor to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from rollpack.dataset.layout import Column
-from rollpack.dataset.spaces import Arrays, Space
+from rollpack.dataset.schema.layout import Column
+from rollpack.dataset.schema.spaces import Arrays, Space
 
 
 @dataclass(frozen=True)
 class Exploration:
+    """The recipe keys of the same names."""
+
     deterministic: bool = False
     epsilon: float = 0.0
     noise: float = 0.0
@@ -19,40 +21,55 @@ class Exploration:
 
 @dataclass(frozen=True)
 class ActorRequest:
+    """All that a policy needs to know to make an actor."""
+
     observation_space: Space
     action_space: Space
     exploration: Exploration = Exploration()
-    extras: frozenset[str] = frozenset()  # which of distribution, values and rnn_state to record
-    tile: int | None = None  # None for the network's default
+    extras: frozenset[str] = frozenset()  # These are to be recorded: any of "distribution", "values" and "rnn_state".
+    tile: int | None = None  # None lets the actor choose.
     lanes: int = 1
     device: str = "cpu"
     tf32: bool = False
 
 
-class Actor(Protocol):
-    """A policy at work on several lanes, each with its own memory and noise."""
+@dataclass(frozen=True)
+class TrainingEnv:
+    """What a policy's files say about the environment that it was trained in."""
 
-    def begin(self, lane: int, seed: int) -> None:
-        """Starts an episode whose noise depends on `seed` alone."""
+    id: str | None = None
+    keys: dict[str, Any] = field(default_factory=dict)  # These are values for [env]. A task family uses those it has.
+
+
+class Actor(Protocol):
+    """Chooses actions for several lanes. Each lane has its own memory and its own random numbers."""
+
+    def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
+        """Starts an episode on a lane. Nothing that the lane did before may affect it."""
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
-        """By column path, with a row for each lane: the actions, `log_probs` and whatever else is recorded."""
+        """Returns the actions, `log_probs` and whatever else is recorded, by column path, with a row for each lane.
+
+        A lane's row must not depend on which other lanes are acting.
+        """
 
 
 class PolicyActor(Actor, Protocol):
+    """An actor as a policy makes it, before a task family wraps it."""
+
     tile: int
-    columns: dict[str, Column]  # those that it adds under infos/
+    columns: dict[str, Column]  # It adds these under infos/.
 
     def forget(self, lanes: np.ndarray) -> None:
-        """Zeroes recurrent state."""
+        """Clears these lanes' recurrent state in the middle of an episode."""
 
 
 class Policy(Protocol):
-    """Loaded once, then pickled for the workers."""
+    """It is loaded once, and then pickled for the workers."""
 
     @property
-    def trained_on(self) -> dict[str, Any]:
-        """Defaults for the recipe's [env] table."""
+    def training_env(self) -> TrainingEnv | None:
+        """It is None for a policy that was not trained."""
 
     @property
     def training_return(self) -> float | None:
@@ -65,16 +82,19 @@ class Policy(Protocol):
         """The packages whose versions can change its results."""
 
 
-class FilePolicy(Policy, Protocol):
+class SavedPolicy(Policy, Protocol):
+    """A policy that was loaded from files."""
+
     @property
     def config_sha256(self) -> str:
-        """Of whatever besides the checkpoint can change an action."""
+        """A hash of everything besides the checkpoint that can change an action."""
 
 
 class Network(Protocol):
     """Maps observations (by column path) and `state` to `parameters`, the next `state` and perhaps `values`.
 
-    Networks without memory have a `state_size` of 0, and neither take nor give a state.
+    `parameters` are those of the action distribution; see acting/distributions.py. A network without memory has a
+    `state_size` of 0, and neither takes nor gives a state.
     """
 
     state_size: int

@@ -1,36 +1,36 @@
-"""The libraries whose saved policies rollpack reads."""
+"""The formats of saved policies that rollpack reads, and which of them a file or folder has."""
 
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Protocol
 
-from rollpack.policies.base import FilePolicy
-from rollpack.policies.sample_factory import experiment
-from rollpack.policies.sb3 import agent_files
+from rollpack.common.documents import refuse_lfs_pointer
+from rollpack.errors import InputError
+from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies.sample_factory.format import SampleFactoryFormat
+from rollpack.policies.sb3.format import Sb3Format
 
-
-class Format(Protocol):
-    """A module. Files go by their paths relative to a store; `where` names the store in messages."""
-
-    SUFFIXES: tuple[str, ...]  # of its checkpoints
-
-    def checkpoints(self, files: Iterable[str]) -> list[str]: ...
-
-    def choose(self, files: list[str], request: str | None, policy_index: int, where: str) -> str: ...
-
-    def companions(self, files: list[str], checkpoint: str, where: str) -> dict[str, str]:
-        """The other files that a checkpoint needs, each under a fixed name."""
-
-    def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> FilePolicy: ...
+# To add a format, list it here. Where two recognise the same file or folder, the earlier wins.
+FORMATS: list[PolicyFormat] = [SampleFactoryFormat(), Sb3Format()]
 
 
-FORMATS: tuple[Format, ...] = (experiment, agent_files)
+def format_of_checkpoint(path: Path, content: bytes) -> PolicyFormat:
+    for policy_format in FORMATS:
+        if policy_format.recognises(path.name, content):
+            return policy_format
+    refuse_lfs_pointer(content, path)
+    raise unrecognised(path)
 
 
-def format_among(files: Iterable[str]) -> Format:
-    listed = list(files)
-    return next((each for each in FORMATS if each.checkpoints(listed)), FORMATS[0])
+def format_of_folder(files: list[str], where: str) -> PolicyFormat:
+    """A format that finds checkpoints comes first, since a file such as config.json may lie beside anything."""
+    for policy_format in FORMATS:
+        if policy_format.checkpoints(files):
+            return policy_format
+    for policy_format in FORMATS:
+        if policy_format.recognises_folder(files):
+            return policy_format
+    raise unrecognised(where)
 
 
-def format_of(checkpoint: str) -> Format:
-    return next((each for each in FORMATS if checkpoint.endswith(each.SUFFIXES)), FORMATS[0])
+def unrecognised(what: object) -> InputError:
+    descriptions = "; or ".join(policy_format.description for policy_format in FORMATS)
+    return InputError(f"{what} is not a policy that rollpack recognises. A policy can be {descriptions}.")

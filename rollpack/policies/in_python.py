@@ -14,126 +14,112 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rollpack.dataset import spaces
-from rollpack.dataset.gym_spaces import to_gymnasium
-from rollpack.dataset.layout import Column
-from rollpack.dataset.spaces import Arrays, Spec
+from rollpack.common import trees
+from rollpack.common.user_modules import import_module
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.gym_spaces import to_gymnasium
+from rollpack.dataset.schema.layout import Column
+from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, LaneError, one_line, require, suggestion
-from rollpack.plugins import import_module
 from rollpack.policies.base import ActorRequest, Exploration
 
 
-class _Fingerprinter(cloudpickle.CloudPickler):
-    """Leaves out what differs from one process to the next: addresses, random class ids and the order of sets."""
+class PythonPolicy:
+    """Its `sha256` stands in for the hash of a checkpoint, so that another policy cannot resume its dataset."""
 
-    def persistent_id(self, value: Any) -> Any:
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            return value.detach().cpu().double().numpy().tobytes()
-        if isinstance(value, type) and value.__module__ == "__main__":
-            return value.__qualname__, [each.__code__ for each in vars(value).values() if hasattr(each, "__code__")]
-        return tuple(sorted(map(repr, value))) if type(value) in (set, frozenset) else None
-
-
-class CodePolicy:
+    training_env = None
     training_return = None
 
-    def __init__(self, reference: str, supplied: Any = None) -> None:
-        self._reference, self._supplied = reference, supplied
+    def __init__(self, reference: str, policy_object: Any = None) -> None:
+        self._reference = reference
+        self._object = policy_object
         if reference.startswith("object:"):
-            require(callable(supplied), f"{reference} was an object in Python. Pass it to rollpack.collect again")
-            version = getattr(supplied, "version", None)
-            try:
-                cloudpickle.dumps(supplied)
-                _Fingerprinter(buffer := io.BytesIO()).dump(supplied)
-            except Exception as error:
-                raise InputError(
-                    f"The policy cannot be sent to workers: {one_line(error)}. Use py:MODULE:FACTORY."
-                ) from error
-            content = buffer.getvalue() if version is None else b""
+            require(callable(policy_object), f"{reference} was an object in Python. Pass it to rollpack.collect again")
+            version = getattr(policy_object, "version", None)
+            fingerprint = _fingerprint(policy_object)
+            content = fingerprint if version is None else b""
         else:
-            module, factory = self._factory()
-            version, content = getattr(factory, "version", None), Path(module.__file__).read_bytes()
-            content = content.replace(b"\r\n", b"\n") + reference.rpartition(":")[2].encode()
+            module, factory = self._find_factory()
+            version = getattr(factory, "version", None)
+            source = Path(module.__file__).read_bytes().replace(b"\r\n", b"\n")
+            content = source + reference.rpartition(":")[2].encode()
         self.sha256 = hashlib.sha256(content + str(version).encode()).hexdigest()
 
-    def _factory(self) -> tuple[Any, Callable[..., Any]]:
-        target, _, name = self._reference.removeprefix("py:").rpartition(":")
-        require(target and name, f"{self._reference} is not of the form py:MODULE:FACTORY")
-        module = import_module(target)
-        if not callable(factory := getattr(module, name, None)):
-            raise InputError(f"{target} has no function {name}.{suggestion(name, dir(module))}")
-        return module, factory
-
-    @property
-    def trained_on(self) -> dict[str, Any]:
-        return {}
-
-    def actor(self, request: ActorRequest) -> "CodeActor":
-        require(
-            not request.extras,
-            f"A policy in Python has no network, so record.{min(request.extras, default='')} must be off",
-        )
-        require(
-            request.exploration == Exploration(),
-            "A policy in Python explores by itself, with the generator it is given",
-        )
-        if self._supplied is not None:
-            return CodeActor(self._supplied, request)
+    def actor(self, request: ActorRequest) -> "PythonActor":
+        if request.extras:
+            raise InputError(f"A policy in Python has no network, so record.{min(request.extras)} must be off.")
+        if request.exploration != Exploration():
+            raise InputError("A policy in Python explores by itself, with the generator it is given.")
+        if self._object is not None:
+            return PythonActor(self._object, request)
         try:
-            policy = self._factory()[1](to_gymnasium(request.observation_space), to_gymnasium(request.action_space))
+            _, factory = self._find_factory()
+            policy = factory(to_gymnasium(request.observation_space), to_gymnasium(request.action_space))
         except Exception as error:
             raise InputError(f"{self._reference} failed: {one_line(error)}") from error
-        return CodeActor(policy, request)
+        return PythonActor(policy, request)
 
     def libraries(self, device: str) -> list[str]:
         return []
 
+    def _find_factory(self) -> tuple[Any, Callable[..., Any]]:
+        target, _, name = self._reference.removeprefix("py:").rpartition(":")
+        require(target and name, f"{self._reference} is not of the form py:MODULE:FACTORY")
+        module = import_module(target)
+        factory = getattr(module, name, None)
+        if not callable(factory):
+            raise InputError(f"{target} has no function {name}.{suggestion(name, dir(module))}")
+        return module, factory
 
-class CodeActor:
-    """A row at a time, which makes any policy independent of how many lanes there are."""
+
+class PythonActor:
+    """Calls the policy for one lane at a time, so that its results cannot depend on how many lanes there are."""
 
     tile = 1
 
     def __init__(self, policy: Callable[..., Any], request: ActorRequest) -> None:
         self.columns: dict[str, Column] = {}
-        self._policy, self._observation_space, self._action_space = (
-            policy,
-            request.observation_space,
-            request.action_space,
-        )
-        self._specs = spaces.leaves(request.action_space, "actions")
+        self._policy = policy
+        self._observation_space = request.observation_space
+        self._action_specs = spaces.specs_by_path(request.action_space, "actions")
+        self._action_keys = spaces.keys_by_path(request.action_space, "actions")
         self._states: dict[int, Any] = {}
         self._generators: dict[int, np.random.Generator] = {}
 
-    def begin(self, lane: int, seed: int) -> None:
-        self._states[lane], self._generators[lane] = None, np.random.default_rng(seed)
+    def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
+        self._states[lane] = None
+        self._generators[lane] = np.random.default_rng(noise_seed)
 
     def forget(self, lanes: np.ndarray) -> None:
-        self._states.update(dict.fromkeys(lanes.tolist()))
+        for lane in lanes.tolist():
+            self._states[lane] = None
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
-        decision = {path: np.empty((len(lanes), *spec.shape), spec.dtype) for path, spec in self._specs.items()}
-        decision["log_probs"] = np.full(len(lanes), np.nan)
+        decision = {path: np.empty((len(lanes), *spec.shape), spec.dtype) for path, spec in self._action_specs.items()}
+        decision["log_probs"] = np.empty(len(lanes))
+        by_row = trees.unzip(spaces.nest(self._observation_space, "observations", observations), len(lanes))
         for row, lane in enumerate(lanes.tolist()):
-            seen = spaces.nest(
-                self._observation_space, "observations", {p: each[row] for p, each in observations.items()}
-            )
             try:
-                result = self._policy(seen, self._states[lane], self._generators[lane])
-                if not isinstance(result, tuple) or len(result) not in (2, 3):
-                    raise ValueError("it must return (action, state) or (action, state, log_prob)")
-                action, self._states[lane], log_prob = (*result, np.nan)[:3]
-                if np.size(log_prob) != 1:
-                    raise ValueError("its log_prob is not one number; sum it over the action's dimensions")
-                decision["log_probs"][row] = np.asarray(log_prob).item()
-                for path, value in spaces.flatten(self._action_space, "actions", action).items():
-                    decision[path][row] = _checked(np.asarray(value), self._specs[path])
+                result = self._policy(by_row[row], self._states[lane], self._generators[lane])
+                action, self._states[lane], decision["log_probs"][row] = _unpacked(result)
+                for path, keys in self._action_keys.items():
+                    value = np.asarray(trees.value_at(action, keys))
+                    decision[path][row] = _checked_action(value, self._action_specs[path])
             except Exception as error:
                 raise LaneError(lane, f"the policy failed with {one_line(error)}") from error
         return decision
 
 
-def _checked(action: np.ndarray, spec: Spec) -> np.ndarray:
+def _unpacked(result: Any) -> tuple[Any, Any, float]:
+    if not isinstance(result, tuple) or len(result) not in (2, 3):
+        raise ValueError("it must return (action, state) or (action, state, log_prob)")
+    log_prob = result[2] if len(result) == 3 else np.nan
+    if np.size(log_prob) != 1:
+        raise ValueError("its log_prob is not one number; sum it over the action's dimensions")
+    return result[0], result[1], np.asarray(log_prob).item()
+
+
+def _checked_action(action: np.ndarray, spec: Spec) -> np.ndarray:
     if action.shape != spec.shape:
         raise ValueError(f"its action has shape {action.shape}, not {spec.shape}")
     if not np.isfinite(action).all():
@@ -141,3 +127,29 @@ def _checked(action: np.ndarray, spec: Spec) -> np.ndarray:
     if not spec.continuous and not (spec.in_bounds(action) and (action == action.astype(spec.dtype)).all()):
         raise ValueError(f"its action {action} is not in the action space")
     return action
+
+
+class _StablePickler(cloudpickle.CloudPickler):
+    """Leaves out what differs from one process to the next: addresses, random class ids and the order of sets."""
+
+    def persistent_id(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            return value.detach().cpu().double().numpy().tobytes()
+        if isinstance(value, type) and value.__module__ == "__main__":
+            code_of_methods = [member.__code__ for member in vars(value).values() if hasattr(member, "__code__")]
+            return value.__qualname__, code_of_methods
+        if type(value) in (set, frozenset):
+            return tuple(sorted(map(repr, value)))
+        return None
+
+
+def _fingerprint(policy_object: Any) -> bytes:
+    """Bytes that are equal for equal objects in different processes. It also checks that workers can be sent it."""
+    buffer = io.BytesIO()
+    try:
+        cloudpickle.dumps(policy_object)
+        _StablePickler(buffer).dump(policy_object)
+    except Exception as error:
+        raise InputError(f"The policy cannot be sent to workers: {one_line(error)}. Use py:MODULE:FACTORY.") from error
+    return buffer.getvalue()

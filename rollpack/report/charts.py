@@ -6,8 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-_WIDTH, _HEIGHT, _TOP, _BOTTOM = 300, 130, 6, 22
+_WIDTH, _HEIGHT = 300, 130
+_TOP_MARGIN, _BOTTOM_MARGIN = 6, 22
 _BINS = 24
+_ANCHORS_AT_THE_EDGES = {0.0: "start", 1.0: "end"}
 
 
 def number(value: float) -> str:
@@ -16,16 +18,16 @@ def number(value: float) -> str:
 
 def bars(title: str, counts: np.ndarray, labels: Sequence[str], ticks: dict[float, str]) -> str:
     """`ticks` labels the axis, at fractions of its width. Each bar's label shows when it is pointed at."""
-    floor, step = _HEIGHT - _BOTTOM, _WIDTH / len(counts)
+    floor, step = _HEIGHT - _BOTTOM_MARGIN, _WIDTH / len(counts)
     shapes = []
     for index, (count, label) in enumerate(zip(counts.tolist(), labels, strict=True)):
-        height = (floor - _TOP) * count / max(counts.max(), 1)
+        height = (floor - _TOP_MARGIN) * count / max(counts.max(), 1)
         place = f'x="{index * step + 0.5:.1f}" y="{floor - height:.1f}" width="{max(step - 1, 0.5):.1f}"'
         hint = f"{escape(label)}: {count / max(counts.sum(), 1):.1%}"
         shapes.append(f'<rect {place} height="{height:.1f}"><title>{hint}</title></rect>')
     shapes.append(f'<line x1="0" x2="{_WIDTH}" y1="{floor}" y2="{floor}"/>')
     for fraction, text in ticks.items():
-        anchor = {0: "start", 1: "end"}.get(fraction, "middle")  # type: ignore[call-overload]
+        anchor = _ANCHORS_AT_THE_EDGES.get(fraction, "middle")
         shapes.append(
             f'<text x="{fraction * _WIDTH:.1f}" y="{_HEIGHT - 6}" text-anchor="{anchor}">{escape(text)}</text>'
         )
@@ -34,10 +36,11 @@ def bars(title: str, counts: np.ndarray, labels: Sequence[str], ticks: dict[floa
 
 
 def histogram(title: str, values: np.ndarray, among: np.ndarray | None = None) -> str:
-    """Over the range of `among`, so that several can be compared."""
+    """If `among` is given, the axis covers its range, so that several histograms can be compared."""
     scale = values if among is None else among
     low, high = float(scale.min()), float(scale.max())
-    low, high = (low - 1, high + 1) if high - low <= 1e-9 * max(abs(low), 1) else (low, high)
+    if high - low <= 1e-9 * max(abs(low), 1):  # All values are equal, and bins need some width.
+        low, high = low - 1, high + 1
     counts, edges = np.histogram(values.astype(np.float64), _BINS, (low, high))
     labels = [f"{number(left)} to {number(right)}" for left, right in pairwise(edges)]
     return bars(title, counts, labels, {0: number(low), 0.5: number((low + high) / 2), 1: number(high)})
@@ -46,7 +49,7 @@ def histogram(title: str, values: np.ndarray, among: np.ndarray | None = None) -
 def categories(title: str, values: np.ndarray, low: int, high: int) -> str:
     if high - low >= _BINS:
         return histogram(title, values)
-    labels = [str(each) for each in range(low, high + 1)]
+    labels = [str(value) for value in range(low, high + 1)]
     ticks = {(index + 0.5) / len(labels): label for index, label in enumerate(labels)}
     return bars(title, np.bincount(values.astype(np.int64) - low, minlength=len(labels)), labels, ticks)
 

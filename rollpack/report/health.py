@@ -2,39 +2,47 @@
 
 import numpy as np
 
-from rollpack.dataset import spaces
-from rollpack.dataset.manifest import Catalog
-from rollpack.dataset.store import Store
+from rollpack.common.counting import evenly_spaced
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema.spaces import path_part
+from rollpack.dataset.storage.stored_dataset import StoredDataset
 
 _SAMPLED_EPISODES = 32
-_STALL_STEPS = 2000  # over two minutes of a game
+_STALL_STEPS = 2000  # That is over two minutes of an Atari game.
 _SATURATED_SHARE = 0.5
 _SCORE_SHORTFALL = 0.5
 
 
-def spread(rows: np.ndarray, most: int = _SAMPLED_EPISODES) -> np.ndarray:
-    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)]
+def warnings_about(dataset: StoredDataset) -> list[str]:
+    reader = ColumnReader.of(dataset)
+    sources = dataset.provenance.sources
+    warnings = []
+    for name, source in sources.items():
+        rows = dataset.rows_of(name)
+        if not len(rows):
+            continue
+        findings = [
+            _identical_episodes(reader, rows),
+            _stalled_games(reader, rows),
+            _saturated_actions(reader, rows),
+            _low_return(reader, rows, source.training_return),
+        ]
+        prefix = f"{name}: " if len(sources) > 1 else ""
+        warnings += [prefix + finding for finding in findings if finding]
+    return warnings + _absent_infos(dataset)
 
 
-def warnings_about(catalog: Catalog) -> list[str]:
-    store, recipe, found = Store.of(catalog), catalog.header.recipe, []
-    for index, name in enumerate(store.sources):
-        if len(rows := np.flatnonzero(store.table["source"] == index)):
-            own = _identical(store, rows), _stalled(store, rows), _saturated(store, rows)
-            own_score = _low_score(store, rows, recipe["sources"][name].get("training_return"))
-            found += [f"{name}: {text}" if len(store.sources) > 1 else text for text in (*own, own_score) if text]
-    return found + _absent_infos(store, recipe.get("record", {}).get("infos"))
-
-
-def _absent_infos(store: Store, listed: object) -> list[str]:
-    stored = {path.split("/")[1].removeprefix("env_") for path in store.layout.columns if path.startswith("infos/")}
-    keys = [str(key) for key in listed] if isinstance(listed, list) and len(store.table) else []
-    absent = [key for key in keys if spaces.path_part(key).removeprefix("env_") not in stored]
+def _absent_infos(dataset: StoredDataset) -> list[str]:
+    if not len(dataset.episodes):
+        return []
+    # A key may have been stored with env_ in front, so that prefix is ignored on both sides.
+    stored = {path.split("/")[1].removeprefix("env_") for path in dataset.layout.columns if path.startswith("infos/")}
+    absent = [key for key in dataset.provenance.listed_infos if path_part(key).removeprefix("env_") not in stored]
     return [f"record.infos lists {key}, which no step had. Check its spelling." for key in absent]
 
 
-def _identical(store: Store, rows: np.ndarray) -> str | None:
-    copies = len(rows) - len(np.unique(store.table["digest"][rows]))
+def _identical_episodes(reader: ColumnReader, rows: np.ndarray) -> str | None:
+    copies = len(rows) - len(np.unique(reader.table["digest"][rows]))
     if not copies:
         return None
     return (
@@ -43,12 +51,12 @@ def _identical(store: Store, rows: np.ndarray) -> str | None:
     )
 
 
-def _stalled(store: Store, rows: np.ndarray) -> str | None:
-    if "infos/lives" not in store.layout.columns:
+def _stalled_games(reader: ColumnReader, rows: np.ndarray) -> str | None:
+    if "infos/lives" not in reader.layout.columns:
         return None
-    timed_out = rows[~store.table["terminated"][rows] & (store.lengths[rows] >= _STALL_STEPS)]
-    sample = spread(timed_out)
-    stalled = sum(not store.frames("rewards", row)[-_STALL_STEPS:].any() for row in sample)
+    timed_out = rows[~reader.table["terminated"][rows] & (reader.lengths[rows] >= _STALL_STEPS)]
+    sample = evenly_spaced(timed_out, _SAMPLED_EPISODES)
+    stalled = sum(not reader.as_stored("rewards", row)[-_STALL_STEPS:].any() for row in sample)
     if not stalled:
         return None
     count = f"{stalled}" if len(sample) == len(timed_out) else f"About {stalled * len(timed_out) // len(sample):,}"
@@ -58,12 +66,16 @@ def _stalled(store: Store, rows: np.ndarray) -> str | None:
     )
 
 
-def _saturated(store: Store, rows: np.ndarray) -> str | None:
+def _saturated_actions(reader: ColumnReader, rows: np.ndarray) -> str | None:
     at_bounds = total = 0
-    for path, spec in spaces.leaves(store.layout.action_space, "actions").items():
-        for row in spread(rows) if spec.continuous else ():
-            actions, (low, high) = store.frames(path, row), spec.bounds()
-            at_bounds, total = at_bounds + int(((actions <= low) | (actions >= high)).sum()), total + actions.size
+    for path, spec in reader.layout.action_specs.items():
+        if not spec.continuous:
+            continue
+        low, high = spec.bounds()
+        for row in evenly_spaced(rows, _SAMPLED_EPISODES):
+            actions = reader.as_stored(path, row)
+            at_bounds += int(((actions <= low) | (actions >= high)).sum())
+            total += actions.size
     if at_bounds <= _SATURATED_SHARE * total:
         return None
     return (
@@ -71,11 +83,11 @@ def _saturated(store: Store, rows: np.ndarray) -> str | None:
     )
 
 
-def _low_score(store: Store, rows: np.ndarray, training_return: object) -> str | None:
-    mean = store.table["return"][rows].mean()
-    if not isinstance(training_return, int | float) or mean >= training_return - _SCORE_SHORTFALL * abs(
-        training_return
-    ):
+def _low_return(reader: ColumnReader, rows: np.ndarray, training_return: float | None) -> str | None:
+    if training_return is None:
+        return None
+    mean = reader.table["return"][rows].mean()
+    if mean >= training_return - _SCORE_SHORTFALL * abs(training_return):
         return None
     return (
         f"The mean return, {mean:,.1f}, is far below the {training_return:,.1f} that the policy reached in training. "

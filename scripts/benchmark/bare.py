@@ -27,7 +27,7 @@ def main():
                 controls[...] = action
                 mujoco.mj_step(model, state, frames)
         else:
-            emulator = env._simulator.games[0].emulator
+            emulator = env._simulator.backend(0)
             choices = emulator.getMinimalActionSet()
             actions = [choices[action] for action in episode.actions.repeat(4)]
             started = time.perf_counter()

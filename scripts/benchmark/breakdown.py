@@ -17,15 +17,15 @@ from workloads import WORKLOADS
 
 import rollpack
 from rollpack.collectors.recorder import Recorder
-from rollpack.collectors.rollout import new_trace, play
-from rollpack.envs.atari import Game
-from rollpack.envs.atari_frames import FrameMaker
-from rollpack.jobs.compose import compose
-from rollpack.jobs.job import resolve
-from rollpack.policies.incremental import cpu_network
-from rollpack.policies.onnx_network import OnnxNetwork
+from rollpack.collectors.trace import Trace
+from rollpack.envs.atari.frames import FrameMaker
+from rollpack.envs.atari.game import Game
+from rollpack.policies.acting.tiles import TiledNetwork
+from rollpack.policies.runtime.incremental import cpu_network
+from rollpack.policies.runtime.onnx_network import OnnxNetwork
 from rollpack.policies.sample_factory.builtin import build_graph
-from rollpack.policies.tiles import Tiled
+from rollpack.recipes.request import ONLY_TASK, read_request
+from rollpack.recipes.resolve import resolve
 
 SECONDS = 10
 PARTS = {
@@ -33,13 +33,13 @@ PARTS = {
     "Atari resets": (Game, "reset"),
     "pooling and resizing": (FrameMaker, "update"),
     "mj_step": (mujoco, "mj_step"),
-    "network": (Tiled, "__call__"),
+    "network": (TiledNetwork, "__call__"),
     "compressing and hashing": (Recorder, "record"),
 }
 
 
-def job_of(policy):
-    return resolve(compose(policy, {"episodes": 1}).recipes[""])
+def episode_maker(policy):
+    return resolve(read_request(policy, {"episodes": 1}).recipes[ONLY_TASK]).makers["default"]
 
 
 def breakdown(name, policy):
@@ -57,9 +57,10 @@ def breakdown(name, policy):
 
         return wrapper
 
-    assignment = job_of(policy).assignment("default")
-    rollout = assignment.rollout(new_trace(assignment.lanes("cpu")), "cpu")
-    next(steps := play(rollout, map(assignment.ticket, itertools.count())))
+    maker = episode_maker(policy)
+    rollout = maker.rollout(Trace.for_lanes(maker.lanes("cpu")), "cpu")
+    steps = rollout.play(map(maker.start_of, itertools.count()))
+    next(steps)  # The first step also makes the simulators.
     with ExitStack() as patches:
         for label, (owner, method) in PARTS.items():
             patches.enter_context(mock.patch.object(owner, method, timed(label, getattr(owner, method))))
@@ -72,18 +73,16 @@ def breakdown(name, policy):
 
 
 def convolutions(policy, scratch):
-    job = job_of(policy)
-    saved, layout = job.sources["default"].policy, job.header.layout
+    maker = episode_maker(policy)
+    saved, layout = maker.policy, maker.layout
     graph = build_graph(saved.architecture, saved.weights, layout.observation_space, layout.action_space, frozenset())
     films = {"noise": np.random.default_rng(0).integers(256, size=(50, 4, 84, 84), dtype=np.uint8)}
     for game in ("breakout", "seaquest", "enduro"):
         films[game] = rollpack.collect("random", scratch / game, env=f"atari_{game}", episodes=1)[0].observations
     for name, film in films.items():
         batches = [{"observations": film.take(np.arange(16) * 7 + step, axis=0, mode="wrap")} for step in range(40)]
-        networks, times = (
-            {"whole": OnnxNetwork(graph), "incremental": cpu_network(graph)},
-            collections.defaultdict(list),
-        )
+        networks = {"whole": OnnxNetwork(graph), "incremental": cpu_network(graph)}
+        times = collections.defaultdict(list)
         for label, network in [*networks.items()] * 5:
             started = time.perf_counter()
             for batch in batches:

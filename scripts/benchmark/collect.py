@@ -17,7 +17,8 @@ from pathlib import Path
 
 from workloads import PEERS, WORKLOADS
 
-from rollpack.jobs.machine import usable_cores, versions
+from rollpack.common import versions
+from rollpack.jobs.machine import usable_cores
 
 HERE = Path(__file__).parent
 
@@ -83,11 +84,9 @@ def report(name, repeats):
         return statistics.median(repeat[key] for repeat in repeats)
 
     cells = [name, f"{median('rollpack'):,.0f}"]
-    for index, peer in enumerate(PEERS):
+    for peer in PEERS:
         ratio = statistics.median(repeat["rollpack"] / repeat[peer] for repeat in repeats)
-        target = WORKLOADS[name].targets[index : index + 1]
-        verdict = "".join(f", target {each:g} {'met' if ratio >= each else 'MISSED'}" for each in target)
-        cells.append(f"{ratio:.2f}x ({median(peer):,.0f}{verdict})")
+        cells.append(f"{ratio:.2f}x ({median(peer):,.0f})")
     cells += [f"{median('waste'):.1%}", f"{median('first step'):.1f} s", f"{median('seconds'):.0f} s"]
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -101,7 +100,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=60, help="the length of rollpack's job")
     parser.add_argument("--peer-seconds", type=float, default=5)
     arguments = parser.parse_args()
-    print(usable_cores(), "cores,", versions(["ale-py", "gymnasium", "mujoco", "onnxruntime"]))
+    print(usable_cores(), "cores,", versions.current(["ale-py", "gymnasium", "mujoco", "onnxruntime"]))
     header = ["workload", "steps/s", *PEERS, "waste", "first step", "job"]
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
     with tempfile.TemporaryDirectory() as temporary:

@@ -5,20 +5,19 @@ import logging
 import statistics
 import time
 
-from rollpack.collectors.rollout import new_trace, play
-from rollpack.collectors.seeds import Seeds
-from rollpack.envs.names import MUJOCO_TASKS
-from rollpack.jobs.compose import compose
-from rollpack.jobs.job import resolve
+from rollpack.collectors.families.mujoco.family import TASKS
+from rollpack.collectors.trace import Trace
+from rollpack.recipes.request import ONLY_TASK, read_request
+from rollpack.recipes.resolve import resolve
 
 LANES = 32  # for both, so that they simulate the very same steps
 
 
 def timer(task, fast):
-    assignment = resolve(compose("random", {"env.id": task, "env.fast_path": fast, "episodes": 1}).recipes[""])
-    assignment = assignment.assignment("default")
-    rollout = assignment.rollout(new_trace(LANES), "cpu")
-    steps = play(rollout, map(Seeds(0, "default").ticket, itertools.count()))
+    recipe = read_request("random", {"env.id": task, "env.fast_path": fast, "episodes": 1}).recipes[ONLY_TASK]
+    maker = resolve(recipe).makers["default"]
+    rollout = maker.rollout(Trace.for_lanes(LANES), "cpu")
+    steps = rollout.play(map(maker.start_of, itertools.count()))
 
     def rate(count):
         started, before = time.perf_counter(), rollout.simulated_steps
@@ -32,7 +31,7 @@ def timer(task, fast):
 
 def main():
     logging.disable(logging.WARNING)
-    for task in MUJOCO_TASKS:
+    for task in TASKS:
         fast, stock = timer(task, True), timer(task, False)
         print(f"{task}: {statistics.median(fast(1280) / stock(1280) for _ in range(5)):.2f}x", flush=True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from workloads import WORKLOADS
 
-from rollpack.envs.mujoco_health import silence_mujoco
+from rollpack.envs.mujoco.stability import silence_mujoco
 
 
 def rate(step, steps_per_call, arguments, finish=lambda: None):

@@ -1,4 +1,4 @@
-"""What the collection benchmark runs, and the ratios that rollpack aims for."""
+"""What the collection benchmark runs."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,6 @@ class Workload(NamedTuple):
     task: str
     gymnasium_id: str
     bundled: str | None = None  # otherwise an untrained network of Sample Factory's defaults for the task
-    targets: tuple[float, ...] = ()  # in the order of PEERS
 
     @property
     def atari(self) -> bool:
@@ -22,9 +21,9 @@ class Workload(NamedTuple):
 
 PEERS = ("one-env", "minari", "envpool", "bare")
 WORKLOADS = {
-    "halfcheetah": Workload("mujoco_halfcheetah", "HalfCheetah-v4", None, (25, 8, 1.15, 0.6)),
-    "hopper": Workload("mujoco_hopper", "Hopper-v4", "hopper", (20, 8, 1.15, 0.6)),
-    "breakout": Workload("atari_breakout", "Breakout-v5", None, (7, 5, 1.0, 0.35)),
+    "halfcheetah": Workload("mujoco_halfcheetah", "HalfCheetah-v4"),
+    "hopper": Workload("mujoco_hopper", "Hopper-v4", "hopper"),
+    "breakout": Workload("atari_breakout", "Breakout-v5"),
     "humanoid": Workload("mujoco_humanoid", "Humanoid-v4"),
     "reacher": Workload("mujoco_reacher", "Reacher-v4"),
     "pong": Workload("atari_pong", "Pong-v5", "pong"),

@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import DEMOS, ROLLPACK, cli, info, toy
 
-from rollpack.settings import parse_count
+import rollpack
 
 LATEST = "checkpoint_p0/checkpoint_000014680_3006464.pth"
 
@@ -70,33 +70,13 @@ def test_list():
     assert sum(word.startswith(("atari_", "mujoco_")) for word in words) == 68 and "demo:pong" in words
 
 
-def test_list_an_experiment():
+def test_list_an_experiment(tmp_path):
     rows = [line.split() for line in cli("list", "demo:hopper", "--episodes", 4).stdout.splitlines()[1:]]
     assert [row[1] for row in rows] == ["208,896", "446,464", "3,006,464"]
-    scores = [float(row[2].replace(",", "")) for row in rows]
-    assert 500 < scores[0] < scores[2]
-
-
-@pytest.mark.parametrize(
-    ("text", "count"),
-    [
-        ("500k", 500_000),
-        ("1M", 10**6),
-        ("1e6", 10**6),
-        ("1_000_000", 10**6),
-        ("1,000", 1000),
-        ("2.5K", 2500),
-        (1e6, 10**6),
-    ],
-)
-def test_counts(text, count):
-    assert parse_count(text) == count
-
-
-@pytest.mark.parametrize("text", ["0", "-5", "1.5", "1.000", "1,5", "many", "", "1e99", True, float("nan")])
-def test_bad_counts(text):
-    with pytest.raises(ValueError, match="whole number"):
-        parse_count(text)
+    assert len({row[2] for row in rows}) == 3
+    for name, steps, score, *_ in rows:
+        data = rollpack.collect("demo:hopper", tmp_path / steps, checkpoint=name, episodes=4, workers=1)
+        assert score == f"{data.returns.mean():,.1f}"
 
 
 def checkpoint(content):

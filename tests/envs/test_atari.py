@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 import pytest
 
-from rollpack.envs import names
-from rollpack.envs.atari import Game, Rules
+from rollpack.collectors.families.atari import names
+from rollpack.envs.atari.game import Game, GameRules
 from rollpack.envs.atari_gym import AtariEnv
 
 GAMES = ["breakout", "pong", "ms_pacman", "seaquest", "enduro"]  # Ms. Pac-Man has no FIRE
@@ -18,45 +18,50 @@ LEAKY = ["berzerk", "tennis", "surround", "yars_revenge", "qbert"]
 
 
 def rules(rom, pipeline="envpool", **changes):
-    return replace(Rules(rom, pipeline, 30, 0.0, True, 4, 4), **changes)
+    return replace(GameRules(rom, pipeline, 30, 0.0, True, 4, 4), **changes)
 
 
 def idle_frames(seed):
     return int(np.random.default_rng(seed).integers(1, 31))
 
 
-def camel(rom):
-    return rom.title().replace("_", "")
-
-
 def compare(ours, seed, first, real_step, steps=150):
-    """Up to and including the step that loses the first life."""
+    """Compares frames and rewards, up to and including the step that loses the first life. Returns the rewards."""
     observation, facts = ours.reset(seed=seed)
     np.testing.assert_array_equal(observation, first)
-    compared = 0
+    rewards = []
     for action in np.random.default_rng(seed).integers(ours.action_space.n, size=steps):
         observation, reward, over, _, now = ours.step(action)
         expected, expected_reward = real_step(action)
-        assert np.sign(reward) == np.sign(expected_reward)
+        assert reward == expected_reward
         if over:
             break
         np.testing.assert_array_equal(observation, expected)
-        compared += 1
+        rewards.append(reward)
         if now["lives"] < facts["lives"]:
             break
-    assert compared >= 15
+    assert len(rewards) >= 15
+    return rewards
+
+
+def assert_same_game(rom, *arguments):
+    rewards = compare(*arguments)
+    if rom == "ms_pacman":  # A pellet is worth 10, so this game shows a reward that has been clipped to its sign.
+        assert max(rewards) >= 10
 
 
 def envpool_env(rom, **options):
     import envpool
 
-    pool = envpool.make(f"{camel(rom)}-v5", "gymnasium", num_envs=1, episodic_life=True, **options)
+    pool = envpool.make(
+        f"{names.camel_case(rom)}-v5", "gymnasium", num_envs=1, episodic_life=True, reward_clip=False, **options
+    )
     return pool.reset()[0][0], lambda action: [each[0] for each in pool.step(np.array([action], np.int32))[:2]]
 
 
 @pytest.mark.parametrize("rom", GAMES)
 def test_envpool(rom):
-    compare(AtariEnv(rules(rom, noop_max=1)), 0, *envpool_env(rom, noop_max=1))
+    assert_same_game(rom, AtariEnv(rules(rom, noop_max=1)), 0, *envpool_env(rom, noop_max=1))
 
 
 def test_envpool_starts_are_ours():
@@ -75,16 +80,23 @@ def test_envpool_starts_are_ours():
 
 
 def register_no_frameskip(rom):
-    env_id, options = f"{camel(rom)}NoFrameskip-v4", {"game": rom, "frameskip": 1, "repeat_action_probability": 0.0}
+    env_id, options = (
+        f"{names.camel_case(rom)}NoFrameskip-v4",
+        {"game": rom, "frameskip": 1, "repeat_action_probability": 0.0},
+    )
     if env_id not in gymnasium.registry:  # ale-py registers its games with Gymnasium 1.x only
         gymnasium.register(env_id, "ale_py.env:AtariEnv", kwargs=options)
     return env_id
 
 
-def set_noops(env, count):
-    while type(env).__name__ != "NoopResetEnv":
+def wrapper_called(env, name):
+    while type(env).__name__ != name:
         env = env.env
-    env.override_num_noops = count
+    return env
+
+
+def set_noops(env, count):
+    wrapper_called(env, "NoopResetEnv").override_num_noops = count
 
 
 @pytest.mark.sample_factory
@@ -95,9 +107,12 @@ def test_sample_factory_wrappers(rom):
     register_no_frameskip(rom)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        real = make_atari_env(names.atari_name(rom), SimpleNamespace(env_frameskip=4, env_framestack=4), None)
+        real = make_atari_env(names.task_name(rom), SimpleNamespace(env_frameskip=4, env_framestack=4), None)
         set_noops(real, idle_frames(3))
-        compare(AtariEnv(rules(rom, "sample-factory")), 3, real.reset()[0], lambda action: real.step(action)[:2])
+        wrapper_called(real, "ClipRewardEnv").reward = float  # The library has no setting that turns clipping off.
+        assert_same_game(
+            rom, AtariEnv(rules(rom, "sample-factory")), 3, real.reset()[0], lambda action: real.step(action)[:2]
+        )
 
 
 @pytest.mark.current
@@ -106,7 +121,7 @@ def test_stable_baselines3_wrappers(rom):
     from stable_baselines3.common.atari_wrappers import AtariWrapper
     from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecTransposeImage
 
-    wrapped = AtariWrapper(gymnasium.make(register_no_frameskip(rom)))
+    wrapped = AtariWrapper(gymnasium.make(register_no_frameskip(rom)), clip_reward=False)
     set_noops(wrapped, idle_frames(3))
     real = VecTransposeImage(VecFrameStack(DummyVecEnv([lambda: wrapped]), 4))
 
@@ -114,7 +129,7 @@ def test_stable_baselines3_wrappers(rom):
         observations, rewards, _, infos = real.step(np.array([action]))
         return infos[0].get("terminal_observation", observations[0]), rewards[0]
 
-    compare(AtariEnv(rules(rom, "sb3")), 3, real.reset()[0], step)
+    assert_same_game(rom, AtariEnv(rules(rom, "sb3")), 3, real.reset()[0], step)
 
 
 def trajectory(game, seed, steps):
@@ -128,7 +143,7 @@ def trajectory(game, seed, steps):
 
 
 @pytest.mark.parametrize(
-    "rom", [rom if rom in LEAKY else pytest.param(rom, marks=pytest.mark.slow) for rom in names.ATARI_TASKS.values()]
+    "rom", [rom if rom in LEAKY else pytest.param(rom, marks=pytest.mark.slow) for rom in names.ROM_BY_TASK.values()]
 )
 def test_no_game_leaks_into_the_next(rom):
     # Without idle frames, the first screen is the one most likely to be stale.
@@ -150,25 +165,7 @@ def test_actions_stick_on_a_quarter_of_frames():
     game.reset(0)
     stuck = 0
     for _ in range(2000):
-        action = (game.held + 1) % 6
+        action = (game.held_action + 1) % 6
         game.step(action)
-        stuck += game.held != action
+        stuck += game.held_action != action
     assert 440 < stuck < 560
-
-
-@pytest.mark.parametrize(
-    ("name", "rom"),
-    [
-        ("ATARI_Asteroid", "asteroids"),
-        ("atari_kongfumaster", "kung_fu_master"),
-        ("atari_kungfumaster", "kung_fu_master"),
-        ("UpNDownNoFrameskip-v4", "up_n_down"),
-        ("ale/montezumarevenge-v5", "montezuma_revenge"),
-        ("Surround-v5", "surround"),
-        ("ALE/Tetris-v5", "tetris"),
-        ("Hopper-v4", None),
-        ("CartPole-v0", None),
-    ],
-)
-def test_names(name, rom):
-    assert names.atari_rom(name) == rom

@@ -15,7 +15,7 @@ from helpers import ROLLPACK, cli, info, needs, shards, start_cli, toy, untraine
 import rollpack
 from rollpack.collectors.seeds import Seeds
 
-BAD_SEED = Seeds(0, "default").ticket(17).env_seed
+BAD_SEED = Seeds(0, "default").start_of(17).env_seed
 NO_LOCKS = """
 #include <errno.h>
 int flock(int descriptor, int operation) { errno = ENOLCK; return -1; }
@@ -133,7 +133,7 @@ def test_a_file_system_without_locks_or_hard_links(tmp_path, digest):
 
 
 def test_an_environment_that_hangs_as_it_is_made(tmp_path, monkeypatch):
-    monkeypatch.setattr("rollpack.jobs.job.START_UP_SECONDS", 0)
+    monkeypatch.setattr("rollpack.recipes.resolve.START_UP_SECONDS", 0)
     monkeypatch.setattr("gymnasium.make", lambda *_, **__: time.sleep(10_000))
     with pytest.raises(rollpack.InputError, match=r"Cannot make CartPole-v1: no end after 0\.5 s"):
         rollpack.collect("random", tmp_path / "out", env="CartPole-v1", settings={"run.timeout_seconds": 0.5})

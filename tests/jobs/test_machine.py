@@ -1,11 +1,13 @@
 import os
 
+import proclimits
 import pytest
 import torch
-from helpers import job_for
+from helpers import resolved_for
 
-from rollpack.jobs import machine, pool
-from rollpack.jobs.planner import Planner
+from rollpack.jobs import machine
+from rollpack.jobs.workers import pool
+from rollpack.jobs.workers.planner import Planner
 
 
 @pytest.mark.parametrize(
@@ -14,20 +16,32 @@ from rollpack.jobs.planner import Planner
         ("0::/a/b", {"a/b/cpu.max": "max 100000"}, 16),
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
         ("0::/", {"cpu.max": "50000 100000"}, 1),
-        (
-            "3:cpu,cpuacct:/j\n2:memory:/j",
-            {"cpu,cpuacct/j/cpu.cfs_quota_us": "400000", "cpu,cpuacct/j/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        ("3:cpu,cpuacct:/j\n2:memory:/j", {"j/cpu.cfs_quota_us": "400000", "j/cpu.cfs_period_us": "100000"}, 4),
+        ("3:cpu,cpuacct:/", {"cpu.cfs_quota_us": "-1", "cpu.cfs_period_us": "100000"}, 16),
     ],
 )
-def test_cgroup_quotas(tmp_path, monkeypatch, membership, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    for name, text in {**files, "membership": membership}.items():
+def test_cgroup_quotas(tmp_path, monkeypatch, request, membership, files, cores):
+    """The real library reads these files in place of the kernel's, on a machine of 16 cores."""
+    file_system = "cgroup2 cgroup2 rw" if membership.startswith("0::") else "cgroup cgroup rw,cpu,cpuacct"
+    kernel_files = {
+        "_PROC_SELF_CGROUP": membership,
+        "_PROC_SELF_MOUNTINFO": f"30 20 0:26 / {tmp_path} rw - {file_system}",
+        "_SYS_CPU_ONLINE": "0-15",
+    }
+    for name, text in (files | kernel_files | {"cgroup.controllers": "cpu"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert machine.usable_cores(tmp_path, tmp_path / "membership") == cores
+    for name in kernel_files:
+        monkeypatch.setattr(f"proclimits._cgroup.{name}", tmp_path / name)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    proclimits.clear_cache()
+    request.addfinalizer(proclimits.clear_cache)
+    assert machine.usable_cores() == cores
+
+
+def test_a_slurm_allocation(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    assert machine.usable_cores() == 1
 
 
 def test_affinity():
@@ -42,8 +56,9 @@ def test_affinity():
 def test_workers_spread_over_the_gpus(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     started = []
-    monkeypatch.setattr(pool, "WorkerProcess", lambda _number, _lanes, briefing: started.append(briefing.device))
-    job = job_for("demo:hopper", episodes=99)
-    planner = Planner(job.recipe.sources["default"].budget, {}, None)
-    pool.Pool(job.assignment("default"), planner, tmp_path, machine.choose_devices("auto"), 5)._replenish()
+    monkeypatch.setattr(pool, "WorkerProcess", lambda _number, _lanes, setup: started.append(setup.device))
+    resolved = resolved_for("demo:hopper", episodes=99)
+    planner = Planner(resolved.recipe.sources["default"].budget, {}, None)
+    devices = machine.choose_devices("auto")
+    pool.Pool(resolved.makers["default"], resolved.header, planner, tmp_path, devices, 5)._fill_slots()
     assert started == ["cuda:0", "cuda:1", "cuda:0", "cuda:1", "cuda:0"]

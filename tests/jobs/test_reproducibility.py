@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from helpers import job_for, recordings
+from helpers import first_episodes, resolved_for
 from toy_envs import length_for
 
 import rollpack
@@ -23,13 +23,15 @@ def test_one_digest_whatever_the_logistics(tmp_path, policy, episodes, limit):
 
 
 def test_more_lanes_than_a_tile_holds():
-    job = job_for("demo:hopper", env__max_episode_steps=30, tile=4)
-    assert [each.digest for each in recordings(job, 11, lanes=11)] == [each.digest for each in recordings(job, 11, 1)]
+    resolved = resolved_for("demo:hopper", env__max_episode_steps=30, tile=4)
+    assert [each.digest for each in first_episodes(resolved, 11, lanes=11)] == [
+        each.digest for each in first_episodes(resolved, 11, 1)
+    ]
 
 
 @pytest.mark.parametrize("steps", [1, 301, 2500])
 def test_steps_keeps_the_shortest_run_of_ids(tmp_path, steps):
-    lengths = (length_for(Seeds(0, "default").ticket(episode_id).env_seed) for episode_id in itertools.count())
+    lengths = (length_for(Seeds(0, "default").start_of(episode_id).env_seed) for episode_id in itertools.count())
     expected = []
     while sum(expected) < steps:
         expected.append(next(lengths))
@@ -40,9 +42,9 @@ def test_steps_keeps_the_shortest_run_of_ids(tmp_path, steps):
 
 def test_seeds_are_fixed_for_good():
     """Were they to change, a dataset that is resumed after an upgrade would mix two families of episodes."""
-    assert Seeds(0, "default").ticket(7)[:3] == (7, 1870609249, 75397236422536579993791346951888730104)
+    assert Seeds(0, "default").start_of(7)[:3] == (7, 1870609249, 75397236422536579993791346951888730104)
 
 
 def test_no_environment_seed_repeats():
     seeds = Seeds(5, "expert")
-    assert len({seeds.ticket(episode_id).env_seed for episode_id in range(200_000)}) == 200_000
+    assert len({seeds.start_of(episode_id).env_seed for episode_id in range(200_000)}) == 200_000

@@ -9,7 +9,8 @@ from helpers import DEMOS, ROOT, cli, info, shards, snapshot, start_cli, toy, wa
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
-from rollpack.jobs import machine, sources
+from rollpack.common import versions
+from rollpack.recipes import checkpoints
 
 SHORT = {"env.max_episode_steps": 120}
 SLOW = [*toy("Counter-v0", delay=0.001), "--steps", 6000, "--set", "run.lanes=2"]
@@ -101,7 +102,7 @@ def test_a_pin_is_never_met_with_newer_weights(tmp_path):
 
 def test_a_checkpoint_that_vanishes_while_it_is_chosen(hopper, tmp_path, monkeypatch):
     experiment = shutil.copytree(DEMOS / "hopper", tmp_path / "training")
-    choose, old = sources._choice, next(experiment.glob("checkpoint_p0/*.pth"))
+    choose, old = checkpoints._choose, next(experiment.glob("checkpoint_p0/*.pth"))
 
     def overtaken(*arguments):
         name = choose(*arguments)
@@ -109,13 +110,13 @@ def test_a_checkpoint_that_vanishes_while_it_is_chosen(hopper, tmp_path, monkeyp
             old.rename(old.with_name("checkpoint_000099999_9999999.pth"))
         return name
 
-    monkeypatch.setattr(sources, "_choice", overtaken)
+    monkeypatch.setattr(checkpoints, "_choose", overtaken)
     assert rollpack.collect(experiment, tmp_path / "data", episodes=8, settings=SHORT).digest == hopper.digest
 
 
 def test_other_versions_or_hardware_get_a_warning(copy, monkeypatch, caplog):
-    real = machine.versions
-    monkeypatch.setattr(machine, "versions", lambda *arguments: real(*arguments) | {"mujoco": "99.0", "cpu": "Z80"})
+    real = versions.current
+    monkeypatch.setattr(versions, "current", lambda *arguments: real(*arguments) | {"mujoco": "99.0", "cpu": "Z80"})
     rollpack.collect("demo:hopper", copy, episodes=9, settings=SHORT)
     assert "and is now 99.0" in caplog.text and "cpu was" in caplog.text and "numpy" not in caplog.text
 
@@ -125,7 +126,7 @@ def test_a_signal_seals_what_is_finished(tmp_path, slow_digest, number, caplog):
     marker = tmp_path / "reached"
     folder = tmp_path / "data"
     # The episode with this seed hangs once, by when earlier ones have finished but none has been sealed.
-    hanging = toy("Counter-v0", fault="hang", bad_seed=Seeds(0, "default").ticket(30).env_seed, once=marker)
+    hanging = toy("Counter-v0", fault="hang", bad_seed=Seeds(0, "default").start_of(30).env_seed, once=marker)
     command = ["collect", *hanging, "--steps", 6000, "-o", folder, "--workers", 1]
     process = start_cli(*command, "--set", "run.lanes=1", start_new_session=True)
     wait_for(marker.exists)

@@ -6,31 +6,44 @@ import pytest
 from helpers import DEMOS
 
 import rollpack
-from rollpack.policies.torch_file import TorchFile
+from rollpack.policies.files.torch_file import TorchFile
 
 EARLY, MIDDLE = "checkpoint_000001020_208896.pth", "checkpoint_000002180_446464.pth"
 
 
-@pytest.mark.current  # the second environment would only repeat it
+def scored(folder, policy, episodes, **options):
+    return rollpack.collect(policy, folder, episodes=episodes, **options).returns
+
+
+def assert_near(returns, mean, deviation, their_episodes):
+    """Within three standard errors of the difference between two means."""
+    assert abs(returns.mean() - mean) < 3 * deviation * math.sqrt(1 / len(returns) + 1 / their_episodes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("deterministic", "mean", "deviation"), [(False, 18.5, 4.3), (True, 20.2, 0.4)])
+def test_pong(tmp_path, deterministic, mean, deviation):
+    assert_near(scored(tmp_path, "demo:pong", 6, deterministic=deterministic), mean, deviation, their_episodes=24)
+
+
+@pytest.mark.current  # The second environment would only repeat it.
+@pytest.mark.parametrize("checkpoint", [EARLY, MIDDLE, "latest"])
 @pytest.mark.parametrize(
-    ("policy", "checkpoint", "deterministic", "mean", "deviation"),
+    ("deterministic", "episodes", "references"),
     [
-        ("pong", None, False, 18.5, 4.3),
-        ("pong", None, True, 20.2, 0.4),
-        ("hopper", None, False, 2634, 778),
-        ("hopper", None, True, 3487, 142),
-        ("hopper", MIDDLE, False, 1411, 548),
-        ("hopper", MIDDLE, True, 2607, 802),
-        ("hopper", EARLY, False, 1175, 317),
-        ("hopper", EARLY, True, 1389, 217),
+        (True, 64, {EARLY: (1389, 217), MIDDLE: (2607, 802), "latest": (3487, 142)}),
+        # When they sample, the two milestones score so alike that it takes this many episodes to tell them apart.
+        pytest.param(
+            False, 256, {EARLY: (1175, 317), MIDDLE: (1411, 548), "latest": (2634, 778)}, marks=pytest.mark.slow
+        ),
     ],
+    ids=["deterministic", "sampled"],
 )
-def test_score(tmp_path, policy, checkpoint, deterministic, mean, deviation):
-    ours, theirs = (6, 24) if policy == "pong" else (32, 32)
-    data = rollpack.collect(
-        f"demo:{policy}", tmp_path, episodes=ours, checkpoint=checkpoint, deterministic=deterministic
-    )
-    assert abs(data.returns.mean() - mean) < 3 * deviation * math.sqrt(1 / ours + 1 / theirs)
+def test_each_hopper_checkpoint_gets_its_own_score(tmp_path, checkpoint, deterministic, episodes, references):
+    returns = scored(tmp_path, "demo:hopper", episodes, checkpoint=checkpoint, deterministic=deterministic)
+    assert_near(returns, *references[checkpoint], their_episodes=32)
+    nearest = min(references, key=lambda name: abs(references[name][0] - returns.mean()))
+    assert nearest == checkpoint
 
 
 def test_optimiser_state_is_stripped():

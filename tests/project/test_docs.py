@@ -11,8 +11,8 @@ from helpers import ROOT
 
 import rollpack
 from rollpack.cli import rollpack as commands
-from rollpack.jobs.compose import compose
-from rollpack.jobs.recipe import json_schema
+from rollpack.recipes.request import read_request
+from rollpack.recipes.schema import json_schema
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -34,7 +34,7 @@ def test_python_examples_run(page, tmp_path, hopper):
 def test_recipes_and_command_lines_are_valid_and_links_lead_somewhere(page, tmp_path):
     for text in blocks(page, "toml"):
         (tmp_path / "example.toml").write_text(text)
-        assert tomllib.loads(text) and compose(tmp_path / "example.toml", {}).recipes
+        assert tomllib.loads(text) and read_request(tmp_path / "example.toml", {}).recipes
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if line.startswith("rollpack "):
             _, name, *arguments = shlex.split(line, comments=True)

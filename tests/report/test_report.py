@@ -6,9 +6,9 @@ import pytest
 from helpers import cli, needs, untrained_experiment
 
 import rollpack
-from rollpack.dataset.inventory import open_catalog
+from rollpack.collectors.families.registry import reference_scores
+from rollpack.dataset.storage.opening import open_dataset
 from rollpack.report.health import warnings_about
-from rollpack.report.references import reference_for
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\">```"
 
@@ -58,7 +58,7 @@ def test_an_atari_page(breakout, tmp_path):
 
 
 def test_human_scores_have_their_signs():
-    assert [reference_for(f"atari_{game}").high for game in ("tennis", "doubledunk", "fishingderby")] == [
+    assert [reference_scores(f"atari_{game}").high for game in ("tennis", "doubledunk", "fishingderby")] == [
         -8.3,
         -16.4,
         -38.7,
@@ -78,16 +78,16 @@ def test_saturated_actions_and_low_returns(tmp_path):
     healthy, wild = (
         rollpack.collect("demo:hopper", tmp_path / str(n), episodes=4, settings={"noise": n}) for n in (0, 9)
     )
-    assert not warnings_about(open_catalog(healthy.path))
-    saturated, low = warnings_about(open_catalog(wild.path))
+    assert not warnings_about(open_dataset(healthy.path))
+    saturated, low = warnings_about(open_dataset(wild.path))
     assert "of action values are saturated" in saturated and "that the policy reached in training" in low
 
 
 def test_stalled_games(tmp_path, breakout):
     options = {"env.auto_fire": False, "env.max_episode_steps": 2000, "env.frame_skip": 1}
     data = rollpack.collect(lambda *_: (0, None), tmp_path, env="atari_breakout", episodes=1, settings=options)
-    assert "1 of 1 games stalled" in warnings_about(open_catalog(data.path))[0]
-    assert not warnings_about(open_catalog(breakout.path))
+    assert "1 of 1 games stalled" in warnings_about(open_dataset(data.path))[0]
+    assert not warnings_about(open_dataset(breakout.path))
 
 
 @pytest.mark.current

@@ -1,7 +1,10 @@
 """What many tests need."""
 
+import ast
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import time
@@ -12,12 +15,11 @@ import gymnasium
 import numpy as np
 import pytest
 
-from rollpack.collectors.rollout import new_trace, play
-from rollpack.collectors.seeds import Seeds
-from rollpack.jobs.compose import compose
-from rollpack.jobs.job import resolve
+from rollpack.collectors.trace import Trace
 from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.architecture import Architecture
+from rollpack.recipes.request import ONLY_TASK, read_request
+from rollpack.recipes.resolve import resolve
 
 ROOT = Path(__file__).parents[2]
 DEMOS = ROOT / "rollpack" / "policies" / "demos"
@@ -78,18 +80,19 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def job_for(policy, **overrides):
-    """Keys have __ for a dot."""
+def resolved_for(policy, **overrides):
+    """The resolved recipe for a policy or a recipe file. In the overrides' keys, __ stands for a dot."""
     overrides = {"episodes": 1} | {key.replace("__", "."): value for key, value in overrides.items()}
-    composition = compose(str(policy), overrides)
-    return resolve(composition.recipes[""], None, composition.access)
+    request = read_request(str(policy), overrides)
+    return resolve(request.recipes[ONLY_TASK], None, request.access)
 
 
-def recordings(job, episodes, lanes=4):
-    """The first episodes, made in this process."""
-    tickets = map(Seeds(job.recipe.seed, "default").ticket, range(episodes))
-    with closing(job.assignment("default").rollout(new_trace(lanes), "cpu")) as rollout:
-        return sorted((each for step in play(rollout, tickets) for each in step), key=lambda each: each.id)
+def first_episodes(resolved, count, lanes=4):
+    """They are made in this process, and returned in order of id."""
+    maker = resolved.makers["default"]
+    with closing(maker.rollout(Trace.for_lanes(lanes), "cpu")) as rollout:
+        episodes = [episode for finished in rollout.play(map(maker.start_of, range(count))) for episode in finished]
+    return sorted(episodes, key=lambda episode: episode.id)
 
 
 def random_weights(config, observation_space, action_space):
@@ -113,11 +116,41 @@ def save_experiment(folder, config, weights, name="checkpoint_p0/checkpoint_0000
 
 
 def untrained_experiment(folder, env, edit=lambda weights: None, **config):
-    layout = job_for("random", env__id=env).header.layout
+    layout = resolved_for("random", env__id=env).header.layout
     config = {"env": env, "use_rnn": False, "encoder_mlp_layers": [16], "encoder_conv_mlp_layers": [16], **config}
     weights = random_weights(config, layout.observation_space, layout.action_space)
     edit(weights)
     return save_experiment(folder, config, weights)
+
+
+def classes_with_methods(*methods):
+    """The names of rollpack's classes that define all of these methods. Protocols are left out."""
+    nodes = [node for path in ROOT.glob("rollpack/**/*.py") for node in ast.parse(path.read_text()).body]
+    return {
+        node.name
+        for node in nodes
+        if isinstance(node, ast.ClassDef)
+        and set(methods) <= {member.name for member in node.body if isinstance(member, ast.FunctionDef)}
+        and "Protocol" not in map(ast.unparse, node.bases)
+    }
+
+
+def with_plugged_in(folder, module, registry, list_name, class_name):
+    """Copies rollpack, adds one module of tests/support to it, and lists that module's class first in a registry.
+
+    Returns the environment variables under which a command runs that copy.
+    """
+    package = shutil.copytree(ROOT / "rollpack", folder / "checkout" / "rollpack")
+    shutil.copy(Path(__file__).with_name(module), package / "plugged_in.py")
+    text, count = re.subn(
+        rf"^{list_name}: .*? = \[",
+        rf"from rollpack.plugged_in import {class_name}\n\g<0>{class_name}(), ",
+        (package / registry).read_text(),
+        flags=re.MULTILINE,
+    )
+    assert count == 1
+    (package / registry).write_text(text)
+    return os.environ | {"PYTHONPATH": str(package.parent)}
 
 
 def assert_same(first, second):

@@ -1,17 +1,17 @@
-"""Datasets made from random arrays, through the real recorder and writer, with the arrays kept to compare."""
+"""Datasets of random arrays, written by the real writer, with the arrays kept to compare."""
 
 import numpy as np
 from hypothesis import strategies as st
 
-from rollpack.collectors.recorder import Recorder
-from rollpack.collectors.seeds import Ticket
-from rollpack.dataset import spaces
-from rollpack.dataset.header import Header
-from rollpack.dataset.inventory import Depth, Inventory
-from rollpack.dataset.layout import Column, Layout, observation_columns, step_columns
-from rollpack.dataset.manifest import publish
-from rollpack.dataset.spaces import Spec
-from rollpack.dataset.writer import ShardWriter
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.header import Header
+from rollpack.dataset.schema.layout import Column, Layout
+from rollpack.dataset.schema.provenance import Provenance
+from rollpack.dataset.schema.spaces import Spec
+from rollpack.dataset.storage.from_arrays import EpisodeArrays, encode_arrays
+from rollpack.dataset.storage.manifest import write_manifest
+from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
+from rollpack.dataset.storage.shard_writer import ShardWriter
 
 _shapes = st.lists(st.integers(1, 4), max_size=3).map(tuple)
 _dtypes = st.sampled_from(["f2", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "?"]).map(np.dtype)
@@ -28,52 +28,59 @@ VECTOR, SCALAR = Spec((3,), np.dtype("f4")), Spec((), np.dtype("i8"))
 
 
 def layout_of(observation_space, action_space=SCALAR):
-    columns = observation_columns(observation_space) | step_columns(action_space, np.dtype("f4"))
-    return Layout(observation_space, action_space, columns | {"infos/lives": Column(np.dtype("i4"))})
+    layout = Layout.of_spaces(observation_space, action_space, np.dtype("f4"))
+    return layout.with_columns({"infos/lives": Column(np.dtype("i4"))})
 
 
 def stacked_layout(padding):
-    layout = layout_of(Spec((3, 32, 32), np.dtype("u1")))
-    layout.columns["observations"] = Column(np.dtype("u1"), (32, 32), True, 16, 3, padding)
-    return layout
+    frames = Column(np.dtype("u1"), (32, 32), extra_row=True, image_chunk=16, stack=3, stack_padding=padding)
+    return layout_of(Spec((3, 32, 32), np.dtype("u1"))).with_columns({"observations": frames})
+
+
+any_layout = st.builds(layout_of, any_space, any_space) | st.sampled_from(["repeat", "zeros"]).map(stacked_layout)
+
+
+def random_episode(layout, length, random):
+    """An episode's columns by path, with frames not stacked."""
+    arrays = {}
+    for path, column in layout.columns.items():
+        shape = (column.row_count(length), *column.shape)
+        values = random.integers(2, size=shape) if column.dtype == bool else random.uniform(0, 100, shape).round(3)
+        arrays[path] = values.astype(column.dtype)
+    arrays["rewards"] = random.normal(0, 2, length).astype("f4")
+    arrays["infos/lives"] = random.choice([0, 1, 2, 2, 2, 2], length).astype("i4")
+    terminated, truncated = [(True, False), (False, True), (True, True)][random.integers(3)]
+    is_last = np.arange(length) == length - 1
+    return arrays | {"terminations": is_last & terminated, "truncations": is_last & truncated}
+
+
+def as_read(layout, arrays):
+    """The same columns with frames stacked, as a reader should give them."""
+    column = layout.columns.get("observations")
+    if column is None or not column.stack:
+        return arrays
+    frames = list(arrays["observations"])
+    padding = frames[0] if column.stack_padding == "repeat" else np.zeros_like(frames[0])
+    padded = [padding] * (column.stack - 1) + frames
+    return arrays | {"observations": np.array([padded[step : step + column.stack] for step in range(len(frames))])}
 
 
 def write(folder, layout, lengths, per_shard=3, compression="gzip", source="default"):
-    """Returns each episode's columns, by path, as a reader should give them."""
-    recipe = {"env": {"id": "Made-v0"}, "sources": {source: {"episodes": len(lengths)}}}
-    header, random = Header("made up", recipe, layout), np.random.default_rng(len(lengths))
+    """Spreads episodes over shards in a random order, as workers do. Returns them as a reader should give them."""
+    header = Header("synthetic", Provenance.without_recipe({source: len(lengths)}), layout)
+    random = np.random.default_rng(len(lengths))
+    episodes = [random_episode(layout, length, random) for length in lengths]
     (folder / "shards").mkdir(parents=True)
-    writer, recorder = ShardWriter(folder, header, source, compression, {}), Recorder(layout, 2, compression)
-    episodes = {}
+    writer = ShardWriter(folder, header, source, compression, {})
     for count, episode_id in enumerate(random.permutation(len(lengths)).tolist(), 1):
-        length = lengths[episode_id]
-        episodes[episode_id] = arrays = {
-            path: random.uniform(0, 2 if each.dtype == bool else 100, (length + each.extra_row, *each.shape))
-            .round(0 if each.dtype == bool else 3)
-            .astype(each.dtype)
-            for path, each in layout.columns.items()
-        }
-        arrays["rewards"] = random.normal(0, 2, length).astype("f4")
-        arrays["infos/lives"] = random.choice([0, 1, 2, 2, 2, 2], length).astype("i4")
-        ending = [(True, False), (False, True), (True, True)][random.integers(3)]
-        for path, flag in zip(("terminations", "truncations"), ending, strict=True):
-            arrays[path] = (np.arange(length) == length - 1) & flag
-        first = {path: arrays[path][0] for path, each in layout.columns.items() if each.extra_row}
-        recorder.begin(1, Ticket(episode_id, episode_id, 0), {path: np.asarray(row) for path, row in first.items()})
-        for step in range(length):
-            recorder.record(np.array([1]), {p: a[step + (p in first)][None] for p, a in arrays.items()}, None)
-        writer.add(recorder.finish(1, *ending))
+        writer.add(encode_arrays(layout, episode_id, EpisodeArrays(episodes[episode_id], episode_id), compression))
         if count % per_shard == 0:
             writer.seal()
-        if depth := layout.columns.get("observations", Column(np.dtype(bool))).stack:
-            frames = list(arrays["observations"])
-            frames = [frames[0] * (layout.columns["observations"].stack_padding == "repeat")] * (depth - 1) + frames
-            arrays["observations"] = np.array([frames[step : step + depth] for step in range(length + 1)])
     writer.seal()
-    inventory = Inventory(folder, header, None)
-    inventory.scan(Depth.TABLES)
-    publish(folder, inventory.catalog())
-    return [episodes[episode_id] for episode_id in range(len(lengths))]
+    scanner = ShardScanner(folder, header, None)
+    scanner.scan(Scrutiny.TABLES)
+    write_manifest(folder, scanner.dataset())
+    return [as_read(layout, arrays) for arrays in episodes]
 
 
 def nested(layout, arrays, name):

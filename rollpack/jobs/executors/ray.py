@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from rollpack.errors import InputError, import_extra, one_line
-from rollpack.jobs.executors import PartOrder, run_part
-from rollpack.jobs.recipe import Recipe
+from rollpack.jobs.executors.base import NodeWork, run_on_node
+from rollpack.recipes.schema import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -31,21 +31,25 @@ def check(recipe: Recipe) -> None:
         )
 
 
-def submit(recipe: Recipe, orders: list[PartOrder]) -> "RayTasks":
+def submit(recipe: Recipe, work: list[NodeWork]) -> "RayTasks":
     settings = recipe.ray
-    task = _ray().remote(num_cpus=settings.cpus, num_gpus=settings.gpus, max_retries=settings.retries)(run_part)
-    return RayTasks([task.remote(order) for order in orders])
+    task = _ray().remote(num_cpus=settings.cpus, num_gpus=settings.gpus, max_retries=settings.retries)(run_on_node)
+    return RayTasks([task.remote(part) for part in work])
 
 
 class RayTasks:
+    wants_waiting = True  # Ray cancels the tasks of a process that has ended.
+
     def __init__(self, references: list[Any]) -> None:
         self._references = references
 
     def done(self) -> bool:
-        return not _ray().wait(self._references, num_returns=len(self._references), timeout=0)[1]
+        _, unfinished = _ray().wait(self._references, num_returns=len(self._references), timeout=0)
+        return not unfinished
 
     def failures(self) -> list[str]:
-        ray, found = _ray(), []
+        ray = _ray()
+        found = []
         for number, reference in enumerate(self._references):
             try:
                 ray.get(reference)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from rollpack.settings import Settings
+from rollpack.common.settings import Settings
 
 Size = Annotated[int, Field(ge=1, le=2**20)]
 Layers = Annotated[list[Size], Field(max_length=256)]

@@ -1,17 +1,18 @@
-"""Sample Factory's built-in architectures, as a graph. Weights load strictly: each is used, at its expected shape."""
+"""Sample Factory's built-in architectures, as a graph. Every saved weight must be used, and have the right shape."""
 
 import math
 import re
 
 import numpy as np
 
-from rollpack.dataset.spaces import Arrays, Space, Spec, describe, path_part
+from rollpack.dataset.schema.spaces import Arrays, Space, Spec, describe, path_part
 from rollpack.errors import InputError, abridged
-from rollpack.policies.distributions import parameter_count
-from rollpack.policies.graph import ELEMENT_TYPES, Graph
+from rollpack.policies.acting.distributions import parameter_count
+from rollpack.policies.runtime.graph import ELEMENT_TYPES, Graph
 from rollpack.policies.sample_factory.architecture import Architecture
 
-_CONVNETS = {  # channels, kernel and stride of each layer
+# Each layer has its channels, its kernel size and its stride.
+_CONVNETS = {
     "convnet_simple": [(32, 8, 4), (64, 4, 2), (128, 3, 2)],
     "convnet_impala": [(16, 8, 4), (32, 4, 2)],
     "convnet_atari": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
@@ -35,7 +36,8 @@ def build_graph(
 ) -> Graph:
     builder = _Builder(architecture, weights)
     builder.build(_observation_keys(observation_space, weights), action_space, extras)
-    if problems := builder.problems():
+    problems = builder.problems()
+    if problems:
         raise InputError(
             f"The weights do not fit the config and the environment (observations {describe(observation_space)}, "
             f"actions {describe(action_space)}): {'; '.join(problems)}. Check --env and the experiment's config."
@@ -47,7 +49,8 @@ def _observation_keys(space: Space, weights: Arrays) -> dict[str, tuple[str, Spe
     """The column path and spec behind each key of the model's observation dict."""
     if isinstance(space, Spec):
         trained = {match[1] for match in map(_ENCODER_KEY.match, weights) if match}
-        keys = {trained.pop() if len(trained) == 1 else "obs": ("observations", space)}
+        key = trained.pop() if len(trained) == 1 else "obs"
+        keys = {key: ("observations", space)}
     elif isinstance(space, dict) and all(isinstance(child, Spec) for child in space.values()):
         keys = {key: (f"observations/{path_part(key)}", spec) for key, spec in space.items() if isinstance(spec, Spec)}
     else:
@@ -61,27 +64,31 @@ def _observation_keys(space: Space, weights: Arrays) -> dict[str, tuple[str, Spe
 
 
 class _Builder:
+    """Adds layers to a graph.
+
+    In its methods, `key` is a layer's name in the checkpoint, `value` names the layer's input in the graph,
+    and `width` is the size of that input.
+    """
+
     def __init__(self, architecture: Architecture, weights: Arrays) -> None:
-        self.graph, self._config, self._weights = Graph(), architecture, weights
+        self.graph = Graph()
+        self._config = architecture
+        self._weights = weights
         self._expected: dict[str, tuple[int, ...]] = {}
 
     def problems(self) -> list[str]:
-        expected, weights = self._expected, self._weights
-        found = {
-            "": [
-                f"{key} is {list(weights[key].shape)}, not {list(shape)}"
-                for key, shape in expected.items()
-                if key in weights and weights[key].shape != shape
-            ],
-            "missing ": [f"{key} {list(shape)}" for key, shape in expected.items() if key not in weights],
+        misshapen, missing, unexpected = [], [], []
+        for key, shape in self._expected.items():
+            if key not in self._weights:
+                missing.append(f"{key} {list(shape)}")
+            elif self._weights[key].shape != shape:
+                misshapen.append(f"{key} is {list(self._weights[key].shape)}, not {list(shape)}")
+        for key, array in self._weights.items():
             # The scale of returns matters to training alone.
-            "unexpected ": [
-                f"{key} {list(array.shape)}"
-                for key, array in weights.items()
-                if key not in expected and not key.startswith("returns_normalizer.")
-            ],
-        }
-        return [label + abridged(items, 3) for label, items in found.items() if items]
+            if key not in self._expected and not key.startswith("returns_normalizer."):
+                unexpected.append(f"{key} {list(array.shape)}")
+        labelled = [("", misshapen), ("missing ", missing), ("unexpected ", unexpected)]
+        return [label + abridged(items, 3) for label, items in labelled if items]
 
     def _weight(self, key: str, *shape: int) -> np.ndarray:
         self._expected[key] = shape
@@ -92,12 +99,17 @@ class _Builder:
     def build(self, keys: dict[str, tuple[str, Spec]], action_space: Space, extras: frozenset[str]) -> None:
         config, graph = self._config, self.graph
         inputs = {key: (self._normalised(key, path, spec), spec.shape) for key, (path, spec) in keys.items()}
+        # Without shared weights, the actor and the critic each have a tower of their own, with its own state.
         prefixes = [""] if config.actor_critic_share_weights else ["actor_", "critic_"]
         tower_state = config.rnn_num_layers * config.rnn_size * (2 if config.rnn_type == "lstm" else 1)
         features, states = [], []
         for index, prefix in enumerate(prefixes):
-            encoded = [self._encoder(f"{prefix}encoder.encoders.{key}", *value) for key, value in inputs.items()]
-            value, width = graph.join([each for each, _ in encoded]), sum(size for _, size in encoded)
+            encoded, width = [], 0
+            for key, (value, shape) in inputs.items():
+                output, size = self._encoder(f"{prefix}encoder.encoders.{key}", value, shape)
+                encoded.append(output)
+                width += size
+            value = graph.join(encoded)
             if config.use_rnn:
                 value, state = self._recurrent(f"{prefix}core.core", value, width, index * tower_state)
                 width = config.rnn_size
@@ -110,12 +122,13 @@ class _Builder:
         if "values" in extras:
             graph.outputs["values"] = values
         if states:
-            states = states if extras & {"values", "rnn_state"} else states[:1]
+            if not extras & {"values", "rnn_state"}:
+                states = states[:1]  # Nothing needs a separate critic's state, so that tower is not run.
             graph.inputs["state"] = Spec((tower_state * len(states),), np.dtype(np.float32))
             graph.outputs["state"] = graph.join(states)
 
     def _normalised(self, key: str, path: str, spec: Spec) -> str:
-        """In Sample Factory's order and precision: a pixel that never varied magnifies rounding 300 times."""
+        """Keeps Sample Factory's order and precision, since a pixel that never varied magnifies rounding 300 times."""
         config, graph = self._config, self.graph
         graph.inputs[path] = Spec(spec.shape, np.dtype(np.uint8 if spec.dtype == np.uint8 else np.float32))
         value = graph.add("Cast", path, to=ELEMENT_TYPES["float32"])
@@ -124,9 +137,10 @@ class _Builder:
         if key == "obs" and abs(config.obs_scale - 1) > 1e-8:
             value = graph.add("Mul", value, 1 / config.obs_scale)
         if config.normalize_input and (config.normalize_input_keys is None or key in config.normalize_input_keys):
-            mean, variance = (self._weight(f"{_NORMALISER}.{key}.running_{x}", *spec.shape) for x in ("mean", "var"))
-            self._weight(f"{_NORMALISER}.{key}.count", 1)
-            with np.errstate(all="ignore"):  # a NaN here surfaces as an error on the first step
+            mean = self._weight(f"{_NORMALISER}.{key}.running_mean", *spec.shape)
+            variance = self._weight(f"{_NORMALISER}.{key}.running_var", *spec.shape)
+            self._weight(f"{_NORMALISER}.{key}.count", 1)  # It is not used, but a checkpoint has it.
+            with np.errstate(all="ignore"):  # A NaN here is reported as an error on the first step.
                 scale = np.float32(1) / np.sqrt(variance + np.float32(1e-5))
             value = graph.add("Clip", graph.add("Mul", graph.add("Sub", value, mean), scale), -5.0, 5.0)
         return value
@@ -140,7 +154,9 @@ class _Builder:
 
     def _mlp(self, key: str, value: str, width: int, sizes: list[int]) -> tuple[str, int]:
         for index, size in enumerate(sizes):
-            value, width = self._activation(self._linear(f"{key}.{2 * index}", value, width, size)), size
+            # Activations take the odd places in the library's list of layers.
+            value = self._activation(self._linear(f"{key}.{2 * index}", value, width, size))
+            width = size
         return value, width
 
     def _conv(self, key: str, value: str, depth: int, channels: int, kernel: int, stride: int, pad: int) -> str:
@@ -159,11 +175,13 @@ class _Builder:
                 value = self._activation(
                     self._conv(f"{key}.conv_head.{2 * index}", value, depth, channels, kernel, stride, 0)
                 )
-                depth, sides = channels, [max((side - kernel) // stride + 1, 0) for side in sides]
+                depth = channels
+                sides = [max((side - kernel) // stride + 1, 0) for side in sides]
         elif name == "resnet_impala":
             for index, channels in enumerate(_RESNET_CHANNELS):
                 value = self._resnet_stage(f"{key}.conv_head", 4 * index, value, depth, channels)
-                depth, sides = channels, [(side + 1) // 2 for side in sides]
+                depth = channels
+                sides = [(side + 1) // 2 for side in sides]
             value = self._activation(value)
         else:
             accepted = ", ".join([*_CONVNETS, "resnet_impala"])
@@ -184,30 +202,38 @@ class _Builder:
 
     def _recurrent(self, key: str, value: str, width: int, offset: int) -> tuple[str, str]:
         """The output and the next state, which lists the layers in turn: h for a GRU, h then c for an LSTM."""
-        graph, size, lstm = self.graph, self._config.rnn_size, self._config.rnn_type == "lstm"
-        add, gates = graph.add, (4 if lstm else 3) * size
+        graph, size = self.graph, self._config.rnn_size
+        is_lstm = self._config.rnn_type == "lstm"
+        all_gates = 4 * size if is_lstm else 3 * size
+        add = graph.add
         states: list[str] = []
 
         def part(whole: str, index: int, start: int = 0) -> str:
             return graph.columns(whole, start + index * size, start + (index + 1) * size)
 
         def project(source: str, source_width: int, side: str, layer: int) -> str:
-            weight = self._weight(f"{key}.weight_{side}_l{layer}", gates, source_width)
-            return add("Gemm", source, weight, self._weight(f"{key}.bias_{side}_l{layer}", gates), transB=1)
+            weight = self._weight(f"{key}.weight_{side}_l{layer}", all_gates, source_width)
+            bias = self._weight(f"{key}.bias_{side}_l{layer}", all_gates)
+            return add("Gemm", source, weight, bias, transB=1)
 
         for layer in range(self._config.rnn_num_layers):
             hidden = part("state", len(states), offset)
-            from_input, from_hidden = project(value, width, "ih", layer), project(hidden, size, "hh", layer)
+            from_input = project(value, width, "ih", layer)
+            from_hidden = project(hidden, size, "hh", layer)
             both = add("Add", from_input, from_hidden)
-            first_gate, second_gate = (add("Sigmoid", part(both, index)) for index in (0, 1))
-            if lstm:
-                kept = add("Mul", second_gate, part("state", len(states) + 1, offset))
-                cell = add("Add", kept, add("Mul", first_gate, add("Tanh", part(both, 2))))
-                value = add("Mul", add("Sigmoid", part(both, 3)), add("Tanh", cell))
+            if is_lstm:
+                input_gate = add("Sigmoid", part(both, 0))
+                forget_gate = add("Sigmoid", part(both, 1))
+                remembered = add("Mul", forget_gate, part("state", len(states) + 1, offset))
+                cell = add("Add", remembered, add("Mul", input_gate, add("Tanh", part(both, 2))))
+                output_gate = add("Sigmoid", part(both, 3))
+                value = add("Mul", output_gate, add("Tanh", cell))
                 states += [value, cell]
             else:
-                candidate = add("Tanh", add("Add", part(from_input, 2), add("Mul", first_gate, part(from_hidden, 2))))
-                value = add("Add", candidate, add("Mul", second_gate, add("Sub", hidden, candidate)))
+                reset_gate = add("Sigmoid", part(both, 0))
+                update_gate = add("Sigmoid", part(both, 1))
+                candidate = add("Tanh", add("Add", part(from_input, 2), add("Mul", reset_gate, part(from_hidden, 2))))
+                value = add("Add", candidate, add("Mul", update_gate, add("Sub", hidden, candidate)))
                 states.append(value)
             width = size
         return value, graph.join(states)
@@ -218,8 +244,9 @@ class _Builder:
         if config.adaptive_stddev or not (isinstance(action_space, Spec) and action_space.continuous):
             return self._linear(key, value, width, count)
         means = self._linear(key, value, width, count // 2)
-        if (scale := config.continuous_tanh_scale) > 0:
+        scale = config.continuous_tanh_scale
+        if scale > 0:
             means = graph.add("Mul", graph.add("Tanh", graph.add("Div", means, scale)), scale)
-        # Multiplying by zero spreads the one learned row over the batch.
+        # The deviations are one learned row. Adding them to the means times zero repeats that row for the whole batch.
         deviations = self._weight("action_parameterization.learned_stddev", count // 2)
         return graph.join([means, graph.add("Add", graph.add("Mul", means, 0.0), deviations)])

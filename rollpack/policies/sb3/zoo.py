@@ -9,17 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollpack.documents import MAX_SETTINGS_BYTES, read_text, refuse_lfs_pointer
+from rollpack.common.documents import read_bytes, refuse_lfs_pointer
 from rollpack.errors import InputError, import_extra, one_line
-from rollpack.policies.inert import as_array, read_pickle
-from rollpack.policies.sb3.agent_files import ARGUMENTS, CONFIG, NORMALISER
+from rollpack.policies.files.inert_pickle import as_array, read_pickle
 
 log = logging.getLogger(__name__)
 
+CONFIG = "config.yml"
+ARGUMENTS = "args.yml"
+NORMALISER = "vecnormalize.pkl"
+# This takes the place of a dict key for an observation that is a single array.
+WHOLE_OBSERVATION = None
+
+# A YAML file with many aliases can expand into an enormous document.
+_MOST_ALIASES = 16
 _HARMLESS_WRAPPERS = ("Monitor", "VecMonitor", "RecordEpisodeStatistics")
 
 
-class Statistics(NamedTuple):
+class Normaliser(NamedTuple):
     mean: np.ndarray
     deviation: np.ndarray
     clip: float
@@ -31,29 +38,34 @@ class Wrappers:
     time_feature: bool = False
     frame_stack: int = 1
     frame_skip: int | None = None
-    statistics: dict[str | None, Statistics] = field(default_factory=dict)  # by key; None for a plain observation
+    normalisers: dict[str | None, Normaliser] = field(default_factory=dict)  # They go by key of the observation.
 
 
 def read_wrappers(files: Mapping[str, Path]) -> Wrappers:
-    config, arguments = (_read_yaml(files[name]) if name in files else {} for name in (CONFIG, ARGUMENTS))
+    config = _read_yaml(files[CONFIG]) if CONFIG in files else {}
+    arguments = _read_yaml(files[ARGUMENTS]) if ARGUMENTS in files else {}
     wrappers = Wrappers(arguments["env"] if isinstance(arguments.get("env"), str) else None)
-    for name, options in [*_listed(config.get("env_wrapper")), *_listed(config.get("vec_env_wrapper"))]:
-        short = name.rpartition(".")[2]
-        if short == "TimeFeatureWrapper" and not options:
+    for name, options in [
+        *_names_and_options(config.get("env_wrapper")),
+        *_names_and_options(config.get("vec_env_wrapper")),
+    ]:
+        class_name = name.rpartition(".")[2]
+        if class_name == "TimeFeatureWrapper" and not options:
             wrappers.time_feature = True
-        elif short == "AtariWrapper" and options.keys() <= {"frame_skip", "terminal_on_life_loss", "clip_reward"}:
+        elif class_name == "AtariWrapper" and options.keys() <= {"frame_skip", "terminal_on_life_loss", "clip_reward"}:
             wrappers.frame_skip = options.get("frame_skip")
-        elif short not in _HARMLESS_WRAPPERS:
+        elif class_name not in _HARMLESS_WRAPPERS:
             raise InputError(
                 f"{files[CONFIG]} names the wrapper {name!s:.100}, which rollpack cannot reproduce. Register the "
                 "wrapped environment under an id of its own, and take the wrapper out of a copy of that file."
             )
     if isinstance(config.get("frame_stack"), int):
         wrappers.frame_stack = config["frame_stack"]
-    if env_kwargs := arguments.get("env_kwargs") or config.get("env_kwargs"):
+    env_kwargs = arguments.get("env_kwargs") or config.get("env_kwargs")
+    if env_kwargs:
         log.warning("The agent was trained with env_kwargs %.200s. Set env.kwargs to match.", env_kwargs)
     if NORMALISER in files:
-        wrappers.statistics = _read_statistics(files[NORMALISER])
+        wrappers.normalisers = _read_normalisers(files[NORMALISER])
     elif config.get("normalize") and not re.search(r"norm_obs\W+False", str(config["normalize"])):
         raise InputError(
             f"{files[CONFIG]} says that observations were normalised, but {NORMALISER} is missing. Restore it."
@@ -61,47 +73,62 @@ def read_wrappers(files: Mapping[str, Path]) -> Wrappers:
     return wrappers
 
 
-def _listed(wrappers: Any) -> list[tuple[str, dict[str, Any]]]:
-    entries = wrappers if isinstance(wrappers, list) else [wrappers] if wrappers else []
-    pairs = [pair for entry in entries for pair in (entry.items() if isinstance(entry, dict) else [(entry, None)])]
-    return [(str(name), options if isinstance(options, dict) else {}) for name, options in pairs]
+def _names_and_options(entry: Any) -> list[tuple[str, dict[str, Any]]]:
+    """The Zoo writes a wrapper as a name or as {name: options}, either alone or in a list."""
+    if not entry:
+        return []
+    found: list[tuple[str, dict[str, Any]]] = []
+    for wrapper in entry if isinstance(entry, list) else [entry]:
+        if isinstance(wrapper, dict):
+            found += [(str(name), options if isinstance(options, dict) else {}) for name, options in wrapper.items()]
+        else:
+            found.append((str(wrapper), {}))
+    return found
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     yaml = import_extra("yaml", "sb3", "A Stable-Baselines3 agent")
 
-    def plain(loader: Any, tag: str, node: Any) -> Any:
-        """The Zoo dumps OrderedDicts. Any other Python object stays the text of its tag."""
-        return dict(loader.construct_sequence(node, deep=True)[0]) if tag.endswith("collections.OrderedDict") else tag
+    def construct_harmlessly(loader: Any, tag: str, node: Any) -> Any:
+        """The Zoo dumps OrderedDicts, which become dicts. Any other Python object becomes the text of its tag."""
+        if not tag.endswith("collections.OrderedDict"):
+            return tag
+        pairs = loader.construct_sequence(node, deep=True)[0]
+        return dict(pairs)
 
+    # The constructor goes on a subclass, so that other users of SafeLoader are not affected.
     loader = type("Loader", (yaml.SafeLoader,), {})
-    yaml.add_multi_constructor("tag:yaml.org,2002:python/", plain, loader)
-    text = read_text(path, MAX_SETTINGS_BYTES)
+    yaml.add_multi_constructor("tag:yaml.org,2002:python/", construct_harmlessly, loader)
+    content = read_bytes(path)
     try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > 16:
-            raise ValueError("it has more than 16 aliases")
-        return dict(yaml.load(text, loader) or {})
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(content)) > _MOST_ALIASES:
+            raise ValueError(f"it has more than {_MOST_ALIASES} aliases")
+        return dict(yaml.load(content, loader) or {})
     except (yaml.YAMLError, RecursionError, ValueError, TypeError, IndexError) as error:
         raise InputError(f"{path} is not a valid settings file: {one_line(error)}") from error
 
 
-def _read_statistics(path: Path) -> dict[str | None, Statistics]:
-    refuse_lfs_pointer(content := path.read_bytes(), path)
+def _read_normalisers(path: Path) -> dict[str | None, Normaliser]:
+    content = path.read_bytes()
+    refuse_lfs_pointer(content, path)
     try:
-        state = read_pickle(content).state
-        running = state["obs_rms"] if state["norm_obs"] else {}
-        statistics: dict[str | None, Statistics] = {}
-        for key, each in running.items() if isinstance(running, dict) else [(None, running)]:
-            mean, variance = (np.array(_numbers(each.state[name]), np.float64) for name in ("mean", "var"))
-            statistics[key] = Statistics(
-                mean, np.sqrt(variance + _numbers(state["epsilon"])), float(_numbers(state["clip_obs"]))
-            )
+        saved = read_pickle(content).state
+        if not saved["norm_obs"]:
+            return {}
+        by_key = saved["obs_rms"] if isinstance(saved["obs_rms"], dict) else {WHOLE_OBSERVATION: saved["obs_rms"]}
+        normalisers: dict[str | None, Normaliser] = {}
+        for key, running in by_key.items():
+            mean = np.array(_numbers(running.state["mean"]), np.float64)
+            variance = np.array(_numbers(running.state["var"]), np.float64)
+            deviation = np.sqrt(variance + _numbers(saved["epsilon"]))
+            normalisers[key] = Normaliser(mean, deviation, float(_numbers(saved["clip_obs"])))
     except Exception as error:
         raise InputError(f"{path} is not a saved VecNormalize ({one_line(error)}). Copy it again.") from error
-    return statistics
+    return normalisers
 
 
 def _numbers(value: Any) -> np.ndarray:
-    if (array := as_array(value)) is None:
+    array = as_array(value)
+    if array is None:
         raise ValueError("its statistics are not numbers")
     return array

@@ -1,0 +1,154 @@
+"""Summaries, tables and plans, for standard output."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from rollpack.errors import RollpackError
+
+if TYPE_CHECKING:
+    from rollpack.dataset.storage.stored_dataset import StoredDataset
+    from rollpack.jobs.estimates import Estimate
+    from rollpack.jobs.progress import Progress
+    from rollpack.recipes.schema import Recipe
+
+
+class TaskRow(NamedTuple):
+    """One line of the table of a suite."""
+
+    name: str
+    dataset: "StoredDataset | None"
+    expected_return: float | None
+    error: RollpackError | None
+
+
+def printable(text: object) -> str:
+    """Text from someone else's dataset must not be able to send control codes to the terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in str(text))
+
+
+def size_text(size: float) -> str:
+    from tqdm import tqdm
+
+    return str(tqdm.format_sizeof(size, "B"))
+
+
+def time_text(seconds: float) -> str:
+    """As minutes and seconds, with hours in front if there are any, just as the progress bar has it."""
+    from tqdm import tqdm
+
+    return str(tqdm.format_interval(round(seconds)))
+
+
+def return_text(returns: Any) -> str:
+    return f"{returns.mean():,.1f} ± {returns.std():,.1f}" if len(returns) else "-"
+
+
+def print_table(rows: Sequence[Sequence[object]], right_aligned: Sequence[int] = (), indent: str = "") -> None:
+    texts = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    for row in texts:
+        padded = [
+            text.rjust(widths[column]) if column in right_aligned else text.ljust(widths[column])
+            for column, text in enumerate(row)
+        ]
+        click.echo(indent + "  ".join(padded).rstrip())
+
+
+def describe_work(work_done: Sequence["Progress"], started: float) -> str | None:
+    """What this command has simulated, if anything. `started` is when it began, by time.monotonic."""
+    if not work_done:
+        return None
+    seconds = time.monotonic() - started
+    steps = sum(progress.simulated_steps for progress in work_done)
+    first_step = (work_done[0].first_step_at or time.monotonic()) - started
+    pace = f"{time_text(seconds)} ({steps / seconds:,.0f} a second)"
+    return f"{steps:,} steps simulated in {pace}, the first after {first_step:.1f} s"
+
+
+def print_summary(folder: Path, dataset: "StoredDataset", work: str | None = None) -> None:
+    from rollpack.dataset.schema.spaces import describe
+
+    provenance, layout, totals = dataset.provenance, dataset.layout, dataset.totals()
+    pipeline = f" ({provenance.pipeline} pipeline)" if provenance.pipeline else ""
+    terminated = dataset.episodes["terminated"]
+    expected = "" if provenance.expected_return is None else f" (expected {provenance.expected_return})"
+    shards = "1 shard" if len(dataset.shards) == 1 else f"{len(dataset.shards)} shards"
+    per_step = f", {totals.bytes / totals.steps:,.0f} bytes a step" if totals.steps else ""
+    rows = [
+        ("environment", provenance.env_name + pipeline),
+        ("spaces", f"{describe(layout.observation_space)} -> {describe(layout.action_space)}"),
+        *_source_rows(dataset),
+        ("episodes", f"{totals.episodes:,} ({terminated.sum():,} terminated, {(~terminated).sum():,} truncated)"),
+        ("steps", f"{totals.steps:,}"),
+        ("return", return_text(dataset.episodes["return"]) + expected),
+        ("size", f"{size_text(totals.bytes)} in {shards}{per_step}"),
+        ("digest", dataset.digest),
+    ]
+    if work:
+        rows.append(("this run", work))
+    click.echo(f"{printable(folder)}: {_state_of(dataset)}")
+    print_table(rows, indent="  ")
+
+
+def _state_of(dataset: "StoredDataset | None") -> str:
+    return "complete" if dataset and dataset.complete else "unfinished"
+
+
+def _source_rows(dataset: "StoredDataset") -> list[tuple[str, str]]:
+    sources = dataset.provenance.sources
+    rows = []
+    for name, source in sources.items():
+        policy = " ".join(filter(None, [source.policy, source.checkpoint_file])) or "an unknown policy"
+        if len(sources) == 1:
+            return [("policy", policy)]
+        returns = dataset.episodes_of(name)["return"]
+        rows.append(("source", f"{name}: {len(returns):,} episodes, return {return_text(returns)}, from {policy}"))
+    return rows
+
+
+def print_warnings(dataset: "StoredDataset", prefix: str) -> None:
+    from rollpack.report.health import warnings_about
+
+    for warning in warnings_about(dataset):
+        click.echo(f"{prefix}warning: {printable(warning)}")
+
+
+def print_suite(tasks: Sequence[TaskRow]) -> None:
+    rows = [("task", "episodes", "steps", "return", "expected", "size", "state")]
+    for name, dataset, expected_return, error in tasks:
+        expected = "-" if expected_return is None else f"{expected_return:,.1f}"
+        state = f"failed: {error!s:.100}" if error else _state_of(dataset)
+        if dataset is None:
+            rows.append((name, "-", "-", "-", expected, "-", state))
+            continue
+        totals, score = dataset.totals(), return_text(dataset.episodes["return"])
+        rows.append(
+            (name, f"{totals.episodes:,}", f"{totals.steps:,}", score, expected, size_text(totals.bytes), state)
+        )
+    print_table(rows, right_aligned=range(1, 6))
+
+
+def print_plan(folder: Path, recipe: "Recipe", estimates: dict[str, "Estimate"]) -> None:
+    """The plan is TOML with comments, so that it can be saved as a recipe."""
+    import tomli_w
+
+    click.echo(f"# The plan for {folder}\n{tomli_w.dumps(recipe.document())}")
+    for name, estimate in estimates.items():
+        stored = f"has {estimate.stored_episodes:,} episodes and {estimate.stored_steps:,} steps"
+        click.echo(f"# {name}: {stored}; {_what_is_missing(estimate)}")
+
+
+def _what_is_missing(estimate: "Estimate") -> str:
+    steps = estimate.missing_steps
+    if steps == 0:
+        return "lacks nothing"
+    pace = f"{estimate.steps_per_second:,.0f} steps a second, {estimate.bytes_per_step:,.0f} bytes a step"
+    if steps is None:
+        return f"no episode of the sample ended, so the total is unknown ({pace})"
+    amount = f"{'at most' if estimate.is_upper_bound else 'about'} {steps:,} steps"
+    duration, size = time_text(steps / estimate.steps_per_second), size_text(steps * estimate.bytes_per_step)
+    return f"lacks {amount}: {duration}, {size} ({pace})"

@@ -1,0 +1,101 @@
+"""What rollpack asks of a family of tasks."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import gymnasium
+
+from rollpack.collectors.base import Collector, EnvKeys
+from rollpack.collectors.record_settings import Pixels, RecordSettings
+from rollpack.policies.base import TrainingEnv
+
+Keys = TypeVar("Keys", bound=EnvKeys)
+
+
+class TaskList(NamedTuple):
+    """A section of `rollpack list`."""
+
+    title: str
+    tasks: dict[str, str]  # Each name that `--env` takes has the Gymnasium id that it means.
+
+
+class ReferenceScores(NamedTuple):
+    """Published returns that normalise to 0 and to 100."""
+
+    low: float
+    high: float
+    name: str
+    explanation: str
+
+    def normalise(self, score: float) -> float:
+        return 100 * (score - self.low) / (self.high - self.low)
+
+
+class GymnasiumRecipe(NamedTuple):
+    """How another library can make a dataset's environment with `gymnasium.make`."""
+
+    id: str
+    entry_point: str
+    kwargs: dict[str, Any]
+
+
+class TaskFamily(ABC, Generic[Keys]):
+    """A subclass needs `keys`, `claims` and `collector`. The other methods have defaults.
+
+    Every command that reads a recipe imports every family. So a family imports its simulator only in `collector`.
+    """
+
+    keys: type[Keys]  # These are the keys of [env] that its tasks take. Any other key is refused.
+    training_keys: tuple[str, ...] = ()  # All policies of one dataset must have been trained alike in these keys.
+
+    @abstractmethod
+    def claims(self, env: Keys) -> bool:
+        """Whether `env.id`, as a user has typed it, is one of its tasks."""
+
+    @abstractmethod
+    def collector(self, env: Keys, record: RecordSettings, training: TrainingEnv) -> Collector:
+        """Raises InputError where the settings cannot be used. `training` may supply defaults for `env`."""
+
+    def require_known(self, env: Keys) -> None:
+        """Raises UnknownEnvironmentError, for a family that claims more ids than it can make."""
+        return None
+
+    def has_collected(self, env: Keys) -> bool:
+        """Whether a dataset with this recorded [env] table came from this family."""
+        return self.claims(env)
+
+    def canonical_name(self, name: str) -> str | None:
+        """One spelling for each of its tasks, so that two names can be compared. It is None for any other name."""
+        return None
+
+    def task_list(self) -> TaskList | None:
+        return None
+
+    def known_names(self) -> list[str]:
+        """The names to choose from when suggesting one for a misspelt `--env`."""
+        task_list = self.task_list()
+        return list(task_list.tasks) if task_list else []
+
+    def reference_scores(self, env_id: str) -> ReferenceScores | None:
+        """It is None for a task without published scores, or of another family."""
+        return None
+
+    def film_pixels(self, side: int) -> Pixels:
+        """The camera and size to film an episode with. `side` is the size that the user would like."""
+        return Pixels.model_construct()
+
+    def jat_name(self, env_id: str) -> str | None:
+        """What the JAT dataset calls this task. It is None for a task that JAT lacks, or of another family."""
+        return None
+
+    def gymnasium_recipe(self, env: Keys) -> GymnasiumRecipe | None:
+        """It must not make an environment, since the dataset may come from a stranger."""
+        return registered_recipe(env.id, {})
+
+
+def registered_recipe(env_id: str | None, kwargs: dict[str, Any]) -> GymnasiumRecipe | None:
+    """For an environment that Gymnasium can import by itself."""
+    spec = gymnasium.registry.get(env_id or "")
+    if spec is None or not isinstance(spec.entry_point, str):
+        return None
+    return GymnasiumRecipe(spec.id, spec.entry_point, {**spec.kwargs, **kwargs})

@@ -1,0 +1,152 @@
+"""The collector for anything that is a Gymnasium environment. A family may use it as it is, or extend it."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from operator import methodcaller
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rollpack.collectors.base import EnvKeys
+from rollpack.collectors.record_settings import RecordSettings
+from rollpack.common import trees
+from rollpack.common.settings import changed
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.gym_spaces import from_gymnasium
+from rollpack.dataset.schema.layout import Column, Layout
+from rollpack.dataset.schema.spaces import Arrays, Spec
+from rollpack.envs.as_stored import AsStored
+from rollpack.envs.base import Simulator
+from rollpack.envs.general import GymnasiumSimulator, mujoco_data
+from rollpack.envs.probes import Probe, picture_probe
+from rollpack.errors import InputError, one_line, require
+from rollpack.policies.base import Actor, PolicyActor
+
+_LANES = 32
+_LANES_WITH_IMAGES = 8
+_DEFAULT_STEPS_PER_SECOND = 30
+
+
+class GymnasiumCollector:
+    known_to_repeat = False
+
+    def __init__(self, factory: Callable[..., gymnasium.Env[Any, Any]], env: EnvKeys, record: RecordSettings) -> None:
+        """`factory` makes one environment, and takes `render_mode`. It is pickled for the workers."""
+        self.factory = factory
+        self.record = record
+        self.assets: dict[str, str] = {}
+        try:
+            with closing(factory()) as example:
+                observation_space = from_gymnasium(example.observation_space)
+                # Actions are float32 whatever `record.float64` says, so that recording never changes an episode.
+                action_space = spaces.as_float32(from_gymnasium(example.action_space), inward=True)
+                self.steps_per_second = float(example.metadata.get("render_fps") or _DEFAULT_STEPS_PER_SECOND)
+                self._on_mujoco = mujoco_data(example) is not None
+                self.probes = self._mujoco_probes(example) if self._on_mujoco else self._rendering_probes()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"Cannot make {env.id}: {one_line(error)}") from error
+        if not record.float64:
+            observation_space = spaces.as_float32(observation_space)
+
+        has_continuous_actions = any(spec.continuous for spec in trees.leaves(action_space))
+        self.env = changed(env, clip_actions=env.clip_actions is not False if has_continuous_actions else None)
+        layout = Layout.of_spaces(observation_space, action_space, record.float_dtype)
+        if self.env.clip_actions:
+            raw = {
+                _raw_path(path): Column(spec.dtype, spec.shape) for path, spec in _continuous_actions(layout).items()
+            }
+            layout = layout.with_columns(raw)
+        self.layout = layout.with_columns({path: probe.column for path, probe in self.probes.items()})
+        has_images = any(column.image_chunk for column in self.layout.columns.values())
+        self.lanes = _LANES_WITH_IMAGES if has_images else _LANES
+        self.libraries = ["gymnasium", "mujoco"] if self._on_mujoco else ["gymnasium"]
+
+    def simulator(self, lanes: int) -> Simulator:
+        factory = self.factory
+        if self.record.pixels and not self._on_mujoco:
+            factory = functools.partial(factory, render_mode="rgb_array")
+        observation_space, action_space = self.layout.observation_space, self.layout.action_space
+        return GymnasiumSimulator(factory, observation_space, action_space, lanes, with_infos=bool(self.record.infos))
+
+    def actor(self, policy: PolicyActor, simulator: Simulator) -> Actor:
+        return ClippingActor(policy, self.layout) if self.env.clip_actions else policy
+
+    def make_env(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        renders_off_screen = kwargs.get("render_mode") not in (None, "human")
+        if self._on_mujoco and renders_off_screen and not _has_display():
+            from rollpack.envs.mujoco.camera import find_backend
+
+            os.environ["MUJOCO_GL"] = find_backend()
+        return AsStored(self._with_time_limit(self.factory(**kwargs)), self.layout.observation_space)
+
+    def _with_time_limit(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+        """In a rollout, the loop applies the time limit. Here a wrapper does, unless the factory has added one."""
+        limit = self.env.max_episode_steps
+        if limit is None or getattr(self.factory, "max_episode_steps", None) == limit:
+            return env
+        return gymnasium.wrappers.TimeLimit(env, limit)
+
+    def _mujoco_probes(self, example: gymnasium.Env[Any, Any]) -> dict[str, Probe]:
+        from rollpack.envs.mujoco.camera import Camera, joint_state
+
+        probes = {}
+        if self.record.sim_state:
+            column = Column(np.dtype(np.float64), joint_state(mujoco_data(example)).shape, extra_row=True)
+            probes["sim_state"] = Probe(column, joint_state)
+        if self.record.pixels:
+            camera = Camera(example.unwrapped, self.record.pixels.size, self.record.pixels.camera)
+            probes["pixels"] = picture_probe(camera, camera.size, None)
+            self.assets["renderer"] = camera.backend
+        return probes
+
+    def _rendering_probes(self) -> dict[str, Probe]:
+        """For an environment that draws its own pictures."""
+        require(not self.record.sim_state, "record.sim_state is for Atari and MuJoCo alone")
+        pixels = self.record.pixels
+        if not pixels:
+            return {}
+        require(not pixels.camera, "record.pixels.camera is for MuJoCo alone")
+        if not _has_display():  # Without these, pygame complains of the missing desktop.
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+            os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        with closing(self.factory(render_mode="rgb_array")) as example:
+            example.reset(seed=0)
+            picture: Any = example.render()
+        require(np.ndim(picture) == 3 and picture.shape[2] == 3, "This environment does not render RGB pictures")
+        return {"pixels": picture_probe(methodcaller("render"), picture.shape[:2], pixels.size)}
+
+
+class ClippingActor:
+    """Clips continuous actions to their space, and records the unclipped ones too."""
+
+    def __init__(self, policy: Actor, layout: Layout) -> None:
+        self._policy = policy
+        self._bounds = {path: spec.bounds() for path, spec in _continuous_actions(layout).items()}
+
+    def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
+        self._policy.begin(lane, episode_id, noise_seed)
+
+    def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
+        decision = self._policy.act(lanes, observations)
+        for path, (low, high) in self._bounds.items():
+            decision[_raw_path(path)] = decision[path]
+            decision[path] = np.minimum(np.maximum(decision[path], low), high)  # On small arrays np.clip is slower.
+        return decision
+
+
+def _continuous_actions(layout: Layout) -> dict[str, Spec]:
+    return {path: spec for path, spec in layout.action_specs.items() if spec.continuous}
+
+
+def _raw_path(action_path: str) -> str:
+    return f"infos/raw_{action_path}"
+
+
+def _has_display() -> bool:
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))

@@ -1,0 +1,1 @@
+"""Small tools that several packages need. They know nothing of datasets, environments or policies."""

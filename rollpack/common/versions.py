@@ -1,0 +1,51 @@
+"""The libraries and hardware that a shard was made with. Any of them can change the last bits of an episode."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterable
+from contextlib import suppress
+
+from rollpack.version import NUMERICS_REVISION, __version__
+
+
+def current(libraries: Iterable[str], device: str = "cpu") -> dict[str, str]:
+    """Libraries that are not installed are left out."""
+    found = {"rollpack": __version__, "numerics": str(NUMERICS_REVISION), "cpu": _cpu_model()}
+    for library in sorted({"numpy", *libraries}):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[library] = importlib.metadata.version(library)
+    found["device"] = "cpu" if device == "cpu" else importlib.import_module("torch").cuda.get_device_name(device)
+    return found
+
+
+def changes(recorded: Iterable[dict[str, str]], now: dict[str, str]) -> list[str]:
+    """Compares the entries that both sides have, since sources differ in their libraries and a replay needs fewer."""
+    found = set()
+    for then in recorded:
+        for key in then.keys() & now.keys():
+            if then[key] != now[key]:
+                found.add(f"{key} was {then[key]} and is now {now[key]}")
+    return sorted(found)
+
+
+def _cpu_model() -> str:
+    facts = _first_processor()
+    words = [facts.get("model name") or platform.processor(), platform.machine()]
+    # Virtual machines give many models one name. Libraries choose kernels by the widest vector unit, so it is added.
+    flags = facts.get("flags", "").split()
+    if "avx512f" in flags:
+        words.append("avx512f")
+    elif "avx2" in flags:
+        words.append("avx2")
+    return " ".join(words).strip()
+
+
+def _first_processor() -> dict[str, str]:
+    facts = {}
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        for line in file:
+            if line == "\n":
+                break
+            key, _, value = line.partition(":")
+            facts[key.strip()] = value.strip()
+    return facts

@@ -1,0 +1,1 @@
+"""A dataset as its users see it: episodes, views and samplers."""

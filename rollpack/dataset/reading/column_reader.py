@@ -1,0 +1,201 @@
+"""Random access to the columns of one or more datasets: from memory where they fit, and from shards otherwise."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollpack.dataset.schema.layout import Column, Layout, stack_frames
+from rollpack.dataset.storage.episode_table import first_rows
+from rollpack.dataset.storage.shard import Shard
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import InputError
+
+DEFAULT_MEMORY = 2**30
+
+
+class JoinedPart(NamedTuple):
+    reader: "ColumnReader"
+    rows: np.ndarray  # These are the episodes to take from it.
+    source_names: list[str]  # This is what its sources are called in the join.
+
+
+class ColumnReader:
+    """Its methods name an episode by its row in `table`, and a column by its path."""
+
+    def __init__(
+        self, layout: Layout, shards: list[Shard], table: np.ndarray, source_names: list[str], memory: int
+    ) -> None:
+        self.layout = layout
+        self.shards = shards
+        self.table = table
+        self.source_names = source_names
+        self.memory = memory
+        self.lengths = np.ascontiguousarray(table["length"])
+        self._total_steps = int(self.lengths.sum())
+        # In memory, episodes follow one another. These say where each begins, in columns of T and of T+1 rows.
+        self._step_starts = np.cumsum(self.lengths) - self.lengths
+        self._state_starts = self._step_starts + np.arange(len(table))
+        self._in_memory: dict[Hashable, np.ndarray] = {}
+        self._paths_that_fit: set[str] = set()
+        self._spare_bytes = memory
+        # Streaming any column costs one chunk for each sample, so holding many small ones saves the most.
+        sizes = {path: self._bytes_of(column) for path, column in layout.columns.items() if not column.image_chunk}
+        for path in sorted(sizes, key=lambda path: sizes[path]):
+            if sizes[path] <= self._spare_bytes:
+                self._paths_that_fit.add(path)
+                self._spare_bytes -= sizes[path]
+
+    @classmethod
+    def of(cls, dataset: StoredDataset, memory: int = DEFAULT_MEMORY) -> "ColumnReader":
+        return cls(dataset.layout, dataset.shards, dataset.episodes, dataset.header.source_names, memory)
+
+    @classmethod
+    def joined(cls, parts: Sequence[JoinedPart]) -> "ColumnReader":
+        """Reads the parts' episodes in turn, with the columns that all of them have."""
+        first = parts[0].reader
+        essential = {path for path in first.layout.columns if path.startswith(("observations", "actions", "rewards"))}
+        source_names = sorted({name for part in parts for name in part.source_names})
+        columns = first.layout.columns
+        shards: list[Shard] = []
+        tables = []
+        for part in parts:
+            layout = part.reader.layout
+            columns = {path: column for path, column in columns.items() if layout.columns.get(path) == column}
+            if not layout.has_spaces_of(first.layout) or not essential <= columns.keys():
+                raise InputError(
+                    "These datasets differ in their spaces or in how they store them, so they cannot be joined."
+                )
+            table = part.reader.table[part.rows]
+            table["source"] = np.searchsorted(source_names, part.source_names)[table["source"]]
+            table["shard"] += len(shards)
+            shards += part.reader.shards
+            tables.append(table)
+        return cls(replace(first.layout, columns=columns), shards, np.concatenate(tables), source_names, first.memory)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle leaves out the columns that are in memory."""
+        return ColumnReader, (self.layout, self.shards, self.table, self.source_names, self.memory)
+
+    def episode(self, path: str, row: int) -> np.ndarray:
+        """One episode's column as users see it, with frames stacked and text decoded."""
+        column = self.layout.columns[path]
+        if path in self._in_memory:
+            start = self._starts(column)[row]
+            values = self._in_memory[path][start : start + column.row_count(self.lengths[row])].copy()
+        else:
+            values = self.as_stored(path, row)
+        return stack_frames(values, column) if column.stack else _decoded(values)
+
+    def as_stored(self, path: str, row: int) -> np.ndarray:
+        """One episode's column as its shard has it, with single frames and text as bytes."""
+        entry = self.table[row]
+        return self.shards[entry["shard"]].read_episode(path, self.layout.columns[path], entry)
+
+    def hold(self, path: str) -> np.ndarray | None:
+        """The whole column in memory, or None if the memory budget has no room for it."""
+        if path in self._paths_that_fit and path not in self._in_memory:
+            self._in_memory[path] = self._read_whole(path)
+        return self._in_memory.get(path)
+
+    def gather(self, path: str, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """A column at these timesteps of these episodes. `rows` broadcasts to the shape of `steps`."""
+        column = self.layout.columns[path]
+        held = self.hold(path)
+        if held is not None:
+            return _decoded(held.take(self._starts(column)[rows] + steps, axis=0))
+        if not column.stack:
+            return _decoded(self._stream(path, column, rows, steps))
+        frame_numbers = steps[..., None] + np.arange(1 - column.stack, 1)
+        stacks = self._stream(path, column, rows[..., None], np.maximum(frame_numbers, 0))
+        if column.stack_padding == "zeros":
+            stacks[frame_numbers < 0] = 0
+        return stacks
+
+    def gather_derived(
+        self, key: Hashable, dtype: np.dtype, compute: Callable[[int], np.ndarray], rows: np.ndarray, steps: np.ndarray
+    ) -> np.ndarray:
+        """Like `gather`, for a column that is not stored. `compute(row)` gives its value at each step of an episode.
+
+        If there is memory to spare, the whole column is computed once and kept under `key`.
+        """
+        if key not in self._in_memory and self._total_steps * dtype.itemsize <= self._spare_bytes:
+            self._in_memory[key] = np.concatenate([compute(row) for row in range(len(self.table))], dtype=dtype)
+            self._spare_bytes -= self._in_memory[key].nbytes
+        if key in self._in_memory:
+            return self._in_memory[key].take(self._step_starts[rows] + steps)
+        values = np.empty(steps.size, dtype)
+        flat_steps = steps.ravel()
+        for row, places in _group_positions(np.broadcast_to(rows, steps.shape).ravel()):
+            values[places] = compute(row)[flat_steps[places]]
+        return values.reshape(steps.shape)
+
+    def _starts(self, column: Column) -> np.ndarray:
+        return self._state_starts if column.extra_row else self._step_starts
+
+    def _bytes_of(self, column: Column) -> int:
+        rows = self._total_steps + len(self.table) if column.extra_row else self._total_steps
+        return rows * column.row_bytes
+
+    def _read_whole(self, path: str) -> np.ndarray:
+        column = self.layout.columns[path]
+        row_counts = column.row_count(self.lengths)
+        values = np.empty((int(row_counts.sum()), *column.shape), column.dtype)
+        for shard, rows in _group_positions(self.table["shard"]):
+            counts = row_counts[rows]
+            starts_in_shard = first_rows(column, self.table[rows])
+            in_shard = self.shards[shard].read_rows(path, column, 0, int((starts_in_shard + counts).max()))
+            values[_ranges(self._starts(column)[rows], counts)] = in_shard[_ranges(starts_in_shard, counts)]
+        return values
+
+    def _stream(self, path: str, column: Column, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Decodes each chunk that it needs once, with one file open at a time."""
+        entries = self.table[rows]
+        rows_in_shard = (first_rows(column, entries) + steps).ravel()
+        values = np.empty((len(rows_in_shard), *column.shape), column.dtype)
+        for shard_number, places in _group_positions(np.broadcast_to(entries["shard"], steps.shape).ravel()):
+            shard = self.shards[shard_number]
+            array = shard.locate(path, column)
+            if array is None:
+                values[places] = column.nulls(1)
+                continue
+            chunk_numbers, rows_in_chunk = np.divmod(rows_in_shard[places], array.chunk_rows)
+            with shard.reading() as read:
+                if rows_in_shard[places].max() >= array.shape[0]:
+                    raise ValueError(f"{path} has fewer rows than the index says")
+                for chunk_number, members in _group_positions(chunk_numbers):
+                    chunk = array.chunk(read, chunk_number)
+                    if column.image_chunk:  # Indexing with an array would make one more copy of every frame.
+                        for place, row in zip(places[members].tolist(), rows_in_chunk[members].tolist(), strict=True):
+                            values[place] = chunk[row]
+                    else:
+                        values[places[members]] = chunk[rows_in_chunk[members]]
+        values = values.reshape(*steps.shape, *column.shape)
+        if column.is_masked(path):
+            # A shard that holds this key as integers has 0 for its nulls, where a float column needs NaN.
+            present = self.gather(column.mask, rows, steps)
+            values[~present] = column.nulls(1)[0]
+        return values
+
+
+def _decoded(values: np.ndarray) -> np.ndarray:
+    return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values
+
+
+def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges of these starts and lengths, one after the other: [5, 6, 0] for starts [5, 0] and counts [2, 1]."""
+    positions_in_result = np.cumsum(counts) - counts
+    return np.arange(counts.sum()) + np.repeat(starts - positions_in_result, counts)
+
+
+def _group_positions(values: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Each distinct value, with the positions that have it."""
+    if not len(values):
+        return []
+    order = np.argsort(values, kind="stable")
+    ordered = values[order]
+    changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    edges = [0, *changes.tolist(), len(values)]
+    return [(int(ordered[start]), order[start:stop]) for start, stop in itertools.pairwise(edges)]

@@ -1,0 +1,195 @@
+"""What all samplers share: a numbered stream of batches, which can be iterated or indexed."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias, TypedDict
+
+import numpy as np
+
+from rollpack.common import trees
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.reading.sampling.batch_columns import BatchColumns, RewardOptions
+from rollpack.errors import import_extra, require, suggestion
+
+Batch: TypeAlias = dict[str, Any]
+
+# Small batches are drawn many at a time, up to this size, which spreads the fixed cost of NumPy calls and transfers.
+_DRAW_BYTES = 2**20
+_DEVICE_DRAW_BYTES = 2**26
+
+
+class SamplerOptions(TypedDict, total=False):
+    """The options of every sampler, which docs/training.md describes."""
+
+    seed: int
+    start: int
+    batches: int | None
+    rank: int
+    world_size: int
+    columns: Sequence[str] | None
+    device: Any
+    gamma: float
+    clip_rewards: bool
+    life_loss_terminal: bool
+
+
+def require_integer(name: str, value: Any, least: int = 1) -> None:
+    fits = isinstance(value, int | np.integer) and value >= least
+    require(fits, f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def integers_below(limits: Any, uniforms: np.ndarray) -> np.ndarray:
+    """Turns uniform numbers in [0, 1) into uniform integers from 0 up to, but not including, the limits."""
+    return (uniforms * limits).astype(np.int64)
+
+
+class Sampler(ABC):
+    """An iterator over batches. It is also a sequence, which is all that torch's DataLoader needs of a dataset.
+
+    All ranks share one stream of batches, in which a batch depends on the seed and on its own number alone. A rank's
+    batch at `position` is number `position * world_size + rank` of that stream.
+
+    Attributes:
+        batch_size: The number of items in a batch.
+        position: The position of the next batch. Pass it as `start` to a new sampler to resume.
+        one_at_a_time: Whether each batch is drawn only when it is asked for, rather than ahead with others.
+    """
+
+    one_at_a_time = False
+
+    def __init__(
+        self,
+        reader: ColumnReader,
+        rows: np.ndarray,
+        batch_size: int,
+        default_columns: Sequence[str],
+        options: SamplerOptions,
+    ) -> None:
+        for key in options:
+            if key not in SamplerOptions.__annotations__:
+                raise TypeError(f"Unknown option {key}.{suggestion(key, SamplerOptions.__annotations__)}")
+        require(len(rows), "There are no episodes to sample")
+        self._seed = options.get("seed", 0)
+        self._start = options.get("start", 0)
+        self._batches_per_loop = options.get("batches")
+        self._rank = options.get("rank", 0)
+        self._world_size = options.get("world_size", 1)
+        require_integer("batch_size", batch_size)
+        require_integer("world_size", self._world_size)
+        require_integer("seed", self._seed, least=0)
+        require_integer("start", self._start, least=0)
+        require_integer("rank", self._rank, least=0)
+        require_integer("batches", self._batches_per_loop or 0, least=0)
+        require(self._rank < self._world_size, f"rank must be below world_size, {self._world_size}")
+        reward_options = RewardOptions(
+            gamma=options.get("gamma", 0.99),
+            clip_rewards=options.get("clip_rewards", False),
+            life_loss_terminal=options.get("life_loss_terminal", False),
+        )
+        self._columns = BatchColumns(reader, rows, options.get("columns") or default_columns, reward_options)
+        self._device = options.get("device")
+        if self._device is not None:
+            torch = _torch()
+            wants_gpu = torch.device(self._device).type == "cuda"
+            require(not wants_gpu or torch.cuda.is_available(), "torch sees no GPU for device=")
+        self.batch_size = int(batch_size)
+        self.position = self._start
+        self._drawn_ahead: dict[int, Batch] = {}
+        self._batches_per_draw = 1
+        self._loop_has_ended = False
+
+    @abstractmethod
+    def _draw(self, numbers: range) -> Batch:
+        """These batches of the shared stream, one after the other in each array."""
+
+    def _batches_in_a_pass(self) -> int | None:
+        """For all ranks together. It is None for a random stream, which has no end."""
+        return None
+
+    def _uniforms(self, numbers: range, per_item: int) -> np.ndarray:
+        """The uniform numbers in [0, 1) for these batches, in an array of shape (per_item, items).
+
+        They come from PCG64's raw output, because NumPy promises never to change that, and it can skip ahead.
+        """
+        generator = np.random.PCG64(self._seed)
+        per_batch = self.batch_size * per_item
+        generator.advance(numbers.start * per_batch)
+        if numbers.step == 1:
+            raw = generator.random_raw(len(numbers) * per_batch)
+        else:
+            pieces = []
+            for _ in numbers:
+                pieces.append(generator.random_raw(per_batch))
+                generator.advance((numbers.step - 1) * per_batch)
+            raw = np.concatenate(pieces)
+        top_53_bits = raw >> np.uint64(11)
+        return (top_53_bits * 2.0**-53).reshape(-1, per_item).T
+
+    @property
+    def _end_of_pass(self) -> int:
+        total = self._batches_in_a_pass()
+        return sys.maxsize if total is None else len(range(self._rank, total, self._world_size))
+
+    @property
+    def _end_of_loop(self) -> int:
+        if self._batches_per_loop is None:
+            return self._end_of_pass
+        return min(self._end_of_pass, self._start + self._batches_per_loop)
+
+    def _draw_from(self, position: int, count: int) -> Batch:
+        """This rank's next `count` batches as one, on the device if there is one."""
+        first = int(position) * self._world_size + self._rank
+        drawn = self._draw(range(first, first + count * self._world_size, self._world_size))
+        if not self.one_at_a_time:
+            budget = _DRAW_BYTES if self._device is None else _DEVICE_DRAW_BYTES
+            drawn_bytes = sum(array.nbytes for array in trees.leaves(drawn))
+            self._batches_per_draw = max(1, budget * count // drawn_bytes)
+        return drawn if self._device is None else trees.map_leaves(self._to_device, drawn)
+
+    def _to_device(self, array: np.ndarray) -> Any:
+        """Text stays in NumPy, since torch has no tensors of it."""
+        return array if array.dtype.kind == "U" else _torch().from_numpy(array).to(self._device)
+
+    def __iter__(self) -> Self:
+        """After a loop has ended, the next goes on with new batches, or begins another pass."""
+        if self._loop_has_ended:
+            if self.position >= self._end_of_pass:
+                self.position = 0
+            self._start = self.position
+            self._loop_has_ended = False
+        return self
+
+    def __next__(self) -> Batch:
+        if self.position >= self._end_of_loop:
+            self._loop_has_ended = True
+            raise StopIteration
+        if self.position not in self._drawn_ahead:
+            count = min(self._batches_per_draw, self._end_of_loop - self.position)
+            batches = _split(self._draw_from(self.position, count), count, self.batch_size)
+            self._drawn_ahead = dict(enumerate(batches, self.position))
+        batch = self._drawn_ahead.pop(self.position)
+        self.position += 1
+        return batch
+
+    def __len__(self) -> int:
+        return max(self._end_of_loop - self._start, 0)
+
+    def __getitem__(self, index: int) -> Batch:
+        """The batch at position `start + index`. This does not move `position`."""
+        if not 0 <= index < len(self):
+            raise IndexError(f"There is no batch {index}.")
+        return self._draw_from(self._start + index, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_drawn_ahead": {}}
+
+
+def _torch() -> Any:
+    return import_extra("torch", "torch", "device=")
+
+
+def _split(drawn: Batch, count: int, batch_size: int) -> list[Batch]:
+    """Cuts one large batch into `count` batches, whose arrays are views of it."""
+    slices = [slice(index * batch_size, (index + 1) * batch_size) for index in range(count)]
+    return trees.unzip(trees.map_leaves(lambda array: [array[rows] for rows in slices], drawn), count)

@@ -1,0 +1,165 @@
+"""Fills a batch's columns, stored and derived, for given steps of given episodes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollpack.common import trees
+from rollpack.dataset.reading import column_names
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.errors import require
+
+TRANSITION = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+POSITION = ("episode_index", "timestep")
+DERIVED = (*POSITION, "source", "discounts", "returns_to_go", "tail_discounts")
+# The samplers that have these columns always add them, whether they are asked for or not.
+ADDED_BY_SAMPLERS = ("mask", "index", "weights")
+
+# These depend on `n_step` and on the reward options, so they are not simply read.
+_OUTCOME = ("rewards", "terminations", "truncations", "discounts")
+# A prefix says when a column is read: at the step, after it, or at the end of the episode.
+_AT_STEP, _NEXT, _FINAL = "", "next_", "final_"
+_FLAG, _NUMBER = np.dtype(bool), np.dtype(np.float32)
+
+
+class RewardOptions(NamedTuple):
+    gamma: float
+    clip_rewards: bool
+    life_loss_terminal: bool
+
+
+class BatchColumns:
+    def __init__(self, reader: ColumnReader, rows: np.ndarray, names: Sequence[str], options: RewardOptions) -> None:
+        """`rows` are the reader's episodes that the view has, and `names` are the columns that batches will have."""
+        require(0 <= options.gamma <= 1, f"gamma must be from 0 to 1, not {options.gamma}")
+        if options.life_loss_terminal:
+            require("infos/lives" in reader.layout.columns, "life_loss_terminal needs infos/lives")
+        self._reader = reader
+        self._rows = rows
+        self._options = options
+        self._names = [name for name in column_names.as_list(names) if name not in ADDED_BY_SAMPLERS]
+        self._stored: dict[str, tuple[str, Any]] = {}  # Each name that is simply read has a prefix and a column tree.
+        self._prefixes_by_path: dict[str, list[str]] = {}
+        tree = column_names.column_tree(reader.layout)
+        for name in self._names:
+            if name not in DERIVED and name not in _OUTCOME:
+                self._plan_reading(name, tree)
+
+        # Columns are read into memory now, not on first use, so that a DataLoader's forked workers share them.
+        for path in [*self._prefixes_by_path, "rewards", "terminations", "truncations"]:
+            reader.hold(path)
+        if options.life_loss_terminal:
+            reader.hold("infos/lives")
+
+    def _plan_reading(self, name: str, tree: dict[str, Any]) -> None:
+        prefix = next((prefix for prefix in (_NEXT, _FINAL) if name.startswith(prefix)), _AT_STEP)
+        branch = column_names.subtree(tree, name.removeprefix(prefix), ["next_observations", *DERIVED])
+        self._stored[name] = prefix, branch
+        for path in trees.leaves(branch):
+            require(prefix == _AT_STEP or self._reader.layout.columns[path].extra_row, f"Only a state has a {name}")
+            prefixes = self._prefixes_by_path.setdefault(path, [])
+            if prefix not in prefixes:
+                prefixes.append(prefix)
+
+    def fill(self, episodes: np.ndarray, steps: np.ndarray, n_step: int = 1) -> dict[str, Any]:
+        """`episodes` are positions in the view, in an array that broadcasts to the shape of `steps`."""
+        rows = self._rows[episodes]
+        if n_step == 1:
+            values, next_steps = self._outcome_of_one_step(rows, steps), steps + 1
+        else:
+            values, next_steps = self._outcome_of_several_steps(rows, steps, n_step)
+        values |= self._read_stored(rows, steps, next_steps)
+        return {name: values[name] if name in values else self._derived(name, episodes, steps) for name in self._names}
+
+    def _read_stored(self, rows: np.ndarray, steps: np.ndarray, next_steps: np.ndarray) -> dict[str, Any]:
+        steps_for = {_AT_STEP: steps, _NEXT: next_steps}
+        arrays: dict[str, dict[str, np.ndarray]] = {_AT_STEP: {}, _NEXT: {}, _FINAL: {}}
+        for path, prefixes in self._prefixes_by_path.items():
+            if _FINAL in prefixes:
+                steps_for[_FINAL] = np.broadcast_to(self._reader.lengths[rows], steps.shape)
+            # One call reads them all, because the rows before and after a step mostly share a chunk.
+            gathered = self._reader.gather(path, rows, np.stack([steps_for[prefix] for prefix in prefixes]))
+            for prefix, array in zip(prefixes, gathered, strict=True):
+                arrays[prefix][path] = array
+        return {name: trees.map_leaves(arrays[prefix].get, branch) for name, (prefix, branch) in self._stored.items()}
+
+    def _outcome_of_one_step(self, rows: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if "rewards" in self._names:
+            values["rewards"] = self._clipped(self._reader.gather("rewards", rows, steps))
+        if "terminations" in self._names or "discounts" in self._names:
+            values["terminations"] = self._terminations(rows, steps)
+        if "truncations" in self._names:
+            values["truncations"] = self._reader.gather("truncations", rows, steps)
+        if "discounts" in self._names:
+            values["discounts"] = np.where(values["terminations"], 0, self._options.gamma).astype(_NUMBER)
+        return values
+
+    def _outcome_of_several_steps(
+        self, rows: np.ndarray, steps: np.ndarray, n_step: int
+    ) -> tuple[dict[str, Any], np.ndarray]:
+        """Also returns the steps reached. It stops early at a termination or at the end of the episode."""
+        gamma = self._options.gamma
+        ahead = steps[:, None] + np.arange(n_step)
+        last_steps = self._reader.lengths[rows][:, None] - 1
+        readable = np.minimum(ahead, last_steps)
+        terminal = self._terminations(rows[:, None], readable)
+        earlier_terminations = terminal.cumsum(axis=1) - terminal
+        taken = (ahead <= last_steps) & (earlier_terminations == 0)
+        steps_taken = taken.sum(axis=1)
+        terminated = (terminal & taken).any(axis=1)
+        rewards = self._clipped(self._reader.gather("rewards", rows[:, None], readable))
+        values = {
+            "rewards": (rewards * taken * gamma ** np.arange(n_step)).sum(axis=1).astype(rewards.dtype),
+            "terminations": terminated,
+            "truncations": self._reader.gather("truncations", rows, steps + steps_taken - 1),
+            "discounts": np.where(terminated, 0, float(gamma) ** steps_taken).astype(_NUMBER),
+        }
+        return values, steps + steps_taken
+
+    def _derived(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        rows = self._rows[episodes]
+        if name in ("returns_to_go", "tail_discounts"):
+            compute = self._returns_to_go if name == "returns_to_go" else self._tail_discounts
+            return self._reader.gather_derived((name, self._options), _NUMBER, compute, rows, steps)
+        if name == "episode_index":
+            values = episodes
+        elif name == "timestep":
+            values = steps
+        else:
+            values = self._reader.table["source"][rows]
+        return np.broadcast_to(values, steps.shape).astype(np.int64)
+
+    def _clipped(self, rewards: np.ndarray) -> np.ndarray:
+        return rewards.clip(-1, 1) if self._options.clip_rewards else rewards
+
+    def _terminations(self, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        if self._options.life_loss_terminal:
+            return self._reader.gather_derived("lost lives", _FLAG, self._episode_terminations, rows, steps)
+        return self._reader.gather("terminations", rows, steps)
+
+    def _episode_terminations(self, row: int) -> np.ndarray:
+        terminations = self._reader.episode("terminations", row)
+        if self._options.life_loss_terminal:
+            lives = self._reader.episode("infos/lives", row)
+            terminations[1:] |= (lives[1:] < lives[:-1]) & (lives[1:] > 0)
+        return terminations
+
+    def _episode_discounts(self, row: int) -> np.ndarray:
+        return np.where(self._episode_terminations(row), 0, float(self._options.gamma))
+
+    def _returns_to_go(self, row: int) -> np.ndarray:
+        """For each step, the discounted rewards from there to the next termination or to the end."""
+        rewards = self._clipped(self._reader.episode("rewards", row)).tolist()
+        discounts = self._episode_discounts(row).tolist()
+        total = 0.0
+        totals_from_the_end = []
+        for reward, discount in zip(reversed(rewards), reversed(discounts), strict=True):
+            total = reward + discount * total
+            totals_from_the_end.append(total)
+        return np.array(totals_from_the_end)[::-1]
+
+    def _tail_discounts(self, row: int) -> np.ndarray:
+        """For each step, the weight of the rewards that a truncation has cut off."""
+        return self._episode_discounts(row)[::-1].cumprod()[::-1]

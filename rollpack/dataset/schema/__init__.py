@@ -1,0 +1,1 @@
+"""What describes a dataset: its spaces, columns, provenance and digests. Nothing here touches a file."""

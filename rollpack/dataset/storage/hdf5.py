@@ -1,0 +1,165 @@
+"""Chunked arrays in and out of HDF5 files, without trusting the file."""
+
+import io
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO, TypeAlias
+
+import h5py
+import numpy as np
+
+from rollpack.common.counting import divide_rounding_up
+from rollpack.common.documents import parse_json
+from rollpack.dataset.storage.codec import COMPRESSION_FILTERS, SHUFFLE_FILTER, Codec
+
+# It takes a byte count and an offset, as `os.pread` does.
+ReadBytes: TypeAlias = Callable[[int, int], bytes]
+
+_PACKED_CHUNK_BYTES = 2**14
+_MAX_CHUNK_BYTES = 2**28
+
+
+def build(fill: Callable[[h5py.File], None]) -> memoryview:
+    """A file's bytes, made in memory so that HDF5 neither takes locks nor meets a full disk."""
+    buffer = io.BytesIO()
+    # The 1.10 format is the oldest that checksums all of its own structures.
+    with h5py.File(buffer, "w", libver=("v110", "v110")) as file:
+        fill(file)
+    return buffer.getbuffer()
+
+
+def write_attribute(target: h5py.HLObject, name: str, value: Any) -> None:
+    target.attrs[name] = np.bytes_(json.dumps(value, allow_nan=False))
+
+
+def read_attribute(target: h5py.HLObject, name: str) -> dict[str, Any]:
+    return parse_json(bytes(target.attrs[name]), f"the attribute {name}")
+
+
+def write_chunks(
+    file: h5py.File,
+    path: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    codec: Codec,
+    chunk_rows: int,
+    chunks: Iterable[tuple[int, bytes]],
+) -> h5py.Dataset:
+    """Stores chunks that `codec` has encoded, each at its first row."""
+    gzip = codec.compression == "gzip"
+    dataset = file.create_dataset(
+        path,
+        shape,
+        dtype,
+        chunks=(chunk_rows, *shape[1:]),
+        compression="gzip" if gzip else COMPRESSION_FILTERS[codec.compression],
+        compression_opts=codec.level if gzip else (codec.level,),
+        shuffle=bool(codec.shuffle),
+        fletcher32=True,
+        allow_unknown_filter=True,
+        track_times=False,
+    )
+    corner = (0,) * (len(shape) - 1)
+    for row, chunk in chunks:
+        dataset.id.write_direct_chunk((row, *corner), chunk)
+    return dataset
+
+
+def write_array(file: h5py.File, path: str, array: np.ndarray, compression: str) -> h5py.Dataset:
+    if not len(array):
+        return file.create_dataset(path, array.shape, array.dtype, track_times=False)
+    row_bytes = array[:1].nbytes
+    rows = min(len(array), max(1, _PACKED_CHUNK_BYTES // row_bytes))
+    wide_numbers = array.itemsize > 1 and array.dtype.kind != "S"
+    codec = Codec(compression, shuffle=array.itemsize if wide_numbers else 0)
+    chunks = (
+        (row, codec.encode(array[row : row + rows].tobytes().ljust(rows * row_bytes, b"\0")))
+        for row in range(0, len(array), rows)
+    )
+    return write_chunks(file, path, array.shape, array.dtype, codec, rows, chunks)
+
+
+@contextmanager
+def opened(stream: BinaryIO) -> Iterator[h5py.File]:
+    """Opens a stream rather than a path, so that HDF5 takes no lock. Any error from HDF5 becomes a ValueError."""
+    try:
+        with h5py.File(stream, "r") as file:
+            yield file
+    except (OSError, KeyError, RuntimeError, TypeError, IndexError, OverflowError, AttributeError) as error:
+        raise ValueError(f"it is not a readable rollpack file: {error}") from error
+
+
+@dataclass(frozen=True)
+class ChunkedArray:
+    """Where an array's chunks lie in a file. Reading them needs no HDF5 handle."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    codec: Codec
+    chunk_rows: int
+    extents: np.ndarray  # Each chunk has its byte offset and byte count here, or zeros if it was never written.
+
+    @classmethod
+    def locate(cls, file: h5py.File, path: str) -> "ChunkedArray":
+        dataset = _without_following_links(file, path)
+        shape, dtype, chunk_shape = dataset.shape, dataset.dtype, dataset.chunks
+        if not shape[0]:
+            return cls(shape, dtype, Codec("gzip"), 1, np.zeros((0, 2), np.int64))
+        properties = dataset.id.get_create_plist()
+        filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
+        compression = "zstd" if COMPRESSION_FILTERS["zstd"] in filters else "gzip"
+        codec = Codec(compression, dtype.itemsize if SHUFFLE_FILTER in filters else 0)
+        # This also rules out virtual datasets and external storage, neither of which can be chunked.
+        in_chunks_of_rows = chunk_shape is not None and chunk_shape[1:] == shape[1:]
+        if not in_chunks_of_rows or filters != codec.filters or dtype.kind not in "biufS":
+            raise ValueError(f"{path} is not stored in checksummed chunks of whole rows")
+        chunk_count = divide_rounding_up(shape[0], chunk_shape[0])
+        if math.prod(chunk_shape) * dtype.itemsize > _MAX_CHUNK_BYTES or chunk_count > file.id.get_filesize():
+            raise ValueError(f"{path} claims an impossible size")
+        found: list[tuple[int, int, int]] = []
+        dataset.id.chunk_iter(lambda chunk: found.append((chunk.chunk_offset[0], chunk.byte_offset, chunk.size)))
+        table = np.array(found, np.int64).reshape(-1, 3)
+        extents = np.zeros((chunk_count, 2), np.int64)
+        extents[table[:, 0] // chunk_shape[0]] = table[:, 1:]
+        return cls(shape, dtype, codec, chunk_shape[0], extents)
+
+    def chunk(self, read: ReadBytes, index: int) -> np.ndarray:
+        offset, count = self.extents[index].tolist()
+        shape = (self.chunk_rows, *self.shape[1:])
+        raw = self.codec.decode(read(count, offset), math.prod(shape) * self.dtype.itemsize)
+        return np.frombuffer(raw, self.dtype).reshape(shape)
+
+    def rows(self, read: ReadBytes, start: int, stop: int) -> np.ndarray:
+        if not 0 <= start <= stop <= self.shape[0]:
+            raise ValueError(f"rows {start} to {stop} lie outside a column of {self.shape[0]}")
+        rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        size = self.chunk_rows
+        for index in range(start // size, divide_rounding_up(stop, size)):
+            first, last = max(start, index * size), min(stop, (index + 1) * size)
+            rows[first - start : last - start] = self.chunk(read, index)[first - index * size : last - index * size]
+        return rows
+
+
+def _without_following_links(file: h5py.File, path: str) -> h5py.Dataset:
+    """A link could lead into another file."""
+    node = file
+    for part in path.split("/"):
+        link = node.get(part, getlink=True)
+        if link is None:
+            raise ValueError(f"{path} is missing")
+        if not isinstance(link, h5py.HardLink):
+            raise ValueError(f"{path} is a link, which is not followed")
+        node = node[part]
+    return node
+
+
+def read_array(file: h5py.File, stream: BinaryIO, path: str) -> np.ndarray:
+    def read(count: int, offset: int) -> bytes:
+        stream.seek(offset)
+        return stream.read(count)
+
+    array = ChunkedArray.locate(file, path)
+    return array.rows(read, 0, array.shape[0])

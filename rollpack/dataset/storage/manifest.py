@@ -1,0 +1,102 @@
+"""The manifest and the index. They let a dataset open without reading its shards, and can be rebuilt from those."""
+
+import hashlib
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
+from rollpack.dataset.schema.header import Header, check_format_version
+from rollpack.dataset.storage import files, hdf5
+from rollpack.dataset.storage.card import render_card
+from rollpack.dataset.storage.episode_table import INDEX_FIELDS, read_table, write_table
+from rollpack.dataset.storage.shard import Shard
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import RefusedError
+
+
+class ListedShard(NamedTuple):
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    header: Header
+    shards: dict[str, ListedShard]  # They are listed by file name.
+    versions: list[dict[str, str]]
+    index_sha256: str
+    digest: str
+    complete: bool
+
+    def dataset(self, folder: Path) -> StoredDataset | None:
+        """Reads the index. Returns None where that is lost, or is not the one written with this manifest."""
+        path = files.inside(folder, files.INDEX)
+        content = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != self.index_sha256:
+            return None
+        stream = io.BytesIO(content)
+        try:
+            with hdf5.opened(stream) as file:
+                episodes = read_table(file, stream, self.header.source_names, INDEX_FIELDS)
+        except ValueError:
+            return None
+        if ((episodes["shard"] < 0) | (episodes["shard"] >= len(self.shards))).any():
+            return None
+        shards = [Shard(folder, name, listed.size, listed.sha256) for name, listed in self.shards.items()]
+        dataset = StoredDataset(self.header, shards, self.versions, episodes, self.complete)
+        dataset.digest = self.digest
+        return dataset
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """Returns None where it is lost or damaged, since the shards can make up for that."""
+    path = files.inside(folder, files.MANIFEST)
+    try:
+        document = read_json(path, MAX_MANIFEST_BYTES)
+        check_format_version(document["format_version"], folder)
+        shards = {entry["name"]: ListedShard(int(entry["bytes"]), str(entry["sha256"])) for entry in document["shards"]}
+        for name in shards:
+            files.check_plain_name(name, folder)
+        if document["checksum"] != checksum(document):
+            return None
+        if not all(isinstance(versions, dict) for versions in document["versions"]):
+            return None
+        return Manifest(
+            Header.from_json(document),
+            shards,
+            versions=document["versions"],
+            index_sha256=document["index_sha256"],
+            digest=document["digest"],
+            complete=document["complete"],
+        )
+    except RefusedError:
+        raise
+    except (ValueError, KeyError, TypeError, OverflowError):
+        return None
+
+
+def checksum(document: dict[str, Any]) -> str:
+    content = {key: value for key, value in document.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def write_manifest(folder: Path, dataset: StoredDataset) -> None:
+    """Writes the index, the card and then the manifest. A file that would not change is left alone."""
+    source_names = dataset.header.source_names
+    index = hdf5.build(lambda file: write_table(file, dataset.episodes, source_names, INDEX_FIELDS))
+    document = {
+        **dataset.header.to_json(),
+        "versions": dataset.versions,
+        "shards": [{"name": shard.name, "bytes": shard.size, "sha256": shard.sha256} for shard in dataset.shards],
+        "index_sha256": hashlib.sha256(index).hexdigest(),
+        "totals": dataset.totals()._asdict(),
+        "digest": dataset.digest,
+        "complete": dataset.complete,
+    }
+    document["checksum"] = checksum(document)
+    files.write_if_changed(files.inside(folder, files.INDEX), index)
+    files.write_if_changed(files.inside(folder, files.CARD), render_card(dataset).encode())
+    files.write_if_changed(files.inside(folder, files.MANIFEST), json.dumps(document, indent=1).encode() + b"\n")

@@ -1,0 +1,148 @@
+"""Works out what a folder holds by reading its shards. Where they disagree with the manifest, the shards are right."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rollpack.dataset.schema.header import Header
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.storage import episode_table, files
+from rollpack.dataset.storage.content_checks import check_content
+from rollpack.dataset.storage.manifest import Manifest
+from rollpack.dataset.storage.shard import DamagedShardError, Shard, ShardMetadata
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+
+log = logging.getLogger(__name__)
+
+
+class Scrutiny(IntEnum):
+    """How closely shards are examined. Each level includes those before it."""
+
+    TABLES = 1  # Read each shard's header and its table of episodes.
+    CHECKSUMS = 2  # Also hash the whole file.
+    CONTENT = 3  # Also read every episode, and check it against its digest and the rules of the format.
+
+
+class _SoundShard(NamedTuple):
+    shard: Shard
+    versions: dict[str, str]
+    table: np.ndarray
+
+
+class ShardScanner:
+    """Knows the sound shards of one dataset, and what is wrong with the others."""
+
+    def __init__(self, folder: Path, header: Header, manifest: Manifest | None) -> None:
+        self._folder = folder
+        self._header = header  # It gains the columns of info keys as shards show them.
+        self._listed = manifest.shards if manifest else {}
+        self._sound: dict[str, _SoundShard] = {}
+        self._dropped_info_keys: set[str] = set()
+        self.damaged: dict[str, DamagedShardError] = {}
+        self.out_of_bounds: set[str] = set()
+
+    def scan(self, scrutiny: Scrutiny) -> bool:
+        """Examines the shards that it has not met yet, and says whether there were any."""
+        new_names = {*files.shard_names(self._folder), *self._listed} - self._sound.keys() - self.damaged.keys()
+        for name in sorted(new_names):
+            size, sha256 = self._listed.get(name, (None, None))
+            shard = Shard(self._folder, name, size, sha256)
+            try:
+                metadata = self._examine(shard, scrutiny)
+            except DamagedShardError as error:
+                self.damaged[name] = error
+            else:
+                self._sound[name] = _SoundShard(shard, metadata.versions, metadata.table)
+        return bool(new_names)
+
+    def _examine(self, shard: Shard, scrutiny: Scrutiny) -> ShardMetadata:
+        shard.check_size()
+        if shard.sha256 is None:  # Someone has renamed it, so only its episodes' digests can show that it is sound.
+            scrutiny = Scrutiny.CONTENT
+        if scrutiny >= Scrutiny.CHECKSUMS:
+            shard.check_checksum()
+        metadata = shard.read_metadata()
+        ours, theirs = self._header, metadata.header
+        if theirs.identity != ours.identity or theirs.source_names != ours.source_names:
+            raise DamagedShardError(shard.path, "belongs to another dataset")
+        if scrutiny >= Scrutiny.CONTENT:
+            self.out_of_bounds |= check_content(shard, metadata)
+        self._add_info_columns(theirs.layout)
+        return metadata
+
+    def _add_info_columns(self, shard_layout: Layout) -> None:
+        """A key whose form differs between shards cannot be one column. It is left out, so the rest can be read."""
+        layout = self._header.layout
+        for path, column in shard_layout.columns.items():
+            if not column.mask or _info_key(path) in self._dropped_info_keys:
+                continue
+            try:
+                layout = layout.with_info_columns({path: column})
+            except ValueError as error:
+                log.warning("In %s, %s. That key stays in the shards, but is not read.", self._folder, error)
+                self._dropped_info_keys.add(_info_key(path))
+                layout = _without_info_key(layout, _info_key(path))
+        self._header = replace(self._header, layout=layout)
+
+    def check_checksums(self) -> None:
+        """Compares the checksums that a scan of the tables left out."""
+        for name, sound in list(self._sound.items()):
+            try:
+                sound.shard.check_checksum()
+            except DamagedShardError as error:
+                self.damaged[name] = error
+                del self._sound[name]
+
+    def raise_if_damaged(self) -> None:
+        if self.damaged:
+            raise next(iter(self.damaged.values()))
+
+    def set_aside_damaged(self) -> None:
+        """Moves damaged shards out of the way, so that their episodes count as missing. Nothing is deleted."""
+        for name, error in self.damaged.items():
+            log.warning("%s %s. Its episodes will be made again.", error.path, error.reason)
+            if error.path.exists():
+                files.inside(self._folder, files.DAMAGED).mkdir(exist_ok=True)
+                with suppress(FileNotFoundError):  # Another run on this folder may have moved it first.
+                    error.path.replace(files.inside(self._folder, files.DAMAGED, name))
+        self._listed = {name: entry for name, entry in self._listed.items() if name not in self.damaged}
+        self.damaged = {}
+
+    def all_copies(self) -> np.ndarray:
+        """A table of every stored episode, even if it is stored twice or lies past the budget."""
+        tables = [sound.table for sound in self._sound_by_name()]
+        for position, table in enumerate(tables):
+            table["shard"] = position
+        return np.concatenate(tables) if tables else np.zeros(0, episode_table.EPISODE)
+
+    def distinct_episodes(self) -> np.ndarray:
+        """A table with one copy of every stored episode, even if it lies past the budget."""
+        return episode_table.without_duplicates(self.all_copies())
+
+    def dataset(self) -> StoredDataset:
+        """The dataset that the sound shards make up."""
+        versions: list[dict[str, str]] = []
+        for sound in self._sound_by_name():
+            if sound.versions not in versions:
+                versions.append(sound.versions)
+        episodes, complete = episode_table.within_budgets(self.distinct_episodes(), self._header.budgets)
+        shards = [sound.shard for sound in self._sound_by_name()]
+        return StoredDataset(self._header, shards, versions, episodes, complete)
+
+    def _sound_by_name(self) -> list[_SoundShard]:
+        return [self._sound[name] for name in sorted(self._sound)]
+
+
+def _info_key(path: str) -> str:
+    """The top-level key that an info column, or its mask, belongs to."""
+    return path.split("/")[1].removeprefix("_")
+
+
+def _without_info_key(layout: Layout, key: str) -> Layout:
+    kept = {path: column for path, column in layout.columns.items() if not column.mask or _info_key(path) != key}
+    return replace(layout, columns=kept)

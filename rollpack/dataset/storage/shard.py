@@ -1,0 +1,144 @@
+"""Reads one shard."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rollpack.dataset.schema.header import Header, check_format_version
+from rollpack.dataset.schema.layout import Column
+from rollpack.dataset.storage import files, hdf5
+from rollpack.dataset.storage.episode_table import SHARD_FIELDS, first_rows, read_table
+from rollpack.dataset.storage.hdf5 import ChunkedArray, ReadBytes
+from rollpack.errors import DatasetError, RefusedError
+
+_NAME_WITH_CHECKSUM = re.compile(r"\d+-(?P<sha256>[0-9a-f]{64})\.h5")
+
+
+class DamagedShardError(DatasetError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path = path
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.reason}. Run the same `rollpack collect` again to make its episodes anew."
+
+
+@dataclass(frozen=True)
+class ShardMetadata:
+    """All that a shard holds apart from its columns."""
+
+    header: Header
+    versions: dict[str, str]
+    table: np.ndarray
+
+
+class Shard:
+    """Holds no open file, so it may be pickled, forked and kept by the thousand."""
+
+    def __init__(self, folder: Path, name: str, size: int | None = None, sha256: str | None = None) -> None:
+        """`size` and `sha256` are what the manifest expects, if it lists the shard."""
+        self.name = name
+        self.path = files.inside(folder, files.SHARDS, name)
+        self.size = size
+        named = _NAME_WITH_CHECKSUM.fullmatch(name)
+        self.sha256 = sha256 or (named["sha256"] if named else None)
+        self.trusted = False  # It becomes true once the checksum has been compared, or the user has waived that.
+        self._located: dict[str, ChunkedArray | None] = {}
+
+    def check_size(self) -> None:
+        with self._errors_naming_the_shard():
+            size = self.path.stat().st_size
+            if not self.path.is_file():
+                raise ValueError("it is not a regular file")
+        if self.size is not None and size != self.size:
+            fault = "truncated" if size < self.size else "altered"
+            raise DamagedShardError(self.path, f"is {fault}: it has {size:,} bytes, not {self.size:,}")
+        self.size = size
+
+    def check_checksum(self) -> None:
+        if self.trusted:
+            return
+        self.check_size()
+        with self._errors_naming_the_shard():
+            sha256 = files.sha256_of(self.path)
+        if self.sha256 is not None and self.sha256 != sha256:
+            raise DamagedShardError(self.path, "is altered: its SHA-256 is not the recorded one")
+        self.sha256 = sha256
+        self.trusted = True
+
+    def read_metadata(self) -> ShardMetadata:
+        with self._errors_naming_the_shard(), self.path.open("rb") as stream, hdf5.opened(stream) as file:
+            check_format_version(int(file.attrs["format_version"]), self.path)
+            names = ["origin" if "origin" in file.attrs else "recipe", "spaces", "columns"]
+            documents = {name: hdf5.read_attribute(file, name) for name in names}
+            header = Header.from_json({**documents, "identity": bytes(file.attrs["identity"]).decode()})
+            table = read_table(file, stream, header.source_names, SHARD_FIELDS)
+            table["row"] = np.arange(len(table))
+            return ShardMetadata(header, hdf5.read_attribute(file, "versions"), table)
+
+    def locate(self, path: str, column: Column) -> ChunkedArray | None:
+        """Where a column's chunks lie in the file. It is None for an info key that no episode of this shard has."""
+        if path not in self._located:
+            self.check_checksum()
+            with self._errors_naming_the_shard(), self.path.open("rb") as stream, hdf5.opened(stream) as file:
+                if column.mask and path not in hdf5.read_attribute(file, "columns"):
+                    self._located[path] = None
+                else:
+                    self._located[path] = _checked(ChunkedArray.locate(file, path), path, column)
+        return self._located[path]
+
+    @contextmanager
+    def reading(self) -> Iterator[ReadBytes]:
+        """Opens the file, and gives the function that a `ChunkedArray` reads it with."""
+        with self._errors_naming_the_shard():
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                yield functools.partial(os.pread, descriptor)
+            finally:
+                os.close(descriptor)
+
+    def read_rows(self, path: str, column: Column, start: int, stop: int) -> np.ndarray:
+        array = self.locate(path, column)
+        if array is None:
+            return column.nulls(stop - start)
+        with self.reading() as read:
+            values = array.rows(read, start, stop)
+        if values.dtype != column.dtype:
+            # Another shard holds this info key in a wider type, whose null may be NaN where this one's is 0.
+            values = values.astype(column.dtype)
+            present = self.read_rows(column.mask, Column(np.dtype(bool)), start, stop)
+            values[~present] = column.nulls(1)
+        return values
+
+    def read_episode(self, path: str, column: Column, episode: np.void) -> np.ndarray:
+        """One column of the episode that this row of the episode table describes."""
+        start = int(first_rows(column, episode))
+        return self.read_rows(path, column, start, start + column.row_count(int(episode["length"])))
+
+    @contextmanager
+    def _errors_naming_the_shard(self) -> Iterator[None]:
+        try:
+            yield
+        except RefusedError:
+            raise
+        except FileNotFoundError as error:
+            raise DamagedShardError(self.path, "is missing") from error
+        except OSError as error:
+            raise DatasetError(f"Cannot read {self.path}: {error.strerror}.") from error
+        except ValueError as error:
+            raise DamagedShardError(self.path, f"is damaged: {error}") from error
+
+
+def _checked(array: ChunkedArray, path: str, column: Column) -> ChunkedArray:
+    # One shard may hold an info key in a narrower type than the whole dataset needs.
+    dtype_fits = np.can_cast(array.dtype, column.dtype) if column.mask else array.dtype == column.dtype
+    if not dtype_fits or array.shape[1:] != column.shape:
+        raise ValueError(f"{path} is {array.dtype}{list(array.shape)}, unlike its description")
+    return array

@@ -1,0 +1,61 @@
+"""A dataset as it is on disk: its header, its shards, and the table of the episodes that count."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from rollpack.dataset.schema.header import Header
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.provenance import Provenance
+from rollpack.dataset.storage import episode_table
+from rollpack.dataset.storage.shard import Shard
+
+
+class Totals(NamedTuple):
+    """The manifest and `info --json` have these fields, under these names."""
+
+    episodes: int
+    steps: int
+    return_mean: float | None
+    return_std: float | None
+    bytes: int
+
+
+@dataclass
+class StoredDataset:
+    header: Header
+    shards: list[Shard]
+    versions: list[dict[str, str]]  # There is one entry for each set of libraries and hardware that made a shard.
+    episodes: np.ndarray  # This is an episode table, sorted by source and id.
+    complete: bool
+
+    @property
+    def layout(self) -> Layout:
+        return self.header.layout
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.header.provenance
+
+    @cached_property
+    def digest(self) -> str:
+        return episode_table.digest_of(self.episodes, self.header.source_names)
+
+    def rows_of(self, source: str) -> np.ndarray:
+        """The positions of one source's episodes in `episodes`."""
+        return np.flatnonzero(self.episodes["source"] == self.header.source_names.index(source))
+
+    def episodes_of(self, source: str) -> np.ndarray:
+        return self.episodes[self.rows_of(source)]
+
+    def totals(self) -> Totals:
+        returns = self.episodes["return"]
+        return Totals(
+            episodes=len(returns),
+            steps=int(self.episodes["length"].sum()),
+            return_mean=float(returns.mean()) if len(returns) else None,
+            return_std=float(returns.std()) if len(returns) else None,
+            bytes=sum(shard.size or 0 for shard in self.shards),
+        )

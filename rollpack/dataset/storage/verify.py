@@ -1,0 +1,71 @@
+"""Checks a whole dataset."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from rollpack.dataset.storage import files
+from rollpack.dataset.storage.manifest import write_manifest
+from rollpack.dataset.storage.opening import require_header
+from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import abridged
+
+
+@dataclass
+class Verification:
+    dataset: StoredDataset  # It is made up of the sound shards alone.
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def verify(folder: Path) -> Verification:
+    """Changes nothing, except to rebuild a lost manifest or index from sound shards."""
+    header, manifest = require_header(folder)
+    scanner = ShardScanner(folder, header, manifest)
+    scanner.scan(Scrutiny.CONTENT)
+    result = Verification(scanner.dataset())
+    result.problems += [f"{files.SHARDS}/{name} {error.reason}" for name, error in scanner.damaged.items()]
+    differing_ids = _ids_with_differing_copies(scanner.all_copies())
+    if differing_ids:
+        result.notes.append(
+            f"Episodes {abridged(differing_ids)} were made twice, with different results. The hardware, the libraries "
+            "or an environment that ignores its seed can cause that. One copy of each counts."
+        )
+    if scanner.out_of_bounds:
+        columns = abridged(sorted(scanner.out_of_bounds))
+        result.notes.append(f"The environment gave {columns} outside the bounds of its own space.")
+    if scanner.damaged:
+        return result
+
+    listed = manifest.dataset(folder) if manifest else None
+    if listed is not None:
+        result.problems += _disagreements(listed, result.dataset)
+        return result
+    lost = files.INDEX if manifest else files.MANIFEST
+    try:
+        write_manifest(folder, result.dataset)
+        result.notes.append(f"{lost} was lost or damaged, and has been rebuilt from the shards.")
+    except OSError as error:
+        result.problems.append(f"{lost} is lost or damaged, and cannot be rebuilt: {error.strerror}")
+    return result
+
+
+def _disagreements(listed: StoredDataset, found: StoredDataset) -> list[str]:
+    """Compares the dataset that the manifest and index describe with the one that the shards hold."""
+    if [shard.name for shard in listed.shards] == [shard.name for shard in found.shards]:
+        same_summary = (listed.digest, listed.complete, listed.layout) == (found.digest, found.complete, found.layout)
+        if not same_summary or not np.array_equal(listed.episodes, found.episodes):
+            return [f"{files.MANIFEST} and {files.INDEX} do not describe the shards; delete them"]
+    elif listed.complete and listed.digest != found.digest:
+        return [f"there are shards that {files.MANIFEST} does not list, and they change the digest"]
+    return []
+
+
+def _ids_with_differing_copies(episodes: np.ndarray) -> list[str]:
+    ordered = episodes[np.lexsort((episodes["id"], episodes["source"]))]
+    earlier, later = ordered[:-1], ordered[1:]
+    same_episode = (earlier["id"] == later["id"]) & (earlier["source"] == later["source"])
+    differing = same_episode & (earlier["digest"] != later["digest"])
+    return [str(episode_id) for episode_id in np.unique(later["id"][differing])]

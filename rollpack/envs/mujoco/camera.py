@@ -1,0 +1,123 @@
+"""Renders MuJoCo scenes without a display, through EGL or OSMesa."""
+
+import atexit
+import copy
+import functools
+import importlib
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+
+from rollpack.errors import InputError, suggestion
+
+_BACKENDS = ("egl", "osmesa")
+_DEFAULT_SIZE = (64, 64)
+_DEFAULT_CAMERA = "track"
+_FONT_SCALE = 100
+_MOST_GEOMS = 10_000
+_RENDERING_TRIAL = """
+import mujoco, os
+context = mujoco.GLContext(8, 8)
+context.make_current()
+mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100)
+os._exit(0)
+"""
+
+
+def joint_state(data: mujoco.MjData) -> np.ndarray:
+    return np.concatenate([data.qpos, data.qvel])
+
+
+@functools.cache
+def find_backend() -> str:
+    """The first OpenGL backend that works. If the user has chosen one, only that is tried."""
+    variables = [os.environ.get(name, "").lower() for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM")]
+    chosen = [name for name in variables if name in _BACKENDS]
+    for backend in chosen[:1] or _BACKENDS:
+        # Each is tried in a process of its own, since PyOpenGL cannot switch once it has loaded one.
+        environment = os.environ | {"MUJOCO_GL": backend, "PYOPENGL_PLATFORM": backend}
+        trial = subprocess.run([sys.executable, "-P", "-c", _RENDERING_TRIAL], env=environment, capture_output=True)
+        if trial.returncode == 0:
+            return backend
+    raise InputError(
+        "MuJoCo cannot render here. Install OSMesa (Debian and Ubuntu: apt-get install libosmesa6) or a GPU's EGL "
+        "driver, and leave MUJOCO_GL unset."
+    )
+
+
+class _Renderer(NamedTuple):
+    window: Any
+    context: mujoco.MjrContext
+    scene: mujoco.MjvScene
+    view: mujoco.MjvCamera
+
+
+class Camera:
+    """Takes a picture of an MjData. Shadows and reflections are left out, as in software they take most of the time."""
+
+    def __init__(self, env: Any, size: Sequence[int] | None, name: str | None) -> None:
+        self._model = model = copy.copy(env.model)
+        names = [model.camera(index).name for index in range(model.ncam)]
+        if name is not None and name not in names:
+            raise InputError(
+                f"The model has no camera {name}.{suggestion(name, names)} It has: {', '.join(names) or 'none'}."
+            )
+        name = name or _DEFAULT_CAMERA
+        self._camera_id = names.index(name) if name in names else None
+        # A model without that camera is seen from where Gymnasium's own viewer starts.
+        self._free_view = getattr(getattr(env, "mujoco_renderer", None), "default_cam_config", None) or {}
+        self.size = tuple(size or _DEFAULT_SIZE)
+        self.backend = find_backend()
+        model.vis.global_.offheight, model.vis.global_.offwidth = self.size
+        model.vis.quality.shadowsize = 0
+        self._renderer: _Renderer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """OpenGL's objects belong to one process, so each worker makes its own."""
+        return {**self.__dict__, "_renderer": None}
+
+    def __call__(self, data: mujoco.MjData) -> np.ndarray:
+        if self._renderer is None:
+            self._renderer = self._make_renderer()
+        window, context, scene, view = self._renderer
+        window.make_current()
+        mujoco.mjv_updateScene(self._model, data, mujoco.MjvOption(), None, view, mujoco.mjtCatBit.mjCAT_ALL, scene)
+        height, width = self.size
+        area = mujoco.MjrRect(0, 0, width, height)
+        picture = np.empty((height, width, 3), np.uint8)
+        mujoco.mjr_render(area, scene, context)
+        mujoco.mjr_readPixels(picture, None, area, context)
+        return picture[::-1]  # OpenGL gives the bottom row first.
+
+    def _make_renderer(self) -> _Renderer:
+        os.environ["PYOPENGL_PLATFORM"] = self.backend
+        os.environ.setdefault("LP_NUM_THREADS", "0")  # Mesa then keeps to one thread, like the rest of a worker.
+        window = _window(self.backend)
+        context = mujoco.MjrContext(self._model, _FONT_SCALE)
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
+        scene = mujoco.MjvScene(self._model, _MOST_GEOMS)
+        scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
+        scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        view = mujoco.MjvCamera()
+        mujoco.mjv_defaultFreeCamera(self._model, view)
+        if self._camera_id is None:
+            for key, value in self._free_view.items():
+                setattr(view, key, value)
+        else:
+            view.type = mujoco.mjtCamera.mjCAMERA_FIXED
+            view.fixedcamid = self._camera_id
+        return _Renderer(window, context, scene, view)
+
+
+@functools.cache
+def _window(backend: str) -> Any:
+    """The process's one OpenGL context. It is freed at exit, while its library is still loaded."""
+    window = importlib.import_module(f"mujoco.{backend}").GLContext(8, 8)
+    window.make_current()
+    atexit.register(window.free)
+    return window

@@ -1,0 +1,84 @@
+"""MuJoCo's fast path. Each lane costs one call to `mj_step`; the rest of a step is done for all lanes at once."""
+
+from typing import Any, cast
+
+import gymnasium
+import mujoco
+import numpy as np
+
+from rollpack.dataset.schema.spaces import Arrays
+from rollpack.envs.base import Outcome
+from rollpack.envs.mujoco.stability import StabilityCheck
+from rollpack.envs.mujoco.tasks import TASKS
+
+
+class DirectSimulator:
+    """The lanes share one model and one Gymnasium environment, which is used for resets alone."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], dtype: np.dtype, lanes: int) -> None:
+        self._env = cast(Any, env.unwrapped)
+        self._model = self._env.model
+        self._frame_skip = self._env.frame_skip
+        self._task = TASKS[self._env.spec.name](self._model, self._frame_skip, self._env.spec.version)
+        self._data = [mujoco.MjData(self._model) for _ in range(lanes)]
+        self._stability_checks = [StabilityCheck(data) for data in self._data]
+        self._warning_counts = [check.warning_counts for check in self._stability_checks]
+        self._controls = [data.ctrl for data in self._data]
+        # These are views into each MjData, so that one concatenation gathers a field from all lanes.
+        self._views = {field: [getattr(data, field)[None] for data in self._data] for field in self._task.fields}
+        self._state = {field: np.concatenate(views) for field, views in self._views.items()}
+        self._observations = np.zeros((lanes, *self._env.observation_space.shape), dtype)
+        self.current_lane = np.zeros(1, np.int64)
+
+    def reset(self, lane: int, seed: int) -> Arrays:
+        # Gymnasium's own reset runs on this lane's data, so that a seed gives the start that it gives there.
+        self._env.data = self._data[lane]
+        self._observations[lane], _ = self._env.reset(seed=seed)
+        for field, views in self._views.items():
+            self._state[field][lane] = views[lane]
+        return {"observations": self._observations[lane].copy()}
+
+    def observe(self, lanes: np.ndarray) -> Arrays:
+        return {"observations": self._observations.take(lanes, axis=0)}
+
+    def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
+        self._advance_physics(lanes.tolist(), actions["actions"].astype(np.float64))
+        before, after = self._update_state(lanes)
+        observations, rewards, terminated = self._task.evaluate(before, after, actions["actions"])
+        observations = observations.astype(self._observations.dtype)
+        self._observations[lanes] = observations
+        return Outcome({"observations": observations, "rewards": rewards}, terminated, np.zeros(len(lanes), bool))
+
+    def backend(self, lane: int) -> mujoco.MjData:
+        return self._data[lane]
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _advance_physics(self, lanes: list[int], controls: np.ndarray) -> None:
+        # This loop runs once for each lane and step, so it uses local names, and a memoryview of the array.
+        model, frame_skip, data, lane_controls = self._model, self._frame_skip, self._data, self._controls
+        current_lane, mj_step = self.current_lane.data, mujoco.mj_step
+        needs_contact_forces = "cfrc_ext" in self._views
+        for lane, control in zip(lanes, controls, strict=True):
+            current_lane[0] = lane
+            lane_controls[lane][...] = control
+            mj_step(model, data[lane], frame_skip)
+            if needs_contact_forces:
+                mujoco.mj_rnePostConstraint(model, data[lane])
+        if np.count_nonzero(np.concatenate(self._warning_counts)):
+            for lane in lanes:
+                self._stability_checks[lane].raise_if_unstable(lane)
+
+    def _update_state(self, lanes: np.ndarray) -> tuple[Arrays, Arrays]:
+        """Returns the task's fields for these lanes, from before the step and after it."""
+        if len(lanes) == len(self._data):
+            before = self._state
+            self._state = {field: np.concatenate(views) for field, views in self._views.items()}
+            return before, self._state
+        before = {field: values[lanes] for field, values in self._state.items()}
+        after = {}
+        for field, views in self._views.items():
+            after[field] = np.concatenate([views[lane] for lane in lanes.tolist()])
+            self._state[field][lanes] = after[field]
+        return before, after

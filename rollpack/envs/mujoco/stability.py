@@ -1,0 +1,28 @@
+"""MuJoCo answers an unstable simulation by logging a warning and resetting it. rollpack stops with an error instead."""
+
+import mujoco
+import numpy as np
+
+from rollpack.errors import LaneError
+
+# MuJoCo counts its warnings by kind. These four kinds follow one another, in the order of the quantities below.
+_FATAL_WARNINGS = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADCTRL) + 1)
+_QUANTITIES = ("position", "velocity", "acceleration", "control")
+
+
+def silence_mujoco() -> None:
+    """Without a handler, MuJoCo prints its warnings and leaves MUJOCO_LOG.TXT in the working folder."""
+    if mujoco.get_mju_user_warning() is None:
+        # Any builtin that takes a string will do. MuJoCo could still hold a Python function when the interpreter exits.
+        mujoco.set_mju_user_warning(len)
+
+
+class StabilityCheck:
+    def __init__(self, data: mujoco.MjData) -> None:
+        self.data = data
+        self.warning_counts = data.warning.number[_FATAL_WARNINGS]  # This is a view, which MuJoCo keeps up to date.
+
+    def raise_if_unstable(self, lane: int) -> None:
+        if np.count_nonzero(self.warning_counts):
+            quantity = _QUANTITIES[int(self.warning_counts.argmax())]
+            raise LaneError(lane, f"the MuJoCo simulation became unstable (a NaN, infinite or huge {quantity})")

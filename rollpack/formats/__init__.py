@@ -1,0 +1,1 @@
+"""Other people's formats for datasets, and the Hugging Face Hub."""

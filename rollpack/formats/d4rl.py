@@ -1,0 +1,46 @@
+"""D4RL's flat HDF5 file, which has a row for every step."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.formats.base import ExportFormat
+from rollpack.formats.blocks import frugal_reader, read_blocks, write_blocks
+
+# Other columns keep their names.
+_D4RL_NAMES = {
+    "terminations": "terminals",
+    "log_probs": "infos/action_log_probs",
+    "sim_state": "infos/sim_state",
+    "pixels": "infos/pixels",
+}
+
+
+class D4rlFormat(ExportFormat):
+    is_single_file = True
+    task_suffix = ".hdf5"
+
+    def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
+        reader = frugal_reader(dataset)
+        total_steps = int(reader.lengths.sum())
+
+        def blocks(column_path: str, first_step: int = 0) -> Iterator[np.ndarray]:
+            return read_blocks(reader, column_path, np.arange(len(reader.table)), reader.lengths, first_step)
+
+        with h5py.File(path, "w", locking=False) as file:
+            for column_path, column in dataset.layout.columns.items():
+                if column_path == "truncations":
+                    # In D4RL a step is a terminal or a timeout, but never both.
+                    flags = zip(blocks("truncations"), blocks("terminations"), strict=True)
+                    timeouts = (truncated & ~terminated for truncated, terminated in flags)
+                    write_blocks(file, "timeouts", column, total_steps, timeouts)
+                    continue
+                write_blocks(file, _D4RL_NAMES.get(column_path, column_path), column, total_steps, blocks(column_path))
+                if column_path.startswith("observations"):
+                    write_blocks(file, f"next_{column_path}", column, total_steps, blocks(column_path, first_step=1))
+            if dataset.provenance.env_id is not None:
+                file["metadata/env"] = dataset.provenance.env_id
+            file["metadata/rollpack_digest"] = dataset.digest

@@ -1,0 +1,49 @@
+"""Exports a dataset or a suite. The export appears whole or not at all."""
+
+from pathlib import Path
+
+from rollpack.dataset.storage import files
+from rollpack.dataset.storage.opening import open_dataset, suite_members
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import require
+from rollpack.formats.base import ExportFormat
+from rollpack.formats.d4rl import D4rlFormat
+from rollpack.formats.jat import JatFormat
+from rollpack.formats.minari import MinariFormat
+from rollpack.formats.rlds import RldsFormat
+
+# To add a format, list it here under the name that `--to` takes.
+FORMATS: dict[str, ExportFormat] = {
+    "minari": MinariFormat(),
+    "d4rl": D4rlFormat(),
+    "jat": JatFormat(),
+    "rlds": RldsFormat(),
+}
+
+
+def export(folder: Path, format_name: str, target: Path) -> None:
+    require(format_name in FORMATS, f"--to takes one of {', '.join(FORMATS)}, not {format_name}")
+    files.require_vacant(target)
+    export_format = FORMATS[format_name]
+    name = export_format.name_of(target)
+    members = suite_members(folder)
+    if members:
+        datasets = {member.name: _open_complete(member) for member in members}
+        for task, dataset in datasets.items():
+            export_format.check(dataset, export_format.name_of_task(name, task))
+        with files.appearing_whole(target) as temporary:
+            export_format.write_suite(datasets, temporary, name)
+        return
+    if export_format.is_single_file:
+        require(not target.is_dir(), f"{target} is a folder, and this export is a file. Give -o its name")
+    dataset = _open_complete(folder)
+    export_format.check(dataset, name)
+    with files.appearing_whole(target) as temporary:
+        export_format.write(dataset, temporary, name)
+
+
+def _open_complete(folder: Path) -> StoredDataset:
+    """Other formats have no way to mark a dataset as unfinished, so an export of one would pass for the whole."""
+    dataset = open_dataset(folder)
+    require(dataset.complete, f"{folder} is unfinished. Finish it, or collect again with a budget that it has met")
+    return dataset

@@ -1,0 +1,173 @@
+"""The layout of the JAT dataset: Parquet files for `datasets`, a row for each episode, and a config for each task."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from rollpack.collectors.families.registry import jat_name
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.spaces import Spec, describe
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import import_extra, require
+from rollpack.formats.base import ExportFormat
+from rollpack.formats.blocks import frugal_reader, read_episode_blocks
+
+_ROW_GROUP_BYTES = 2**25
+_FILE_BYTES = 2**29
+# Arrow spends about this much on holding any table, which is most of the memory of a very short episode.
+_OVERHEAD_BYTES_PER_EPISODE = 2**12
+_TEST_EVERY = 10
+
+
+class _ColumnNames(NamedTuple):
+    observations: str  # It is "image_observations" or "continuous_observations".
+    actions: str  # It is "discrete_actions" or "continuous_actions".
+
+
+class JatFormat(ExportFormat):
+    def check(self, dataset: StoredDataset, name: str) -> None:
+        _import("pyarrow.parquet")
+        _column_names(dataset.layout)
+
+    def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
+        self.write_suite({name: dataset}, path, name)
+
+    def write_suite(self, datasets: dict[str, StoredDataset], path: Path, name: str) -> None:
+        """A suite becomes one dataset with several configs."""
+        config_names = _config_names(datasets)
+        configs, digest_lines = [], []
+        for task, dataset in datasets.items():
+            config = config_names[task]
+            (path / config).mkdir(parents=True)
+            reader = frugal_reader(dataset)
+            splits = _split(len(dataset.episodes))
+            for split, rows in splits.items():
+                _write_split(reader, rows, path / config, split)
+            data_files = [{"split": split, "path": f"{config}/{split}-*.parquet"} for split in splits]
+            configs.append({"config_name": config, "data_files": data_files})
+            digest_lines.append(f"- {config}: `{dataset.digest}`\n")
+        (path / "README.md").write_text(
+            f"---\nconfigs: {json.dumps(configs)}\n---\n\n# Episodes in the layout of the JAT dataset\n\n"
+            f"Collected with rollpack; rewards are not clipped. The originals' digests:\n\n{''.join(digest_lines)}"
+        )
+
+
+def _import(module: str) -> Any:
+    return import_extra(module, "jat", "--to jat")
+
+
+def _config_names(datasets: dict[str, StoredDataset]) -> dict[str, str]:
+    """By task. Tasks that share an environment also get their own names in those of their configs."""
+    by_task = {}
+    for task, dataset in datasets.items():
+        env_id = dataset.provenance.env_id or task
+        by_task[task] = jat_name(env_id) or "".join(letter if letter.isalnum() else "-" for letter in env_id.lower())
+    all_names = list(by_task.values())
+    return {task: name if all_names.count(name) == 1 else f"{name}-{task}" for task, name in by_task.items()}
+
+
+def _column_names(layout: Layout) -> _ColumnNames:
+    observations, actions = layout.observation_space, layout.action_space
+    is_stack = isinstance(observations, Spec) and layout.columns["observations"].stack == 4
+    is_vector = isinstance(observations, Spec) and len(observations.shape) == 1
+    is_continuous = isinstance(actions, Spec) and actions.continuous and len(actions.shape) == 1
+    is_discrete = isinstance(actions, Spec) and actions.kind == "Discrete"
+    require(
+        (is_stack or is_vector) and (is_continuous or is_discrete),
+        f"JAT's columns hold vectors or stacks of four frames, not {describe(observations)} with actions "
+        f"{describe(actions)}",
+    )
+    return _ColumnNames(
+        "image_observations" if is_stack else "continuous_observations",
+        "continuous_actions" if is_continuous else "discrete_actions",
+    )
+
+
+def _split(episode_count: int) -> dict[str, np.ndarray]:
+    """Every tenth episode is for testing, so that each source of a mixture is in both splits."""
+    rows = np.arange(episode_count)
+    is_test = rows % _TEST_EVERY == _TEST_EVERY - 1
+    if 1 < episode_count < _TEST_EVERY:
+        is_test[-1] = True
+    splits = {"train": rows[~is_test], "test": rows[is_test]}
+    return {split: own_rows for split, own_rows in splits.items() if len(own_rows)}
+
+
+def _write_split(reader: ColumnReader, rows: np.ndarray, folder: Path, split: str) -> None:
+    parquet = _import("pyarrow.parquet")
+    writer = None
+    file_number = bytes_in_file = 0
+    for row_group in _row_groups(reader, rows):
+        if writer is None:
+            writer = parquet.ParquetWriter(folder / f"{split}-{file_number:05d}.parquet", row_group.schema)
+        writer.write_table(row_group)
+        bytes_in_file += row_group.nbytes
+        if bytes_in_file >= _FILE_BYTES:
+            writer.close()
+            writer = None
+            file_number += 1
+            bytes_in_file = 0
+    if writer is not None:
+        writer.close()
+
+
+def _row_groups(reader: ColumnReader, rows: np.ndarray) -> Iterator[Any]:
+    arrow = _import("pyarrow")
+    names = _column_names(reader.layout)
+    column_names = [*names, "rewards"]
+    # The `datasets` library reads the types of the columns from here.
+    features = {name: _feature(name) for name in column_names}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pending, pending_bytes = [], 0
+    for row in rows.tolist():
+        episode = arrow.table(_episode_cells(reader, row, names), column_names, metadata=metadata)
+        pending.append(episode)
+        pending_bytes += episode.nbytes + _OVERHEAD_BYTES_PER_EPISODE
+        if pending_bytes >= _ROW_GROUP_BYTES or row == rows[-1]:
+            yield arrow.concat_tables(pending)
+            pending, pending_bytes = [], 0
+
+
+def _feature(name: str) -> dict[str, Any]:
+    step: dict[str, Any] = {"dtype": "int64" if name == "discrete_actions" else "float32", "_type": "Value"}
+    if name.startswith("continuous"):
+        step = {"feature": step, "_type": "Sequence"}
+    elif name == "image_observations":
+        step = {"_type": "Image"}
+    return {"feature": step, "_type": "Sequence"}
+
+
+def _episode_cells(reader: ColumnReader, row: int, names: _ColumnNames) -> list[Any]:
+    """The episode's observations, actions and rewards, each as an Arrow array that holds one list."""
+    arrow = _import("pyarrow")
+    length = int(reader.lengths[row])
+
+    def in_lists_of(size: int, values: Any) -> Any:
+        return arrow.ListArray.from_arrays(np.arange(0, len(values) + 1, size, dtype=np.int32), values)
+
+    def numbers(values: np.ndarray) -> Any:
+        return in_lists_of(values.shape[1], arrow.array(values.ravel())) if values.ndim == 2 else arrow.array(values)
+
+    if names.observations == "image_observations":
+        blocks = read_episode_blocks(reader, "observations", row, length)
+        images = [{"bytes": _png(stack), "path": None} for block in blocks for stack in block]
+        observations = arrow.array(images, arrow.struct([("bytes", arrow.binary()), ("path", arrow.string())]))
+    else:
+        observations = numbers(reader.as_stored("observations", row)[:-1].astype(np.float32))
+    action_dtype = np.int64 if names.actions == "discrete_actions" else np.float32
+    actions = numbers(reader.as_stored("actions", row).astype(action_dtype))
+    rewards = numbers(reader.as_stored("rewards", row).astype(np.float32))
+    return [in_lists_of(length, steps) for steps in (observations, actions, rewards)]
+
+
+def _png(stack: np.ndarray) -> bytes:
+    """The four frames, oldest first, are its four channels."""
+    buffer = io.BytesIO()
+    Image.fromarray(np.ascontiguousarray(stack.transpose(1, 2, 0))).save(buffer, "PNG")
+    return buffer.getvalue()

@@ -1,0 +1,118 @@
+"""RLDS, written through TensorFlow Datasets. An episode of T actions has T+1 steps."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollpack.common import trees
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.spaces import Space, Spec
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import import_extra
+from rollpack.formats.base import ExportFormat
+from rollpack.formats.blocks import frugal_reader
+
+# Each file holds about this much, counted before compression.
+_FILE_BYTES = 2**30
+
+
+class RldsFormat(ExportFormat):
+    def check(self, dataset: StoredDataset, name: str) -> None:
+        _tfds()
+
+    def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
+        tfds, reader = _tfds(), frugal_reader(dataset)
+        plain_name = re.sub(r"\W", "_", name.rpartition("/")[2].lower(), flags=re.ASCII)
+        identity = tfds.core.DatasetIdentity(
+            name=f"rollpack_{plain_name}",
+            version=tfds.core.Version("1.0.0"),
+            data_dir=str(path),
+            module_name="rollpack",
+        )
+        description = f"Collected with rollpack. The original's digest is {dataset.digest}."
+        info = tfds.core.DatasetInfo(
+            builder=identity, features=_features(tfds, dataset.layout), description=description
+        )
+        path.mkdir()
+        step_bytes = sum(column.stacked_row_bytes for column in dataset.layout.columns.values())
+        episodes_per_file = max(1, int(_FILE_BYTES / step_bytes / reader.lengths.mean()))
+        writer = tfds.core.SequentialWriter(info, episodes_per_file)
+        writer.initialize_splits(["train"])
+        for row, entry in enumerate(reader.table):
+            facts = {"episode_id": entry["id"], "seed": entry["seed"], "source": reader.source_names[entry["source"]]}
+            writer.add_examples({"train": [{"steps": _steps(reader, row), **facts}]})
+        writer.close_all()
+
+
+def _tfds() -> Any:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    import_extra("tensorflow", "rlds", "--to rlds")
+    library = import_extra("tensorflow_datasets", "rlds", "--to rlds")
+    # Some versions ask Google's servers whether they have a dataset of this name, and have no public switch for that.
+    library.core.utils.gcs_utils._is_gcs_disabled = True
+    return library
+
+
+def _map_columns_to_dicts(space: Space, root: str, function: Callable[[str, Spec], Any]) -> Any:
+    """Like `spaces.map_columns`, but TFDS has no tuples, so their positions become keys."""
+    return trees.fold(
+        space,
+        lambda keys, spec: function(spaces.column_path(root, keys), spec),
+        on_dict=lambda children: {spaces.path_part(key): child for key, child in children.items()},
+        on_sequence=lambda children: {str(position): child for position, child in enumerate(children)},
+    )
+
+
+def _features(tfds: Any, layout: Layout) -> Any:
+    def tensor(path: str, spec: Spec) -> Any:
+        # Without an encoding, TFDS would store each pixel as an int64, and float64 as float32.
+        if layout.columns[path].image_chunk:
+            encoding = "zlib"
+        elif spec.dtype == np.float64:
+            encoding = "bytes"
+        else:
+            encoding = "none"
+        return tfds.features.Tensor(shape=spec.shape, dtype=spec.dtype.type, encoding=encoding)
+
+    step = {
+        "observation": _map_columns_to_dicts(layout.observation_space, "observations", tensor),
+        "action": _map_columns_to_dicts(layout.action_space, "actions", tensor),
+        "reward": tensor("rewards", Spec((), layout.columns["rewards"].dtype)),
+        "discount": np.float32,
+        "is_first": np.bool_,
+        "is_last": np.bool_,
+        "is_terminal": np.bool_,
+    }
+    episode = {"steps": tfds.features.Dataset(step), "episode_id": np.int64, "seed": np.int64, "source": np.str_}
+    return tfds.features.FeaturesDict(episode)
+
+
+def _steps(reader: ColumnReader, row: int) -> dict[str, Any]:
+    """The last step holds the final observation. Its action, reward and discount mean nothing, and are zero."""
+
+    def read(path: str, _spec: Spec | None = None) -> np.ndarray:
+        return reader.episode(path, row)
+
+    def with_zero_row(values: np.ndarray) -> np.ndarray:
+        return np.concatenate([values, np.zeros_like(values[:1])])
+
+    layout = reader.layout
+    steps = np.arange(reader.lengths[row] + 1)
+    is_last = steps == steps[-1]
+    return {
+        "observation": _map_columns_to_dicts(layout.observation_space, "observations", read),
+        "action": trees.map_leaves(with_zero_row, _map_columns_to_dicts(layout.action_space, "actions", read)),
+        "reward": with_zero_row(read("rewards")),
+        "discount": with_zero_row((~read("terminations")).astype(np.float32)),
+        "is_first": steps == 0,
+        "is_last": is_last,
+        "is_terminal": is_last & reader.table["terminated"][row],
+    }

@@ -1,0 +1,56 @@
+"""`rollpack list EXPERIMENT`: plays a few episodes with each checkpoint, and stores nothing."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rollpack.errors import InputError, UnknownEnvironmentError, require
+from rollpack.policies.formats import format_of_folder
+from rollpack.policies.locations import references
+from rollpack.recipes.overrides import Flags
+from rollpack.recipes.request import ONLY_TASK, read_request
+from rollpack.recipes.resolve import resolve
+from rollpack.recipes.schema import DEFAULT_SOURCE
+
+log = logging.getLogger(__name__)
+
+
+class CheckpointScore(NamedTuple):
+    name: str
+    training_steps: int | None
+    returns: np.ndarray  # It is empty where the checkpoint could not be run.
+
+
+def score_checkpoints(experiment: str, episodes: int, flags: Flags) -> list[CheckpointScore]:
+    """In order of policy, and then of training steps. A checkpoint that cannot be run gets a warning."""
+    reference = references.normalise(experiment, Path.cwd())
+    require(references.has_files(reference), f"{reference} has no checkpoints")
+    location = references.open_location(reference)
+    files = location.files()
+    policy_format = format_of_folder(files, location.name)
+    names = policy_format.checkpoints(files)
+    require(names, f"{location.name} has no checkpoints yet")
+    scores = []
+    for name in names:
+        steps = None
+        returns: list[float] = []
+        try:
+            steps = policy_format.training_steps(name, location.fetch)
+            if episodes:
+                returns = _returns(location.name, episodes, replace(flags, checkpoint=name, episodes=episodes))
+        except (InputError, FileNotFoundError) as error:
+            if isinstance(error, UnknownEnvironmentError) and flags.env:
+                raise  # The fault is in the flag, and not in the checkpoint.
+            log.warning("%s", error)
+        scores.append(CheckpointScore(name, steps, np.array(returns)))
+    return sorted(scores, key=lambda score: (score.name.partition("/")[0], score.training_steps or 0))
+
+
+def _returns(policy: str, episodes: int, flags: Flags) -> list[float]:
+    """Those of the very episodes that `collect` would make first."""
+    recipe = read_request(policy, flags.overrides()).recipes[ONLY_TASK]
+    maker = resolve(recipe).makers[DEFAULT_SOURCE]
+    return [episode.score for episode in maker.make_here(range(episodes))]

@@ -1,0 +1,50 @@
+"""What a pool and its workers say to each other.
+
+A new worker sends `Listening`, and gets its `WorkerSetup`. From then on it sends a `WorkerUpdate` whenever it has news
+or needs ids, and the pool answers each with a `PoolReply`. Its last update has `final` set, and gets no answer.
+"""
+
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+from rollpack.dataset.schema.header import Header
+from rollpack.errors import RollpackError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# A terminal or Slurm sends these to all processes of a job at once. The pool acts on them for its workers.
+SIGNALS_FOR_THE_POOL = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Listening:
+    """The worker has started and is reading, so sending it a large message will not block the pool."""
+
+
+class WorkerSetup(NamedTuple):
+    imports: list[str]
+    pickled_maker: bytes  # It is unpickled only after the imports, since it may refer to what they define.
+    header: Header
+    folder: Path
+    device: str
+
+
+class FinishedEpisode(NamedTuple):
+    id: int
+    length: int
+    score: float
+
+
+class WorkerUpdate(NamedTuple):
+    finished: list[FinishedEpisode]  # These have finished since its last update.
+    running: dict[int, int]  # Each id that it still holds is here, with the steps that it has taken.
+    sealed_count: int  # This many of its finished episodes are on disk, since it started.
+    simulated_steps: int  # This also counts since it started.
+    wanted_ids: int  # It could use this many more ids.
+    final: bool = False
+    failure: RollpackError | None = None
+
+
+class PoolReply(NamedTuple):
+    ids: list[int]
+    first_unwanted_id: int  # The worker drops this id and all above it, as they can no longer be within the budget.
+    stop: bool = False

@@ -1,0 +1,199 @@
+"""A worker process. It asks its pool for episode ids, rolls them out, and seals the episodes into shards."""
+
+import ctypes
+import logging
+import math
+import mmap
+import os
+import pickle
+import signal
+import sys
+import time
+import warnings
+from collections import deque
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from rollpack.collectors.infos import INFO_REMEDY
+from rollpack.collectors.trace import Trace
+from rollpack.common.user_modules import import_modules
+from rollpack.dataset.storage.encoding import EncodedEpisode
+from rollpack.dataset.storage.shard_writer import ShardWriter
+from rollpack.errors import CollectionError, InputError, RollpackError, one_line
+from rollpack.jobs.workers.messages import (
+    SIGNALS_FOR_THE_POOL,
+    FinishedEpisode,
+    Listening,
+    PoolReply,
+    WorkerSetup,
+    WorkerUpdate,
+)
+
+_UPDATE_SECONDS = 0.1
+_IDLE_SECONDS = 0.02
+_PR_SET_PDEATHSIG = 1
+
+
+class _Terminated(BaseException):
+    """It is not an Exception, so that no environment catches it."""
+
+
+class Worker:
+    def __init__(self, setup: WorkerSetup, connection: Connection, trace: Trace) -> None:
+        import_modules(setup.imports)
+        self._maker = maker = pickle.loads(setup.pickled_maker)
+        self._settings = maker.recipe.run
+        self._rollout = maker.rollout(trace, setup.device)
+        self._writer = ShardWriter(
+            setup.folder, setup.header, maker.source_name, self._settings.compression, maker.versions(setup.device)
+        )
+        self._connection = connection
+        self._folder = setup.folder
+        self._waiting_ids: deque[int] = deque()
+        self._unreported: list[FinishedEpisode] = []
+        self._finished_count = 0
+        self._sealed_count = 0
+        self._seal_at = math.inf
+        self._update_at = 0.0
+        self._pool_ran_short = False  # It is true if the pool's last reply had fewer ids than were asked for.
+        self._in_rollout = False
+        self._terminated = False
+
+    def run(self) -> WorkerUpdate:
+        """Returns its final update. Whatever ends it, the episodes that it has finished are sealed first."""
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        failure = None
+        try:
+            self._work()
+        except (_Terminated, EOFError, ConnectionError):
+            pass
+        except RollpackError as error:
+            failure = error
+        self._in_rollout = False
+        try:
+            self._seal()
+        except RollpackError as error:
+            failure = failure or error
+        return self._update(wanted_ids=0)._replace(final=True, failure=failure)
+
+    def close(self) -> None:
+        with suppress(Exception):  # The data is safe by now.
+            self._rollout.close()
+
+    def _on_sigterm(self, *_: Any) -> None:
+        self._terminated = True
+        # Raising gets the worker out of an environment that hangs. It must never interrupt the writing of a shard.
+        if self._in_rollout:
+            self._in_rollout = False
+            raise _Terminated
+
+    def _work(self) -> None:
+        rollout = self._rollout
+        while not self._terminated:
+            now = time.monotonic()
+            if now >= self._seal_at:
+                self._seal()
+            if now >= self._update_at or self._needs_ids():
+                reply = self._talk_to_pool()
+                if reply.stop:
+                    return
+            if not self._waiting_ids and rollout.is_idle:
+                time.sleep(_IDLE_SECONDS)
+                continue
+            self._in_rollout = True
+            while self._waiting_ids and rollout.free_lanes:
+                rollout.start(self._maker.start_of(self._waiting_ids.popleft()))
+            finished = rollout.step()
+            self._in_rollout = False
+            for episode in finished:
+                self._store(episode)
+
+    def _needs_ids(self) -> bool:
+        """Once the pool has run short, a worker that still has work does not ask again at every step."""
+        if self._waiting_ids or not self._rollout.free_lanes:
+            return False
+        return self._rollout.is_idle or not self._pool_ran_short
+
+    def _talk_to_pool(self) -> PoolReply:
+        # Where episodes are short, ids are asked for ahead of need, to save round trips.
+        expected_to_finish = 2 * len(self._unreported)
+        wanted = max(self._rollout.free_lanes + expected_to_finish - len(self._waiting_ids), 0)
+        self._connection.send(self._update(wanted))
+        reply: PoolReply = self._connection.recv()
+        self._rollout.cancel_from(reply.first_unwanted_id)
+        all_ids = [*self._waiting_ids, *reply.ids]
+        self._waiting_ids = deque(sorted(number for number in all_ids if number < reply.first_unwanted_id))
+        self._pool_ran_short = len(reply.ids) < wanted
+        self._update_at = time.monotonic() + _UPDATE_SECONDS
+        return reply
+
+    def _update(self, wanted_ids: int) -> WorkerUpdate:
+        finished, self._unreported = self._unreported, []
+        running = self._rollout.steps_by_episode() | dict.fromkeys(self._waiting_ids, 0)
+        return WorkerUpdate(finished, running, self._sealed_count, self._rollout.simulated_steps, wanted_ids)
+
+    def _store(self, episode: EncodedEpisode) -> None:
+        fault = self._maker.fault_of(episode)
+        if fault:
+            raise CollectionError(f"episode {episode.id} {fault}")
+        try:
+            self._writer.add(episode)
+        except ValueError as error:
+            raise CollectionError(f"episode {episode.id}: {error}. {INFO_REMEDY}") from error
+        self._unreported.append(FinishedEpisode(episode.id, episode.length, episode.score))
+        is_first_of_its_shard = self._finished_count == self._sealed_count
+        self._finished_count += 1
+        if is_first_of_its_shard:
+            self._seal_at = time.monotonic() + self._settings.shard_seconds
+        if self._writer.pending_bytes >= self._settings.shard_mb * 2**20:
+            self._seal()
+
+    def _seal(self) -> None:
+        try:
+            self._writer.seal()
+        except OSError as error:
+            raise CollectionError(
+                f"{self._writer.describe_pending()}: cannot write a shard in {self._folder} ({error.strerror})"
+            ) from error
+        self._sealed_count = self._finished_count
+        self._seal_at = math.inf
+
+
+def main() -> None:
+    socket_descriptor, trace_descriptor, parent = map(int, sys.argv[1:])
+    if sys.platform == "linux":
+        # The kernel kills this process when its parent dies, even if it hangs in native code.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # The parent died before that took effect.
+        return
+    # This process was started with these signals blocked, so that none could arrive before it was ready for them.
+    for number in SIGNALS_FOR_THE_POOL:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS_FOR_THE_POOL)
+    logging.getLogger("rollpack").setLevel(logging.ERROR)  # The parent has already given the same warnings.
+    warnings.simplefilter("ignore", DeprecationWarning)
+    # A process that an environment starts must not be able to hold the connection open.
+    os.set_inheritable(socket_descriptor, False)
+
+    trace = Trace(np.frombuffer(mmap.mmap(trace_descriptor, 0), np.int64))
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(socket_descriptor), trace)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # An ordinary exit would unload the simulators' libraries, which is slow and makes some of them print.
+
+
+def _serve(connection: Connection, trace: Trace) -> None:
+    connection.send(Listening())
+    setup = connection.recv()
+    try:
+        worker = Worker(setup, connection, trace)
+    except Exception as error:
+        failure = error if isinstance(error, InputError) else CollectionError(f"start-up: {one_line(error)}")
+        connection.send(WorkerUpdate([], {}, 0, 0, 0, final=True, failure=failure))
+        return
+    connection.send(worker.run())
+    worker.close()

@@ -1,0 +1,1 @@
+"""From a network's outputs to actions: tiles, distributions, exploration and each episode's random numbers."""

@@ -1,0 +1,182 @@
+"""Turns a network's distribution parameters into actions, and gives their log-probabilities, exploration included."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rollpack.common import trees
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.spaces import Arrays, Space, Spec
+from rollpack.errors import InputError
+from rollpack.policies.acting.random_actions import LOG_SQRT_2PI, RandomActions, joint_log_prob
+from rollpack.policies.base import Exploration
+
+# Sample Factory clamps the logarithm of a deviation to this range.
+_LOG_DEVIATION_RANGE = math.log(1e-4), math.log(1e4)
+
+
+def _choice_counts(spec: Spec) -> list[int]:
+    """How many values each entry of a discrete array can take."""
+    low, high = spec.bounds()
+    return [int(count) + 1 for count in np.ravel(high - low)]
+
+
+class Categorical:
+    """A choice for each entry of an array. Its parameters are each entry's logits in turn."""
+
+    def __init__(self, spec: Spec, exploration: Exploration) -> None:
+        self._spec = spec
+        self._exploration = exploration
+        self._lowest = spec.bounds()[0].ravel()
+        self._edges = np.cumsum([0, *_choice_counts(spec)]).tolist()
+        self._log_probs: list[np.ndarray] = []
+
+    def sample(self, parameters: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+        self._log_probs = [
+            self._normalised(parameters[:, start:stop]) for start, stop in itertools.pairwise(self._edges)
+        ]
+        chosen = np.empty(uniforms.shape, self._spec.dtype)
+        for entry, log_probs in enumerate(self._log_probs):
+            cumulative = np.exp(log_probs).cumsum(axis=1)
+            thresholds = uniforms[:, entry, None] * cumulative[:, -1:]
+            chosen[:, entry] = (cumulative[:, :-1] <= thresholds).sum(axis=1)
+        return (chosen + self._lowest).reshape(len(chosen), *self._spec.shape)
+
+    def _normalised(self, logits: np.ndarray) -> np.ndarray:
+        if self._exploration.deterministic:
+            is_best = np.arange(logits.shape[1]) == logits.argmax(axis=1)[:, None]
+            return np.where(is_best, 0, -np.inf)
+        shifted = (logits - logits.max(axis=1, keepdims=True)) / self._exploration.temperature
+        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+    def log_prob(self, actions: np.ndarray) -> np.ndarray:
+        """It uses the parameters that `sample` was given last."""
+        rows = np.arange(len(actions))
+        chosen = actions.reshape(len(actions), -1) - self._lowest
+        return joint_log_prob([log_probs[rows, chosen[:, entry]] for entry, log_probs in enumerate(self._log_probs)])
+
+
+class Gaussian:
+    """Its parameters are the means, then the logarithms of the deviations."""
+
+    def __init__(self, spec: Spec, exploration: Exploration) -> None:
+        self._spec = spec
+        self._exploration = exploration
+        self._size = math.prod(spec.shape)
+        self._means = np.zeros(0)
+        self._deviations: np.ndarray | None = None
+
+    def sample(self, parameters: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        return self._draw(parameters, normals).astype(self._spec.dtype).reshape(len(normals), *self._spec.shape)
+
+    def _draw(self, parameters: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        self._means = parameters[:, : self._size]
+        noise = self._exploration.noise
+        if self._exploration.deterministic:
+            self._deviations = np.full(self._means.shape, noise) if noise else None
+        else:
+            low, high = _LOG_DEVIATION_RANGE
+            deviations = np.exp(np.minimum(np.maximum(parameters[:, self._size :], low), high))
+            deviations *= self._exploration.temperature
+            self._deviations = np.hypot(deviations, noise) if noise else deviations
+        return self._means if self._deviations is None else self._means + self._deviations * normals
+
+    def log_prob(self, actions: np.ndarray) -> np.ndarray:
+        """It uses the parameters that `sample` was given last."""
+        if self._deviations is None:  # The action is the mean, which has no density.
+            return np.full(len(actions), np.nan)
+        scaled = (actions.reshape(self._means.shape) - self._means) / self._deviations
+        return (-0.5 * scaled * scaled - np.log(self._deviations)).sum(axis=1) - LOG_SQRT_2PI * self._size
+
+
+class SquashedGaussian(Gaussian):
+    """A Gaussian through tanh, stretched over the action's bounds."""
+
+    def __init__(self, spec: Spec, exploration: Exploration) -> None:
+        super().__init__(spec, exploration)
+        low, high = (bound.astype(np.float64).ravel() for bound in spec.bounds())
+        self._centre = (high + low) / 2
+        self._radius = (high - low) / 2
+        self._unsquashed = self._drawn = np.zeros(0)
+
+    def _draw(self, parameters: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        self._unsquashed = np.ascontiguousarray(super()._draw(parameters, normals))
+        self._drawn = (self._centre + self._radius * np.tanh(self._unsquashed)).astype(self._spec.dtype)
+        return self._drawn
+
+    def log_prob(self, actions: np.ndarray) -> np.ndarray:
+        actions = actions.reshape(self._drawn.shape)
+        # Near the bounds tanh cannot be inverted accurately. So for an action that was drawn here, and not swapped for
+        # a random one, the value from before the tanh is used.
+        inverted = np.arctanh(((actions - self._centre) / self._radius).clip(-1 + 1e-7, 1 - 1e-7))
+        values = np.where(actions == self._drawn, self._unsquashed, inverted)
+        log_slopes = 2 * (math.log(2) - values - np.logaddexp(0, -2 * values)) + np.log(self._radius)
+        return super().log_prob(values) - log_slopes.sum(axis=1)
+
+
+class _Head(NamedTuple):
+    """The distribution of one array of the action, and which parameters and random numbers it takes."""
+
+    distribution: Gaussian | Categorical
+    parameters: slice
+    noise: slice  # It is a slice of the normal numbers for a Gaussian, and otherwise of the uniform ones.
+
+
+def parameter_count(space: Space) -> int:
+    specs = trees.leaves(space)
+    if any(spec.kind == "Box" and not spec.continuous for spec in specs):
+        raise InputError(f"This policy cannot act in the space {spaces.describe(space)}, a Box of integers.")
+    return sum(2 * math.prod(spec.shape) if spec.continuous else sum(_choice_counts(spec)) for spec in specs)
+
+
+class ActionChooser:
+    """Chooses each array of the action independently. With the chance epsilon, the whole action is random instead."""
+
+    def __init__(self, action_space: Space, exploration: Exploration, squashed: bool = False) -> None:
+        self._epsilon = exploration.epsilon
+        self._heads: dict[str, _Head] = {}
+        # One step takes this many parameters and random numbers.
+        self.parameter_count = 0
+        self.normal_count = 0
+        self.uniform_count = 0
+        for path, spec in spaces.specs_by_path(action_space, "actions").items():
+            parameters = slice(self.parameter_count, self.parameter_count + parameter_count(spec))
+            self.parameter_count = parameters.stop
+            entries = math.prod(spec.shape)
+            if spec.continuous:
+                gaussian = SquashedGaussian(spec, exploration) if squashed else Gaussian(spec, exploration)
+                self._heads[path] = _Head(gaussian, parameters, slice(self.normal_count, self.normal_count + entries))
+                self.normal_count += entries
+            else:
+                noise = slice(self.uniform_count, self.uniform_count + entries)
+                self._heads[path] = _Head(Categorical(spec, exploration), parameters, noise)
+                self.uniform_count += entries
+        if exploration.noise and not self.normal_count:
+            raise InputError("noise applies to continuous actions only. For discrete ones, use epsilon or temperature.")
+        self._random = RandomActions(action_space) if self._epsilon else None
+        if self._random:
+            # After the heads' numbers come one that decides whether to explore, and then those of the random action.
+            self.normal_count += self._random.size
+            self.uniform_count += 1 + self._random.size
+
+    def choose(self, parameters: np.ndarray, normals: np.ndarray, uniforms: np.ndarray) -> Arrays:
+        parameters = parameters.astype(np.float64)
+        actions: Arrays = {}
+        for path, head in self._heads.items():
+            numbers = normals if isinstance(head.distribution, Gaussian) else uniforms
+            actions[path] = head.distribution.sample(parameters[:, head.parameters], numbers[:, head.noise])
+        if self._random:
+            size = self._random.size
+            explores = uniforms[:, -size - 1] < self._epsilon
+            for path, random_actions in self._random.sample(normals[:, -size:], uniforms[:, -size:]).items():
+                actions[path][explores] = random_actions[explores]
+        log_probs = joint_log_prob([head.distribution.log_prob(actions[path]) for path, head in self._heads.items()])
+        if self._random:
+            from_network = log_probs + math.log1p(-self._epsilon) if self._epsilon < 1 else -np.inf
+            from_chance = self._random.log_prob(actions) + math.log(self._epsilon)
+            # If the network's action is a mean, it has no density, and neither has the mixture. NaN then stays NaN.
+            with np.errstate(invalid="ignore"):
+                log_probs = np.logaddexp(from_network, from_chance)
+        return {**actions, "log_probs": log_probs}

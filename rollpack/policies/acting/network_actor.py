@@ -1,0 +1,86 @@
+"""The actor for any network. It adds tiles, each lane's recurrent state, and exploration."""
+
+import logging
+
+import numpy as np
+
+from rollpack.common import trees
+from rollpack.dataset.schema.layout import Column
+from rollpack.dataset.schema.spaces import Arrays, describe
+from rollpack.errors import InputError, LaneError
+from rollpack.policies.acting.distributions import ActionChooser
+from rollpack.policies.acting.noise import Noise
+from rollpack.policies.acting.tiles import TiledNetwork, UnstableTileError
+from rollpack.policies.base import ActorRequest, Network
+
+log = logging.getLogger(__name__)
+
+VECTOR_TILE = 128
+IMAGE_TILE = 16
+
+
+class NetworkActor:
+    def __init__(self, network: Network, request: ActorRequest, squashed: bool = False) -> None:
+        """`squashed` means that continuous actions go through tanh, as those of SAC do."""
+        self._chooser = chooser = ActionChooser(request.action_space, request.exploration, squashed)
+        self._noise = Noise(request.lanes, chooser.normal_count, chooser.uniform_count)
+        self._state = np.zeros((request.lanes, network.state_size), np.float32)
+        self._extras = request.extras
+        self._network = _in_tiles(network, request)
+        self.tile = self._network.tile
+        parameter_shape = self._network.trial_outputs["parameters"].shape[1:]
+        if parameter_shape != (chooser.parameter_count,):
+            raise InputError(
+                f"The model gives distribution parameters of shape {list(parameter_shape)}, but the action space "
+                f"{describe(request.action_space)} needs [{chooser.parameter_count}]."
+            )
+        if "rnn_state" in request.extras and not network.state_size:
+            raise InputError("This policy has no recurrent state, so record.rnn_state must be off.")
+        shapes = {"distribution": parameter_shape, "values": (), "rnn_state": (network.state_size,)}
+        self.columns = {f"infos/{name}": Column(np.dtype(np.float32), shapes[name]) for name in sorted(request.extras)}
+
+    def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
+        self._noise.begin(lane, noise_seed)
+        self._state[lane] = 0
+
+    def forget(self, lanes: np.ndarray) -> None:
+        self._state[lanes] = 0
+
+    def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
+        inputs = {**observations, "state": self._state.take(lanes, axis=0)} if self._state.size else observations
+        outputs = self._network(inputs)
+        _require_finite(outputs, observations, lanes)
+        if self._state.size:
+            self._state[lanes] = outputs["state"]
+        normals, uniforms = self._noise.draw(lanes)
+        decision = self._chooser.choose(outputs["parameters"], normals, uniforms)
+        if "distribution" in self._extras:
+            decision["infos/distribution"] = outputs["parameters"]
+        if "values" in self._extras:
+            decision["infos/values"] = outputs["values"]
+        if "rnn_state" in self._extras:
+            decision["infos/rnn_state"] = inputs["state"]
+        return decision
+
+
+def _require_finite(outputs: Arrays, observations: Arrays, lanes: np.ndarray) -> None:
+    for name, values in outputs.items():
+        finite = np.isfinite(values)
+        if not finite.all():
+            row = finite.reshape(len(lanes), -1).all(axis=1).argmin()
+            finite_input = all(np.isfinite(array[row]).all() for array in observations.values())
+            cause = "" if finite_input else ", for an observation that was not finite either"
+            raise LaneError(lanes[row], f"the policy gave NaN or infinity in its {name}{cause}")
+
+
+def _in_tiles(network: Network, request: ActorRequest) -> TiledNetwork:
+    """Uses the tile that the recipe sets. Otherwise it tries the default, and falls back to one row at a time."""
+    if request.tile:
+        return TiledNetwork(network, request.observation_space, request.tile)
+    has_images = any(len(spec.shape) > 1 for spec in trees.leaves(request.observation_space))
+    try:
+        return TiledNetwork(network, request.observation_space, IMAGE_TILE if has_images else VECTOR_TILE)
+    except UnstableTileError:
+        row_by_row = TiledNetwork(network, request.observation_space, 1)
+    log.warning("In batches, this network's results depend on a row's position. It will run on one row at a time.")
+    return row_by_row

@@ -1,0 +1,72 @@
+"""Random actions, for the `random` policy and for epsilon-greedy exploration."""
+
+import functools
+import math
+
+import numpy as np
+
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.spaces import Arrays, Space, Spec
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def joint_log_prob(log_probs: list[np.ndarray]) -> np.ndarray:
+    """Of independent choices. Python's `sum` would start from 0, which turns a -0.0 into 0.0 and changes digests."""
+    return functools.reduce(np.add, log_probs)
+
+
+class _RandomArray:
+    """An entry with two bounds is uniform, one with a single bound is exponential, and one with none is normal."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._low, self._high = (bound.astype(np.float64).ravel() for bound in spec.bounds())
+        self.size = len(self._low)
+        has_low, has_high = np.isfinite(self._low), np.isfinite(self._high)
+        self._has_both_bounds = has_low & has_high
+        self._has_any_bound = has_low | has_high
+        # Values are measured from the lower bound upwards, or else from the upper bound downwards.
+        self._origin = np.where(has_low, self._low, np.where(has_high, self._high, 0))
+        self._direction = np.where(has_low, 1, -1)
+        widths = self._high - self._low if spec.continuous else self._high - self._low + 1
+        self._width = np.where(self._has_both_bounds, widths, 1)
+
+    def sample(self, normals: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+        values = self._origin + self._width * uniforms
+        if not self._has_both_bounds.all():
+            exponentials = -np.log1p(-uniforms)
+            unbounded = np.where(self._has_any_bound, self._origin + self._direction * exponentials, normals)
+            values = np.where(self._has_both_bounds, values, unbounded)
+        if not self._spec.continuous:
+            values = np.minimum(np.floor(values), self._high)
+        return values.astype(self._spec.dtype).reshape(len(values), *self._spec.shape)
+
+    def log_prob(self, actions: np.ndarray) -> np.ndarray:
+        values = actions.reshape(len(actions), -1).astype(np.float64)
+        # An entry whose two bounds are equal has only one possible value, so its probability is 1.
+        logs = np.broadcast_to(-np.log(np.where(self._width > 0, self._width, 1)), values.shape)
+        if not self._has_both_bounds.all():
+            unbounded = np.where(self._has_any_bound, -abs(values - self._origin), -0.5 * values**2 - LOG_SQRT_2PI)
+            logs = np.where(self._has_both_bounds, logs, unbounded)
+        return np.where((values >= self._low) & (values <= self._high), logs, -np.inf).sum(axis=1)
+
+
+class RandomActions:
+    def __init__(self, action_space: Space) -> None:
+        specs = spaces.specs_by_path(action_space, "actions")
+        self._arrays = {path: _RandomArray(spec) for path, spec in specs.items()}
+        self.size = sum(array.size for array in self._arrays.values())
+
+    def sample(self, normals: np.ndarray, uniforms: np.ndarray) -> Arrays:
+        """Each argument has a row for each action, and `size` columns."""
+        actions = {}
+        start = 0
+        for path, array in self._arrays.items():
+            stop = start + array.size
+            actions[path] = array.sample(normals[:, start:stop], uniforms[:, start:stop])
+            start = stop
+        return actions
+
+    def log_prob(self, actions: Arrays) -> np.ndarray:
+        return joint_log_prob([array.log_prob(actions[path]) for path, array in self._arrays.items()])

@@ -1,0 +1,1 @@
+"""Reads checkpoints and pickles without running any code that they name."""

@@ -1,0 +1,122 @@
+"""Reads what `torch.save` wrote into NumPy arrays, without torch and without running anything that the file names.
+
+The pickle gets inert stand-ins for the few names that checkpoints use; any other name stops it.
+"""
+
+import io
+import math
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollpack.common.documents import refuse_lfs_pointer
+from rollpack.errors import InputError, one_line
+from rollpack.policies.files.inert_pickle import InertUnpickler
+
+_STORAGE_DTYPES = {
+    "FloatStorage": "f4",
+    "DoubleStorage": "f8",
+    "HalfStorage": "f2",
+    "BFloat16Storage": "u2",
+    "LongStorage": "i8",
+    "IntStorage": "i4",
+    "ShortStorage": "i2",
+    "CharStorage": "i1",
+    "ByteStorage": "u1",
+    "BoolStorage": "?",
+}
+
+
+class _Tensor(NamedTuple):
+    storage_type: str
+    key: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _rebuild_tensor(
+    storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_rest: Any
+) -> _Tensor:
+    _, storage_type, key, *_ = storage
+    return _Tensor(storage_type, key, offset, shape, strides)
+
+
+class _ForbiddenNameError(Exception):
+    pass
+
+
+class _Unpickler(InertUnpickler):
+    def stand_in(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return _rebuild_tensor
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        if module == "torch" and name in _STORAGE_DTYPES:
+            return name
+        raise _ForbiddenNameError(f"{module}.{name}")
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+def is_torch_archive(content: bytes) -> bool:
+    """Whether `torch.save` wrote this, going by its list of entries."""
+    try:
+        names = zipfile.ZipFile(io.BytesIO(content)).namelist()
+    except Exception:  # A damaged archive can raise nearly anything.
+        return False
+    return any(name.partition("/")[2] == "data.pkl" for name in names)
+
+
+class TorchFile:
+    """`root` is the object that was saved. Its tensors stay unread until `arrays` is asked for them."""
+
+    def __init__(self, content: bytes, path: Path) -> None:
+        self._path = path
+        refuse_lfs_pointer(content, path)
+        if not content:
+            raise InputError(f"{path} is empty. Copy it again, or choose another checkpoint.")
+        try:
+            if not content.startswith(b"PK"):
+                if content.startswith(b"\x80"):  # It is a bare pickle. If it would run code, that is the error to give.
+                    _Unpickler(io.BytesIO(content)).load()
+                raise InputError(f"{path} is not a checkpoint that torch.save wrote, with torch 1.6 or later.")
+            self._archive = zipfile.ZipFile(io.BytesIO(content))
+            self._prefix = self._archive.namelist()[0].partition("/")[0]
+            self.root = _Unpickler(io.BytesIO(self._archive.read(f"{self._prefix}/data.pkl"))).load()
+        except _ForbiddenNameError as error:
+            raise InputError(
+                f"{path} would run {error!s:.100} when loaded, so it was refused. If you trust it, save it again with "
+                "only tensors and numbers."
+            ) from None
+        except InputError:
+            raise
+        except Exception as error:
+            raise self._damaged(error) from error
+
+    def _damaged(self, error: Exception) -> InputError:
+        return InputError(
+            f"{self._path} is truncated or damaged ({one_line(error)}). Copy it again, or choose another checkpoint."
+        )
+
+    def arrays(self, state_dict: Any) -> dict[str, np.ndarray]:
+        """The tensors of a state dict found under `root`."""
+        try:
+            return {str(name): self._array(tensor) for name, tensor in state_dict.items()}
+        except Exception as error:
+            raise self._damaged(error) from error
+
+    def _array(self, tensor: _Tensor) -> np.ndarray:
+        dtype = np.dtype("<" + _STORAGE_DTYPES[tensor.storage_type])
+        storage = self._archive.read(f"{self._prefix}/data/{tensor.key}")
+        if math.prod(tensor.shape) > max(len(storage), 2**20):
+            raise ValueError("a tensor is larger than its storage")
+        # The constructor checks that offset, shape and strides stay inside the buffer.
+        strides = [stride * dtype.itemsize for stride in tensor.strides]
+        array = np.ndarray(tensor.shape, dtype, storage, tensor.offset * dtype.itemsize, strides).copy()
+        if tensor.storage_type == "BFloat16Storage":  # NumPy lacks this type, which is the upper half of a float32.
+            return (array.astype("<u4") << 16).view("<f4")
+        return array

@@ -1,0 +1,1 @@
+"""Runs networks: as a graph of operators on ONNX Runtime or torch, or as a torch model."""

@@ -1,0 +1,121 @@
+"""Reads an agent's zip. Nothing in it is unpickled for real, unless the user trusts it."""
+
+import base64
+import io
+import math
+import pickle
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollpack.common import trees
+from rollpack.common.documents import MAX_MANIFEST_BYTES, parse_json, refuse_lfs_pointer
+from rollpack.dataset.schema.spaces import Arrays
+from rollpack.errors import InputError, import_extra, one_line
+from rollpack.policies.files.inert_pickle import Inert, as_array, read_pickle
+from rollpack.policies.files.torch_file import TorchFile
+
+_PICKLED = ":serialized:"
+# These modules hold only policies and layers, so naming one of their classes runs nobody else's code.
+_SAFE_MODULE = re.compile(
+    r"torch\.nn\.modules\.activation|stable_baselines3\.common\.(policies|torch_layers)|"
+    r"stable_baselines3\.(sac|td3|dqn)\.policies|sb3_contrib\.(tqc|qrdqn|common\.recurrent)\.policies"
+)
+_TRAINING_ONLY_OPTIONS = ("optimizer_class", "optimizer_kwargs", "ortho_init", "sde_net_arch")
+
+
+@dataclass(frozen=True)
+class AgentZip:
+    policy_class: Any
+    policy_options: dict[str, Any]
+    weights: Arrays
+    observation_shape: tuple[int, ...] | None  # It is None for a Dict space.
+    use_sde: bool
+    final_exploration_rate: float
+    training_return: float | None
+    used_vec_normalize: bool | None  # It is None where the zip does not show that.
+
+
+def read_agent_zip(path: Path, content: bytes, trust: bool) -> AgentZip:
+    refuse_lfs_pointer(content, path)
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            data = parse_json(archive.open("data").read(MAX_MANIFEST_BYTES), f"{path}: data")
+            weights_file = TorchFile(archive.read("policy.pth"), path)
+        exploration_rate = as_array(_inert(data.get("exploration_rate")))
+        return AgentZip(
+            weights=weights_file.arrays(weights_file.root),
+            policy_class=_usable(data["policy_class"], path, trust),
+            policy_options=_usable(data.get("policy_kwargs", {}), path, trust),
+            observation_shape=_shape_of(_inert(data["observation_space"])),
+            use_sde=bool(data.get("use_sde")),
+            final_exploration_rate=0.0 if exploration_rate is None else float(exploration_rate),
+            training_return=_mean_return(_inert(data.get("ep_info_buffer"))),
+            used_vec_normalize=_used_vec_normalize(data),
+        )
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is not a whole Stable-Baselines3 zip ({one_line(error)}). Copy it again.") from error
+
+
+def _is_pickled(field: Any) -> bool:
+    return isinstance(field, dict) and _PICKLED in field
+
+
+def _inert(field: Any) -> Any:
+    """A field of the zip's data, with stand-ins for whatever its pickle names."""
+    return read_pickle(base64.b64decode(field[_PICKLED])) if _is_pickled(field) else field
+
+
+def _usable(field: Any, path: Path, trust: bool) -> Any:
+    """A field that the library will be given, and so must hold real classes and numbers."""
+    value = pickle.loads(base64.b64decode(field[_PICKLED])) if trust and _is_pickled(field) else _inert(field)
+    if isinstance(value, dict):
+        value = {key: option for key, option in value.items() if key not in _TRAINING_ONLY_OPTIONS}
+    return trees.fold(value, lambda _keys, leaf: _real(leaf, path), on_sequence=list, branches=(dict, list, tuple))
+
+
+def _real(value: Any, path: Path) -> Any:
+    """Replaces a stand-in with the safe class or the numbers that it stands for. Any other stand-in is refused."""
+    if isinstance(value, Inert):
+        numbers = as_array(value)
+        if numbers is not None:
+            return numbers.tolist()
+    elif isinstance(value, type) and issubclass(value, Inert):
+        if _SAFE_MODULE.fullmatch(value.module):
+            found = getattr(import_extra(value.module, "sb3", "This agent"), value.name, None)
+            if isinstance(found, type) and found.__module__ == value.module:
+                return found
+    else:
+        return value
+    raise InputError(
+        f"{path} has code of its own ({value.module!s:.80}.{value.name!s:.80}), which was not run. "
+        "If you trust it, pass --trust."
+    )
+
+
+def _used_vec_normalize(data: dict[str, Any]) -> bool | None:
+    """An on-policy agent keeps its last unnormalised observation only under VecNormalize. Others always keep it."""
+    on_policy = "n_steps" in data and "buffer_size" not in data
+    if on_policy and data.get("_last_original_obs"):
+        return True
+    if on_policy and data.get("_last_obs"):
+        return False
+    return None
+
+
+def _mean_return(latest_episodes: Any) -> float | None:
+    episodes = latest_episodes.items if isinstance(latest_episodes, Inert) else ()
+    scores = [as_array(episode.get("r")) for episode in episodes if isinstance(episode, dict)]
+    known = [score.item() for score in scores if score is not None and score.size == 1]
+    return round(sum(known) / len(known), 3) if known and math.isfinite(sum(known)) else None
+
+
+def _shape_of(space: Inert) -> tuple[int, ...] | None:
+    shape = space.state.get("_shape", space.state.get("shape"))
+    if shape is None:
+        return None
+    return tuple(int(as_array(size) or 0) for size in shape)

@@ -1,0 +1,68 @@
+"""Finds and reads the checkpoint that a source asks for."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from rollpack.errors import InputError, require
+from rollpack.policies.formats import format_of_folder
+from rollpack.policies.locations.base import PolicyLocation
+from rollpack.recipes.policy_files import Checkpoint
+from rollpack.recipes.schema import Source
+
+_READ_ATTEMPTS = 5
+
+
+def read_chosen(location: PolicyLocation, source: Source) -> Checkpoint:
+    """The checkpoint that the source's `checkpoint` and `policy_index` choose now."""
+    attempts_left = _READ_ATTEMPTS
+    while True:
+        attempts_left -= 1
+        name = _choose(location, source)
+        path = location.fetch(name)
+        try:
+            return Checkpoint(name, path, path.read_bytes())
+        except OSError as error:
+            # A running trainer may delete a checkpoint between the listing and the read, so it is chosen again.
+            if not (isinstance(error, FileNotFoundError) and attempts_left):
+                raise InputError(f"Cannot read {path}: {error.strerror}. Choose another checkpoint.") from error
+
+
+def read_pinned(location: PolicyLocation, source: Source) -> Checkpoint:
+    """The checkpoint that has the source's `checkpoint_sha256`, whatever it is called now."""
+    for name in _candidates(location, source):
+        with suppress(OSError):
+            path = location.fetch(name)
+            checkpoint = Checkpoint(name, path, path.read_bytes())
+            if checkpoint.sha256 == source.checkpoint_sha256:
+                return checkpoint
+    raise InputError(
+        f"{location.name} no longer has the pinned checkpoint ({source.checkpoint_file or source.checkpoint_sha256}). "
+        "Restore it, or collect from the present one into a new folder, without checkpoint_sha256."
+    )
+
+
+def _choose(location: PolicyLocation, source: Source) -> str:
+    request = source.checkpoint
+    if location.checkpoint:
+        require(not request, f"{source.policy} is a checkpoint already. Remove --checkpoint, or give the experiment")
+        return location.checkpoint
+    if request and Path(request).is_absolute():
+        require(not location.revision, f"{request} is a local file, but the policy is {location.name}")
+        return request
+    policy_index = source.policy_index if location.policy_index is None else location.policy_index
+    files = location.files()
+    return format_of_folder(files, location.name).choose(files, request, policy_index, location.name)
+
+
+def _candidates(location: PolicyLocation, source: Source) -> Iterator[str]:
+    """The likeliest comes first."""
+    files = location.files()
+    available = format_of_folder(files, location.name).checkpoints(files)
+    if source.checkpoint_file in available:
+        yield str(source.checkpoint_file)
+    with suppress(InputError):
+        yield _choose(location, source)
+    # It may have been renamed. On the Hub the commit rules that out, and trying them all would download them all.
+    if not location.revision:
+        yield from available

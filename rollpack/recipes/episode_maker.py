@@ -1,0 +1,104 @@
+"""Puts a simulator, an actor and a recorder together, to make the episodes of one source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from rollpack.collectors.base import Collector
+from rollpack.collectors.infos import InfoRules
+from rollpack.collectors.record_settings import RecordSettings
+from rollpack.collectors.recorder import Recorder
+from rollpack.collectors.rollout import Rollout
+from rollpack.collectors.seeds import EpisodeStart, Seeds
+from rollpack.collectors.trace import Trace
+from rollpack.common import versions
+from rollpack.dataset.schema.budget import Budget
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.storage.encoding import EncodedEpisode
+from rollpack.envs.base import Simulator
+from rollpack.envs.probes import ProbedSimulator
+from rollpack.policies.base import Actor, ActorRequest, Policy
+from rollpack.recipes.schema import Recipe, Source
+
+
+@dataclass(frozen=True)
+class EpisodeMaker(ABC):
+    """Can make any episode of one source, given its id. It is pickled and sent to each worker."""
+
+    recipe: Recipe
+    source_name: str
+    layout: Layout
+    collector: Collector
+
+    @abstractmethod
+    def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor: ...
+
+    @abstractmethod
+    def start_of(self, episode_id: int) -> EpisodeStart: ...
+
+    @property
+    def source(self) -> Source:
+        return self.recipe.sources[self.source_name]
+
+    @property
+    def budget(self) -> Budget:
+        return self.source.budget
+
+    def fault_of(self, episode: EncodedEpisode) -> str | None:
+        """Why a finished episode must not be stored, if there is a reason."""
+        return None
+
+    def versions(self, device: str) -> dict[str, str]:
+        return versions.current(self.collector.libraries, device) | self.collector.assets
+
+    def lanes(self, device: str) -> int:
+        if self.recipe.run.lanes:
+            return self.recipe.run.lanes
+        # A CPU does best with few enough simulators to stay in its cache, and a GPU with at least one whole tile.
+        return self.collector.lanes if device == "cpu" else max(self.collector.lanes, self.source.tile or 1)
+
+    def rollout(self, trace: Trace, device: str) -> Rollout:
+        """It has as many lanes as the trace has."""
+        lanes = len(trace.episode_ids)
+        simulator = self.collector.simulator(lanes)
+        actor = self.actor(simulator, lanes, device)
+        if self.collector.probes:
+            simulator = ProbedSimulator(simulator, self.collector.probes)
+        info_rules = InfoRules.of(self.recipe.record, self.layout)
+        recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules)
+        return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace)
+
+    def make_here(self, episode_ids: Sequence[int]) -> Iterator[EncodedEpisode]:
+        """Makes a few episodes in this process, on its CPU, and yields them as they finish."""
+        lanes = min(self.lanes("cpu"), len(episode_ids))
+        with closing(self.rollout(Trace.for_lanes(lanes), "cpu")) as rollout:
+            for finished in rollout.play(map(self.start_of, episode_ids)):
+                yield from finished
+
+
+@dataclass(frozen=True)
+class PolicyEpisodeMaker(EpisodeMaker):
+    policy: Policy
+
+    def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor:
+        request = replace(actor_request(self.source, self.recipe.record, self.layout), lanes=lanes, device=device)
+        return self.collector.actor(self.policy.actor(request), simulator)
+
+    def start_of(self, episode_id: int) -> EpisodeStart:
+        return Seeds(self.recipe.seed, self.source_name).start_of(episode_id)
+
+    def versions(self, device: str) -> dict[str, str]:
+        return super().versions(device) | versions.current(self.policy.libraries(device), device)
+
+
+def actor_request(source: Source, record: RecordSettings, layout: Layout) -> ActorRequest:
+    """For one lane on the CPU."""
+    return ActorRequest(
+        layout.observation_space,
+        layout.action_space,
+        exploration=source.exploration,
+        extras=record.policy_extras,
+        tile=source.tile,
+        tf32=source.tf32,
+    )

@@ -1,0 +1,90 @@
+"""Reads what a user has asked to collect: a policy or a recipe file, and the overrides."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollpack.common.documents import read_toml
+from rollpack.common.settings import validate
+from rollpack.errors import InputError, abridged, require, suggestion
+from rollpack.recipes.merging import merge_recipe, narrowed, overlay
+from rollpack.recipes.overrides import as_task
+from rollpack.recipes.paths import with_absolute_paths
+from rollpack.recipes.schema import Recipe, RecipeFile, Task
+from rollpack.recipes.sources import PolicyAccess
+
+# A recipe that is not a suite has one task, of this name. Its dataset lies in the output folder itself.
+ONLY_TASK = ""
+
+
+@dataclass(frozen=True)
+class CollectRequest:
+    recipes: dict[str, Recipe]  # There is one for each task.
+    access: PolicyAccess
+
+    @property
+    def is_suite(self) -> bool:
+        return ONLY_TASK not in self.recipes
+
+
+def read_request(
+    target: Any, overrides: Mapping[str, Any], tasks: Sequence[str] = (), trust: bool = False
+) -> CollectRequest:
+    """`target` is a recipe file or a policy, which may be an object. `tasks` picks among the tasks of a suite."""
+    policy_object = None
+    if not isinstance(target, str | os.PathLike):
+        require(callable(target), f"A policy is a path, a name or a callable, not {target!r:.80}")
+        policy_object = target
+        target = f"object:{getattr(target, '__name__', type(target).__name__)}"
+    target = os.fspath(target)
+    path = Path(os.path.expanduser(target))
+    if path.suffix.lower() == ".toml":
+        file = validate(RecipeFile, read_toml(path), str(path))
+        base = path.absolute().parent
+        # The recipe may be a dataset's own recipe.toml, with a copy of the weights beside it.
+        access = PolicyAccess((base,), trust, policy_object)
+    else:
+        file = RecipeFile.model_construct(policy=target)
+        base = Path.cwd()
+        access = PolicyAccess((), trust, policy_object)
+
+    def recipe_for(name: str, written: Task, flags: Task) -> Recipe:
+        where = f"{target}, task {name}" if name else target
+        return merge_recipe(
+            with_absolute_paths(written, base, name), with_absolute_paths(flags, Path.cwd(), name), where
+        )
+
+    shared = narrowed(file, Task)
+    if not file.tasks:
+        require(not tasks, f"--tasks picks among the tasks of a suite, and {target} lists none")
+        return CollectRequest({ONLY_TASK: recipe_for(ONLY_TASK, shared, as_task(overrides))}, access)
+
+    recipes = {}
+    for name in [_task_called(wanted, file) for wanted in tasks] or list(file.tasks):
+        written = overlay(overlay(as_task({"env.id": name}), shared), file.tasks[name])
+        recipes[name] = recipe_for(name, written, _flags_for_task(name, overrides, file))
+    return CollectRequest(recipes, access)
+
+
+def _task_called(wanted: str, file: RecipeFile) -> str:
+    """The task's name as the recipe spells it. Any letter case finds it."""
+    by_lowercase = {name.lower(): name for name in file.tasks}
+    if wanted.lower() not in by_lowercase:
+        hint = suggestion(wanted, file.tasks) or f" It has {abridged(file.tasks)}."
+        raise InputError(f"The recipe has no task {wanted}.{hint}")
+    return by_lowercase[wanted.lower()]
+
+
+def _flags_for_task(name: str, overrides: Mapping[str, Any], file: RecipeFile) -> Task:
+    """An override such as tasks.pong.seed is for one task, and wins over those for all tasks."""
+    for_all, for_this_task = {}, {}
+    for key, value in overrides.items():
+        if not key.startswith("tasks."):
+            for_all[key] = value
+            continue
+        task, _, inner_key = key.removeprefix("tasks.").partition(".")
+        if _task_called(task, file) == name:
+            for_this_task[inner_key] = value
+    return overlay(as_task(for_all), as_task(for_this_task))

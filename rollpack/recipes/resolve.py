@@ -1,0 +1,99 @@
+"""Loads a recipe's policies and environment, and fills in its defaults. Bad input is found here, before any write."""
+
+import logging
+from dataclasses import dataclass
+
+from rollpack.collectors.base import Collector
+from rollpack.collectors.families.registry import collector_for
+from rollpack.common.deadline import START_UP_SECONDS, deadline
+from rollpack.common.settings import changed
+from rollpack.common.user_modules import import_modules
+from rollpack.dataset.schema.header import Header
+from rollpack.errors import InputError
+from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker, actor_request
+from rollpack.recipes.milestones import expand_milestones
+from rollpack.recipes.policy_files import KeptFiles
+from rollpack.recipes.schema import Recipe, Source
+from rollpack.recipes.sources import LoadedSource, PolicyAccess, load_source
+from rollpack.recipes.training_env import shared_training_env
+
+log = logging.getLogger(__name__)
+
+DEFAULT_EPISODES = 10
+
+
+@dataclass(frozen=True)
+class ResolvedRecipe:
+    """All that it takes to fill a folder with a dataset."""
+
+    recipe: Recipe  # Every default is filled in, and every checkpoint is pinned.
+    header: Header
+    collector: Collector
+    makers: dict[str, EpisodeMaker]  # There is one for each source, in order of name.
+    policy_files: KeptFiles
+
+
+def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess | None = None) -> ResolvedRecipe:
+    """`recorded` is the recipe of the dataset that is being resumed, if there is one."""
+    recipe = _with_env_module_in_imports(recipe)
+    import_modules(recipe.imports)
+    recorded_sources = recorded.sources if recorded else {}
+    loaded = _load_sources(recipe, recorded_sources, access or PolicyAccess())
+    policies = {name: entry.policy for name, entry in loaded.items()}
+    with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
+        collector = collector_for(recipe.env, recipe.record, shared_training_env(recipe.env.id, policies))
+
+    # Making each actor once shows that its policy fits the environment. It also settles its tile and its columns.
+    sources, layouts = {}, []
+    for name, entry in loaded.items():
+        source = _with_recorded_tile(entry.source, recorded_sources.get(name))
+        actor = entry.policy.actor(actor_request(source, recipe.record, collector.layout))
+        sources[name] = changed(source, tile=actor.tile)
+        layouts.append(collector.layout.with_columns(actor.columns))
+    layout = layouts[0]
+    if any(other != layout for other in layouts):
+        raise InputError("The sources' recurrent states differ in size, so record.rnn_state must be off.")
+
+    if not recorded and not all(source.has_budget for source in recipe.sources.values()):
+        log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
+
+    recipe = changed(recipe, env=collector.env, sources={name: sources[name] for name in sorted(sources)})
+    makers: dict[str, EpisodeMaker] = {
+        name: PolicyEpisodeMaker(recipe, name, layout, collector, policies[name]) for name in recipe.sources
+    }
+    policy_files = {parts: content for entry in loaded.values() for parts, content in entry.files_to_keep.items()}
+    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, policy_files)
+
+
+def _with_env_module_in_imports(recipe: Recipe) -> Recipe:
+    """Gymnasium's MODULE:ID is recorded as the ID alone, so the module moves to `imports` to stay in the recipe."""
+    module, _, name = (recipe.env.id or "").rpartition(":")
+    if not module:
+        return recipe
+    imports = list(dict.fromkeys([*recipe.imports, module]))
+    return changed(recipe, imports=imports, env=changed(recipe.env, id=name))
+
+
+def _load_sources(recipe: Recipe, recorded: dict[str, Source], access: PolicyAccess) -> dict[str, LoadedSource]:
+    loaded: dict[str, LoadedSource] = {}
+    for written_name, written in recipe.sources.items():
+        for name, source in expand_milestones(written_name, written, recorded).items():
+            if name in loaded:
+                raise InputError(f"Two sources are called {name}. Rename one.")
+            loaded[name] = load_source(_with_budget(source, recorded.get(name)), recorded.get(name), access)
+    return loaded
+
+
+def _with_budget(source: Source, recorded: Source | None) -> Source:
+    if source.has_budget:
+        return source
+    if recorded:
+        return changed(source, episodes=recorded.episodes, steps=recorded.steps)
+    return changed(source, episodes=DEFAULT_EPISODES)
+
+
+def _with_recorded_tile(source: Source, recorded: Source | None) -> Source:
+    """The tile is part of the identity, so a resumed source keeps it even if the default has changed."""
+    if source.tile is None and recorded and recorded.checkpoint_sha256 == source.checkpoint_sha256:
+        return changed(source, tile=recorded.tile)
+    return source

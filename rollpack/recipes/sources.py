@@ -1,0 +1,128 @@
+"""Loads a source's policy and pins it, so that later runs use the same weights whatever a trainer has done since."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollpack.common.settings import changed
+from rollpack.errors import InputError, RollpackError, require
+from rollpack.policies.base import Policy
+from rollpack.policies.formats import format_of_checkpoint
+from rollpack.policies.locations import references
+from rollpack.policies.random import RandomPolicy
+from rollpack.recipes.checkpoints import read_chosen, read_pinned
+from rollpack.recipes.policy_files import Checkpoint, KeptFiles, files_to_keep, find_kept_copy
+from rollpack.recipes.schema import PIN_KEYS, Source
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PolicyAccess:
+    """What loading a policy may use beyond the recipe. All of it comes from the caller, and never from a file."""
+
+    datasets: tuple[Path, ...] = ()  # These folders may keep a copy of the weights.
+    trust: bool = False  # If true, code in a policy's files may run.
+    policy_object: Any = None  # A policy called "object:NAME" stands for this.
+
+
+@dataclass(frozen=True)
+class LoadedSource:
+    source: Source  # Its pins are filled in.
+    policy: Policy
+    files_to_keep: KeptFiles = field(default_factory=dict)
+
+
+def load_source(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
+    """`recorded` is the same source in the dataset that is being resumed, if there is one."""
+    if not references.has_files(str(source.policy)):
+        return _load_without_files(source, access)
+    if recorded and not source.checkpoint_sha256 and _asks_for_the_same_checkpoint(source, recorded):
+        _warn_of_newer_weights(source, recorded)
+        source = changed(source, **{key: getattr(recorded, key) for key in PIN_KEYS})
+    if not source.checkpoint_sha256:
+        return _load_original(source, access)
+    try:
+        kept = _load_kept_copy(source, access)
+    except InputError:
+        # The copy is damaged. The original may still be sound; if it is not, the copy's error is the one to give.
+        with suppress(RollpackError):
+            return _load_original(source, access)
+        raise
+    return kept or _load_original(source, access)
+
+
+def is_same_policy(source: Source, recorded: Source) -> bool:
+    """Whether both name the same training run, though perhaps different checkpoints of it."""
+    same_run = source.policy == recorded.policy and source.policy_index == recorded.policy_index
+    return same_run and source.revision in (None, recorded.revision)
+
+
+def _asks_for_the_same_checkpoint(source: Source, recorded: Source) -> bool:
+    ours, theirs = Path(source.checkpoint or "latest"), Path(recorded.checkpoint or "latest")
+    # A checkpoint that has since been deleted was not made into an absolute path, so its name alone is compared.
+    same_checkpoint = ours == theirs if ours.is_absolute() else ours.name == theirs.name
+    return same_checkpoint and is_same_policy(source, recorded)
+
+
+def _warn_of_newer_weights(source: Source, recorded: Source) -> None:
+    is_local = Path(str(source.policy)).is_absolute()
+    if not is_local:
+        return
+    try:
+        present_sha256 = read_chosen(references.open_location(str(source.policy)), source).sha256
+    except InputError:
+        present_sha256 = None
+    if present_sha256 != recorded.checkpoint_sha256:
+        log.warning("The experiment has changed. Going on with the recorded %s.", recorded.checkpoint_file)
+
+
+def _load_without_files(source: Source, access: PolicyAccess) -> LoadedSource:
+    require(not source.checkpoint and not source.policy_index, f"{source.policy} has no checkpoints to choose from")
+    if source.policy == references.RANDOM:
+        return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), RandomPolicy())
+    from rollpack.policies.in_python import PythonPolicy
+
+    policy = PythonPolicy(str(source.policy), access.policy_object)
+    require(source.checkpoint_sha256 in (None, policy.sha256), f"{source.policy} has changed since it was pinned")
+    return LoadedSource(changed(source, checkpoint_sha256=policy.sha256), policy)
+
+
+def _load_original(source: Source, access: PolicyAccess) -> LoadedSource:
+    location = references.open_location(str(source.policy), source.revision)
+    checkpoint = read_pinned(location, source) if source.checkpoint_sha256 else read_chosen(location, source)
+    policy_format = format_of_checkpoint(checkpoint.path, checkpoint.content)
+    companion_files = policy_format.companions(location.files(), checkpoint.name, location.name)
+    companions = {name: location.fetch(file) for name, file in companion_files.items()}
+    source = changed(source, checkpoint_file=checkpoint.name, revision=location.revision)
+    return _load(source, checkpoint, companions, access)
+
+
+def _load_kept_copy(source: Source, access: PolicyAccess) -> LoadedSource | None:
+    for dataset in access.datasets:
+        with suppress(OSError, KeyError):  # The copy, or one of its companions, is missing.
+            copy = find_kept_copy(dataset, source)
+            if copy is not None:
+                checkpoint, companions = copy
+                return _load(source, checkpoint, companions, access)
+    return None
+
+
+def _load(source: Source, checkpoint: Checkpoint, companions: dict[str, Path], access: PolicyAccess) -> LoadedSource:
+    policy_format = format_of_checkpoint(checkpoint.path, checkpoint.content)
+    policy = policy_format.load(checkpoint.path, checkpoint.content, companions, access.trust)
+    if source.config_sha256 not in (None, policy.config_sha256):
+        raise InputError(
+            f"The settings that go with {checkpoint.path} are not those that config_sha256 pins. Restore them."
+        )
+    pinned = changed(
+        source,
+        checkpoint_sha256=checkpoint.sha256,
+        config_sha256=policy.config_sha256,
+        training_return=policy.training_return,
+    )
+    if references.scheme_of(str(source.policy)) == "demo":  # Every installation has these, so no copy is needed.
+        return LoadedSource(pinned, policy)
+    return LoadedSource(pinned, policy, files_to_keep(pinned, checkpoint, companions))

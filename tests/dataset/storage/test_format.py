@@ -1,0 +1,105 @@
+import hashlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import h5py
+import hdf5plugin  # noqa: F401 - lets HDF5 itself read zstd
+import numpy as np
+import pytest
+import synthetic
+from helpers import assert_same, shards
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rollpack
+from rollpack.dataset.schema.header import NEWEST_FORMAT_VERSION
+from rollpack.dataset.storage.verify import verify
+
+FROZEN = Path(__file__).parents[1] / "frozen"
+
+
+def reader_from_card(folder):
+    namespace = {}
+    exec(re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1], namespace)
+    return namespace["read_episode"]
+
+
+@settings(max_examples=60)
+@given(
+    layout=synthetic.any_layout,
+    lengths=st.lists(st.sampled_from([1, 2, 14, 15, 16, 17, 31, 257]), min_size=1, max_size=5),
+    per_shard=st.integers(1, 4),
+    compression=st.sampled_from(["gzip", "zstd"]),
+)
+def test_what_is_written_is_read(layout, lengths, per_shard, compression):
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        expected = synthetic.write(folder, layout, lengths, per_shard, compression)
+        data, plain_reader = rollpack.load(folder), reader_from_card(folder)
+        assert data.lengths.tolist() == lengths and data.complete and not verify(folder).problems
+        for position, (episode, arrays) in enumerate(zip(data, expected, strict=True)):
+            for name in ("observations", "actions"):
+                assert_same(getattr(episode, name), synthetic.nested(layout, arrays, name))
+            for name in ("rewards", "terminations", "truncations", "log_probs"):
+                assert_same(getattr(episode, name), arrays[name])
+            assert_same(plain_reader(folder, position), arrays)  # through HDF5's own filters and checksums
+
+
+def test_a_shard_is_as_documented(breakout):
+    with h5py.File(shards(breakout.path)[0]) as file:
+        assert file.attrs["format_version"] == 1
+        assert json.loads(file.attrs["recipe"])["env"]["pipeline"] == "envpool"
+        assert json.loads(file.attrs["spaces"])["observations"]["shape"] == [4, 84, 84]
+        assert {"ale-py", "numpy", "cpu", "rom_sha256"} <= json.loads(file.attrs["versions"]).keys()
+        frames = file["observations"]
+        assert (frames.shape[1:], frames.chunks, frames.dtype) == ((84, 84), (16, 84, 84), np.uint8)
+        assert dict(frames.attrs) == {"stack": 4, "stack_padding": b"repeat"}
+        assert (file["episodes/obs_offset"][:] % 16 == 0).all()
+        assert len(file["actions"]) == file["episodes/length"][:].sum()
+        filters = []
+        file.visititems(
+            lambda _, node: filters.append((node.compression, node.fletcher32)) if hasattr(node, "shape") else None
+        )
+        assert set(filters) == {("gzip", True)}
+
+
+def test_digests_are_as_documented(hopper):
+    read, lines = reader_from_card(hopper.path), ""
+    for position in range(len(hopper)):
+        columns = "".join(
+            f"{path}\t{array.dtype.name}\t{','.join(map(str, array.shape))}\t"
+            f"{hashlib.sha256(array.tobytes()).hexdigest()}\n"
+            for path, array in sorted(read(hopper.path, position).items())
+        )
+        lines += f"default\t{position}\t{hashlib.sha256(columns.encode()).hexdigest()}\n"
+    assert hashlib.sha256(lines.encode()).hexdigest() == hopper.digest
+
+
+def test_reading_imports_neither_torch_nor_a_simulator(breakout):
+    script = "import rollpack, sys; d = rollpack.load(sys.argv[1]); d[0]; next(d.sampler(4)); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script, breakout.path], text=True).split()
+    assert not {"torch", "gymnasium", "mujoco", "ale_py", "cv2", "onnxruntime"} & set(modules)
+
+
+@pytest.mark.parametrize("folder", sorted(FROZEN.glob("v*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_frozen_datasets_open_whole(folder):
+    """Never write these again: they stand for what users have stored."""
+    expected, data = json.loads((FROZEN / "expected.json").read_text())[folder.name], rollpack.load(folder)
+    verdict = verify(folder)
+    assert not verdict.problems and not verdict.notes
+    assert (data.digest, data.lengths.tolist()) == (expected["digest"], expected["lengths"])
+    for name, sha256 in expected["columns"].items():
+        assert hashlib.sha256(b"".join(getattr(episode, name).tobytes() for episode in data)).hexdigest() == sha256
+    if data.recipe:
+        assert data.make_env().reset(seed=data[0].seed)[0].shape == data[0].observations[0].shape
+
+
+def test_each_format_version_is_frozen():
+    for version in range(1, NEWEST_FORMAT_VERSION + 1):
+        manifests = [json.loads(path.read_text()) for path in FROZEN.glob(f"v{version}/*/manifest.json")]
+        assert {manifest["format_version"] for manifest in manifests} == {version}
+    assert {path.name for path in FROZEN.glob("v1/*")} == {"hopper", "pong"}

@@ -1,0 +1,40 @@
+"""`rollpack replay`, which adds columns to a dataset afterwards."""
+
+from helpers import TOYS, cli, info, shards, toy
+
+import rollpack
+
+
+def test_a_replay_is_what_collecting_would_have_given_and_resumes(opengl, tmp_path):
+    job = ["demo:hopper", "--steps", 50, "--set", "env.max_episode_steps=12", "--set", "record.values=true"]
+    extras = ["--set", "record.pixels.size=[40, 56]", "--set", "record.sim_state=true", "--set", "record.infos=true"]
+    cli("collect", *job, "-o", tmp_path / "plain")
+    cli("collect", *job, *extras, "-o", tmp_path / "direct")
+    again = [
+        "replay",
+        tmp_path / "plain",
+        "-o",
+        tmp_path / "copy",
+        *extras,
+        "--workers",
+        2,
+        "--set",
+        "run.shard_mb=0.001",
+    ]
+    cli(*again)
+    shards(tmp_path / "copy")[0].unlink()
+    assert "12 steps simulated" in cli(*again).stdout
+    assert info(tmp_path / "copy")["digest"] == info(tmp_path / "direct")["digest"]
+    pixels = rollpack.load(tmp_path / "copy")[0].pixels
+    assert pixels.shape == (13, 40, 56, 3) and pixels[0].std() > 10 and (pixels[0] != pixels[-1]).any()
+
+
+def test_a_replay_that_strays_stores_nothing_of_that_episode(tmp_path):
+    cli("collect", *toy("Unseeded-v0"), "--episodes", 1, "-o", tmp_path / "a")
+    done = cli("replay", tmp_path / "a", "-o", tmp_path / "b", "--set", "record.infos=true", "--import", TOYS, status=1)
+    assert "episode 0 first differs at step 0, in rewards" in done.stderr and not shards(tmp_path / "b")
+
+
+def test_a_replay_cannot_change_the_episodes(hopper, tmp_path):
+    for setting in ("seed=1", "record.values=true"):
+        assert "can change" in cli("replay", hopper.path, "-o", tmp_path / "b", "--set", setting, status=2).stderr
