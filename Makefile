@@ -21,7 +21,7 @@ test-sample-factory: .venv-sf/.dev-sample-factory system-packages
 	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers"
 
 test-peers: .venv-peers/.dev-peers
-	.venv-peers/bin/python $(PYTEST) -m peers tests/formats
+	.venv-peers/bin/python $(PYTEST) -m peers tests/formats tests/project
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

@@ -7,6 +7,7 @@ import pytest
 from helpers import needs
 from hub_server import Hub
 from hypothesis import HealthCheck, settings
+from local_slurm import running_slurm
 
 import rollpack
 
@@ -36,6 +37,14 @@ def hub(tmp_path):
     server = Hub(tmp_path / "hub-cache")
     yield server
     server.stop()
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("slurm")
+    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    with running_slurm(folder):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -31,9 +31,13 @@ if TYPE_CHECKING:
     metavar="True|False",
     help="Take the likeliest action instead of sampling one.",
 )
-@click.option("--load_checkpoint_kind", type=click.Choice(["latest", "best"]), help="Default: latest.")
+@click.option(
+    "--load_checkpoint_kind", type=click.Choice(["latest", "best"]), help="Which checkpoint. Default: latest."
+)
 @click.option("--policy_index", type=int, help="Which policy, if training made several. Default: 0.")
-@click.option("--device", type=click.Choice(["cpu", "gpu", "cuda", "auto"]), help="Default: cpu.")
+@click.option(
+    "--device", type=click.Choice(["cpu", "gpu", "cuda", "auto"]), help="Where the network runs. Default: cpu."
+)
 @click.option("--eval_env_frameskip", type=int, help="Accepted only if it is the frame skip used in training.")
 @click.option("--no_render", is_flag=True, help="Accepted and ignored. rollpack never opens a window.")
 @click.option("--save_video", is_flag=True, help="Save a video of episode 0 as replay.mp4, in the dataset's folder.")

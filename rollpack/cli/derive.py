@@ -44,8 +44,9 @@ def replay(
     imports: tuple[str, ...],
     trust: bool,
 ) -> None:
-    """Copy a dataset, adding or dropping pixels, simulator state or infos.
+    """Copy a dataset, with other columns.
 
+    It can add or drop pixels, simulator state and infos.
     The stored seeds and actions are run through the simulator again, so the policy is not needed.
     """
     started = time.monotonic()
@@ -142,9 +143,9 @@ def export(folder: str, format_name: str, output: str) -> None:
 @click.option("--public", is_flag=True, help="Make the repository public. Default: private.")
 @help_option
 def push(folder: str, repository: str, public: bool) -> None:
-    """Upload a dataset, a suite or an export to the Hugging Face Hub.
+    """Upload a dataset to the Hugging Face Hub.
 
-    If it is interrupted, run it again. It sends only what the Hub lacks.
+    DIR may also be a suite or an export. If the upload is interrupted, run it again: it sends only what the Hub lacks.
     """
     upload(folder, repository, public)
 

@@ -8,7 +8,7 @@ from rollpack.cli import printing
 from rollpack.cli.options import help_option, import_option, results_only_on_stdout
 
 
-@click.command("list")
+@click.command("list", short_help="List the built-in tasks, or an experiment's checkpoints.")
 @click.argument("experiment", required=False)
 @click.option(
     "--episodes",

@@ -2,16 +2,13 @@
 
 import os
 import re
-import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
-from helpers import ROOT, cli, info, needs, shards, start_cli, toy, wait_for
+from helpers import cli, info, shards, start_cli, toy, wait_for
+from local_slurm import LOOPBACK, ask, listening_addresses
 
 import rollpack
 
@@ -55,42 +52,6 @@ def test_parts_in_turn(tmp_path, budget):
     cli(*job, "-o", tmp_path / "parts", "--part", "1/3")
     assert info(tmp_path / "parts")["complete"]
     assert info(tmp_path / "parts")["digest"] in cli(*job, "-o", tmp_path / "whole").stdout
-
-
-def listening_addresses(root):
-    """Of a process and all its descendants."""
-    inodes, pending = set(), [root]
-    while pending:
-        with suppress(OSError):
-            process = Path("/proc", str(pending.pop()))
-            pending += [child for task in process.glob("task/*/children") for child in task.read_text().split()]
-            for descriptor in process.glob("fd/*"):
-                with suppress(OSError):
-                    inodes.add(os.readlink(descriptor).removeprefix("socket:[").rstrip("]"))
-    rows = [line.split() for path in Path("/proc/net").glob("tcp*") for line in path.read_text().splitlines()[1:]]
-    return {row[1].partition(":")[0][-8:] for row in rows if row[3] == "0A" and row[9] in inodes}
-
-
-LOOPBACK = {socket.inet_aton("127.0.0.1")[::-1].hex().upper()}
-
-
-@pytest.fixture
-def slurm(tmp_path_factory, monkeypatch):
-    needs(shutil.which("sbatch") and os.geteuid() == 0, "Slurm's packages, and root")
-    folder = tmp_path_factory.mktemp("slurm")
-    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    daemons = subprocess.Popen([ROOT / "scripts/local_slurm.sh", folder])
-    try:
-        wait_for(lambda: (folder / "slurmd.log").exists() and "idle" in ask("sinfo"))
-        assert listening_addresses(daemons.pid) == LOOPBACK
-        yield
-    finally:
-        daemons.terminate()
-        daemons.wait(60)
-
-
-def ask(*command):
-    return subprocess.run(command, capture_output=True, text=True).stdout
 
 
 def restarts(job):
