@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -76,6 +77,17 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, RollpackError | LaneError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def blaming_input(message: str) -> Iterator[None]:
+    """For code that works on a user's files. An exception that is not rollpack's own becomes an InputError."""
+    try:
+        yield
+    except RollpackError:
+        raise
+    except Exception as error:
+        raise InputError(f"{message}: {one_line(error)}") from error
 
 
 def install_hint(extra: str) -> str:

@@ -2,5 +2,5 @@
 
 __version__ = "0.1.0"
 
-# Raise this with any change that can move a bit of an episode, such as another order of summing. Each shard records it.
+# Add one to this with any change that can alter a stored value, even another order of summing. Each shard records it.
 NUMERICS_REVISION = 1

@@ -15,7 +15,8 @@ from rollpack.policies.base import Actor, PolicyActor
 class EnvKeys(Settings):
     """The keys of a recipe's [env] table that every task has. A family adds its own in a subclass.
 
-    Every key must default to None, which means that the task or the policy decides.
+    Every key must default to None, which means that the task or the policy decides. All families share one [env]
+    table, so two that take the same key must inherit it from one class.
     """
 
     id: str | None = Field(None, description="A Sample Factory name or a Gymnasium id.")
@@ -29,8 +30,8 @@ class Collector(Protocol):
     layout: Layout  # It lacks the columns that a policy adds.
     lanes: int  # This many lanes suit one CPU core.
     libraries: list[str]  # The versions of these packages can change an episode.
-    assets: dict[str, str]  # So can these other things, such as the hash of a ROM.
-    steps_per_second: float  # This is in simulated time, for playing videos at the right speed.
+    assets: dict[str, str]  # These are other things that can change an episode, such as the hash of a ROM.
+    playback_rate: float  # A video that shows this many steps a second runs at natural speed.
     probes: dict[str, Probe]  # They read the columns `sim_state` and `pixels`, where those are recorded.
     known_to_repeat: bool  # If false, an episode is replayed after collecting, to see whether its seed decides it.
 

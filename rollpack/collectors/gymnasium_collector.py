@@ -28,7 +28,7 @@ from rollpack.policies.base import Actor, PolicyActor
 
 _LANES = 32
 _LANES_WITH_IMAGES = 8
-_DEFAULT_STEPS_PER_SECOND = 30
+_DEFAULT_PLAYBACK_RATE = 30
 
 
 class GymnasiumCollector:
@@ -44,7 +44,7 @@ class GymnasiumCollector:
                 observation_space = from_gymnasium(example.observation_space)
                 # Actions are float32 whatever `record.float64` says, so that recording never changes an episode.
                 action_space = spaces.as_float32(from_gymnasium(example.action_space), inward=True)
-                self.steps_per_second = float(example.metadata.get("render_fps") or _DEFAULT_STEPS_PER_SECOND)
+                self.playback_rate = float(example.metadata.get("render_fps") or _DEFAULT_PLAYBACK_RATE)
                 self._on_mujoco = mujoco_data(example) is not None
                 self.probes = self._mujoco_probes(example) if self._on_mujoco else self._rendering_probes()
         except InputError:

@@ -145,7 +145,7 @@ def _env_spec(provenance: Provenance) -> dict[str, Any] | None:
     if provenance.recipe is None:
         return None
     env = Recipe.recorded(provenance).env
-    how_to_make = registry.family_of_dataset(env).gymnasium_recipe(env)
+    how_to_make = registry.family_of_dataset(env).gymnasium_spec(env)
     if how_to_make is None:
         return None
     return {

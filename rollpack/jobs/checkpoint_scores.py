@@ -1,12 +1,12 @@
 """`rollpack list EXPERIMENT`: plays a few episodes with each checkpoint, and stores nothing."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from rollpack.common.settings import changed
 from rollpack.errors import InputError, UnknownEnvironmentError, require
 from rollpack.policies.formats import format_of_folder
 from rollpack.policies.locations import references
@@ -40,7 +40,7 @@ def score_checkpoints(experiment: str, episodes: int, flags: Flags) -> list[Chec
         try:
             steps = policy_format.training_steps(name, location.fetch)
             if episodes:
-                returns = _returns(location.name, episodes, replace(flags, checkpoint=name, episodes=episodes))
+                returns = _returns(location.name, name, episodes, flags)
         except (InputError, FileNotFoundError) as error:
             if isinstance(error, UnknownEnvironmentError) and flags.env:
                 raise  # The fault is in the flag, and not in the checkpoint.
@@ -49,8 +49,10 @@ def score_checkpoints(experiment: str, episodes: int, flags: Flags) -> list[Chec
     return sorted(scores, key=lambda score: (score.name.partition("/")[0], score.training_steps or 0))
 
 
-def _returns(policy: str, episodes: int, flags: Flags) -> list[float]:
-    """Those of the very episodes that `collect` would make first."""
+def _returns(policy: str, checkpoint: str, episodes: int, flags: Flags) -> list[float]:
+    """The returns of the first episodes, exactly as `collect` would make them."""
     recipe = read_request(policy, flags.overrides()).recipes[ONLY_TASK]
-    maker = resolve(recipe).makers[DEFAULT_SOURCE]
+    # The checkpoint is not passed as a flag, where a file of the same name in the working folder would take its place.
+    source = changed(recipe.sources[DEFAULT_SOURCE], checkpoint=checkpoint, episodes=episodes)
+    maker = resolve(changed(recipe, sources={DEFAULT_SOURCE: source})).makers[DEFAULT_SOURCE]
     return [episode.score for episode in maker.make_here(range(episodes))]

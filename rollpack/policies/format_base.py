@@ -26,7 +26,8 @@ class PolicyFormat(ABC):
     """
 
     description: str  # It completes the sentence "A policy can be ...".
-    suffixes: tuple[str, ...]  # Its checkpoints have these.
+    # Its checkpoints have these. If other files may too, as with .json, also override `checkpoints` to leave those out.
+    suffixes: tuple[str, ...]
     nested_folders: tuple[str, ...] = ()  # A listing goes one folder deep, and two into folders of these names.
 
     @abstractmethod
@@ -76,5 +77,5 @@ class PolicyFormat(ABC):
         return False
 
     def training_steps(self, checkpoint: str, fetch: Callable[[str], Path]) -> int | None:
-        """How long a checkpoint was trained, if that is known. `fetch` downloads a file, so its name is tried first."""
+        """How long a checkpoint was trained, if known. Prefer its name to its content, as `fetch` may download it."""
         return None

@@ -32,5 +32,9 @@ def format_of_folder(files: list[str], where: str) -> PolicyFormat:
 
 
 def unrecognised(what: object) -> InputError:
-    descriptions = "; or ".join(policy_format.description for policy_format in FORMATS)
-    return InputError(f"{what} is not a policy that rollpack recognises. A policy can be {descriptions}.")
+    return InputError(f"{what} is not a policy that rollpack recognises. {what_a_policy_can_be()}")
+
+
+def what_a_policy_can_be() -> str:
+    descriptions = "; ".join(policy_format.description for policy_format in FORMATS)
+    return f"A policy can be {descriptions}; or `random`."

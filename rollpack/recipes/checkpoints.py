@@ -1,5 +1,6 @@
 """Finds and reads the checkpoint that a source asks for."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,8 @@ from rollpack.policies.formats import format_of_folder
 from rollpack.policies.locations.base import PolicyLocation
 from rollpack.recipes.policy_files import Checkpoint
 from rollpack.recipes.schema import Source
+
+log = logging.getLogger(__name__)
 
 _READ_ATTEMPTS = 5
 
@@ -49,10 +52,18 @@ def _choose(location: PolicyLocation, source: Source) -> str:
         return location.checkpoint
     if request and Path(request).is_absolute():
         require(not location.revision, f"{request} is a local file, but the policy is {location.name}")
+        _warn_of_namesake(location, Path(request))
         return request
     policy_index = source.policy_index if location.policy_index is None else location.policy_index
     files = location.files()
     return format_of_folder(files, location.name).choose(files, request, policy_index, location.name)
+
+
+def _warn_of_namesake(location: PolicyLocation, chosen: Path) -> None:
+    """A file in the working folder wins over the policy's own file of that name, which may not be what was meant."""
+    namesakes = [location.fetch(file).resolve() for file in location.files() if Path(file).name == chosen.name]
+    if namesakes and chosen.resolve() not in namesakes:
+        log.warning("The checkpoint is %s, and not the file of that name in %s.", chosen, location.name)
 
 
 def _candidates(location: PolicyLocation, source: Source) -> Iterator[str]:

@@ -12,7 +12,7 @@ from rollpack.recipes.schema import DEFAULT_SOURCE, PIN_KEYS, Recipe, Source, Ta
 
 log = logging.getLogger(__name__)
 
-# These keys choose a checkpoint. Each has the value that leaving it out means.
+# These are the keys that choose a checkpoint, with their defaults.
 _CHECKPOINT_CHOICE = {"policy": None, "checkpoint": "latest", "policy_index": 0}
 
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from rollpack.dataset.storage import files
 from rollpack.recipes.schema import Source
 
-# Each file's content is here under the parts of its path within a dataset.
+# This maps a path within a dataset, as a tuple of its parts, to that file's bytes.
 KeptFiles: TypeAlias = dict[tuple[str, ...], bytes]
 
 

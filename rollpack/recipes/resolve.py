@@ -9,7 +9,7 @@ from rollpack.common.deadline import START_UP_SECONDS, deadline
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema.header import Header
-from rollpack.errors import InputError
+from rollpack.errors import InputError, blaming_input
 from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker, actor_request
 from rollpack.recipes.milestones import expand_milestones
 from rollpack.recipes.policy_files import KeptFiles
@@ -47,7 +47,8 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
     sources, layouts = {}, []
     for name, entry in loaded.items():
         source = _with_recorded_tile(entry.source, recorded_sources.get(name))
-        actor = entry.policy.actor(actor_request(source, recipe.record, collector.layout))
+        with blaming_input(f"The policy {source.policy} does not fit {collector.env.id}"):
+            actor = entry.policy.actor(actor_request(source, recipe.record, collector.layout))
         sources[name] = changed(source, tile=actor.tile)
         layouts.append(collector.layout.with_columns(actor.columns))
     layout = layouts[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollpack.common.settings import changed
-from rollpack.errors import InputError, RollpackError, require
+from rollpack.errors import InputError, RollpackError, blaming_input, require
 from rollpack.policies.base import Policy
 from rollpack.policies.formats import format_of_checkpoint
 from rollpack.policies.locations import references
@@ -97,7 +97,8 @@ def _load_original(source: Source, access: PolicyAccess) -> LoadedSource:
     companion_files = policy_format.companions(location.files(), checkpoint.name, location.name)
     companions = {name: location.fetch(file) for name, file in companion_files.items()}
     source = changed(source, checkpoint_file=checkpoint.name, revision=location.revision)
-    return _load(source, checkpoint, companions, access)
+    with blaming_input(f"Cannot load {checkpoint.path}"):
+        return _load(source, checkpoint, companions, access)
 
 
 def _load_kept_copy(source: Source, access: PolicyAccess) -> LoadedSource | None:

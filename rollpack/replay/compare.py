@@ -46,7 +46,7 @@ def compare_with_replay(
 
 
 def warn_if_unrepeatable(dataset: StoredDataset, recipe: Recipe, collector: Collector) -> None:
-    """An environment may ignore its seed. Unless its family is known not to, one short episode is replayed."""
+    """An environment may ignore its seed. So one short episode is replayed, unless it is known to repeat."""
     lengths = dataset.episodes["length"]
     if collector.known_to_repeat or lengths.min() > _LONGEST_SPOT_CHECK_STEPS:
         return

@@ -26,7 +26,7 @@ class Film:
         self._collector = environment.collector(record)
         self._camera = self._collector.probes["pixels"]
         self._reader = ColumnReader.of(dataset)
-        self.steps_per_second = self._collector.steps_per_second
+        self.playback_rate = self._collector.playback_rate
         self.height, self.width, _ = self._camera.column.shape
 
     def frames(self, position: int, every: int) -> Iterator[np.ndarray]:
@@ -59,8 +59,8 @@ def write_video(
     require(target.suffix.lower() == ".mp4", f"A video is written as MP4, so {target} must end in .mp4")
     ffmpeg = import_extra("imageio_ffmpeg", "video", "Video")
     film = Film(dataset, side, imports, trust)
-    every = math.ceil(film.steps_per_second / _MOST_FRAMES_PER_SECOND)
-    options = {"fps": film.steps_per_second / every, "quality": 8, "macro_block_size": 2, "ffmpeg_log_level": "error"}
+    every = math.ceil(film.playback_rate / _MOST_FRAMES_PER_SECOND)
+    options = {"fps": film.playback_rate / every, "quality": 8, "macro_block_size": 2, "ffmpeg_log_level": "error"}
     with files.appearing_whole(target) as temporary:
         try:
             with closing(ffmpeg.write_frames(str(temporary), (film.width, film.height), **options)) as encoder:

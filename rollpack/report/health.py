@@ -46,8 +46,8 @@ def _identical_episodes(reader: ColumnReader, rows: np.ndarray) -> str | None:
     if not copies:
         return None
     return (
-        f"{copies:,} of {len(rows):,} episodes are exact copies of others. A deterministic policy in a deterministic "
-        "game has few starts: sample its actions, or set epsilon or env.sticky_actions."
+        f"{copies:,} of {len(rows):,} episodes are exact copies of others. For more variety, sample the policy's "
+        "actions, or set epsilon. In Atari, env.sticky_actions helps too."
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 from PIL import Image
+from tqdm import tqdm
 
 from rollpack.collectors.families.registry import reference_scores
 from rollpack.common.counting import divide_rounding_up, evenly_spaced
@@ -38,6 +39,7 @@ def render_page(dataset: StoredDataset, imports: Sequence[str], trust: bool, cli
     require(len(dataset.episodes), "The dataset has no episodes yet")
     reader = ColumnReader.of(dataset)
     totals = dataset.totals()
+    size = tqdm.format_sizeof(totals.bytes, "B")
     title = escape(dataset.provenance.env_name)
     warnings = warnings_about(dataset)
     if not dataset.complete:
@@ -57,7 +59,7 @@ def render_page(dataset: StoredDataset, imports: Sequence[str], trust: bool, cli
 <title>{title}: a rollpack dataset</title>
 <style>{Path(__file__).with_name("style.css").read_text()}</style>
 <h1>{title}</h1>
-{_note(f"{totals.episodes:,} episodes, {totals.steps:,} steps, {totals.bytes / 1e6:,.1f} MB")}
+{_note(f"{totals.episodes:,} episodes, {totals.steps:,} steps, {size}")}
 {"".join(f'<p class="warning">{escape(text)}</p>' for text in warnings)}
 {"".join(f"<h2>{name}</h2>{content}" for name, content in sections.items() if content)}
 </html>
@@ -121,14 +123,14 @@ def _clips(dataset: StoredDataset, imports: Sequence[str], trust: bool) -> str:
 def _clip(film: Film, label: str, position: int, episode: np.void) -> str:
     """It plays in real time, or faster if that would take too many frames."""
     steps_per_frame = max(
-        round(film.steps_per_second / _CLIP_FRAMES_PER_SECOND),
+        round(film.playback_rate / _CLIP_FRAMES_PER_SECOND),
         divide_rounding_up(int(episode["length"]), _MOST_CLIP_FRAMES),
     )
     first, *rest = map(Image.fromarray, film.frames(position, steps_per_frame))
     buffer = io.BytesIO()
     milliseconds = 1000 // _CLIP_FRAMES_PER_SECOND
     first.save(buffer, "WEBP", save_all=True, append_images=rest, duration=milliseconds, allow_mixed=True, method=1)
-    speed = steps_per_frame * _CLIP_FRAMES_PER_SECOND / film.steps_per_second
+    speed = steps_per_frame * _CLIP_FRAMES_PER_SECOND / film.playback_rate
     caption = f"{label}: episode {position}, return {number(episode['return'])}, {speed:.1f}&times; speed"
     source = f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
     return f'<figure><figcaption>{caption}</figcaption><img alt="{caption}" src="{source}"></figure>'

@@ -79,6 +79,14 @@ def test_list_an_experiment(tmp_path):
         assert score == f"{data.returns.mean():,.1f}"
 
 
+def test_list_scores_the_experiments_own_checkpoint_and_not_a_namesake_in_the_working_folder(tmp_path):
+    (tmp_path / LATEST).parent.mkdir()
+    (tmp_path / LATEST).write_text("other weights")
+    command = ["list", "demo:hopper", "--episodes", 1]
+    done = cli(*command, cwd=tmp_path)
+    assert not done.stderr and done.stdout == cli(*command).stdout
+
+
 def checkpoint(content):
     return lambda folder: (folder / LATEST).write_bytes(content((folder / LATEST).read_bytes()))
 

@@ -41,3 +41,21 @@ def test_a_new_format_takes_one_module_and_one_registration(tmp_path):
     assert len(data) == 2 and data.returns.min() > 100
     for episode in data:
         assert episode.actions.tolist() == (episode.observations[:-1] @ matrix.T).argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "message"),
+    [
+        (None, [], "Cannot load"),
+        ((2, 5), [], "agent.npy does not fit CartPole-v1: ValueError"),
+        ((2, 4), ["--set", "record.values=true"], "has no critic"),
+    ],
+)
+def test_a_new_format_gets_clear_errors_without_checks_of_its_own(tmp_path, shape, flags, message):
+    environment = with_plugged_in(tmp_path, "linear_format.py", "policies/formats.py", "FORMATS", "LinearFormat")
+    (tmp_path / "agent.npy").write_text("not an array")
+    if shape:
+        np.save(tmp_path / "agent.npy", np.zeros(shape, np.float32))
+    command = ["collect", "agent.npy", "--env", "CartPole-v1", "-o", "data", *flags]
+    assert message in cli(*command, status=2, env=environment, cwd=tmp_path).stderr
+    assert not (tmp_path / "data").exists()

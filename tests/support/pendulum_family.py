@@ -4,7 +4,7 @@ import gymnasium
 from pydantic import Field
 
 from rollpack.collectors.base import EnvKeys
-from rollpack.collectors.families.base import ReferenceScores, TaskFamily, TaskList, registered_recipe
+from rollpack.collectors.families.base import ReferenceScores, TaskFamily, TaskList, registered_spec
 from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.common.settings import changed
 from rollpack.envs.factories import GymnasiumFactory
@@ -37,5 +37,5 @@ class PendulumFamily(TaskFamily[PendulumKeys]):
             return None
         return ReferenceScores(-1974.0, 0.0, "Upright-normalised", "0 hangs straight down, and 100 stands upright.")
 
-    def gymnasium_recipe(self, env):
-        return registered_recipe(GYMNASIUM_ID, {"g": env.gravity})
+    def gymnasium_spec(self, env):
+        return registered_spec(GYMNASIUM_ID, {"g": env.gravity})

@@ -31,7 +31,7 @@ class ReferenceScores(NamedTuple):
         return 100 * (score - self.low) / (self.high - self.low)
 
 
-class GymnasiumRecipe(NamedTuple):
+class GymnasiumSpec(NamedTuple):
     """How another library can make a dataset's environment with `gymnasium.make`."""
 
     id: str
@@ -60,13 +60,14 @@ class TaskFamily(ABC, Generic[Keys]):
         """Raises UnknownEnvironmentError, for a family that claims more ids than it can make."""
         return None
 
-    def has_collected(self, env: Keys) -> bool:
+    def claims_recorded(self, env: Keys) -> bool:
         """Whether a dataset with this recorded [env] table came from this family."""
         return self.claims(env)
 
     def canonical_name(self, name: str) -> str | None:
         """One spelling for each of its tasks, so that two names can be compared. It is None for any other name."""
-        return None
+        task_list = self.task_list()
+        return name if task_list and name in task_list.tasks else None
 
     def task_list(self) -> TaskList | None:
         return None
@@ -88,14 +89,17 @@ class TaskFamily(ABC, Generic[Keys]):
         """What the JAT dataset calls this task. It is None for a task that JAT lacks, or of another family."""
         return None
 
-    def gymnasium_recipe(self, env: Keys) -> GymnasiumRecipe | None:
-        """It must not make an environment, since the dataset may come from a stranger."""
-        return registered_recipe(env.id, {})
+    def gymnasium_spec(self, env: Keys) -> GymnasiumSpec | None:
+        """How a Minari export can make the environment again, with all of its keys. None says that it cannot.
+
+        This must not make an environment itself, since the dataset may come from a stranger.
+        """
+        return None
 
 
-def registered_recipe(env_id: str | None, kwargs: dict[str, Any]) -> GymnasiumRecipe | None:
+def registered_spec(env_id: str | None, kwargs: dict[str, Any]) -> GymnasiumSpec | None:
     """For an environment that Gymnasium can import by itself."""
     spec = gymnasium.registry.get(env_id or "")
     if spec is None or not isinstance(spec.entry_point, str):
         return None
-    return GymnasiumRecipe(spec.id, spec.entry_point, {**spec.kwargs, **kwargs})
+    return GymnasiumSpec(spec.id, spec.entry_point, {**spec.kwargs, **kwargs})

@@ -6,7 +6,7 @@ import gymnasium
 from pydantic import Field
 
 from rollpack.collectors.base import Collector, EnvKeys
-from rollpack.collectors.families.base import GymnasiumRecipe, TaskFamily, registered_recipe
+from rollpack.collectors.families.base import GymnasiumSpec, TaskFamily, registered_spec
 from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common.settings import changed
@@ -34,8 +34,8 @@ class GeneralFamily(TaskFamily[GymnasiumKeys]):
     def known_names(self) -> list[str]:
         return list(gymnasium.registry)
 
-    def gymnasium_recipe(self, env: GymnasiumKeys) -> GymnasiumRecipe | None:
-        return registered_recipe(env.id, env.kwargs or {})
+    def gymnasium_spec(self, env: GymnasiumKeys) -> GymnasiumSpec | None:
+        return registered_spec(env.id, env.kwargs or {})
 
 
 def registered_factory(env_id: str, env: GymnasiumKeys) -> GymnasiumFactory:

@@ -1,5 +1,7 @@
 """Lists the families of tasks, and finds the one that a task belongs to."""
 
+import inspect
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rollpack.collectors.base import Collector, EnvKeys
@@ -13,17 +15,31 @@ from rollpack.common.settings import changed
 from rollpack.errors import InputError, UnknownEnvironmentError, suggestion
 from rollpack.policies.base import TrainingEnv
 
-# To add a family, list it here. The first that claims a task gets it, so the general one, which claims all, is last.
-FAMILIES: list[TaskFamily[Any]] = [SampleFactoryFamily(), MujocoFamily(), AtariFamily(), GeneralFamily()]
+# To add a family, list it here. The first that claims a task gets it.
+FAMILIES: list[TaskFamily[Any]] = [SampleFactoryFamily(), MujocoFamily(), AtariFamily()]
+# The general family claims every task, so it is asked last.
+_ALL_FAMILIES = [*FAMILIES, GeneralFamily()]
 
 
-def _key_classes() -> list[type[EnvKeys]]:
+def key_classes(families: Sequence[TaskFamily[Any]]) -> list[type[EnvKeys]]:
     """Each family's class of keys once, with subclasses before their bases, as Python needs for inheriting them."""
-    distinct = dict.fromkeys(family.keys for family in FAMILIES if family.keys is not EnvKeys)
+    distinct = dict.fromkeys(family.keys for family in families if family.keys is not EnvKeys)
+    _refuse_keys_declared_twice(distinct)
     return sorted(distinct, key=lambda keys: len(keys.__mro__), reverse=True)
 
 
-class EnvSettings(*_key_classes(), EnvKeys):  # type: ignore[misc]
+def _refuse_keys_declared_twice(classes: Iterable[type[EnvKeys]]) -> None:
+    """One declaration would silently replace the other, and change what another family's recipes may say."""
+    declared_by: dict[str, type] = {}
+    for keys in classes:
+        for base in keys.__mro__:
+            for key in keys.model_fields.keys() & inspect.get_annotations(base).keys():
+                first = declared_by.setdefault(key, base)
+                if first is not base:
+                    raise TypeError(f"Both {first.__name__} and {base.__name__} declare env.{key}. Share a base class.")
+
+
+class EnvSettings(*key_classes(_ALL_FAMILIES), EnvKeys):  # type: ignore[misc]
     """The environment, with the keys of every family of tasks. A task takes only those of its own family."""
 
 
@@ -33,13 +49,13 @@ def collector_for(env: EnvSettings, record: RecordSettings, training: TrainingEn
     if not name:
         raise InputError("This policy names no environment. Pass one with --env; `rollpack list` shows the tasks.")
     env = changed(env, id=name)
-    family = next(family for family in FAMILIES if family.claims(env))
+    family = next(family for family in _ALL_FAMILIES if family.claims(env))
     return make_collector(family, env, record, training)
 
 
 def family_of_dataset(env: EnvSettings) -> TaskFamily[Any]:
     """`env` is the [env] table that the dataset has recorded."""
-    return next(family for family in FAMILIES if family.has_collected(env))
+    return next(family for family in _ALL_FAMILIES if family.claims_recorded(env))
 
 
 def make_collector(
@@ -49,7 +65,7 @@ def make_collector(
     try:
         family.require_known(env)
     except UnknownEnvironmentError as error:
-        known = [name for other in FAMILIES for name in other.known_names()]
+        known = [name for other in _ALL_FAMILIES for name in other.known_names()]
         raise UnknownEnvironmentError(
             f"{error}{suggestion(str(env.id).rpartition(':')[2], known)} `rollpack list` shows the built-in tasks; "
             "for one of your own, pass --import MODULE with the module that registers it."
@@ -62,16 +78,16 @@ def make_collector(
 
 def canonical_name(name: str) -> str:
     """One spelling for each task, so that "mujoco_hopper" and "Hopper-v4" compare equal."""
-    return next(filter(None, (family.canonical_name(name) for family in FAMILIES)), name)
+    return next(filter(None, (family.canonical_name(name) for family in _ALL_FAMILIES)), name)
 
 
 def training_keys(name: str) -> tuple[str, ...]:
-    return next((family.training_keys for family in FAMILIES if family.canonical_name(name)), ())
+    return next((family.training_keys for family in _ALL_FAMILIES if family.canonical_name(name)), ())
 
 
 def reference_scores(env_id: str) -> ReferenceScores | None:
-    return next(filter(None, (family.reference_scores(env_id) for family in FAMILIES)), None)
+    return next(filter(None, (family.reference_scores(env_id) for family in _ALL_FAMILIES)), None)
 
 
 def jat_name(env_id: str) -> str | None:
-    return next(filter(None, (family.jat_name(env_id) for family in FAMILIES)), None)
+    return next(filter(None, (family.jat_name(env_id) for family in _ALL_FAMILIES)), None)

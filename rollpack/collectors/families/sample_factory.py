@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from rollpack.collectors.base import Collector, EnvKeys
-from rollpack.collectors.families.base import TaskFamily
+from rollpack.collectors.families.base import GymnasiumSpec, TaskFamily, registered_spec
 from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import sample_factory
@@ -34,3 +34,7 @@ class SampleFactoryFamily(TaskFamily[SampleFactoryKeys]):
         config = env.sample_factory_config or training.keys.get("sample_factory_config", "{}")
         factory = SampleFactoryFactory(str(env.id), config)
         return GymnasiumCollector(factory, changed(env, sample_factory_config=config), record)
+
+    def gymnasium_spec(self, env: SampleFactoryKeys) -> GymnasiumSpec | None:
+        """A module may have registered one of Gymnasium's own environments with Sample Factory, under its id."""
+        return registered_spec(env.id, {})

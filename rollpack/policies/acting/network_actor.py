@@ -36,6 +36,8 @@ class NetworkActor:
             )
         if "rnn_state" in request.extras and not network.state_size:
             raise InputError("This policy has no recurrent state, so record.rnn_state must be off.")
+        if "values" in request.extras and "values" not in self._network.trial_outputs:
+            raise InputError("This policy has no critic, so record.values must be off.")
         shapes = {"distribution": parameter_shape, "values": (), "rnn_state": (network.state_size,)}
         self.columns = {f"infos/{name}": Column(np.dtype(np.float32), shapes[name]) for name in sorted(request.extras)}
 

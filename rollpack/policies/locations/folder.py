@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rollpack.errors import InputError, abridged, suggestion
 from rollpack.policies.format_base import LocalPolicy
-from rollpack.policies.formats import FORMATS, unrecognised
+from rollpack.policies.formats import FORMATS, unrecognised, what_a_policy_can_be
 
 
 class FolderLocation:
@@ -45,7 +45,7 @@ def _require_policy(path: Path) -> LocalPolicy:
     if not path.exists():
         neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
         hint = suggestion(path.name, ["random", *neighbours])
-        raise InputError(f"{path} does not exist.{hint} A policy is an experiment, a checkpoint, a zip or `random`.")
+        raise InputError(f"{path} does not exist.{hint} {what_a_policy_can_be()}")
     policy = _locate(path)
     if policy is not None:
         return policy

@@ -2,8 +2,11 @@
 
 import pytest
 from helpers import cli, first_episodes, resolved_for, with_plugged_in
+from pendulum_family import PendulumFamily
 
 import rollpack
+from rollpack.collectors.base import EnvKeys
+from rollpack.collectors.families import registry
 from rollpack.collectors.families.atari.names import ROM_BY_TASK
 from rollpack.collectors.families.mujoco.family import TASKS
 
@@ -31,6 +34,23 @@ def test_a_task_takes_only_the_keys_of_its_own_family(name, key, value):
     assert first_episodes(resolved_for("random", env__id=name, env__max_episode_steps=2), 1)[0].length == 2
     with pytest.raises(rollpack.InputError, match=f"env.{key} does not apply to {name}"):
         resolved_for("random", env__id=name, **{f"env__{key}": value})
+
+
+def test_two_families_cannot_declare_the_same_key():
+    class ClashingKeys(EnvKeys):
+        frame_skip: str | None = None
+
+    clashing = PendulumFamily()
+    clashing.keys = ClashingKeys
+    with pytest.raises(TypeError, match=r"Both AtariKeys and ClashingKeys declare env\.frame_skip"):
+        registry.key_classes([*registry.FAMILIES, clashing])
+
+
+def test_a_family_knows_the_names_that_it_lists():
+    assert [PendulumFamily().canonical_name(name) for name in ("pendulum_moon", "atari_pong")] == [
+        "pendulum_moon",
+        None,
+    ]
 
 
 def test_a_new_family_takes_one_module_and_one_registration(tmp_path):

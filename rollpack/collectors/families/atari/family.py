@@ -9,7 +9,7 @@ from pydantic import Field
 from rollpack.collectors.base import Collector, EnvKeys
 from rollpack.collectors.families.atari import names
 from rollpack.collectors.families.atari.scores import RANDOM_AND_HUMAN_SCORES
-from rollpack.collectors.families.base import GymnasiumRecipe, ReferenceScores, TaskFamily, TaskList
+from rollpack.collectors.families.base import GymnasiumSpec, ReferenceScores, TaskFamily, TaskList
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common.settings import Lowercase, changed, validate
 from rollpack.policies.base import TrainingEnv
@@ -52,7 +52,7 @@ class AtariFamily(TaskFamily[AtariKeys]):
         is_namesake = registered is not None and "ale_py" not in str(registered.entry_point)
         return not is_namesake and names.rom_of(str(env.id)) is not None
 
-    def has_collected(self, env: AtariKeys) -> bool:
+    def claims_recorded(self, env: AtariKeys) -> bool:
         """Only a real game records a pipeline. That tells it from a namesake whose module is not imported now."""
         return env.pipeline is not None and self.claims(env)
 
@@ -90,8 +90,8 @@ class AtariFamily(TaskFamily[AtariKeys]):
         rom = names.rom_of(env_id)
         return None if rom is None else f"atari-{rom.replace('_', '')}"
 
-    def gymnasium_recipe(self, env: AtariKeys) -> GymnasiumRecipe:
-        return GymnasiumRecipe(f"rollpack/{env.id}-v0", "rollpack.envs.atari_gym:AtariEnv", {"rules": _rules(env)})
+    def gymnasium_spec(self, env: AtariKeys) -> GymnasiumSpec:
+        return GymnasiumSpec(f"rollpack/{env.id}-v0", "rollpack.envs.atari_gym:AtariEnv", {"rules": _rules(env)})
 
     def _with_defaults(self, env: AtariKeys, training: TrainingEnv) -> AtariKeys:
         """A key that the recipe leaves out is as the policy was trained, or else has its default."""

@@ -6,7 +6,7 @@ import gymnasium
 from pydantic import Field
 
 from rollpack.collectors.base import Collector
-from rollpack.collectors.families.base import GymnasiumRecipe, ReferenceScores, TaskFamily, TaskList, registered_recipe
+from rollpack.collectors.families.base import GymnasiumSpec, ReferenceScores, TaskFamily, TaskList, registered_spec
 from rollpack.collectors.families.general import GymnasiumKeys, registered_factory, settled_by
 from rollpack.collectors.record_settings import Pixels, RecordSettings
 from rollpack.common.settings import changed
@@ -83,8 +83,8 @@ class MujocoFamily(TaskFamily[MujocoKeys]):
                 return name.replace("_", "-")
         return None
 
-    def gymnasium_recipe(self, env: MujocoKeys) -> GymnasiumRecipe | None:
-        return registered_recipe(env.id, env.kwargs or {})
+    def gymnasium_spec(self, env: MujocoKeys) -> GymnasiumSpec | None:
+        return registered_spec(env.id, env.kwargs or {})
 
     def _gymnasium_id(self, name: str) -> str | None:
         """A name without a version, such as "hopper", means the newest version."""
