@@ -21,7 +21,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
 
     def __init__(self, rules: GameRules | dict[str, Any], render_mode: str | None = None) -> None:
         rules = GameRules(**rules) if isinstance(rules, dict) else rules
-        self.metadata = {**self.metadata, "render_fps": 60 / rules.frame_skip}
+        self.metadata = {**self.metadata, "render_fps": rules.steps_per_second}
         self.render_mode = render_mode
         self.observation_space = gymnasium.spaces.Box(0, 255, (rules.frame_stack, FRAME_SIZE, FRAME_SIZE), np.uint8)
         self.action_space: Any = gymnasium.spaces.Discrete(game_facts(rules.rom).action_count)

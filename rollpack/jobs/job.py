@@ -96,15 +96,13 @@ class Job:
 
     def scan(self, scrutiny: Scrutiny) -> StoredDataset:
         """What the folder's sound shards hold now. It writes nothing."""
-        if self._earlier and has_lost_manifest_or_index(self.folder, self._manifest):
-            scrutiny = Scrutiny.CONTENT
-        self._scanner.scan(scrutiny)
+        self._examine_shards(scrutiny)
         return self._scanner.dataset()
 
     def prepare(self, scrutiny: Scrutiny = Scrutiny.CHECKSUMS) -> StoredDataset:
         """Claims the folder, sets damaged shards aside and records the budget."""
         claim(self.resolved, self.folder)
-        self.scan(scrutiny)
+        self._examine_shards(scrutiny)
         dataset = self.update_manifest()
         earlier_header = self._earlier.header if self._earlier else None
         if earlier_header and earlier_header.budgets != self.header.budgets:
@@ -135,6 +133,11 @@ class Job:
         ids, lengths = self._stored(source, part)
         stored_lengths = dict(zip(ids.tolist(), lengths.tolist(), strict=True))
         return Planner(self.resolved.makers[source].budget, stored_lengths, self.recipe.env.max_episode_steps, part)
+
+    def _examine_shards(self, scrutiny: Scrutiny) -> None:
+        if self._earlier and has_lost_manifest_or_index(self.folder, self._manifest):
+            scrutiny = Scrutiny.CONTENT
+        self._scanner.scan(scrutiny)
 
     def _stored(self, source: str, part: Part = WHOLE) -> tuple[np.ndarray, np.ndarray]:
         """The ids and lengths of a source's stored episodes in one part, including any that lie past the budget."""

@@ -9,6 +9,7 @@ from typing import Any
 from rollpack.common.settings import changed
 from rollpack.errors import InputError, RollpackError, blaming_input, require
 from rollpack.policies.base import Policy
+from rollpack.policies.format_base import PolicyFormat
 from rollpack.policies.formats import format_of_checkpoint
 from rollpack.policies.locations import references
 from rollpack.policies.random import RandomPolicy
@@ -98,7 +99,7 @@ def _load_original(source: Source, access: PolicyAccess) -> LoadedSource:
     companions = {name: location.fetch(file) for name, file in companion_files.items()}
     source = changed(source, checkpoint_file=checkpoint.name, revision=location.revision)
     with blaming_input(f"Cannot load {checkpoint.path}"):
-        return _load(source, checkpoint, companions, access)
+        return _load(source, policy_format, checkpoint, companions, access)
 
 
 def _load_kept_copy(source: Source, access: PolicyAccess) -> LoadedSource | None:
@@ -107,21 +108,28 @@ def _load_kept_copy(source: Source, access: PolicyAccess) -> LoadedSource | None
             copy = find_kept_copy(dataset, source)
             if copy is not None:
                 checkpoint, companions = copy
-                return _load(source, checkpoint, companions, access)
+                policy_format = format_of_checkpoint(checkpoint.path, checkpoint.content)
+                return _load(source, policy_format, checkpoint, companions, access)
     return None
 
 
-def _load(source: Source, checkpoint: Checkpoint, companions: dict[str, Path], access: PolicyAccess) -> LoadedSource:
-    policy_format = format_of_checkpoint(checkpoint.path, checkpoint.content)
+def _load(
+    source: Source,
+    policy_format: PolicyFormat,
+    checkpoint: Checkpoint,
+    companions: dict[str, Path],
+    access: PolicyAccess,
+) -> LoadedSource:
     policy = policy_format.load(checkpoint.path, checkpoint.content, companions, access.trust)
-    if source.config_sha256 not in (None, policy.config_sha256):
+    config_sha256 = policy.config_sha256
+    if source.config_sha256 not in (None, config_sha256):
         raise InputError(
             f"The settings that go with {checkpoint.path} are not those that config_sha256 pins. Restore them."
         )
     pinned = changed(
         source,
         checkpoint_sha256=checkpoint.sha256,
-        config_sha256=policy.config_sha256,
+        config_sha256=config_sha256,
         training_return=policy.training_return,
     )
     if references.scheme_of(str(source.policy)) == "demo":  # Every installation has these, so no copy is needed.

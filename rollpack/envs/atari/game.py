@@ -13,6 +13,7 @@ from rollpack.errors import InputError
 
 FIRE = 1  # This is its index in the action set of every game that has it.
 RAM_BYTES = 128
+_FRAMES_PER_SECOND = 60
 _ACTION_AFTER_FIRE = 2  # The wrappers that come from OpenAI Baselines take this action to finish starting a game.
 _MULTIPLAYER_ROMS = ("combat", "joust", "maze_craze", "warlords")
 
@@ -28,6 +29,11 @@ class GameRules:
     auto_fire: bool
     frame_skip: int
     frame_stack: int
+
+    @property
+    def steps_per_second(self) -> float:
+        """How fast the game would run on a real console."""
+        return _FRAMES_PER_SECOND / self.frame_skip
 
 
 class GameFacts(NamedTuple):

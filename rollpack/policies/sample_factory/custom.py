@@ -9,7 +9,7 @@ from rollpack.common import sample_factory
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.errors import InputError, one_line
+from rollpack.errors import blaming_input
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.runtime.torch_network import Tensors, TorchNetwork, make_reproducible
 
@@ -24,15 +24,13 @@ def custom_network(saved_config: dict[str, Any], weights: Arrays, request: Actor
 
     space = request.observation_space
     is_dict = isinstance(space, dict)
-    try:
+    with blaming_input("The weights do not fit the imported model and the environment"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The library uses torch.jit, which warns that it is deprecated.
             model = create_actor_critic(
                 config, to_gymnasium(space if is_dict else {"obs": space}), to_gymnasium(request.action_space)
             )
         model.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
-    except Exception as error:
-        raise InputError(f"The weights do not fit the imported model and the environment: {one_line(error)}") from error
     model.eval()
     model.model_to_device(torch.device(request.device))
 

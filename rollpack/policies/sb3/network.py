@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.dataset.schema.spaces import Spec
-from rollpack.errors import InputError, one_line, require
+from rollpack.errors import blaming_input, require
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.runtime.torch_network import Tensors, TorchNetwork, make_reproducible
 from rollpack.policies.sb3.agent_zip import AgentZip
@@ -43,12 +43,8 @@ class AgentNetwork:
         )
         if request.device != "cpu":
             make_reproducible(request.tf32)
-        try:
+        with blaming_input("The weights do not fit the agent's settings and the environment"):
             self._policy: Any = build_policy(agent, seen_space, to_gymnasium(request.action_space)).to(request.device)
-        except Exception as error:
-            raise InputError(
-                f"The weights do not fit the agent's settings and the environment: {one_line(error)}"
-            ) from error
 
         self._lstm = getattr(self._policy, "lstm_actor", None)
         lstm_state_size = 2 * self._lstm.num_layers * self._lstm.hidden_size if self._lstm else 0

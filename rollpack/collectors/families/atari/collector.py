@@ -19,7 +19,6 @@ from rollpack.envs.probes import Probe, picture_probe
 from rollpack.errors import require
 from rollpack.policies.base import PolicyActor
 
-_FRAMES_PER_SECOND = 60
 _BYTE = np.dtype(np.uint8)
 
 
@@ -33,7 +32,7 @@ class AtariCollector:
         self._with_infos = bool(record.infos)
         self.libraries = ["ale-py", "opencv-python-headless", "opencv-python"]
         self.assets = {"rom_sha256": sha256_of(rom_path(self._rules.rom))}
-        self.playback_rate = _FRAMES_PER_SECOND / self._rules.frame_skip
+        self.playback_rate = self._rules.steps_per_second
         self.probes = _probes(self._rules, record)
         layout = _layout(self._rules, record.float_dtype)
         self.layout = layout.with_columns({path: probe.column for path, probe in self.probes.items()})
