@@ -112,8 +112,8 @@ def load(path: PathLike, *, memory: int | None = None, checksums: bool = True) -
     Args:
         path: The dataset's folder, or "hf:OWNER/NAME" for one on the Hugging Face Hub. The full form there is
             "hf:OWNER/NAME/TASK@REVISION".
-        memory: How many bytes of columns samplers may hold in memory. It is 1 GiB by default. Columns that do not
-            fit are read from disk as needed.
+        memory: How many bytes of columns samplers may hold in memory. It is 1 GiB by default, of which a column of
+            images may take 64 MiB. Columns that do not fit are read from disk as needed.
         checksums: If true, each shard's SHA-256 is compared when the shard is first read. If false, only the
             checksums of the chunks that are read are compared.
 
@@ -167,11 +167,10 @@ def user_path(path: PathLike) -> Path:
 
 
 def _dataset(folder: Path, stored: "StoredDataset", memory: int | None) -> "Dataset":
-    from rollpack.dataset.reading.column_reader import DEFAULT_MEMORY
     from rollpack.dataset.reading.dataset import Dataset
 
     # The dataset layer may not import simulators, so it is handed the function that makes an environment.
-    return Dataset(folder, stored, DEFAULT_MEMORY if memory is None else memory, _make_recorded_env)
+    return Dataset(folder, stored, memory, _make_recorded_env)
 
 
 def _make_recorded_env(provenance: "Provenance", imports: Sequence[str], trust: bool, kwargs: dict[str, Any]) -> Any:

@@ -23,6 +23,14 @@ class RefusedError(InputError):
     """A file is too new, too large or unsafe to read. It is not damaged, so rollpack does not try to repair it."""
 
 
+class MissingExtraError(InputError):
+    """A library that one of rollpack's extras installs cannot be imported."""
+
+
+class UntrustedCodeError(InputError):
+    """A policy's files have code of their own, and the user has not said that it may run."""
+
+
 class UnknownEnvironmentError(InputError):
     """No environment is registered under the id that was given."""
 
@@ -44,7 +52,7 @@ class LaneError(Exception):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal ended the collection, after its finished episodes were written."""
+    """A signal ended the command. A collection has first written the episodes that it had finished."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
@@ -99,4 +107,4 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"{purpose} needs {module} ({one_line(error)}). {install_hint(extra)}") from error
+        raise MissingExtraError(f"{purpose} needs {module} ({one_line(error)}). {install_hint(extra)}") from error

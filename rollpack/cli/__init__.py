@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import traceback
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from rollpack.cli.derive import export, push, replay, report, video
 from rollpack.cli.inspect import info, verify
 from rollpack.cli.listing import list_command, schema
 from rollpack.cli.options import help_option
+from rollpack.common.signals import STOP_SIGNALS
 from rollpack.errors import RollpackError, Stopped, one_line
 from rollpack.version import __version__
 
@@ -31,6 +33,8 @@ def rollpack() -> None:
 
 # These control codes clear the terminal's current line, where a progress bar may be.
 _CLEAR_LINE = "\r\x1b[K"
+_REPEAT_SECONDS = 0.01
+_COMMANDS_THAT_RESUME = ("collect", "collect-sf", "replay")
 
 
 class _WarningPrinter(logging.Handler):
@@ -58,13 +62,29 @@ def _stop(number: int, _frame: Any) -> None:
     raise Stopped(number)
 
 
+def _repeat_swallowed_stop(report: Any) -> None:
+    """Python drops an exception that is raised while it frees an object, so the signal is sent again."""
+    if not isinstance(report.exc_value, Stopped):
+        sys.__unraisablehook__(report)
+        return
+    threading.Timer(_REPEAT_SECONDS, os.kill, (os.getpid(), report.exc_value.signal_number)).start()
+
+
+def _stop_on_signals() -> None:
+    for number in STOP_SIGNALS:
+        # As under nohup, a hangup or an interrupt that is being ignored stays ignored.
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    sys.unraisablehook = _repeat_swallowed_stop
+
+
 def main() -> None:
     for pool in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(pool, "1")
     logger = logging.getLogger("rollpack")
     logger.addHandler(_WarningPrinter())
     logger.propagate = False
-    signal.signal(signal.SIGTERM, _stop)
+    _stop_on_signals()
     try:
         # click's own main is bypassed, because it would turn every stop into the same "Aborted!".
         with rollpack.make_context("rollpack", sys.argv[1:]) as context:
@@ -79,7 +99,9 @@ def main() -> None:
         _fail(f"error: {error}", error.exit_status)
     except KeyboardInterrupt as stop:
         number = getattr(stop, "signal_number", signal.SIGINT)
-        _fail("Stopped. Finished episodes are kept, and the same command goes on from them.", 128 + number)
+        resumes = any(command in sys.argv[1:2] for command in _COMMANDS_THAT_RESUME)
+        advice = " Finished episodes are kept, and the same command goes on from them." if resumes else ""
+        _fail(f"Stopped.{advice}", 128 + number)
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes standard output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

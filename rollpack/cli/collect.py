@@ -113,6 +113,9 @@ def _print_suite_outcome(results: list["TaskResult"]) -> None:
     for result in results:
         if result.dataset:
             printing.print_warnings(result.dataset, prefix=f"{result.name}: ")
+        advice = printing.advice_on_reuse(result.work_done)
+        if advice:
+            click.echo(f"{result.name}: {advice}")
     statuses = [result.error.exit_status for result in results if result.error]
     if statuses:
         click.echo(f"error: {len(statuses)} of {len(results)} tasks failed.", err=True)

@@ -1,8 +1,11 @@
 """rollpack collect-sf, which takes the flags of Sample Factory's enjoy."""
 
+import difflib
+import logging
 import os
 import shlex
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,13 +14,18 @@ from rollpack.api import user_path
 from rollpack.cli.collect import run_request
 from rollpack.cli.derive import VIDEO_SIDE, make_video, upload
 from rollpack.cli.options import help_option, import_option
-from rollpack.errors import import_extra, require
+from rollpack.errors import InputError, import_extra, require
 
 if TYPE_CHECKING:
     from rollpack.recipes.overrides import Flags
 
+log = logging.getLogger(__name__)
 
-@click.command("collect-sf")
+# A flag that is this much like one that is honoured is taken for a slip of the finger.
+_TYPO_SIMILARITY = 0.9
+
+
+@click.command("collect-sf", context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
 @click.option("--algo", default="APPO", help="Accepted and ignored. Sample Factory has no other algorithm than APPO.")
 @click.option("--env", help="The environment. Default: the one that the policy was trained on.")
 @click.option("--experiment", default="default_experiment", show_default=True, help="The experiment's name.")
@@ -40,17 +48,20 @@ if TYPE_CHECKING:
 )
 @click.option("--eval_env_frameskip", type=int, help="Accepted only if it is the frame skip used in training.")
 @click.option("--no_render", is_flag=True, help="Accepted and ignored. rollpack never opens a window.")
-@click.option("--save_video", is_flag=True, help="Save a video of episode 0 as replay.mp4, in the dataset's folder.")
+@click.option("--save_video", is_flag=True, help="Save a video of episode 0, in the dataset's folder.")
+@click.option("--video_name", default="replay", show_default=True, help="The name of that video. .mp4 is added.")
 @click.option("--push_to_hub", is_flag=True, help="Upload the dataset to --hf_repository, which will be private.")
 @click.option("--hf_repository", metavar="OWNER/NAME", help="The dataset repository on the Hugging Face Hub.")
 @click.option("--seed", type=int, help="Another seed gives other episodes. Default: 0.")
 @import_option
 @click.option("-o", "--output", metavar="DIR", help="The folder to put the dataset in. Default: datasets/EXPERIMENT.")
 @help_option
-def collect_sf(**given: Any) -> None:
+@click.pass_context
+def collect_sf(context: click.Context, /, **given: Any) -> None:
     """Collect a dataset with the flags of Sample Factory's enjoy.
 
     It first prints the rollpack commands that would do the same.
+    Any other flag of enjoy is accepted, and named as ignored.
     """
     started = time.monotonic()
     from rollpack.recipes.overrides import Flags
@@ -58,7 +69,9 @@ def collect_sf(**given: Any) -> None:
 
     experiment = os.path.join(given["train_dir"], given["experiment"])
     output = given["output"] or os.path.join("datasets", given["experiment"])
-    video_file = os.path.join(output, "replay.mp4")
+    video_file = os.path.join(output, given["video_name"].removesuffix(".mp4") + ".mp4")
+    _note_ignored_flags(context.args, honoured=[name for option in context.command.params for name in option.opts])
+    pushes = given["push_to_hub"] and given["hf_repository"]
     _refuse_what_would_fail_later(experiment, given)
     flags = Flags(
         env=given["env"],
@@ -70,19 +83,45 @@ def collect_sf(**given: Any) -> None:
         seed=given["seed"],
         deterministic=given["eval_deterministic"] or None,
         imports=given["imports"],
+        settings=_clipping_for(output),
     )
 
     _say_same_as("collect", experiment, "-o", output, *_as_typed(flags))
     if given["save_video"]:
         _say_same_as("video", output, "--episode", "0", "-o", video_file, *_as_typed(Flags(imports=flags.imports)))
-    if given["push_to_hub"]:
+    if pushes:
         _say_same_as("push", output, given["hf_repository"])
 
     run_request(read_request(experiment, flags.overrides()), user_path(output), started)
     if given["save_video"]:
         make_video(output, 0, video_file, VIDEO_SIDE, flags.imports, trust=False)
-    if given["push_to_hub"]:
+    if pushes:
         upload(output, given["hf_repository"], public=False)
+    elif given["push_to_hub"]:
+        log.warning("Nothing was pushed, because --push_to_hub needs --hf_repository OWNER/NAME.")
+
+
+def _note_ignored_flags(words: Sequence[str], honoured: list[str]) -> None:
+    """enjoy also takes every flag of training, and a custom environment may add more, so no list of them is whole."""
+    if words and not words[0].startswith("--"):
+        raise InputError(f"Got unexpected extra argument ({words[0]}). See --help.")
+    ignored = [word.partition("=")[0] for word in words if word.startswith("--")]
+    for flag in ignored:
+        meant = difflib.get_close_matches(
+            flag.replace("-", "_"), [name.replace("-", "_") for name in honoured], 1, _TYPO_SIMILARITY
+        )
+        if meant:
+            raise InputError(f"No such option {flag}. Did you mean --{meant[0].lstrip('_')}?")
+    if ignored:
+        log.warning("These flags are ignored: %s. The experiment's own settings are used.", ", ".join(ignored))
+
+
+def _clipping_for(output: str) -> dict[str, bool]:
+    """enjoy does not clip actions. A folder that has been begun keeps what it has recorded."""
+    from rollpack.jobs.folder import find_earlier_run
+
+    earlier = find_earlier_run(user_path(output))
+    return {"env.clip_actions": bool(earlier and earlier.recipe.env.clip_actions)}
 
 
 def _say_same_as(*words: str) -> None:
@@ -108,15 +147,16 @@ def _as_typed(flags: "Flags") -> list[str]:
         words.append("--deterministic")
     for module in flags.imports:
         words += ["--import", module]
+    for key, value in flags.settings.items():
+        words += ["--set", f"{key}={str(value).lower()}"]
     return words
 
 
 def _refuse_what_would_fail_later(experiment: str, given: dict[str, Any]) -> None:
     require(given["algo"].upper() == "APPO", f"Sample Factory's only algorithm is APPO, not {given['algo']}")
-    if given["push_to_hub"]:
+    if given["push_to_hub"] and given["hf_repository"]:
         from rollpack.formats.hub.push import check_repository
 
-        require(given["hf_repository"], "--push_to_hub needs --hf_repository OWNER/NAME")
         check_repository(given["hf_repository"])
     if given["save_video"]:
         import_extra("imageio_ffmpeg", "video", "--save_video")

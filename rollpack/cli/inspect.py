@@ -61,6 +61,7 @@ def _facts(dataset: "StoredDataset") -> dict[str, Any]:
         **dataset.totals()._asdict(),
         "digest": dataset.digest,
         "complete": dataset.complete,
+        "reproducible": dataset.reproducible,
         "env": dataset.provenance.env_id,
         "shards": len(dataset.shards),
         "sources": sources,
@@ -78,7 +79,7 @@ class _ReplayCheck(NamedTuple):
 @click.option(
     "--replay",
     metavar="N|all",
-    help="Also run the stored actions of N episodes through the simulator, and compare what it gives.",
+    help="Also run the stored actions of N episodes through a new environment, and compare what it gives.",
 )
 @import_option
 @trust_option
@@ -87,6 +88,7 @@ def verify(folder: str, replay: str | None, imports: tuple[str, ...], trust: boo
     """Check that a dataset, or a suite, is whole and undamaged.
 
     It reads every episode, and checks its checksums, its digest and the rules of the format.
+    It also checks that recipe.toml and the copy of the weights are those that made the episodes.
     """
     from rollpack.dataset.storage.opening import suite_members
 
@@ -119,11 +121,18 @@ def _replay_count(text: str) -> int | None:
 
 def _verify_one(folder: Path, replay_check: _ReplayCheck | None) -> bool:
     from rollpack.dataset.storage.verify import verify as verify_files
+    from rollpack.recipes.audit import audit
 
     result = verify_files(folder)
     dataset, problems, notes = result.dataset, result.problems, result.notes
+    with results_only_on_stdout():
+        findings = audit(folder, dataset)
+    problems += findings.problems
+    notes += findings.notes
+    if dataset.not_reproducible:
+        notes.append(f"It is not reproducible. {dataset.not_reproducible}")
     if problems:
-        notes.append("Run the same `rollpack collect` again. It makes only the episodes that are affected.")
+        notes.append("Run the same `rollpack collect` again. It makes again only what is affected.")
     elif not dataset.complete:
         notes.append("It is unfinished.")
     if replay_check:

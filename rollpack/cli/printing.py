@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from rollpack.jobs.progress import Progress
     from rollpack.recipes.schema import Recipe
 
+# Making environments is worth a line of the summary once it takes this long, and this share of the workers' time.
+_COSTLY_SECONDS = 0.5
+_COSTLY_SHARE = 0.2
+
 
 class TaskRow(NamedTuple):
     """One line of the table of a suite."""
@@ -58,18 +62,37 @@ def print_table(rows: Sequence[Sequence[object]], right_aligned: Sequence[int] =
         click.echo(indent + "  ".join(padded).rstrip())
 
 
-def describe_work(work_done: Sequence["Progress"], started: float) -> str | None:
-    """What this command has simulated, if anything. `started` is when it began, by time.monotonic."""
+def describe_work(work_done: Sequence["Progress"], started: float) -> list[tuple[str, str]]:
+    """Rows for a summary, on what this command has simulated. `started` is when it began, by time.monotonic."""
     if not work_done:
-        return None
+        return []
     seconds = time.monotonic() - started
     steps = sum(progress.simulated_steps for progress in work_done)
     first_step = (work_done[0].first_step_at or time.monotonic()) - started
     pace = f"{time_text(seconds)} ({steps / seconds:,.0f} a second)"
-    return f"{steps:,} steps simulated in {pace}, the first after {first_step:.1f} s"
+    rows = [("this run", f"{steps:,} steps simulated in {pace}, the first after {first_step:.1f} s")]
+    advice = advice_on_reuse(work_done)
+    return [*rows, ("speed", advice)] if advice else rows
 
 
-def print_summary(folder: Path, dataset: "StoredDataset", work: str | None = None) -> None:
+def advice_on_reuse(work_done: Sequence["Progress"]) -> str | None:
+    remaking = sum(progress.remaking_seconds for progress in work_done)
+    working = sum(progress.working_seconds for progress in work_done)
+    if remaking < max(_COSTLY_SECONDS, _COSTLY_SHARE * working):
+        return None
+    return (
+        f"making a new environment for each episode took {remaking / working:.0%} of the workers' time; "
+        "if its reset forgets everything, set env.reuse=true"
+    )
+
+
+def _reproducible_text(dataset: "StoredDataset") -> str:
+    if dataset.reproducible:
+        return "yes"
+    return f"no. {dataset.not_reproducible or 'It has no recipe.'}"
+
+
+def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[str, str]] = ()) -> None:
     from rollpack.dataset.schema.spaces import describe
 
     provenance, layout, totals = dataset.provenance, dataset.layout, dataset.totals()
@@ -87,9 +110,9 @@ def print_summary(folder: Path, dataset: "StoredDataset", work: str | None = Non
         ("return", return_text(dataset.episodes["return"]) + expected),
         ("size", f"{size_text(totals.bytes)} in {shards}{per_step}"),
         ("digest", dataset.digest),
+        ("reproducible", _reproducible_text(dataset)),
+        *work,
     ]
-    if work:
-        rows.append(("this run", work))
     click.echo(f"{printable(folder)}: {_state_of(dataset)}")
     print_table(rows, indent="  ")
 
@@ -122,6 +145,8 @@ def print_suite(tasks: Sequence[TaskRow]) -> None:
     for name, dataset, expected_return, error in tasks:
         expected = "-" if expected_return is None else f"{expected_return:,.1f}"
         state = f"failed: {error!s:.100}" if error else _state_of(dataset)
+        if dataset and dataset.not_reproducible:
+            state += ", not reproducible"
         if dataset is None:
             rows.append((name, "-", "-", "-", expected, "-", state))
             continue
@@ -148,7 +173,8 @@ def _what_is_missing(estimate: "Estimate") -> str:
         return "lacks nothing"
     pace = f"{estimate.steps_per_second:,.0f} steps a second, {estimate.bytes_per_step:,.0f} bytes a step"
     if steps is None:
-        return f"no episode of the sample ended, so the total is unknown ({pace})"
+        advice = "if none ever ends, set env.max_episode_steps"
+        return f"no episode of the sample ended, so the total is unknown ({pace}); {advice}"
     amount = f"{'at most' if estimate.is_upper_bound else 'about'} {steps:,} steps"
     duration, size = time_text(steps / estimate.steps_per_second), size_text(steps * estimate.bytes_per_step)
     return f"lacks {amount}: {duration}, {size} ({pace})"

@@ -24,6 +24,12 @@ class EnvKeys(Settings):
     clip_actions: bool | None = Field(None, description="Clip continuous actions to the action space.")
 
 
+class ReuseKeys(EnvKeys):
+    """For a family whose tasks run as Gymnasium environments."""
+
+    reuse: bool | None = Field(None, description="Vouch that one environment object can serve several episodes.")
+
+
 class Collector(Protocol):
     """One task with its settings. Its family makes it once, and it is then pickled for the workers."""
 
@@ -33,7 +39,7 @@ class Collector(Protocol):
     assets: dict[str, str]  # These are other things that can change an episode, such as the hash of a ROM.
     playback_rate: float  # A video that shows this many steps a second runs at natural speed.
     probes: dict[str, Probe]  # They read the columns `sim_state` and `pixels`, where those are recorded.
-    known_to_repeat: bool  # If false, an episode is replayed after collecting, to see whether its seed decides it.
+    known_to_repeat: bool  # If false, episodes are made twice before and after collecting, to see that they repeat.
 
     @property
     def env(self) -> EnvKeys:

@@ -11,9 +11,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollpack.collectors.base import EnvKeys
+from rollpack.collectors.base import EnvKeys, ReuseKeys
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import trees
+from rollpack.common.packages import packages_behind
 from rollpack.common.settings import changed
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
@@ -32,6 +33,8 @@ _DEFAULT_PLAYBACK_RATE = 30
 
 
 class GymnasiumCollector:
+    """Each episode gets a new environment object, unless `env.reuse` or a subclass vouches for the environment."""
+
     known_to_repeat = False
 
     def __init__(self, factory: Callable[..., gymnasium.Env[Any, Any]], env: EnvKeys, record: RecordSettings) -> None:
@@ -46,6 +49,7 @@ class GymnasiumCollector:
                 action_space = spaces.as_float32(from_gymnasium(example.action_space), inward=True)
                 self.playback_rate = float(example.metadata.get("render_fps") or _DEFAULT_PLAYBACK_RATE)
                 self._on_mujoco = mujoco_data(example) is not None
+                self.libraries = self._libraries_of(example)
                 self.probes = self._mujoco_probes(example) if self._on_mujoco else self._rendering_probes()
         except InputError:
             raise
@@ -65,14 +69,17 @@ class GymnasiumCollector:
         self.layout = layout.with_columns({path: probe.column for path, probe in self.probes.items()})
         has_images = any(column.image_chunk for column in self.layout.columns.values())
         self.lanes = _LANES_WITH_IMAGES if has_images else _LANES
-        self.libraries = ["gymnasium", "mujoco"] if self._on_mujoco else ["gymnasium"]
+        reuse = env.reuse if isinstance(env, ReuseKeys) else None
+        self._reuse = self.known_to_repeat if reuse is None else reuse
 
     def simulator(self, lanes: int) -> Simulator:
         factory = self.factory
         if self.record.pixels and not self._on_mujoco:
             factory = functools.partial(factory, render_mode="rgb_array")
         observation_space, action_space = self.layout.observation_space, self.layout.action_space
-        return GymnasiumSimulator(factory, observation_space, action_space, lanes, with_infos=bool(self.record.infos))
+        return GymnasiumSimulator(
+            factory, observation_space, action_space, lanes, with_infos=bool(self.record.infos), reuse=self._reuse
+        )
 
     def actor(self, policy: PolicyActor, simulator: Simulator) -> Actor:
         return ClippingActor(policy, self.layout) if self.env.clip_actions else policy
@@ -84,6 +91,12 @@ class GymnasiumCollector:
 
             os.environ["MUJOCO_GL"] = find_backend()
         return AsStored(self._with_time_limit(self.factory(**kwargs)), self.layout.observation_space)
+
+    def _libraries_of(self, example: gymnasium.Env[Any, Any]) -> list[str]:
+        layers = [example]
+        while isinstance(layers[-1], gymnasium.Wrapper):
+            layers.append(layers[-1].env)
+        return packages_behind(layers)
 
     def _with_time_limit(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
         """In a rollout, the loop applies the time limit. Here a wrapper does, unless the factory has added one."""

@@ -1,6 +1,7 @@
 """Turns the steps of many lanes into whole episodes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,16 @@ from rollpack.collectors.seeds import EpisodeStart
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage.encoding import EncodedEpisode, ImageEncoder, encode_episode
+from rollpack.dataset.storage.spool import Spool, SpooledRows
 from rollpack.errors import LaneError
 
 _END_FLAGS = ("terminations", "truncations")
 _MOST_BUFFER_STEPS = 256
 _MOST_BUFFER_BYTES = 2**23
+# All lanes together may hold this much of their episodes as arrays, and as much again in compressed form.
+_HELD_BYTES = 2**26
+# A column with rows this narrow is always held whole. That covers the rewards, which the episode's return needs.
+_NARROW_ROW_BYTES = 16
 
 
 @dataclass(slots=True)
@@ -22,8 +28,11 @@ class _OpenEpisode:
     start: EpisodeStart
     first_buffer_row: int  # Its steps from this row on are still in the buffer.
     pieces: dict[str, list[np.ndarray]]  # Its earlier steps have been moved here.
+    spool: Spool
+    spooled: dict[str, SpooledRows]  # Once the episode is large, the pieces of its wide columns move on to here.
     images: dict[str, ImageEncoder]
     infos: InfoLog | None
+    held_bytes: int = 0
 
 
 class Recorder:
@@ -33,7 +42,16 @@ class Recorder:
     buffer is full, when an episode ends, and for images and infos.
     """
 
-    def __init__(self, layout: Layout, lanes: int, compression: str, info_rules: InfoRules | None = None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        lanes: int,
+        compression: str,
+        info_rules: InfoRules | None = None,
+        spool_folder: Path | None = None,
+    ) -> None:
+        self._spool_folder = spool_folder
+        self._bytes_per_lane = _HELD_BYTES // lanes
         self._columns = layout.columns
         self._lane_count = lanes
         self._compression = compression
@@ -52,17 +70,19 @@ class Recorder:
         self._float_observations = [
             path for path, column in buffered.items() if path.startswith("observations") and column.dtype.kind == "f"
         ]
+        self._wide_paths = [path for path, column in buffered.items() if column.row_bytes > _NARROW_ROW_BYTES]
         self._next_row = 0
         self._episodes: dict[int, _OpenEpisode] = {}
 
     def begin(self, lane: int, start: EpisodeStart, first_rows: Arrays) -> None:
         """`first_rows` is what the reset gave: a row for each column that has T+1 rows."""
         pieces = {path: [first_rows[path][None]] if path in first_rows else [] for path in self._buffers}
-        images = {path: ImageEncoder(column, self._compression) for path, column in self._image_columns.items()}
+        spool = Spool(self._bytes_per_lane, self._spool_folder)
+        images = {path: ImageEncoder(column, self._compression, spool) for path, column in self._image_columns.items()}
         for path, encoder in images.items():
             encoder.append(first_rows[path])
         infos = InfoLog(self._info_rules) if self._info_rules else None
-        self._episodes[lane] = _OpenEpisode(start, self._next_row, pieces, images, infos)
+        self._episodes[lane] = _OpenEpisode(start, self._next_row, pieces, spool, {}, images, infos)
 
     def record(self, lanes: np.ndarray, columns: Arrays, infos: list[dict[str, Any]] | None) -> None:
         if self._next_row == self._buffer_rows:
@@ -82,7 +102,7 @@ class Recorder:
                     info_log.append(info)
 
     def discard(self, lane: int) -> None:
-        del self._episodes[lane]
+        self._episodes.pop(lane, None)  # An error may have kept the episode from beginning, or from finishing.
 
     def finish(self, lane: int, terminated: bool, truncated: bool) -> EncodedEpisode:
         episode = self._episodes.pop(lane)
@@ -93,24 +113,50 @@ class Recorder:
         for path, flag in zip(_END_FLAGS, (terminated, truncated), strict=True):
             arrays[path] = np.zeros(len(arrays["rewards"]), bool)
             arrays[path][-1] = flag
-        self._check_numbers(lane, arrays)
+        _check_rewards(lane, arrays["rewards"])
+        for path, spooled in episode.spooled.items():
+            self._move_to_spool(lane, path, arrays.pop(path), spooled)
+        for path in self._float_observations:
+            if path in arrays:
+                _check_observations(lane, path, arrays[path], first_row=0)
         info_arrays, info_columns = episode.infos.columns() if episode.infos else ({}, {})
         arrays |= info_arrays
         start = episode.start
-        return encode_episode(start.id, start.env_seed, arrays, episode.images, self._columns, info_columns)
+        spooled_columns, images = episode.spooled, episode.images
+        return encode_episode(start.id, start.env_seed, arrays, spooled_columns, images, self._columns, info_columns)
 
     def _empty_buffers(self) -> None:
         for lane, episode in self._episodes.items():
             for path, buffer in self._buffers.items():
                 episode.pieces[path].append(buffer[episode.first_buffer_row :, lane].copy())
+                episode.held_bytes += episode.pieces[path][-1].nbytes
             episode.first_buffer_row = 0
+            if episode.held_bytes > self._bytes_per_lane:
+                self._spool_wide_columns(lane, episode)
         self._next_row = 0
 
-    def _check_numbers(self, lane: int, arrays: Arrays) -> None:
-        finite = np.isfinite(arrays["rewards"])
-        if not finite.all():
-            raise LaneError(lane, f"the reward of step {finite.argmin()} is NaN or infinite")
-        for path in self._float_observations:
-            is_nan = np.isnan(arrays[path])
-            if is_nan.any():
-                raise LaneError(lane, f"row {is_nan.nonzero()[0][0]} of {path} holds NaN")
+    def _spool_wide_columns(self, lane: int, episode: _OpenEpisode) -> None:
+        for path in self._wide_paths:
+            if path not in episode.spooled:
+                episode.spooled[path] = SpooledRows(self._columns[path], episode.spool)
+            for piece in episode.pieces[path]:
+                self._move_to_spool(lane, path, piece, episode.spooled[path])
+            episode.pieces[path].clear()
+
+    def _move_to_spool(self, lane: int, path: str, rows: np.ndarray, spooled: SpooledRows) -> None:
+        if path in self._float_observations:
+            _check_observations(lane, path, rows, first_row=spooled.row_count)
+        if len(rows):
+            spooled.append(rows)
+
+
+def _check_rewards(lane: int, rewards: np.ndarray) -> None:
+    finite = np.isfinite(rewards)
+    if not finite.all():
+        raise LaneError(lane, f"the reward of step {finite.argmin()} is NaN or infinite")
+
+
+def _check_observations(lane: int, path: str, rows: np.ndarray, first_row: int) -> None:
+    is_nan = np.isnan(rows)
+    if is_nan.any():
+        raise LaneError(lane, f"row {first_row + is_nan.nonzero()[0][0]} of {path} holds NaN")

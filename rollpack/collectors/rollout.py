@@ -8,12 +8,17 @@ import numpy as np
 from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.seeds import EpisodeStart
 from rollpack.collectors.trace import IDLE, Trace
+from rollpack.common import global_generators
 from rollpack.dataset.storage.encoding import EncodedEpisode
-from rollpack.envs.base import Simulator
+from rollpack.envs.base import Simulator, remaking_seconds
 from rollpack.errors import CollectionError, LaneError, one_line
 from rollpack.policies.base import Actor
 
 _NO_LIMIT = 2**62
+
+
+class _EpisodeError(CollectionError):
+    """Its message names the episode already."""
 
 
 class Rollout:
@@ -29,6 +34,8 @@ class Rollout:
         simulator.current_lane = trace.current_lane
         self._steps = np.zeros(len(self._episode_ids), np.int64)
         self._step_limits = np.zeros(len(self._episode_ids), np.int64)
+        self._starts: dict[int, EpisodeStart] = {}
+        self._generator_watch = global_generators.Watch()
         self.running_lanes = np.zeros(0, np.intp)
         self.simulated_steps = 0
 
@@ -44,10 +51,15 @@ class Rollout:
             self._recorder.record(lanes, decision | outcome.columns, outcome.infos)
             self._steps[lanes] = steps = self._steps[lanes] + 1
             truncated = outcome.truncated | (steps >= self._step_limits[lanes])
-            for row in (outcome.terminated | truncated).nonzero()[0].tolist():
+            ended_rows = (outcome.terminated | truncated).nonzero()[0].tolist()
+            if ended_rows and self._restart_if_unseeded():
+                return []
+            for row in ended_rows:
                 current_lane[0] = lane = int(lanes[row])
                 finished.append(self._recorder.finish(lane, outcome.terminated[row], truncated[row]))
                 self._assign(lane, IDLE)
+        except _EpisodeError:
+            raise
         except Exception as error:
             raise self._naming_the_episode(error) from error
         self.simulated_steps += len(lanes)
@@ -56,16 +68,10 @@ class Rollout:
     def start(self, episode: EpisodeStart) -> None:
         """Starts an episode on the first free lane. There must be one."""
         lane = int(self._episode_ids.argmin())  # IDLE is below every id.
-        self._trace.current_lane[0] = lane
         self._assign(lane, episode.id)
-        self._steps[lane] = 0
+        self._starts[lane] = episode
         self._step_limits[lane] = min(episode.max_steps or _NO_LIMIT, self._max_steps)
-        try:
-            first_rows = self._simulator.reset(lane, episode.env_seed)
-            self._recorder.begin(lane, episode, first_rows)
-            self._actor.begin(lane, episode.id, episode.noise_seed)
-        except Exception as error:
-            raise self._naming_the_episode(error) from error
+        self._begin(lane)
 
     def play(self, starts: Iterator[EpisodeStart]) -> Iterator[list[EncodedEpisode]]:
         """Keeps the lanes full until `starts` runs out. Yields after each step, with the episodes that it finished."""
@@ -84,8 +90,13 @@ class Rollout:
     def is_idle(self) -> bool:
         return not len(self.running_lanes)
 
+    @property
+    def remaking_seconds(self) -> float:
+        return remaking_seconds(self._simulator)
+
     def steps_by_episode(self) -> dict[int, int]:
-        """How many steps each running episode has taken, by id."""
+        """How many steps each running episode has taken, by id. It will have at least these when it ends."""
+        self._restart_if_unseeded()
         lanes = self.running_lanes
         return dict(zip(self._episode_ids[lanes].tolist(), self._steps[lanes].tolist(), strict=True))
 
@@ -94,12 +105,32 @@ class Rollout:
             self._recorder.discard(lane)
             self._assign(lane, IDLE)
 
-    def truncate_all(self) -> None:
-        """Makes the next step the last of every running episode."""
-        self._step_limits[:] = 0
+    def truncate_all(self, length: int = 0) -> None:
+        """Ends every running episode once it has `length` steps. One that has them already ends at its next step."""
+        np.minimum(self._step_limits, length, out=self._step_limits)
 
     def close(self) -> None:
         self._simulator.close()
+
+    def _begin(self, lane: int) -> None:
+        episode = self._starts[lane]
+        self._trace.current_lane[0] = lane
+        self._steps[lane] = 0
+        try:
+            first_rows = self._simulator.reset(lane, episode.env_seed)
+            self._recorder.begin(lane, episode, first_rows)
+            self._actor.begin(lane, episode.id, episode.noise_seed)
+        except Exception as error:
+            raise self._naming_the_episode(error) from error
+
+    def _restart_if_unseeded(self) -> bool:
+        """When a global generator comes into use, the running episodes begin again with their own states of it."""
+        if not self._generator_watch.has_news():
+            return False
+        for lane in self.running_lanes.tolist():
+            self._recorder.discard(lane)
+            self._begin(lane)
+        return True
 
     def _assign(self, lane: int, episode_id: int) -> None:
         self._episode_ids[lane] = episode_id
@@ -110,4 +141,4 @@ class Rollout:
             self._trace.current_lane[0] = error.lane
         lane = self._trace.current_lane[0]
         step = "" if lane == IDLE else f", step {self._steps[lane]}"
-        return CollectionError(f"{self._trace.describe()}{step}: {one_line(error)}")
+        return _EpisodeError(f"{self._trace.describe()}{step}: {one_line(error)}")

@@ -7,6 +7,9 @@ from contextlib import suppress
 
 from rollpack.version import NUMERICS_REVISION, __version__
 
+# These entries describe rollpack itself.
+OWN_KEYS = ("rollpack", "numerics")
+
 
 def current(libraries: Iterable[str], device: str = "cpu") -> dict[str, str]:
     """Libraries that are not installed are left out."""
@@ -26,6 +29,11 @@ def changes(recorded: Iterable[dict[str, str]], now: dict[str, str]) -> list[str
             if then[key] != now[key]:
                 found.add(f"{key} was {then[key]} and is now {now[key]}")
     return sorted(found)
+
+
+def predates_isolation(recorded: dict[str, str]) -> bool:
+    """Whether a shard is from before revision 2, when one episode could still leak into the next."""
+    return recorded.get("numerics", "1") == "1"
 
 
 def _cpu_model() -> str:

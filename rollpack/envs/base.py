@@ -39,3 +39,8 @@ class Simulator(Protocol):
         """The lane's emulator, MjData or environment, for probes to look at."""
 
     def close(self) -> None: ...
+
+
+def remaking_seconds(simulator: Simulator) -> float:
+    """The time that it has spent on replacing environment objects. A simulator that keeps them need not count it."""
+    return getattr(simulator, "remaking_seconds", 0.0)

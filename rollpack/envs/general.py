@@ -1,4 +1,4 @@
-"""The simulator for any Gymnasium environment. It has one copy of the environment for each lane."""
+"""The simulator for any Gymnasium environment. Each lane has an environment object of its own."""
 
 import copy
 import sys
@@ -8,10 +8,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollpack.common import trees
+from rollpack.common import global_generators, trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.envs.base import Outcome
+from rollpack.envs.lane_envs import LaneEnvs
 from rollpack.errors import LaneError
 
 
@@ -31,8 +32,10 @@ class GymnasiumSimulator:
         lanes: int,
         *,
         with_infos: bool = False,
+        reuse: bool = False,
     ) -> None:
-        self._factory = factory
+        self._envs = LaneEnvs(factory, reuse)
+        self._generator_states = global_generators.LaneStates()
         self._with_infos = with_infos
         self._action_space = action_space
         self._observation_keys = spaces.keys_by_path(observation_space, "observations")
@@ -40,16 +43,20 @@ class GymnasiumSimulator:
             path: np.zeros((lanes, *spec.shape), spec.dtype)
             for path, spec in spaces.specs_by_path(observation_space, "observations").items()
         }
-        self._envs: dict[int, gymnasium.Env[Any, Any]] = {}
         self._stability_checks: dict[int, Any] = {}  # It stays empty unless the environment runs on MuJoCo.
         self.current_lane = np.zeros(1, np.int64)
 
+    @property
+    def remaking_seconds(self) -> float:
+        return self._envs.remaking_seconds
+
     def reset(self, lane: int, seed: int) -> Arrays:
-        if lane not in self._envs:
-            self._envs[lane] = self._factory()
-        observation = self._envs[lane].reset(seed=seed)[0]
+        env = self._envs.prepare(lane, seed)
+        self._generator_states.begin(lane, seed, "an environment")
+        observation = env.reset(seed=seed)[0]
+        self._generator_states.save(lane)
         self._keep_observation(lane, observation)
-        data = mujoco_data(self._envs[lane])
+        data = mujoco_data(env)
         if data is not None:
             from rollpack.envs.mujoco.stability import StabilityCheck
 
@@ -65,9 +72,12 @@ class GymnasiumSimulator:
         truncated = np.empty(len(lanes), bool)
         infos = []
         env_actions = self._action_for_each_env(actions, len(lanes))
+        envs = self._envs.by_lane
         for row, lane in enumerate(lanes.tolist()):
             self.current_lane[0] = lane
-            observation, reward, terminated[row], truncated[row], info = self._envs[lane].step(env_actions[row])
+            self._generator_states.load(lane)
+            observation, reward, terminated[row], truncated[row], info = envs[lane].step(env_actions[row])
+            self._generator_states.save(lane)
             rewards[row] = reward.item() if isinstance(reward, np.ndarray) else reward
             if self._stability_checks:
                 self._stability_checks[lane].raise_if_unstable(lane)
@@ -78,12 +88,12 @@ class GymnasiumSimulator:
         return Outcome(columns, terminated, truncated, infos if self._with_infos else None)
 
     def backend(self, lane: int) -> Any:
-        return self._stability_checks[lane].data if lane in self._stability_checks else self._envs[lane]
+        # Rendering may draw random numbers too. That state is not saved, so that pictures cannot change an episode.
+        self._generator_states.load(lane)
+        return self._stability_checks[lane].data if lane in self._stability_checks else self._envs.by_lane[lane]
 
     def close(self) -> None:
-        for env in self._envs.values():
-            env.close()
-        self._envs.clear()
+        self._envs.close()
 
     def _action_for_each_env(self, actions: Arrays, count: int) -> list[Any]:
         def rows_of(path: str, spec: Spec) -> list[Any]:

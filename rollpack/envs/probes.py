@@ -8,7 +8,7 @@ import numpy as np
 
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.envs.base import Outcome, Simulator
+from rollpack.envs.base import Outcome, Simulator, remaking_seconds
 
 
 class Probe(NamedTuple):
@@ -45,6 +45,10 @@ class ProbedSimulator:
     @current_lane.setter
     def current_lane(self, array: np.ndarray) -> None:
         self._simulator.current_lane = array
+
+    @property
+    def remaking_seconds(self) -> float:
+        return remaking_seconds(self._simulator)
 
     def reset(self, lane: int, seed: int) -> Arrays:
         return self._simulator.reset(lane, seed) | self._read(lane)

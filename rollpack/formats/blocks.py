@@ -9,17 +9,11 @@ import numpy as np
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.numbering import Numbering
 from rollpack.dataset.schema.layout import Column
-from rollpack.dataset.storage.stored_dataset import StoredDataset
 
 _BLOCK_BYTES = 2**24
-_READER_MEMORY = 2**26
 _IMAGE_CHUNK_BYTES = 2**19
 # Besides its own bytes, each row costs about this much in the indices that it is gathered by.
 _OVERHEAD_BYTES_PER_ROW = 200
-
-
-def frugal_reader(dataset: StoredDataset) -> ColumnReader:
-    return ColumnReader.of(dataset, _READER_MEMORY)
 
 
 def read_blocks(
@@ -38,7 +32,7 @@ def read_episode_blocks(reader: ColumnReader, path: str, row: int, count: int) -
 def write_blocks(group: h5py.Group, name: str, column: Column, total_rows: int, blocks: Iterable[np.ndarray]) -> None:
     """Images are compressed, losslessly and in a way that any HDF5 library reads."""
     options: dict[str, Any] = {}
-    if column.image_chunk:
+    if column.holds_images:
         chunk_rows = min(total_rows, _rows_within(_IMAGE_CHUNK_BYTES, column))
         options = {"compression": "gzip", "compression_opts": 1, "chunks": (chunk_rows, *column.stacked_shape)}
     dtype = h5py.string_dtype() if column.is_text else column.dtype

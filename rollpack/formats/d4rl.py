@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import h5py
 import numpy as np
 
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.storage import hdf5_on_disk
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.formats.base import ExportFormat
-from rollpack.formats.blocks import frugal_reader, read_blocks, write_blocks
+from rollpack.formats.blocks import read_blocks, write_blocks
 
 # Other columns keep their names.
 _D4RL_NAMES = {
@@ -24,13 +25,16 @@ class D4rlFormat(ExportFormat):
     task_suffix = ".hdf5"
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
-        reader = frugal_reader(dataset)
+        reader = ColumnReader.of(dataset)
         total_steps = int(reader.lengths.sum())
 
-        def blocks(column_path: str, first_step: int = 0) -> Iterator[np.ndarray]:
-            return read_blocks(reader, column_path, np.arange(len(reader.table)), reader.lengths, first_step)
+        with hdf5_on_disk.writing(path) as growing:
+            file = growing.root
 
-        with h5py.File(path, "w", locking=False) as file:
+            def blocks(column_path: str, first_step: int = 0) -> Iterator[np.ndarray]:
+                all_rows = np.arange(len(reader.table))
+                return growing.watching(read_blocks(reader, column_path, all_rows, reader.lengths, first_step))
+
             for column_path, column in dataset.layout.columns.items():
                 if column_path == "truncations":
                     # In D4RL a step is a terminal or a timeout, but never both.

@@ -16,7 +16,7 @@ from rollpack.dataset.schema.spaces import Spec, describe
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import import_extra, require
 from rollpack.formats.base import ExportFormat
-from rollpack.formats.blocks import frugal_reader, read_episode_blocks
+from rollpack.formats.blocks import read_episode_blocks
 
 _ROW_GROUP_BYTES = 2**25
 _FILE_BYTES = 2**29
@@ -45,7 +45,7 @@ class JatFormat(ExportFormat):
         for task, dataset in datasets.items():
             config = config_names[task]
             (path / config).mkdir(parents=True)
-            reader = frugal_reader(dataset)
+            reader = ColumnReader.of(dataset)
             splits = _split(len(dataset.episodes))
             for split, rows in splits.items():
                 _write_split(reader, rows, path / config, split)

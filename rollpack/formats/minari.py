@@ -8,7 +8,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from rollpack.collectors.families import registry
@@ -18,10 +17,11 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.schema.spaces import Space, Spec
+from rollpack.dataset.storage import hdf5_on_disk
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import require
 from rollpack.formats.base import ExportFormat
-from rollpack.formats.blocks import frugal_reader, read_episode_blocks, write_blocks
+from rollpack.formats.blocks import read_episode_blocks, write_blocks
 from rollpack.recipes.schema import Recipe
 
 log = logging.getLogger(__name__)
@@ -44,14 +44,14 @@ class MinariFormat(ExportFormat):
         require(not any("%" in path for path in paths), "Minari cannot store a Dict key with / or % in it")
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
-        reader = frugal_reader(dataset)
+        reader = ColumnReader.of(dataset)
         main_names = _main_column_names(dataset.layout)
         data_folder = path / "data"
         data_folder.mkdir(parents=True)
         data_file = data_folder / "main_data.hdf5"
-        with h5py.File(data_file, "w", locking=False, track_order=True) as file:
+        with hdf5_on_disk.writing(data_file, track_order=True) as file:
             for row in range(len(reader.table)):
-                _write_episode(reader, row, file.create_group(f"episode_{row}"), main_names)
+                _write_episode(reader, row, file, main_names)
         (data_folder / "metadata.json").write_text(json.dumps(_metadata(dataset, name, data_file.stat().st_size)))
 
 
@@ -65,7 +65,8 @@ def _main_column_names(layout: Layout) -> dict[str, str]:
     return names
 
 
-def _write_episode(reader: ColumnReader, row: int, group: h5py.Group, main_names: dict[str, str]) -> None:
+def _write_episode(reader: ColumnReader, row: int, file: hdf5_on_disk.GrowingFile, main_names: dict[str, str]) -> None:
+    group = file.root.create_group(f"episode_{row}")
     entry = reader.table[row]
     length = int(entry["length"])
     rewards = reader.as_stored("rewards", row).astype(np.float64)
@@ -84,7 +85,7 @@ def _write_episode(reader: ColumnReader, row: int, group: h5py.Group, main_names
     )
     for path, column in reader.layout.columns.items():
         rows = column.row_count(length)
-        blocks = read_episode_blocks(reader, path, row, rows)
+        blocks = file.watching(read_episode_blocks(reader, path, row, rows))
         if path not in main_names and not column.extra_row:
             # Minari's infos begin with that of the reset. rollpack does not store it, so a null row stands for it.
             null_row = column.nulls(1).astype(str) if column.is_text else column.nulls(1)

@@ -17,7 +17,6 @@ from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import import_extra
 from rollpack.formats.base import ExportFormat
-from rollpack.formats.blocks import frugal_reader
 
 # Each file holds about this much, counted before compression.
 _FILE_BYTES = 2**30
@@ -28,7 +27,7 @@ class RldsFormat(ExportFormat):
         _tfds()
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
-        tfds, reader = _tfds(), frugal_reader(dataset)
+        tfds, reader = _tfds(), ColumnReader.of(dataset)
         plain_name = re.sub(r"\W", "_", name.rpartition("/")[2].lower(), flags=re.ASCII)
         identity = tfds.core.DatasetIdentity(
             name=f"rollpack_{plain_name}",

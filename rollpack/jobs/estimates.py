@@ -59,7 +59,8 @@ def estimate(job: Job) -> dict[str, Estimate]:
             math.inf if budget.episodes is None else (budget.episodes - stored_episodes) * assumed_length
         )
         to_reach_steps = math.inf if budget.steps is None else max(budget.steps - stored_steps, 1)
-        missing = min(to_reach_episodes, to_reach_steps)
+        # Only whole episodes are stored, so nothing can be said of a budget that one endless episode may overrun.
+        missing = min(to_reach_episodes, to_reach_steps) if assumed_length < math.inf else math.inf
         estimates[name] = Estimate(
             stored_episodes,
             stored_steps,
@@ -89,8 +90,8 @@ def _take_sample(maker: EpisodeMaker, header: Header, device: str) -> _Sample:
         rate = (rollout.simulated_steps - untimed_steps) / (time.perf_counter() - started)
         time_limit = maker.recipe.env.max_episode_steps or math.inf
         mean_length = min(rollout.simulated_steps / len(episodes), time_limit) if episodes else None
-        if not rollout.is_idle:
-            rollout.truncate_all()
+        rollout.truncate_all()
+        while not rollout.is_idle:
             episodes += rollout.step()
     writer = ShardWriter(Path(), header, maker.source_name, maker.recipe.run.compression, {})
     for episode in episodes:

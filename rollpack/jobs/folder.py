@@ -1,28 +1,26 @@
-"""Keeps an output folder to one recipe alone. It uses no locks, which network file systems may lack."""
+"""Keeps an output folder to one recipe alone. It uses no locks, which network file systems may lack.
 
-import time
-from collections.abc import Collection
+A folder belongs to a recipe once it holds an episode. Before that, it does so only while a run is at work in it.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import tomli_w
-
-from rollpack.common.documents import read_toml
-from rollpack.common.settings import validate
+from rollpack.common import versions
+from rollpack.common.settings import changed
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
-from rollpack.dataset.storage.opening import find_header, suite_members
+from rollpack.dataset.storage.opening import find_header, metadata_of_sound_shards, suite_members
 from rollpack.errors import InputError, abridged
+from rollpack.jobs import presence
 from rollpack.policies.locations.references import scheme_of
+from rollpack.recipes import recipe_file
 from rollpack.recipes.policy_files import write_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import Recipe
-
-# This first line tells a dataset that has only just begun from a folder where someone keeps a recipe.toml of their own.
-_FIRST_LINE = "# Written by rollpack. `rollpack collect recipe.toml -o NEW` makes this dataset again."
-_IGNORED_NAMES = ("lost+found", ".DS_Store", "Thumbs.db", ".gitkeep")
-_EMPTY_RECIPE_CHECKS, _EMPTY_RECIPE_PAUSE_SECONDS = 20, 0.05
 
 
 @dataclass(frozen=True)
@@ -30,39 +28,60 @@ class EarlierRun:
     """What an earlier run has left in the folder."""
 
     recipe: Recipe
-    header: Header | None  # It is None if that run had written only its recipe.toml.
+    header: Header | None  # It is None if that run is still at work, and has no readable shard yet.
     manifest: Manifest | None
 
 
 def find_earlier_run(folder: Path) -> EarlierRun | None:
-    """None for a new or empty folder. Raises InputError for one that holds something other than a dataset."""
+    """None for a folder that belongs to no recipe. Raises InputError if it holds something other than a dataset."""
     if not folder.exists():
         return None
     if not folder.is_dir():
         raise InputError(f"{folder} is a file. Give -o a folder.")
-    entries = _entries(folder)
-    if not entries:
+    entries = files.visible_names(folder)
+    # Someone may have made shards/ in advance, as a link to a larger disk.
+    if not entries or (entries == [files.SHARDS] and _is_empty_folder(files.inside(folder, files.SHARDS))):
         return None
     manifest = read_manifest(folder)
-    header = find_header(folder, manifest)
+    has_episodes = _has_episodes(folder, manifest)
+    header = find_header(folder, manifest) if has_episodes else None
     if header:
-        return EarlierRun(Recipe.recorded(header.provenance, str(folder)), header, manifest)
-    recipe_file = files.inside(folder, files.RECIPE)
-    if _was_written_by_rollpack(recipe_file):
-        return EarlierRun(validate(Recipe, read_toml(recipe_file), str(recipe_file)), None, None)
+        recipe = Recipe.recorded(header.provenance, str(folder))
+        return EarlierRun(_with_old_noise_noted(recipe, folder), header, manifest)
+    if recipe_file.was_written_by_rollpack(folder):
+        recipe = recipe_file.read(folder)
+        is_taken = has_episodes or recipe.identity_hash() in presence.identities_at_work(folder)
+        return EarlierRun(recipe, None, None) if is_taken else None
+    if manifest:
+        return None
     raise InputError(
         f"{folder} is not a dataset, and is not empty (it has {abridged(entries, 3)}). Choose another folder."
     )
 
 
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not files.visible_names(path)
+
+
+def _has_episodes(folder: Path, manifest: Manifest | None) -> bool:
+    """Episodes count even if their shards are lost or damaged."""
+    names = [*files.shard_names(folder), *(manifest.shards if manifest else ())]
+    return not all(map(files.is_mark, names))
+
+
+def _with_old_noise_noted(recipe: Recipe, folder: Path) -> Recipe:
+    """The first release added `noise` before a policy's tanh. A dataset that it began must go on in that way."""
+    noisy = [name for name, source in recipe.sources.items() if source.noise and source.noise_before_tanh is None]
+    first_shard = next(metadata_of_sound_shards(folder), None) if noisy else None
+    if first_shard is None or not versions.predates_isolation(first_shard.versions):
+        return recipe
+    noted = {name: changed(recipe.sources[name], noise_before_tanh=True) for name in noisy}
+    return changed(recipe, sources=recipe.sources | noted)
+
+
 def require_same_identity(resolved: ResolvedRecipe, earlier: EarlierRun, folder: Path) -> None:
     """Raises InputError if the recipe would make other episodes than the folder holds."""
-    there, here = earlier.recipe.identity(), resolved.recipe.identity()
-    differences = [
-        f"{key} ({there[key]!s:.40} there, {value!s:.40} here)"
-        for key, value in here.items()
-        if key in there and there[key] != value
-    ]
+    differences = earlier.recipe.identity_differences(resolved.recipe, "there", "here")
     if not differences and earlier.header and not earlier.header.layout.has_spaces_of(resolved.header.layout):
         differences.append("the environment's spaces")
     if not differences:
@@ -72,27 +91,46 @@ def require_same_identity(resolved: ResolvedRecipe, earlier: EarlierRun, folder:
         "Use its settings, or another folder."
     )
     if any(scheme_of(str(source.policy)) == "object" for source in resolved.recipe.sources.values()):
-        message += " A policy object is known by its pickle, unless it has a `version`."
+        message += " A policy object is known by its name and source, and by its `version` or else its pickle."
     raise InputError(message)
 
 
-def claim(resolved: ResolvedRecipe, folder: Path) -> None:
+@contextmanager
+def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
     """Writes recipe.toml and the copy of the weights. Of two recipes that start at once, the first to write wins."""
-    content = f"{_FIRST_LINE}\n{tomli_w.dumps(resolved.recipe.document())}".encode()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    content = recipe_file.content_for(resolved.recipe.document())
+    with ExitStack() as stack:
         try:
-            files.write_atomically(files.inside(folder, files.RECIPE), content, exclusive=True)
-        except FileExistsError:
-            earlier = find_earlier_run(folder)
-            if earlier:
-                require_same_identity(resolved, earlier, folder)
-            files.write_if_changed(folder / files.RECIPE, content)
-        files.inside(folder, files.SHARDS).mkdir(exist_ok=True)
-        write_kept_files(folder, resolved.policy_files)
-        files.remove_abandoned(folder)
-    except OSError as error:
-        raise InputError(f"Cannot write in {folder}: {error.strerror}. Fix that, or choose another folder.") from error
+            folder.mkdir(parents=True, exist_ok=True)
+            # This comes first, so that whoever reads our recipe.toml can also see that we are at work.
+            own_announcement = stack.enter_context(presence.announced(folder, resolved.recipe.identity_hash()))
+            try:
+                files.write_atomically(files.inside(folder, files.RECIPE), content, exclusive=True)
+            except FileExistsError:
+                _take_over(resolved, folder, presence.identities_at_work(folder, apart_from=own_announcement))
+                files.write_if_changed(folder / files.RECIPE, content)
+            files.inside(folder, files.SHARDS).mkdir(exist_ok=True)
+            write_kept_files(folder, resolved.policy_files)
+            files.remove_abandoned(folder)
+            presence.remove_those_of_killed_runs(folder)
+        except OSError as error:
+            message = f"Cannot write in {folder}: {error.strerror}. Fix that, or choose another folder."
+            raise InputError(message) from error
+        yield
+
+
+def _take_over(resolved: ResolvedRecipe, folder: Path, identities_at_work: set[str]) -> None:
+    """For a folder that already has a recipe.toml. Raises InputError if it belongs to another recipe."""
+    earlier = find_earlier_run(folder)
+    if earlier:
+        require_same_identity(resolved, earlier, folder)
+    if earlier and earlier.header:
+        return
+    if identities_at_work - {resolved.recipe.identity_hash()}:
+        raise InputError(f"Another recipe is being collected in {folder}. Wait for it, or choose another folder.")
+    if not identities_at_work:  # A mark without episodes is about a run that left nothing, and perhaps other code.
+        for name in filter(files.is_mark, files.shard_names(folder)):
+            files.inside(folder, files.SHARDS, name).unlink(missing_ok=True)
 
 
 def require_fit_for_suite(folder: Path, tasks: Collection[str]) -> None:
@@ -100,25 +138,8 @@ def require_fit_for_suite(folder: Path, tasks: Collection[str]) -> None:
         raise InputError(
             f"{folder} is a dataset, and a suite needs a folder to hold one for each task. Choose another."
         )
-    entries = _entries(folder) if folder.is_dir() else []
+    entries = files.visible_names(folder) if folder.is_dir() else []
     if entries and not suite_members(folder) and not set(entries) & set(tasks):
         raise InputError(
             f"{folder} is not a suite, and is not empty (it has {abridged(entries, 3)}). Choose another folder."
         )
-
-
-def _entries(folder: Path) -> list[str]:
-    names = [path.name for path in folder.iterdir()]
-    return sorted(name for name in names if name not in _IGNORED_NAMES and not files.is_temporary(name))
-
-
-def _was_written_by_rollpack(recipe_file: Path) -> bool:
-    if not recipe_file.is_file():
-        return False
-    # On a file system without hard links, another run's recipe.toml is empty for a moment.
-    for _ in range(_EMPTY_RECIPE_CHECKS):
-        if recipe_file.stat().st_size:
-            break
-        time.sleep(_EMPTY_RECIPE_PAUSE_SECONDS)
-    with recipe_file.open("rb") as file:
-        return file.read(len(_FIRST_LINE)) == _FIRST_LINE.encode()

@@ -1,8 +1,9 @@
 """A job brings one dataset up to its budget, with the workers of this machine. Every executor ends up running one."""
 
 import logging
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,14 +15,18 @@ from rollpack.dataset.storage.manifest import write_manifest
 from rollpack.dataset.storage.opening import has_lost_manifest_or_index
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
 from rollpack.dataset.storage.shard import DamagedShardError
+from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.errors import CollectionError, RollpackError
+from rollpack.errors import CollectionError, InputError, RollpackError
 from rollpack.jobs import machine
-from rollpack.jobs.folder import claim, find_earlier_run, require_same_identity
+from rollpack.jobs.checks.checks import Checks
+from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
 from rollpack.jobs.parts import WHOLE, Part
 from rollpack.jobs.progress import Progress, ShowProgress
 from rollpack.jobs.workers.planner import Planner
 from rollpack.jobs.workers.pool import Pool
+from rollpack.recipes import recipe_file
+from rollpack.recipes.audit import recipe_differences
 from rollpack.recipes.resolve import ResolvedRecipe, resolve
 from rollpack.recipes.schema import Recipe
 from rollpack.recipes.sources import PolicyAccess
@@ -57,25 +62,34 @@ class Job:
         if finished:
             return finished
         devices = machine.choose_devices(self.recipe.run.device)
-        # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
-        dataset = self.prepare(Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES)
-        self._warn_of_other_versions(dataset, devices[0])
         workers = self.recipe.run.workers or cores or machine.usable_cores()
-        try:
-            self._make_missing(part, devices, workers, show)
-            if part != WHOLE and self._all_parts_finished(part.of):
-                # Under a budget of steps the parts stop at different ids, so the last one fills the gaps.
-                self._scanner.check_checksums()
-                self.update_manifest()
-                self._make_missing(WHOLE, devices, workers, show)
-        except BaseException:
-            with suppress(RollpackError):  # The first failure is the one to report.
-                self.update_manifest()
-            raise
-        dataset = self.update_manifest()
+        # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
+        scrutiny = Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES
+        with closing(Checks(self.resolved, devices[0])) as checks:
+            self._check_before_writing(checks, scrutiny)
+            with claimed(self.resolved, self.folder):
+                self._warn_of_other_versions(self._record_budget(scrutiny), devices[0])
+                try:
+                    self._mark_if_not_reproducible(checks.cause)
+                    self._collect(checks, part, devices, workers, show)
+                except BaseException:
+                    with suppress(RollpackError):  # The first failure is the one to report.
+                        self.update_manifest()
+                    raise
+                dataset = self.update_manifest()
         if part == WHOLE and not dataset.complete:
             raise CollectionError(f"Shards in {self.folder} were lost or damaged during the run. Run it again.")
         return dataset
+
+    def prepare_for_nodes(self) -> StoredDataset:
+        """Refuses a folder that cannot grow before any job is queued. The nodes make their own checks too."""
+        if self._earlier and self._earlier.header:
+            # This machine stands in for the nodes, and a login node may have no GPU.
+            device = machine.choose_devices("cpu" if self.recipe.run.device == "cpu" else "auto")[0]
+            with closing(Checks(self.resolved, device)) as checks:
+                self._check_before_writing(checks, Scrutiny.CHECKSUMS)
+        with claimed(self.resolved, self.folder):
+            return self._record_budget(Scrutiny.CHECKSUMS)
 
     def already_finished(self) -> StoredDataset | None:
         """The dataset, if it is complete, sound and of this very budget, so that nothing needs to be written."""
@@ -92,16 +106,57 @@ class Job:
                 shard.check_checksum()
         except DamagedShardError:
             return None
-        return dataset
+        return None if self._needs_mending(dataset) else dataset
 
     def scan(self, scrutiny: Scrutiny) -> StoredDataset:
         """What the folder's sound shards hold now. It writes nothing."""
         self._examine_shards(scrutiny)
         return self._scanner.dataset()
 
-    def prepare(self, scrutiny: Scrutiny = Scrutiny.CHECKSUMS) -> StoredDataset:
-        """Claims the folder, sets damaged shards aside and records the budget."""
-        claim(self.resolved, self.folder)
+    def _needs_mending(self, dataset: StoredDataset) -> bool:
+        """Whether its recipe.toml or its copy of the weights is not as this job would write it."""
+        for parts, content in self.resolved.policy_files.items():
+            path = files.inside(self.folder, *parts)
+            if path.parent.is_dir() and (not path.is_file() or path.read_bytes() != content):
+                return True
+        try:
+            return bool(recipe_differences(Recipe.recorded(dataset.provenance), recipe_file.read(self.folder)))
+        except InputError:
+            return True
+
+    def _check_before_writing(self, checks: Checks, scrutiny: Scrutiny) -> None:
+        if self._earlier and self._earlier.header:
+            self._examine_shards(scrutiny)
+        if not all(self.planner(source).done for source in self.header.source_names):
+            checks.before_collecting(self._scanner)
+
+    def _collect(self, checks: Checks, part: Part, devices: list[str], workers: int, show: ShowProgress) -> None:
+        started = time.monotonic()
+        self._make_missing(checks, part, devices, workers, show)
+        if part != WHOLE and self._all_parts_finished(part.of):
+            # Under a budget of steps the parts stop at different ids, so the last one fills the gaps.
+            self._scanner.check_checksums()
+            self.update_manifest()
+            self._make_missing(checks, WHOLE, devices, workers, show)
+        if self.work_done:
+            self._scanner.scan(Scrutiny.TABLES)
+            checks.after_collecting(self._scanner, time.monotonic() - started)
+            self._mark_if_not_reproducible(checks.cause)
+
+    def _mark_if_not_reproducible(self, new_cause: str | None) -> None:
+        """It also restores a mark that is known from the manifest alone."""
+        cause = self._manifest.not_reproducible if self._manifest and self._manifest.not_reproducible else new_cause
+        if cause is None or self._scanner.cause_in_shards():
+            return
+        log.warning("The dataset is marked as not reproducible. %s", cause)
+        try:
+            ShardWriter(self.folder, self.header, self.header.source_names[0], "gzip", {}).seal_mark(cause)
+        except OSError as error:
+            raise CollectionError(f"Cannot write in {self.folder}: {error.strerror}.") from error
+        self.update_manifest()
+
+    def _record_budget(self, scrutiny: Scrutiny) -> StoredDataset:
+        """It also sets damaged shards aside."""
         self._examine_shards(scrutiny)
         dataset = self.update_manifest()
         earlier_header = self._earlier.header if self._earlier else None
@@ -121,6 +176,7 @@ class Job:
                 self._scanner.set_aside_damaged()
                 dataset = self._scanner.dataset()
                 write_manifest(self.folder, dataset)
+                recipe_file.follow_manifest(self.folder)
                 found_more = self._scanner.scan(Scrutiny.TABLES)
                 if not found_more:
                     return dataset
@@ -135,7 +191,7 @@ class Job:
         return Planner(self.resolved.makers[source].budget, stored_lengths, self.recipe.env.max_episode_steps, part)
 
     def _examine_shards(self, scrutiny: Scrutiny) -> None:
-        if self._earlier and has_lost_manifest_or_index(self.folder, self._manifest):
+        if self._earlier and self._earlier.header and has_lost_manifest_or_index(self.folder, self._manifest):
             scrutiny = Scrutiny.CONTENT
         self._scanner.scan(scrutiny)
 
@@ -146,12 +202,16 @@ class Job:
         own = episodes[of_source & (episodes["id"] % part.of == part.number)]
         return own["id"], own["length"]
 
-    def _make_missing(self, part: Part, devices: list[str], workers: int, show: ShowProgress) -> None:
-        for source, maker in self.resolved.makers.items():
+    def _make_missing(self, checks: Checks, part: Part, devices: list[str], workers: int, show: ShowProgress) -> None:
+        for source in self.header.source_names:
             self._scanner.scan(Scrutiny.TABLES)
             planner = self.planner(source, part)
-            if not planner.done:
-                self.work_done.append(Pool(maker, self.header, planner, self.folder, devices, workers).run(show))
+            if planner.done:
+                continue
+            if not checks.have_begun:  # At first nothing seemed to be missing.
+                checks.before_collecting(self._scanner)
+            pool = Pool(checks.makers[source], self.header, planner, self.folder, devices, workers)
+            self.work_done.append(pool.run(show))
 
     def _all_parts_finished(self, part_count: int) -> bool:
         """It judges from the shards alone, so there are no marker files that could go stale."""

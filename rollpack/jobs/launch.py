@@ -16,7 +16,6 @@ from rollpack.jobs.parts import WHOLE, Part
 from rollpack.jobs.progress import Progress, ShowProgress
 from rollpack.recipes.request import CollectRequest
 from rollpack.recipes.schema import Recipe
-from rollpack.replay.compare import warn_if_unrepeatable
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def launch(request: CollectRequest, output: Path, show: ShowProgress, part: Part
             if request.is_suite:
                 _make_task_folders(results)
             if job.recipe.cluster is None or part:
-                result.dataset = _run_here(job, show, part or WHOLE)
+                result.dataset = job.run(show, part or WHOLE)
                 result.work_done = job.work_done
                 continue
             result.dataset = job.already_finished() or cluster.prepare(job, request.access)
@@ -58,13 +57,6 @@ def launch(request: CollectRequest, output: Path, show: ShowProgress, part: Part
             cluster.require_complete(result.dataset, submission, result.folder)
             result.dataset = job.update_manifest()
     return results
-
-
-def _run_here(job: Job, show: ShowProgress, part: Part) -> StoredDataset:
-    dataset = job.run(show, part)
-    if job.work_done and dataset.complete:
-        warn_if_unrepeatable(dataset, job.recipe, job.resolved.collector)
-    return dataset
 
 
 def _make_task_folders(results: list[TaskResult]) -> None:

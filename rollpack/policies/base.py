@@ -17,6 +17,7 @@ class Exploration:
     epsilon: float = 0.0
     noise: float = 0.0
     temperature: float = 1.0
+    noise_before_tanh: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ActorRequest:
     lanes: int = 1
     device: str = "cpu"
     tf32: bool = False
+    copy_for_each_episode: bool = False  # This is for a policy written in Python, which may keep state in itself.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class TrainingEnv:
 
     id: str | None = None
     keys: dict[str, Any] = field(default_factory=dict)  # These are values for [env]. A task family uses those it has.
+    notice: str | None = None  # It is given as a warning if the recipe leaves the choice of environment to `id`.
 
 
 class Actor(Protocol):

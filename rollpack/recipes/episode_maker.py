@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from rollpack.collectors.base import Collector
 from rollpack.collectors.infos import InfoRules
@@ -19,6 +20,7 @@ from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
 from rollpack.envs.probes import ProbedSimulator
 from rollpack.policies.base import Actor, ActorRequest, Policy
+from rollpack.policies.locations import references
 from rollpack.recipes.schema import Recipe, Source
 
 
@@ -30,6 +32,7 @@ class EpisodeMaker(ABC):
     source_name: str
     layout: Layout
     collector: Collector
+    copy_policy: bool = field(default=False, kw_only=True)  # Each episode gets a copy of a policy written in Python.
 
     @abstractmethod
     def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor: ...
@@ -45,6 +48,11 @@ class EpisodeMaker(ABC):
     def budget(self) -> Budget:
         return self.source.budget
 
+    @property
+    def is_known_to_repeat(self) -> bool:
+        """Whether its episodes run only code that rollpack vouches for."""
+        return self.collector.known_to_repeat and not self.recipe.imports
+
     def fault_of(self, episode: EncodedEpisode) -> str | None:
         """Why a finished episode must not be stored, if there is a reason."""
         return None
@@ -58,31 +66,41 @@ class EpisodeMaker(ABC):
         # A CPU does best with few enough simulators to stay in its cache, and a GPU with at least one whole tile.
         return self.collector.lanes if device == "cpu" else max(self.collector.lanes, self.source.tile or 1)
 
-    def rollout(self, trace: Trace, device: str) -> Rollout:
-        """It has as many lanes as the trace has."""
+    def rollout(self, trace: Trace, device: str, spool_folder: Path | None = None) -> Rollout:
+        """It has as many lanes as the trace has. Large episodes wait in `spool_folder`, or in the temporary folder."""
         lanes = len(trace.episode_ids)
         simulator = self.collector.simulator(lanes)
         actor = self.actor(simulator, lanes, device)
         if self.collector.probes:
             simulator = ProbedSimulator(simulator, self.collector.probes)
         info_rules = InfoRules.of(self.recipe.record, self.layout)
-        recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules)
+        recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules, spool_folder)
         return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace)
 
     def make_here(self, episode_ids: Sequence[int]) -> Iterator[EncodedEpisode]:
-        """Makes a few episodes in this process, on its CPU, and yields them as they finish."""
-        lanes = min(self.lanes("cpu"), len(episode_ids))
-        with closing(self.rollout(Trace.for_lanes(lanes), "cpu")) as rollout:
-            for finished in rollout.play(map(self.start_of, episode_ids)):
-                yield from finished
+        """Makes episodes in this process, on its CPU, and yields them as they finish.
+
+        No lane runs a second episode, so each starts from a new environment even where workers would reuse one.
+        """
+        most_lanes = self.lanes("cpu")
+        for first in range(0, len(episode_ids), most_lanes):
+            ids = episode_ids[first : first + most_lanes]
+            with closing(self.rollout(Trace.for_lanes(len(ids)), "cpu")) as rollout:
+                for finished in rollout.play(map(self.start_of, ids)):
+                    yield from finished
 
 
 @dataclass(frozen=True)
 class PolicyEpisodeMaker(EpisodeMaker):
     policy: Policy
 
+    @property
+    def is_known_to_repeat(self) -> bool:
+        return super().is_known_to_repeat and not references.is_code(str(self.source.policy))
+
     def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor:
-        request = replace(actor_request(self.source, self.recipe.record, self.layout), lanes=lanes, device=device)
+        request = actor_request(self.source, self.recipe.record, self.layout)
+        request = replace(request, lanes=lanes, device=device, copy_for_each_episode=self.copy_policy)
         return self.collector.actor(self.policy.actor(request), simulator)
 
     def start_of(self, episode_id: int) -> EpisodeStart:

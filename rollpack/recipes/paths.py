@@ -21,7 +21,7 @@ def with_absolute_paths(task: Task, base: Path, task_name: str) -> Task:
         sources = {name: _with_absolute_policy(source, base, task_name) for name, source in task.sources.items()}
         task = changed(task, sources=sources)
     if task.imports:
-        task = changed(task, imports=[_absolute_import(reference, base) for reference in task.imports])
+        task = changed(task, imports=[absolute_import(reference, base) for reference in task.imports])
     kwargs = getattr(task.env, "kwargs", None)
     if kwargs:
         absolute_kwargs = {key: _absolute_argument(value, base) for key, value in kwargs.items()}
@@ -46,7 +46,7 @@ def _absolute_checkpoint(checkpoint: str, base: Path) -> str:
     return path if os.path.isfile(path) else checkpoint
 
 
-def _absolute_import(reference: str, base: Path) -> str:
+def absolute_import(reference: str, base: Path) -> str:
     module, function = split_reference(reference)
     if not module.endswith(".py"):
         return reference

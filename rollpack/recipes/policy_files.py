@@ -25,7 +25,7 @@ class Checkpoint:
 
 
 def files_to_keep(source: Source, checkpoint: Checkpoint, companions: dict[str, Path]) -> KeptFiles:
-    folder = _folder_in_dataset(source)
+    folder = folder_in_dataset(source)
     kept: KeptFiles = {(*folder, name): path.read_bytes() for name, path in companions.items()}
     # The checkpoint is written last, so that a copy which has it is whole.
     kept[(*folder, checkpoint.path.name)] = checkpoint.content
@@ -47,7 +47,7 @@ def read_kept_files(dataset: Path) -> KeptFiles:
 
 def find_kept_copy(dataset: Path, source: Source) -> tuple[Checkpoint, dict[str, Path]] | None:
     """The dataset's copy of the pinned checkpoint, with its companions. Raises OSError if there is no such folder."""
-    folder = _folder_in_dataset(source)
+    folder = folder_in_dataset(source)
     paths = {path.name: files.inside(dataset, *folder, path.name) for path in files.inside(dataset, *folder).iterdir()}
     name = source.checkpoint_file or ""
     path = paths.pop(Path(name).name, None)
@@ -59,5 +59,5 @@ def find_kept_copy(dataset: Path, source: Source) -> tuple[Checkpoint, dict[str,
     return checkpoint, {name: path for name, path in paths.items() if not files.is_temporary(name)}
 
 
-def _folder_in_dataset(source: Source) -> tuple[str, str]:
+def folder_in_dataset(source: Source) -> tuple[str, str]:
     return files.POLICIES, f"{source.checkpoint_sha256!s:.16}-{source.config_sha256!s:.8}"

@@ -10,6 +10,7 @@ from rollpack.common.settings import changed
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema.header import Header
 from rollpack.errors import InputError, blaming_input
+from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker, actor_request
 from rollpack.recipes.milestones import expand_milestones
 from rollpack.recipes.policy_files import KeptFiles
@@ -31,6 +32,7 @@ class ResolvedRecipe:
     collector: Collector
     makers: dict[str, EpisodeMaker]  # There is one for each source, in order of name.
     policy_files: KeptFiles
+    not_reproducible: str | None = None  # A copy of a dataset that is marked so has the original's cause here.
 
 
 def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess | None = None) -> ResolvedRecipe:
@@ -46,10 +48,13 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
     # Making each actor once shows that its policy fits the environment. It also settles its tile and its columns.
     sources, layouts = {}, []
     for name, entry in loaded.items():
-        source = _with_recorded_tile(entry.source, recorded_sources.get(name))
+        source = _as_recorded(entry.source, recorded_sources.get(name))
         with blaming_input(f"The policy {source.policy} does not fit {collector.env.id}"):
             actor = entry.policy.actor(actor_request(source, recipe.record, collector.layout))
-        sources[name] = changed(source, tile=actor.tile)
+        has_tanh = isinstance(actor, NetworkActor) and actor.squashed
+        sources[name] = changed(
+            source, tile=actor.tile, noise_before_tanh=source.noise_before_tanh if has_tanh else None
+        )
         layouts.append(collector.layout.with_columns(actor.columns))
     layout = layouts[0]
     if any(other != layout for other in layouts):
@@ -93,8 +98,8 @@ def _with_budget(source: Source, recorded: Source | None) -> Source:
     return changed(source, episodes=DEFAULT_EPISODES)
 
 
-def _with_recorded_tile(source: Source, recorded: Source | None) -> Source:
-    """The tile is part of the identity, so a resumed source keeps it even if the default has changed."""
-    if source.tile is None and recorded and recorded.checkpoint_sha256 == source.checkpoint_sha256:
-        return changed(source, tile=recorded.tile)
-    return source
+def _as_recorded(source: Source, recorded: Source | None) -> Source:
+    """A resumed source keeps its tile, and its way of adding noise, even if the defaults have changed."""
+    if recorded is None or recorded.checkpoint_sha256 != source.checkpoint_sha256:
+        return source
+    return changed(source, tile=source.tile or recorded.tile, noise_before_tanh=recorded.noise_before_tanh)

@@ -57,6 +57,9 @@ class Source(Settings):
     config_sha256: Sha256 | None = Field(None, description="Filled in: the hash of the network's settings.")
     training_return: float | None = Field(None, description="Filled in: the best score that training had seen.")
     revision: str | None = Field(None, description="Filled in: the commit of a Hub repository.")
+    noise_before_tanh: bool | None = Field(
+        None, description="Filled in for a SAC or TQC source that began when `noise` was added before the tanh."
+    )
 
     @model_validator(mode="after")
     def _refuse_conflict(self) -> "Source":
@@ -81,7 +84,7 @@ class Source(Settings):
 
     @property
     def exploration(self) -> Exploration:
-        return Exploration(self.deterministic, self.epsilon, self.noise, self.temperature)
+        return Exploration(self.deterministic, self.epsilon, self.noise, self.temperature, bool(self.noise_before_tanh))
 
 
 class RunSettings(Settings):
@@ -153,11 +156,20 @@ class Recipe(Settings):
     def identity(self) -> dict[str, Any]:
         """The keys that decide the episodes, by dotted name."""
         keys: dict[str, Any] = {"seed": self.seed, "sources": sorted(self.sources)}
-        keys |= {f"env.{key}": value for key, value in self.env.model_dump().items()}
+        keys |= {f"env.{key}": value for key, value in self.env.model_dump(exclude={"reuse"}).items()}
         keys |= {f"record.{key}": value for key, value in self.record.model_dump().items()}
         for name, source in self.sources.items():
             keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _SOURCE_IDENTITY_KEYS}
         return keys
+
+    def identity_differences(self, other: "Recipe", our_place: str, their_place: str) -> list[str]:
+        """Each key that differs, with both values. The places say in words where each recipe is from."""
+        ours = self.identity()
+        return [
+            f"{key} ({ours[key]!s:.40} {our_place}, {value!s:.40} {their_place})"
+            for key, value in other.identity().items()
+            if key in ours and ours[key] != value
+        ]
 
     def identity_hash(self) -> str:
         return hashlib.sha256(json.dumps(self.identity(), sort_keys=True, default=str).encode()).hexdigest()

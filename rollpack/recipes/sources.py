@@ -39,7 +39,7 @@ class LoadedSource:
 def load_source(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
     """`recorded` is the same source in the dataset that is being resumed, if there is one."""
     if not references.has_files(str(source.policy)):
-        return _load_without_files(source, access)
+        return _load_without_files(source, recorded, access)
     if recorded and not source.checkpoint_sha256 and _asks_for_the_same_checkpoint(source, recorded):
         _warn_of_newer_weights(source, recorded)
         source = changed(source, **{key: getattr(recorded, key) for key in PIN_KEYS})
@@ -80,15 +80,20 @@ def _warn_of_newer_weights(source: Source, recorded: Source) -> None:
         log.warning("The experiment has changed. Going on with the recorded %s.", recorded.checkpoint_file)
 
 
-def _load_without_files(source: Source, access: PolicyAccess) -> LoadedSource:
+def _load_without_files(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
     require(not source.checkpoint and not source.policy_index, f"{source.policy} has no checkpoints to choose from")
     if source.policy == references.RANDOM:
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), RandomPolicy())
     from rollpack.policies.in_python import PythonPolicy
 
     policy = PythonPolicy(str(source.policy), access.policy_object)
-    require(source.checkpoint_sha256 in (None, policy.sha256), f"{source.policy} has changed since it was pinned")
-    return LoadedSource(changed(source, checkpoint_sha256=policy.sha256), policy)
+    is_as_pinned = source.checkpoint_sha256 in (None, policy.sha256)
+    is_as_pinned = is_as_pinned and source.config_sha256 in (None, policy.definition_sha256)
+    require(is_as_pinned, f"{source.policy} has changed since it was pinned")
+    # A dataset of the first release lacks the second hash. It goes on without it, so that its identity stays the same.
+    lacks_definition = recorded is not None and recorded.config_sha256 is None
+    definition_sha256 = None if lacks_definition else policy.definition_sha256
+    return LoadedSource(changed(source, checkpoint_sha256=policy.sha256, config_sha256=definition_sha256), policy)
 
 
 def _load_original(source: Source, access: PolicyAccess) -> LoadedSource:
@@ -132,6 +137,6 @@ def _load(
         config_sha256=config_sha256,
         training_return=policy.training_return,
     )
-    if references.scheme_of(str(source.policy)) == "demo":  # Every installation has these, so no copy is needed.
+    if not references.is_kept_in_datasets(str(source.policy)):
         return LoadedSource(pinned, policy)
     return LoadedSource(pinned, policy, files_to_keep(pinned, checkpoint, companions))

@@ -18,6 +18,8 @@ def shared_training_env(chosen_id: str | None, policies: Mapping[str, Policy]) -
         return TrainingEnv()
     first_name, first = next(iter(trained.items()))
     env_id = chosen_id or first.id or ""
+    if first.notice and not chosen_id:
+        log.warning("%s", first.notice)
 
     def require_same(key: str, name: str, ours: Any, theirs: Any) -> None:
         if registry.canonical_name(str(ours)) != registry.canonical_name(str(theirs)):

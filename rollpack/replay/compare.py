@@ -1,6 +1,5 @@
 """Checks that stored episodes come out the same when they are replayed."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,16 +8,10 @@ import numpy as np
 from rollpack.collectors.base import Collector
 from rollpack.common import versions
 from rollpack.common.counting import evenly_spaced
-from rollpack.common.deadline import deadline
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.errors import RollpackError
 from rollpack.recipes.schema import Recipe
 from rollpack.replay.environment import RecordedEnvironment
 from rollpack.replay.episode_maker import replay_makers
-
-log = logging.getLogger(__name__)
-
-_LONGEST_SPOT_CHECK_STEPS = 5000
 
 
 @dataclass
@@ -31,7 +24,7 @@ class Comparison:
 def compare_with_replay(
     dataset: StoredDataset, count: int | None, imports: Sequence[str] = (), trust: bool = False
 ) -> Comparison:
-    """Replays `count` episodes that are spread evenly over the dataset, or all of them."""
+    """Replays `count` episodes that are spread evenly over the dataset, or all of them, each in a new environment."""
     environment = RecordedEnvironment(dataset.provenance, imports, trust)
     collector = environment.collector()
     all_rows = np.arange(len(dataset.episodes))
@@ -43,26 +36,6 @@ def compare_with_replay(
     now = versions.current(collector.libraries) | collector.assets
     del now["device"]  # No network runs in a replay.
     return Comparison(len(rows), differences, versions.changes(dataset.versions, now))
-
-
-def warn_if_unrepeatable(dataset: StoredDataset, recipe: Recipe, collector: Collector) -> None:
-    """An environment may ignore its seed. So one short episode is replayed, unless it is known to repeat."""
-    lengths = dataset.episodes["length"]
-    if collector.known_to_repeat or lengths.min() > _LONGEST_SPOT_CHECK_STEPS:
-        return
-    short_rows = np.flatnonzero(lengths <= min(np.median(lengths), _LONGEST_SPOT_CHECK_STEPS))
-    try:
-        with deadline(recipe.run.timeout_seconds):
-            differences = _differences(dataset, short_rows[-1:], recipe, collector)
-    except RollpackError as error:
-        log.warning("A replay to check that %s repeats itself failed: %s.", recipe.env.id, error)
-        return
-    if differences:
-        log.warning(
-            "%s does not repeat itself from a seed and actions (%s), so this dataset cannot be made again.",
-            recipe.env.id,
-            differences[0],
-        )
 
 
 def _differences(dataset: StoredDataset, rows: np.ndarray, recipe: Recipe, collector: Collector) -> list[str]:

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from rollpack.common.settings import changed
+from rollpack.common.user_modules import split_reference
 from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
 from rollpack.recipes.merging import given
 from rollpack.recipes.overrides import as_task
+from rollpack.recipes.paths import absolute_import
 from rollpack.recipes.policy_files import read_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.replay.environment import RecordedEnvironment
@@ -28,6 +30,7 @@ def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[s
     original = open_single_dataset(folder)
     require(original.complete, f"{folder} is unfinished. Finish it first")
 
+    imports = [absolute_import(reference, Path.cwd()) for reference in imports]
     environment = RecordedEnvironment(original.provenance, imports, trust)
     record = changed(environment.recipe.record, **given(changes.record))
     recipe = changed(environment.recipe, record=record, run=changes.run)
@@ -36,5 +39,17 @@ def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[s
     policy_paths = [f"infos/{name}" for name in sorted(record.policy_extras)]
     layout = collector.layout.with_columns({path: original.layout.columns[path] for path in policy_paths})
     makers = replay_makers(original, recipe, layout, collector)
-    # The copy keeps the weights too, so that it can be grown like any dataset.
-    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, read_kept_files(folder))
+    # The copy keeps the weights, and the imports that only the policy needs, so that it can be grown like any dataset.
+    recipe = changed(recipe, imports=_with_recorded_imports(imports, original.provenance.imports))
+    kept_files = read_kept_files(folder)
+    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, kept_files, original.not_reproducible)
+
+
+def _with_recorded_imports(given: Sequence[str], recorded: Sequence[str]) -> list[str]:
+    """A module that was given takes the place of a recorded one of the same name, which may have moved."""
+
+    def name_of(reference: str) -> str:
+        return Path(split_reference(reference)[0]).name.removesuffix(".py")
+
+    given_names = set(map(name_of, given))
+    return [*given, *(reference for reference in recorded if name_of(reference) not in given_names)]

@@ -1,51 +1,148 @@
-"""Finds where a replayed episode first departs from the stored one."""
+"""Finds where an episode that was made again departs from the original. It holds only a few rows at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import Column, Layout
-from rollpack.dataset.storage.encoding import EncodedEpisode, decode_images
+from rollpack.dataset.storage.encoding import EncodedEpisode
 
+# Two numbers that are closer than this share of their column's size differ by rounding.
+ROUNDING = 1e-4
 _AT_RESET = -1
 
 
-def first_difference(
-    reader: ColumnReader, row: int, replayed: EncodedEpisode, replayed_layout: Layout, compression: str
-) -> str | None:
-    """Compares the columns that both have. Returns the rest of a sentence about the episode, or None if they agree."""
-    if replayed.digest.encode() == reader.table[row]["digest"]:
-        return None
-    first_steps = {}
-    for path, column in reader.layout.columns.items():
-        if replayed_layout.columns.get(path) != column:
-            continue
-        stored = reader.as_stored(path, row)
-        again = _replayed_column(replayed, path, column, compression)
-        if path == "truncations" and replayed.length == len(stored) and replayed.arrays["terminations"][-1]:
-            # Every replay is truncated where its actions run out. If it also terminated there, that means nothing.
-            again[-1] &= stored[-1]
-        differs = _rows_that_differ(stored[: len(again)], again)
-        if column.is_masked(path):  # Where the key was absent, only its mask is compared.
-            differs &= reader.as_stored(column.mask, row)[: len(again)]
-        if differs.any():
-            first_row = int(differs.argmax())
-            # In a column of T+1 rows, row 0 is from the reset and row 1 from step 0.
-            first_steps[path] = first_row - 1 if column.extra_row else first_row
-    if not first_steps:
-        return None
-    step = min(first_steps.values())
-    paths = ", ".join(path for path, first_step in first_steps.items() if first_step == step)
+class EpisodeColumns(NamedTuple):
+    """An episode, wherever it is held."""
+
+    length: int
+    digest: str
+    columns: dict[str, Column]
+    blocks: Callable[[str], Iterator[np.ndarray]]  # It gives the rows of the column at a path.
+
+    @classmethod
+    def stored(cls, reader: ColumnReader, row: int) -> "EpisodeColumns":
+        entry = reader.table[row]
+        length, digest = int(entry["length"]), entry["digest"].decode()
+        return cls(length, digest, reader.layout.columns, lambda path: reader.blocks_as_stored(path, row))
+
+    @classmethod
+    def made(cls, episode: EncodedEpisode, layout: Layout, compression: str) -> "EpisodeColumns":
+        columns = {path: column for path, column in layout.columns.items() if not column.mask} | episode.info_columns
+        return cls(
+            episode.length, episode.digest, columns, lambda path: episode.blocks(path, columns[path], compression)
+        )
+
+    def whole(self, path: str) -> np.ndarray:
+        return np.concatenate(list(self.blocks(path)))
+
+
+@dataclass
+class Departure:
+    """For each column that differs, the first step at which it does. It is false if no column differs."""
+
+    steps: dict[str, int] = field(default_factory=dict)
+    steps_beyond_rounding: dict[str, int] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.steps)
+
+    def __str__(self) -> str:
+        return describe(self.steps)
+
+    @property
+    def begins_in_the_policy(self) -> bool:
+        """Whether the policy chose otherwise, when all that it had seen was the same."""
+        return any(path.startswith(("actions", "log_probs")) for path in _earliest(self.steps))
+
+
+def describe(steps: dict[str, int]) -> str:
+    """The rest of a sentence about an episode, given the first step at which each column differs."""
+    step = min(steps.values())
     when = "at its reset" if step == _AT_RESET else f"at step {step}"
-    return f"first differs {when}, in {paths}"
+    return f"first differs {when}, in {', '.join(_earliest(steps))}"
 
 
-def _replayed_column(episode: EncodedEpisode, path: str, column: Column, compression: str) -> np.ndarray:
-    if column.image_chunk:
-        return decode_images(episode.images[path], column, compression, episode.length + 1)
-    values = episode.arrays.get(path)
-    if values is None or values.shape[1:] != column.shape:  # It is an info key that is now absent or of another shape.
-        return column.nulls(episode.length)
-    return values.copy()
+def _earliest(steps: dict[str, int]) -> list[str]:
+    step = min(steps.values())
+    return sorted(path for path, first_step in steps.items() if first_step == step)
+
+
+def compare(
+    original: EpisodeColumns,
+    again: EpisodeColumns,
+    *,
+    was_cut: bool,
+    with_infos: bool = True,
+    rounding: float = ROUNDING,
+) -> Departure:
+    """Compares the columns that both have, over the steps that both have.
+
+    `was_cut` means that `again` may have been truncated on purpose. `with_infos` means that it recorded the same info
+    keys, so that one which it lacks is a difference.
+    """
+    departure = Departure()
+    if original.digest == again.digest:
+        return departure
+    for path, column in original.columns.items():
+        if column.mask and with_infos:
+            pairs = _info_pairs(original, again, path)
+        elif column.mask or again.columns.get(path) != column:
+            continue
+        elif path == "truncations" and was_cut:
+            pairs = _truncation_pairs(original, again)
+        else:
+            pairs = _aligned(original.blocks(path), again.blocks(path))
+        # In a column of T+1 rows, row 0 is from the reset and row 1 from step 0.
+        step = _AT_RESET if column.extra_row else 0
+        for first, second in pairs:
+            differs = _rows_that_differ(first, second)
+            if differs.any():
+                departure.steps.setdefault(path, step + int(differs.argmax()))
+                large = differs & _rows_beyond_rounding(path, first, second, rounding)
+                if large.any():
+                    departure.steps_beyond_rounding[path] = step + int(large.argmax())
+                    break
+            step += len(first)
+    return departure
+
+
+def _aligned(first: Iterator[np.ndarray], second: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of equal length from both, until either runs out."""
+    right = np.zeros(0)
+    for left in first:
+        while len(left):
+            if not len(right):
+                right = next(second, right)
+            count = min(len(left), len(right))
+            if not count:
+                return
+            yield left[:count], right[:count]
+            left, right = left[count:], right[count:]
+
+
+def _truncation_pairs(original: EpisodeColumns, again: EpisodeColumns) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    count = min(original.length, again.length)
+    first, second = original.whole("truncations")[:count], again.whole("truncations")[:count]
+    if count == again.length:  # The flag of the step at which it was cut means nothing.
+        second[-1] = first[-1]
+    yield first, second
+
+
+def _info_pairs(original: EpisodeColumns, again: EpisodeColumns, path: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    column, other = original.columns[path], again.columns.get(path)
+    count = min(original.length, again.length)
+    is_comparable = other is not None and (other.shape, other.is_text) == (column.shape, column.is_text)
+    first = original.whole(path)[:count]
+    second = again.whole(path)[:count] if is_comparable else column.nulls(count)
+    if column.is_masked(path):  # Where the key was absent, only its mask is compared.
+        second = second.astype(np.result_type(first, second))
+        absent = ~original.whole(column.mask)[:count]
+        second[absent] = first[absent]
+    yield first, second
 
 
 def _rows_that_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -53,3 +150,17 @@ def _rows_that_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     if first.dtype.kind == "f" and second.dtype.kind == "f":
         equal |= np.isnan(first) & np.isnan(second)
     return ~equal.reshape(len(first), -1).all(axis=1)
+
+
+def _rows_beyond_rounding(path: str, first: np.ndarray, second: np.ndarray, rounding: float) -> np.ndarray:
+    if path == "pixels":  # Two graphics drivers shade the edges of the same scene a little differently.
+        return np.abs(first.astype(np.int16) - second).reshape(len(first), -1).mean(axis=1) > 1
+    if first.dtype.kind != "f":
+        return np.ones(len(first), bool)
+    size = float(np.abs(first[np.isfinite(first)]).max(initial=0))
+    if not path.startswith(("observations", "rewards")):
+        # A network's output is a sum of terms of about this size, even where it comes out near zero.
+        size = max(size, 1)
+    tolerance = max(rounding, 2 * float(np.finfo(first.dtype).eps))
+    close = np.isclose(first, second, rtol=0, atol=tolerance * size, equal_nan=True)
+    return ~close.reshape(len(first), -1).all(axis=1)

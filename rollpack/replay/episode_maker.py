@@ -15,7 +15,7 @@ from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.base import Simulator
 from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.recipes.schema import Recipe
-from rollpack.replay.differences import first_difference
+from rollpack.replay.differences import EpisodeColumns, compare
 
 _FROM_THE_SIMULATOR = ("observations", "rewards", "terminations", "truncations", "sim_state", "pixels")
 
@@ -77,8 +77,12 @@ class ReplayEpisodeMaker(EpisodeMaker):
         return EpisodeStart(episode_id, env_seed=int(entry["seed"]), noise_seed=0, max_steps=int(entry["length"]))
 
     def fault_of(self, episode: EncodedEpisode) -> str | None:
-        row = self.original.row_of(episode.id)
-        return first_difference(self.original.reader, row, episode, self.layout, self.recipe.run.compression)
+        stored = EpisodeColumns.stored(self.original.reader, self.original.row_of(episode.id))
+        again = EpisodeColumns.made(episode, self.layout, self.recipe.run.compression)
+        # A copy that records other info keys has none of the stored ones in its layout.
+        with_infos = any(column.mask for column in self.layout.columns.values())
+        departure = compare(stored, again, was_cut=episode.length == stored.length, with_infos=with_infos)
+        return str(departure) if departure else None
 
 
 def replay_makers(

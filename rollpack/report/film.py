@@ -1,5 +1,6 @@
 """Replays an episode to film it in colour and at full size."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rollpack.common import global_generators
 from rollpack.common.settings import changed
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.storage import files
@@ -33,7 +35,11 @@ class Film:
         """Pictures of the start, of every so many steps, and of the end. Raises if the replay is not as stored."""
         reader = self._reader
         actions = {path: reader.as_stored(path, position) for path in reader.layout.action_specs}
-        observations = {path: reader.as_stored(path, position) for path in reader.layout.observation_specs}
+        observations = {
+            path: itertools.islice(itertools.chain.from_iterable(reader.blocks_as_stored(path, position)), 1, None)
+            for path in reader.layout.observation_specs
+        }
+        global_generators.assume_all_in_use()
         length = int(reader.lengths[position])
         with closing(self._collector.simulator(1)) as simulator:
             simulator.reset(0, int(reader.table["seed"][position]))
@@ -42,7 +48,7 @@ class Film:
                 outcome = simulator.step(ONLY_LANE, {path: rows[step : step + 1] for path, rows in actions.items()})
                 steps_taken = step + 1
                 for path, rows in observations.items():
-                    if not np.array_equal(outcome.columns[path][0], rows[steps_taken]):
+                    if not np.array_equal(outcome.columns[path][0], next(rows)):
                         raise RollpackError(
                             f"The replay of episode {position} strays from the dataset at step {step}. "
                             "`rollpack verify --replay` says what has changed."

@@ -2,10 +2,13 @@
 
 import numpy as np
 
+from rollpack.collectors.families.registry import family_of_dataset
 from rollpack.common.counting import evenly_spaced
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.spaces import path_part
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.policies.locations import references
+from rollpack.recipes.schema import Recipe, Source
 
 _SAMPLED_EPISODES = 32
 _STALL_STEPS = 2000  # That is over two minutes of an Atari game.
@@ -16,16 +19,17 @@ _SCORE_SHORTFALL = 0.5
 def warnings_about(dataset: StoredDataset) -> list[str]:
     reader = ColumnReader.of(dataset)
     sources = dataset.provenance.sources
+    recipe = None if dataset.provenance.recipe is None else Recipe.recorded(dataset.provenance)
     warnings = []
-    for name, source in sources.items():
+    for name in sources:
         rows = dataset.rows_of(name)
         if not len(rows):
             continue
         findings = [
-            _identical_episodes(reader, rows),
+            _identical_episodes(reader, rows, recipe, name),
             _stalled_games(reader, rows),
             _saturated_actions(reader, rows),
-            _low_return(reader, rows, source.training_return),
+            _low_return(reader, rows, recipe, name) if recipe else None,
         ]
         prefix = f"{name}: " if len(sources) > 1 else ""
         warnings += [prefix + finding for finding in findings if finding]
@@ -41,14 +45,35 @@ def _absent_infos(dataset: StoredDataset) -> list[str]:
     return [f"record.infos lists {key}, which no step had. Check its spelling." for key in absent]
 
 
-def _identical_episodes(reader: ColumnReader, rows: np.ndarray) -> str | None:
+def _identical_episodes(reader: ColumnReader, rows: np.ndarray, recipe: Recipe | None, name: str) -> str | None:
     copies = len(rows) - len(np.unique(reader.table["digest"][rows]))
     if not copies:
         return None
-    return (
-        f"{copies:,} of {len(rows):,} episodes are exact copies of others. For more variety, sample the policy's "
-        "actions, or set epsilon. In Atari, env.sticky_actions helps too."
-    )
+    finding = f"{copies:,} of {len(rows):,} episodes are exact copies of others."
+    if recipe is None:
+        return finding
+    advice = [
+        _advice_on_exploring(recipe.sources[name]),
+        family_of_dataset(recipe.env).advice_for_variety(recipe.env) or _advice_on_starts(reader, rows),
+    ]
+    return " ".join([finding, *filter(None, advice)])
+
+
+def _advice_on_exploring(source: Source) -> str | None:
+    if not references.has_files(str(source.policy)):  # The other policies take no keys for exploring.
+        return None
+    if source.deterministic:
+        return "For more variety, drop `deterministic`, or set epsilon."
+    return f"For more variety, {'raise' if source.epsilon else 'set'} epsilon."
+
+
+def _advice_on_starts(reader: ColumnReader, rows: np.ndarray) -> str:
+    sample = evenly_spaced(rows, _SAMPLED_EPISODES)
+    for path in reader.layout.observation_specs:
+        starts = reader.gather(path, sample, np.zeros_like(sample))
+        if (starts != starts[0]).any():
+            return "A task with few possible starts repeats itself by chance."
+    return "Episodes all start alike. If they should not, check that the environment uses the seed that reset is given."
 
 
 def _stalled_games(reader: ColumnReader, rows: np.ndarray) -> str | None:
@@ -83,13 +108,16 @@ def _saturated_actions(reader: ColumnReader, rows: np.ndarray) -> str | None:
     )
 
 
-def _low_return(reader: ColumnReader, rows: np.ndarray, training_return: float | None) -> str | None:
-    if training_return is None:
+def _low_return(reader: ColumnReader, rows: np.ndarray, recipe: Recipe, name: str) -> str | None:
+    source = recipe.sources[name]
+    training_return = source.training_return
+    explores = source.epsilon or source.noise or source.temperature > 1
+    if training_return is None or explores or family_of_dataset(recipe.env).makes_task_harder(recipe.env):
         return None
     mean = reader.table["return"][rows].mean()
     if mean >= training_return - _SCORE_SHORTFALL * abs(training_return):
         return None
     return (
         f"The mean return, {mean:,.1f}, is far below the {training_return:,.1f} that the policy reached in training. "
-        "Unless exploration or a time limit explains that, check the environment and its settings."
+        "Check the environment and its settings."
     )

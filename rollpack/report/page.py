@@ -32,6 +32,7 @@ _MOST_OBSERVATION_ROWS = 400
 _MOST_CLIP_FRAMES = 150
 _CLIP_FRAMES_PER_SECOND = 15
 _CLIP_SIDE = 240
+_LARGEST_CLIP_SIDE = 400
 _CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
@@ -42,6 +43,8 @@ def render_page(dataset: StoredDataset, imports: Sequence[str], trust: bool, cli
     size = tqdm.format_sizeof(totals.bytes, "B")
     title = escape(dataset.provenance.env_name)
     warnings = warnings_about(dataset)
+    if dataset.not_reproducible:
+        warnings.insert(0, f"The dataset is not reproducible. {dataset.not_reproducible}")
     if not dataset.complete:
         warnings.append("The dataset is unfinished.")
     sections = {
@@ -126,7 +129,7 @@ def _clip(film: Film, label: str, position: int, episode: np.void) -> str:
         round(film.playback_rate / _CLIP_FRAMES_PER_SECOND),
         divide_rounding_up(int(episode["length"]), _MOST_CLIP_FRAMES),
     )
-    first, *rest = map(Image.fromarray, film.frames(position, steps_per_frame))
+    first, *rest = map(_small_picture, film.frames(position, steps_per_frame))
     buffer = io.BytesIO()
     milliseconds = 1000 // _CLIP_FRAMES_PER_SECOND
     first.save(buffer, "WEBP", save_all=True, append_images=rest, duration=milliseconds, allow_mixed=True, method=1)
@@ -134,6 +137,13 @@ def _clip(film: Film, label: str, position: int, episode: np.void) -> str:
     caption = f"{label}: episode {position}, return {number(episode['return'])}, {speed:.1f}&times; speed"
     source = f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
     return f'<figure><figcaption>{caption}</figcaption><img alt="{caption}" src="{source}"></figure>'
+
+
+def _small_picture(frame: np.ndarray) -> Image.Image:
+    """All pictures of a clip are held at once."""
+    picture = Image.fromarray(frame)
+    picture.thumbnail((_LARGEST_CLIP_SIDE, _LARGEST_CLIP_SIDE))
+    return picture
 
 
 def _sample(reader: ColumnReader, steps: int) -> tuple[np.ndarray, str]:
@@ -165,7 +175,7 @@ def _actions(reader: ColumnReader) -> str:
 
 def _observations(reader: ColumnReader) -> str:
     specs = reader.layout.observation_specs
-    has_images = any(reader.layout.columns[path].image_chunk for path in specs)
+    has_images = any(reader.layout.columns[path].holds_images for path in specs)
     rows, note = _sample(reader, _SAMPLED_IMAGE_STEPS if has_images else _SAMPLED_STEPS)
     lines = []
     for path, spec in specs.items():
@@ -181,7 +191,7 @@ def _observations(reader: ColumnReader) -> str:
 
 
 def _provenance(dataset: StoredDataset) -> str:
-    rows = [("Digest", dataset.digest)]
+    rows = [("Digest", dataset.digest), ("Reproducible", "yes" if dataset.reproducible else "no")]
     for name, source in dataset.provenance.sources.items():
         facts = [source.policy, source.checkpoint_file, source.revision, source.checkpoint_sha256]
         rows.append((f"Source {name}", ", ".join(filter(None, facts))))

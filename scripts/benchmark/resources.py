@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import large_episode
 import numpy as np
 from PIL import Image
 
@@ -66,6 +67,16 @@ def memory(scratch):
         print(f"{games} games, {steps:,} steps, {lanes} lanes, {shard_mb} MB shards: {peak:.0f} MB", flush=True)
 
 
+def episode(scratch, lengths=(1300, 13_000)):
+    for floats in (False, True):
+        for length in lengths:
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                print(f"{'nested float32' if floats else 'uint8'} images, {length * 786_432 / 1e9:.1f} GB:")
+                for name, arguments in large_episode.commands(Path(folder), length, floats).items():
+                    peak, seconds = large_episode.peak_and_seconds(*arguments)
+                    print(f"  {name}: {peak:.0f} MB, {seconds:.0f} s", flush=True)
+
+
 def scaling(scratch):
     for episodes in (100_000, 1_000_000):
         folder = scratch / f"short-{episodes}"
@@ -85,7 +96,7 @@ def waste(scratch):
 
 
 def main():
-    parts = {part.__name__: part for part in (size, memory, scaling, waste)}
+    parts = {part.__name__: part for part in (size, memory, episode, scaling, waste)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     for name in parser.parse_args().parts:

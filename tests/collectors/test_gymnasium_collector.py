@@ -76,11 +76,6 @@ def test_only_the_listed_infos_are_stored(tmp_path):
     assert data[0].infos.keys() == {"trail", "_trail", "raw_actions"}
 
 
-def test_an_environment_that_ignores_its_seed_is_reported(tmp_path):
-    assert "does not repeat" in cli("collect", *toy("Unseeded-v0"), "-o", tmp_path / "a", "--episodes", 3).stderr
-    assert "warning" not in cli("collect", *toy("Counter-v0"), "-o", tmp_path / "b", "--episodes", 3).stderr
-
-
 def test_a_script_may_register_its_own_environment_and_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
         "import gymnasium, rollpack\n"

@@ -31,4 +31,6 @@ def test_steps_of_several_lanes_become_the_episodes_that_they_came_from(layout, 
                 found = recorder.finish(lane, arrays["terminations"][-1], arrays["truncations"][-1])
                 expected = encode_arrays(layout, lane, EpisodeArrays(arrays, 7), "gzip")
                 assert_same(found.arrays, expected.arrays)
-                assert (found.digest, found.score, found.images) == (expected.digest, expected.score, expected.images)
+                assert (found.digest, found.score) == (expected.digest, expected.score)
+                assert found.images.keys() == expected.images.keys()
+                assert all(list(found.images[path]) == list(chunks) for path, chunks in expected.images.items())

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -10,7 +11,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROLLPACK, cli, info, needs, shards, start_cli, toy, untrained_experiment, wait_for
+from helpers import (
+    ROLLPACK,
+    UNRULY,
+    cli,
+    info,
+    needs,
+    shards,
+    start_cli,
+    toy,
+    unruly,
+    untrained_experiment,
+    wait_for,
+    with_mounts,
+)
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
@@ -71,6 +85,50 @@ def test_even_a_deadlocked_worker_dies_with_its_parent(tmp_path):
     process.communicate(timeout=60)  # every worker holds standard error open for as long as it lives
 
 
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg])
+def test_what_an_environment_has_started_ends_with_a_killed_job(tmp_path, kill):
+    note = tmp_path / "pid"
+    job = [*unruly("Parent-v0", note=note), "--episodes", 1, "-o", tmp_path / "d"]
+    process = start_cli("collect", *job, start_new_session=True)
+    pid = wait_for(lambda: note.exists() and note.read_text())
+    assert not has_ended(pid)
+    kill(process.pid, signal.SIGKILL)
+    process.communicate(timeout=60)
+    wait_for(lambda: has_ended(pid), seconds=30)
+
+
+def test_an_environment_that_never_ends_soon_names_the_time_limit(tmp_path):
+    job = ["collect", *unruly("Planted-v0", length=-1), "--steps", 1000, "-o", tmp_path / "d"]
+    plan = cli(*job, "--dry-run").stdout
+    assert "the total is unknown" in plan and "set env.max_episode_steps" in plan
+    process = start_cli(*job)
+    assert "env.max_episode_steps" in next(line for line in process.stderr if line.startswith("warning"))
+    process.terminate()
+    process.communicate(timeout=60)
+    cli(*job, "--set", "env.max_episode_steps=500")
+
+
+def test_in_the_end_it_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollpack.jobs.workers.endless._ENDLESS_STEPS", 0)
+    with pytest.raises(rollpack.CollectionError, match=r"episode 0 has not ended after .* Set env\.max_episode_steps"):
+        rollpack.collect(
+            "random", tmp_path, env="Planted-v0", imports=UNRULY, steps=10, settings={"env.kwargs.length": -1}
+        )
+
+
+def test_an_episode_that_hangs_in_the_trial_is_named(tmp_path):
+    job = toy("Counter-v0", fault="deadlock", bad_seed=Seeds(0, "default").start_of(1).env_seed)
+    done = cli("collect", *job, "-o", tmp_path / "d", "--set", "run.timeout_seconds=1", status=1)
+    assert "Counter-v0, episode 1: no progress for 1 s" in done.stderr and not (tmp_path / "d").exists()
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_policy_that_is_not_finite(tmp_path, value):
     def poison(weights):
@@ -80,13 +138,6 @@ def test_a_policy_that_is_not_finite(tmp_path, value):
     with pytest.raises(rollpack.CollectionError, match="episode 0, step 0: the policy gave NaN or infinity"):
         rollpack.collect(experiment, tmp_path / "d", episodes=1)
     assert not shards(tmp_path / "d")
-
-
-def with_mounts(script, folder):
-    """Runs a shell script, in which $0 is the folder, in a mount namespace of its own."""
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    needs(shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0, "user namespaces")
-    return subprocess.run([*prefix, script, folder], capture_output=True, text=True, timeout=200)
 
 
 def test_a_full_disk(tmp_path):

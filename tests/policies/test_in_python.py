@@ -41,6 +41,7 @@ def test_an_object(tmp_path):
         (lambda *_: (2, None), "not in the action space"),
         (lambda *_: 0, "must return"),
         (lambda *_: 1 / 0, "ZeroDivision"),
+        (lambda *_: (0, None, -np.inf), "its log_prob is infinite"),
     ],
 )
 def test_a_faulty_policy(tmp_path, policy, message):

@@ -1,5 +1,7 @@
 """`rollpack replay`, which adds columns to a dataset afterwards."""
 
+import shutil
+
 from helpers import TOYS, cli, info, shards, toy
 
 import rollpack
@@ -32,7 +34,20 @@ def test_a_replay_is_what_collecting_would_have_given_and_resumes(opengl, tmp_pa
 def test_a_replay_that_strays_stores_nothing_of_that_episode(tmp_path):
     cli("collect", *toy("Unseeded-v0"), "--episodes", 1, "-o", tmp_path / "a")
     done = cli("replay", tmp_path / "a", "-o", tmp_path / "b", "--set", "record.infos=true", "--import", TOYS, status=1)
-    assert "episode 0 first differs at step 0, in rewards" in done.stderr and not shards(tmp_path / "b")
+    assert "episode 0 first differs at step 0, in rewards" in done.stderr
+    assert info(tmp_path / "b")["episodes"] == 0
+
+
+def test_the_recipe_of_a_copy_can_be_collected_from_anywhere(tmp_path):
+    (tmp_path / "for_the_policy.py").write_text("")
+    cli("collect", *toy("Counter-v0"), "--import", "for_the_policy.py", "--episodes", 2, "-o", "a", cwd=tmp_path)
+    (tmp_path / "moved").mkdir()
+    shutil.copy(TOYS, tmp_path / "moved")
+    cli("replay", "a", "-o", "b", "--import", "moved/toy_envs.py", cwd=tmp_path)
+    cli("collect", tmp_path / "b/recipe.toml", "-o", tmp_path / "c")
+    again = rollpack.load(tmp_path / "c")
+    assert again.digest == rollpack.load(tmp_path / "a").digest
+    assert again.recipe["imports"] == [f"{tmp_path}/moved/toy_envs.py", f"{tmp_path}/for_the_policy.py"]
 
 
 def test_a_replay_cannot_change_the_episodes(hopper, tmp_path):

@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from helpers import cli, needs, untrained_experiment
 
 import rollpack
 from rollpack.collectors.families.registry import reference_scores
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.report.health import warnings_about
 
@@ -74,13 +76,47 @@ def test_collect_warns_of_identical_episodes(tmp_path):
     assert "copies" not in cli("collect", "demo:pong", "-o", tmp_path / "b", *flags).stdout
 
 
-def test_saturated_actions_and_low_returns(tmp_path):
+def test_saturated_actions(tmp_path):
     healthy, wild = (
         rollpack.collect("demo:hopper", tmp_path / str(n), episodes=4, settings={"noise": n}) for n in (0, 9)
     )
     assert not warnings_about(open_dataset(healthy.path))
-    saturated, low = warnings_about(open_dataset(wild.path))
-    assert "of action values are saturated" in saturated and "that the policy reached in training" in low
+    [saturated] = warnings_about(open_dataset(wild.path))
+    assert "of action values are saturated" in saturated
+
+
+def with_recipe(data, env=None, **source):
+    """The dataset, as if its recipe had said otherwise."""
+    stored = open_dataset(data.path)
+    recipe = stored.provenance.recipe
+    sources = {"default": recipe["sources"]["default"] | source}
+    provenance = Provenance.from_recipe(recipe | {"env": recipe["env"] | (env or {}), "sources": sources})
+    return replace(stored, header=replace(stored.header, provenance=provenance))
+
+
+def test_a_low_return_gets_a_warning_unless_the_recipe_explains_it(hopper, breakout):
+    usual_limit = {"max_episode_steps": 1000}
+    assert "that the policy reached in training" in warnings_about(with_recipe(hopper, usual_limit))[0]
+    assert not warnings_about(with_recipe(hopper))
+    for exploration in ({"noise": 0.3}, {"epsilon": 0.1}, {"temperature": 2.0}):
+        assert not warnings_about(with_recipe(hopper, usual_limit, **exploration))
+    assert "that the policy reached" in warnings_about(with_recipe(breakout, training_return=400.0))[0]
+    for harder in ({"sticky_actions": 0.25}, {"max_episode_steps": 500}):
+        assert not warnings_about(with_recipe(breakout, harder, training_return=400.0))
+
+
+def test_the_advice_on_identical_episodes_fits_the_task_and_the_policy(hopper, breakout, tmp_path):
+    def advice(stored):
+        stored.episodes = stored.episodes[[0, 0, 1]]
+        return warnings_about(stored)[0].partition("copies of others. ")[2]
+
+    lake = rollpack.collect("random", tmp_path, env="FrozenLake-v1", episodes=2, workers=1)
+    assert advice(with_recipe(lake)).startswith("Episodes all start alike.")
+    assert advice(with_recipe(breakout)) == "env.sticky_actions=0.25 makes games differ."
+    assert advice(with_recipe(hopper, deterministic=True)) == (
+        "For more variety, drop `deterministic`, or set epsilon. "
+        "A task with few possible starts repeats itself by chance."
+    )
 
 
 def test_stalled_games(tmp_path, breakout):

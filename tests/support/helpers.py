@@ -15,7 +15,9 @@ import gymnasium
 import numpy as np
 import pytest
 
+import rollpack
 from rollpack.collectors.trace import Trace
+from rollpack.dataset.storage.opening import open_dataset
 from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.recipes.request import ONLY_TASK, read_request
@@ -24,6 +26,8 @@ from rollpack.recipes.resolve import resolve
 ROOT = Path(__file__).parents[2]
 DEMOS = ROOT / "rollpack" / "policies" / "demos"
 TOYS = str(Path(__file__).with_name("toy_envs.py"))
+UNRULY = str(Path(__file__).with_name("unruly_envs.py"))
+FIRST_RELEASE = "cda02ec"
 ROLLPACK = [sys.executable, "-m", "rollpack"]
 OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
 
@@ -51,10 +55,32 @@ def toy(name, **kwargs):
     return ["random", "--env", name, "--import", TOYS, *settings]
 
 
+def unruly(name, **kwargs):
+    """The same for one of unruly_envs.py."""
+    return [UNRULY if word == TOYS else word for word in toy(name, **kwargs)]
+
+
+def collect_unruly(folder, name="Planted-v0", policy="random", episodes=12, workers=1, settings=None, **kwargs):
+    settings = {"env.kwargs": kwargs, **(settings or {})}
+    options = {"env": name, "imports": UNRULY, "episodes": episodes, "workers": workers, "settings": settings}
+    return rollpack.collect(policy, folder, **options)
+
+
+def is_reproducible(data):
+    return open_dataset(data.path).reproducible
+
+
 def needs(condition, what):
     """A developer's machine may lack something. CI may not."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def with_mounts(script, folder):
+    """Runs a shell script, in which $0 is the folder, in a mount namespace of its own."""
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    needs(shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0, "user namespaces")
+    return subprocess.run([*prefix, script, folder], capture_output=True, text=True, timeout=200)
 
 
 def public_policy(name):

@@ -1,5 +1,6 @@
 """What rollpack asks of a family of tasks."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -79,6 +80,16 @@ class TaskFamily(ABC, Generic[Keys]):
 
     def reference_scores(self, env_id: str) -> ReferenceScores | None:
         """It is None for a task without published scores, or of another family."""
+        return None
+
+    def makes_task_harder(self, env: Keys) -> bool:
+        """Whether these settings explain a lower return than in training, as a short time limit does."""
+        spec = gymnasium.registry.get(env.id or "")
+        usual_limit = spec.max_episode_steps if spec else None
+        return env.max_episode_steps is not None and env.max_episode_steps < (usual_limit or math.inf)
+
+    def advice_for_variety(self, env: Keys) -> str | None:
+        """A sentence on which of its own keys would make episodes differ more."""
         return None
 
     def film_pixels(self, side: int) -> Pixels:

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 from pydantic import Field
 
-from rollpack.collectors.base import Collector, EnvKeys
+from rollpack.collectors.base import Collector, ReuseKeys
 from rollpack.collectors.families.base import GymnasiumSpec, TaskFamily, registered_spec
 from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.collectors.record_settings import RecordSettings
@@ -14,7 +14,7 @@ from rollpack.envs.factories import GymnasiumFactory, find_spec
 from rollpack.policies.base import TrainingEnv
 
 
-class GymnasiumKeys(EnvKeys):
+class GymnasiumKeys(ReuseKeys):
     kwargs: dict[str, Any] | None = Field(None, description="Arguments for gymnasium.make.")
 
 

@@ -1,7 +1,7 @@
 """Random access to the columns of one or more datasets: from memory where they fit, and from shards otherwise."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,10 @@ from rollpack.dataset.storage.shard import Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import InputError
 
-DEFAULT_MEMORY = 2**30
+_DEFAULT_MEMORY = 2**30
+# Unless the user has chosen a budget, a column of images is held only if it is no larger than this.
+_DEFAULT_IMAGE_MEMORY = 2**26
+_FRUGAL_MEMORY = 2**26
 
 
 class JoinedPart(NamedTuple):
@@ -26,7 +29,7 @@ class ColumnReader:
     """Its methods name an episode by its row in `table`, and a column by its path."""
 
     def __init__(
-        self, layout: Layout, shards: list[Shard], table: np.ndarray, source_names: list[str], memory: int
+        self, layout: Layout, shards: list[Shard], table: np.ndarray, source_names: list[str], memory: int | None
     ) -> None:
         self.layout = layout
         self.shards = shards
@@ -40,16 +43,19 @@ class ColumnReader:
         self._state_starts = self._step_starts + np.arange(len(table))
         self._in_memory: dict[Hashable, np.ndarray] = {}
         self._paths_that_fit: set[str] = set()
-        self._spare_bytes = memory
+        self._spare_bytes = _DEFAULT_MEMORY if memory is None else memory
         # Streaming any column costs one chunk for each sample, so holding many small ones saves the most.
         sizes = {path: self._bytes_of(column) for path, column in layout.columns.items() if not column.image_chunk}
         for path in sorted(sizes, key=lambda path: sizes[path]):
+            if memory is None and layout.columns[path].holds_images and sizes[path] > _DEFAULT_IMAGE_MEMORY:
+                continue
             if sizes[path] <= self._spare_bytes:
                 self._paths_that_fit.add(path)
                 self._spare_bytes -= sizes[path]
 
     @classmethod
-    def of(cls, dataset: StoredDataset, memory: int = DEFAULT_MEMORY) -> "ColumnReader":
+    def of(cls, dataset: StoredDataset, memory: int | None = _FRUGAL_MEMORY) -> "ColumnReader":
+        """The default holds little, which suits a command that reads each row once. None is a sampler's default."""
         return cls(dataset.layout, dataset.shards, dataset.episodes, dataset.header.source_names, memory)
 
     @classmethod
@@ -93,6 +99,11 @@ class ColumnReader:
         """One episode's column as its shard has it, with single frames and text as bytes."""
         entry = self.table[row]
         return self.shards[entry["shard"]].read_episode(path, self.layout.columns[path], entry)
+
+    def blocks_as_stored(self, path: str, row: int) -> Iterator[np.ndarray]:
+        """The same rows as `as_stored` gives, a few megabytes at a time."""
+        entry = self.table[row]
+        return self.shards[entry["shard"]].read_episode_blocks(path, self.layout.columns[path], entry)
 
     def hold(self, path: str) -> np.ndarray | None:
         """The whole column in memory, or None if the memory budget has no room for it."""
@@ -144,10 +155,17 @@ class ColumnReader:
         row_counts = column.row_count(self.lengths)
         values = np.empty((int(row_counts.sum()), *column.shape), column.dtype)
         for shard, rows in _group_positions(self.table["shard"]):
-            counts = row_counts[rows]
-            starts_in_shard = first_rows(column, self.table[rows])
-            in_shard = self.shards[shard].read_rows(path, column, 0, int((starts_in_shard + counts).max()))
-            values[_ranges(self._starts(column)[rows], counts)] = in_shard[_ranges(starts_in_shard, counts)]
+            rows = rows[np.argsort(first_rows(column, self.table[rows]), kind="stable")]
+            sources = _ranges(first_rows(column, self.table[rows]), row_counts[rows])
+            targets = _ranges(self._starts(column)[rows], row_counts[rows])
+            if (sources[1:] < sources[:-1]).any():  # A join may have the same episode twice.
+                order = np.argsort(sources, kind="stable")
+                sources, targets = sources[order], targets[order]
+            block_start = 0
+            for block in self.shards[shard].read_blocks(path, column, 0, int(sources[-1]) + 1):
+                first, last = sources.searchsorted([block_start, block_start + len(block)])
+                values[targets[first:last]] = block[sources[first:last] - block_start]
+                block_start += len(block)
         return values
 
     def _stream(self, path: str, column: Column, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:

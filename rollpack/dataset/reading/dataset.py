@@ -1,6 +1,7 @@
 """A dataset as a sequence of episodes, with cheap views and the ways to sample from it."""
 
 import copy
+import logging
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,16 +14,18 @@ from rollpack.common import trees
 from rollpack.dataset.reading import column_names
 from rollpack.dataset.reading.column_names import as_list
 from rollpack.dataset.reading.column_reader import ColumnReader, JoinedPart
-from rollpack.dataset.reading.episode import COLUMN_FIELDS, Episode
+from rollpack.dataset.reading.episode import Episode, stored_episode
 from rollpack.dataset.reading.sampling import batch_columns
 from rollpack.dataset.reading.sampling.base import SamplerOptions
 from rollpack.dataset.reading.sampling.transitions import TransitionSampler
 from rollpack.dataset.reading.sampling.windows import EpisodeSampler, WindowSampler
 from rollpack.dataset.reading.statistics import Statistics, column_statistics
-from rollpack.dataset.reading.step_selection import LazyEpisode, selected_steps
+from rollpack.dataset.reading.step_selection import is_mask_of_integers, selected_steps
 from rollpack.dataset.storage import episode_table
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import InputError, require, suggestion
+
+log = logging.getLogger(__name__)
 
 
 class _SourceOrigin(NamedTuple):
@@ -33,7 +36,7 @@ class _SourceOrigin(NamedTuple):
 class Dataset:
     """A sequence of episodes, as `rollpack.load` and `rollpack.collect` return it.
 
-    `data[3]` reads an `Episode`, and a loop reads them all. A slice, a list of positions or a boolean mask gives a
+    `data[3]` gives an `Episode`, and a loop gives them all. A slice, a list of positions or a boolean mask gives a
     view, as do `select`, `filter`, `best`, `split` and `join`. A view is a `Dataset` too, and copies no episodes.
 
     Attributes:
@@ -42,7 +45,7 @@ class Dataset:
         recipe: The recipe that made it, as a dict with every default filled in.
     """
 
-    def __init__(self, folder: Path, stored: StoredDataset, memory: int, env_maker: Callable[..., Any]) -> None:
+    def __init__(self, folder: Path, stored: StoredDataset, memory: int | None, env_maker: Callable[..., Any]) -> None:
         self.path = folder
         self.complete = stored.complete
         self.recipe = stored.provenance.recipe
@@ -69,17 +72,20 @@ class Dataset:
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Dataset": ...
     def __getitem__(self, index: Any) -> "Episode | Dataset":
-        """An integer reads an episode. A slice, positions or a boolean mask give a view."""
+        """An integer gives an episode. A slice, positions or a boolean mask give a view."""
         if isinstance(index, slice):
             return self._view(self._rows[index])
         if np.ndim(index) == 1:
+            if is_mask_of_integers(np.asarray(index), len(self)):
+                log.warning("These zeros and ones are taken as positions. If they are a mask, use .astype(bool).")
             # NumPy takes an empty list for floats, which cannot index.
             return self._view(self._rows[np.asarray(index)] if len(index) else self._rows[:0])
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no episode at {index}; the dataset has {len(self)}.")
         row = int(self._rows[index])
-        columns = {name: self._read(name, row) for name in COLUMN_FIELDS if name in self._column_tree}
-        return Episode(**self._facts(row), **columns)
+        # Damage is reported here, and not only when the first column is used.
+        self._reader.shards[self._reader.table["shard"][row]].check_checksum()
+        return stored_episode(self._facts(row), lambda name: self._read(name, row))
 
     def __iter__(self) -> Iterator[Episode]:
         return (self[position] for position in range(len(self)))
@@ -255,14 +261,14 @@ class Dataset:
             batch_size: The number of transitions in a batch.
             by: "step" draws all steps equally often. "episode" draws an episode, and then a step in it.
             where: Limits the steps to draw from. It is "first" or "last" for that step of each episode, indices or a
-                boolean mask over all steps, or a function that gives a mask for an episode.
+                mask over all steps, or a function that gives a mask for an episode.
             priorities: True, or an array with a priority for each step, turns on prioritised sampling.
             alpha: A step is drawn in proportion to its priority to this power.
             beta: The exponent of the importance weights.
             n_step: Sums up to this many discounted rewards, and moves `next_observations` on as far.
             options: The options of every sampler, such as `seed`, `batches` and `columns`; see docs/training.md.
         """
-        steps = selected_steps(where, self.lengths, self._lazy_episode)
+        steps = selected_steps(where, self.lengths, self.__getitem__)
         also_wanted = []
         if "observations" in self._selected_names:
             also_wanted.append("next_observations")
@@ -326,11 +332,10 @@ class Dataset:
         }
 
     def _read(self, name: str, row: int) -> Any:
+        """It is None for a column that is not stored, or not selected."""
+        if name not in self._column_tree:
+            return None
         return trees.map_leaves(lambda path: self._reader.episode(path, row), self._column_tree[name])
-
-    def _lazy_episode(self, position: int) -> LazyEpisode:
-        row = int(self._rows[position])
-        return LazyEpisode(self._facts(row), list(self._column_tree), lambda name: self._read(name, row))
 
     def _source_position(self, name: str) -> int:
         if name not in self.sources:

@@ -1,6 +1,7 @@
 """The record that a dataset gives for one episode."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ class Episode:
 
     `actions[t]` is taken at `observations[t]`, and leads to `rewards[t]` and `observations[t + 1]`. Observations and
     actions are arrays, or dicts and tuples of arrays that are nested as their spaces are. A column that was not
-    stored, or not selected, is None.
+    stored, or not selected, is None. Each column is read from disk when it is first used, and is then kept.
 
     Attributes:
         source: The name of the source that made it.
@@ -53,14 +54,56 @@ class Episode:
         return f"Episode(source={self.source!r}, id={self.id}, length={self.length}, score={self.score:g})"
 
 
-COLUMN_FIELDS = (
-    "observations",
-    "actions",
-    "rewards",
-    "terminations",
-    "truncations",
-    "log_probs",
-    "pixels",
-    "sim_state",
-    "infos",
-)
+class _ReadOnFirstUse:
+    """Stands for a column until an episode has an attribute of that name, which Python then prefers."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, episode: Any, _owner: type) -> Any:
+        if episode is None:
+            return self
+        column = episode._read(self._name)
+        if column is None and self._name == "infos":
+            column = {}
+        object.__setattr__(episode, self._name, column)
+        return column
+
+
+def _column() -> Any:
+    return _ReadOnFirstUse()
+
+
+class _StoredEpisode(Episode):
+    """An episode whose columns are still in its shard."""
+
+    observations = _column()
+    actions = _column()
+    rewards = _column()
+    terminations = _column()
+    truncations = _column()
+    log_probs = _column()
+    pixels = _column()
+    sim_state = _column()
+    infos = _column()
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """`vars(episode)` has every field, as it has for any `Episode`."""
+        return {member.name: getattr(self, member.name) for member in fields(self)}
+
+    def __dir__(self) -> list[str]:
+        """Python's own would look at `__dict__`, and so read every column."""
+        return sorted({*dir(type(self)), *(member.name for member in fields(self))})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy has all the columns, so that it does not need the dataset's files."""
+        return Episode, tuple(vars(self).values())
+
+
+def stored_episode(facts: dict[str, Any], read: Callable[[str], Any]) -> Episode:
+    """`read` gives a column by name, or None if there is none. `facts` are the other fields."""
+    episode = object.__new__(_StoredEpisode)
+    for name, value in {**facts, "_read": read}.items():
+        object.__setattr__(episode, name, value)
+    return episode

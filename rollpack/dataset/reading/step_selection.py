@@ -20,13 +20,16 @@ def selected_steps(where: Any, lengths: np.ndarray, episode_at: Callable[[int], 
     if callable(where):
         return _chosen_by_function(where, steps, episode_at)
     given = np.asarray(where)
-    if given.dtype == bool:
+    if given.dtype == bool or is_mask_of_integers(given, steps.total):
         require(given.shape == (steps.total,), f"A mask for where needs {steps.total} entries")
         return np.flatnonzero(given)
     require(given.size, "where leaves no steps to sample")
     in_range = given.dtype.kind in "iu" and given.min() >= 0 and given.max() < steps.total
     require(in_range, f"The indices in where must be integers from 0 to {steps.total - 1}")
-    return np.unique(given).astype(np.int64)
+    steps_given = np.unique(given).astype(np.int64)
+    looks_like_a_mask = given.size > 2 and steps_given[-1] <= 1 < steps.total - 1
+    require(not looks_like_a_mask, f"where has only zeros and ones, but a mask needs {steps.total} entries")
+    return steps_given
 
 
 def _chosen_by_function(where: Callable[[Any], Any], steps: Numbering, episode_at: Callable[[int], Any]) -> np.ndarray:
@@ -38,21 +41,6 @@ def _chosen_by_function(where: Callable[[Any], Any], steps: Numbering, episode_a
     return np.concatenate(chosen)
 
 
-class LazyEpisode:
-    """Stands for an `Episode` in a `where` function, and reads only the columns that the function looks at."""
-
-    def __init__(self, facts: dict[str, Any], column_names: list[str], read: Callable[[str], Any]) -> None:
-        self._column_names = column_names
-        self._read = read
-        for name, value in facts.items():
-            setattr(self, name, value)
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._column_names:
-            raise AttributeError(name)
-        column = self._read(name)
-        setattr(self, name, column)  # Python now finds it without coming here again.
-        return column
+def is_mask_of_integers(values: np.ndarray, total: int) -> bool:
+    """Whether it has a 0 or a 1 for each of `total` items. With two items or fewer, those may well be indices."""
+    return values.dtype.kind in "iu" and values.shape == (total,) and total > 2 and bool(np.isin(values, (0, 1)).all())

@@ -47,6 +47,11 @@ class Column:
         return self.dtype.itemsize * math.prod(self.stacked_shape)
 
     @property
+    def holds_images(self) -> bool:
+        """Images of another dtype than uint8 are packed like any column, but are still too large to treat like one."""
+        return bool(self.image_chunk) or (len(self.shape) >= 2 and math.prod(self.shape) >= _SMALLEST_IMAGE_BYTES)
+
+    @property
     def is_text(self) -> bool:
         return self.dtype.kind == "S"
 

@@ -31,6 +31,7 @@ class Provenance:
     actions_clipped: bool = False
     listed_infos: tuple[str, ...] = ()  # These info keys were asked for by name.
     expected_return: float | None = None
+    imports: tuple[str, ...] = ()
     recipe: dict[str, Any] | None = None  # It is None where the episodes were written from arrays.
 
     @classmethod
@@ -47,6 +48,7 @@ class Provenance:
             actions_clipped=bool(env.get("clip_actions")),
             listed_infos=tuple(map(str, infos)) if isinstance(infos, list) else (),
             expected_return=_number(recipe.get("expected_return")),
+            imports=tuple(map(str, recipe.get("imports", ()))),
             recipe=recipe,
         )
 
@@ -73,9 +75,20 @@ class Provenance:
         """The environment's id, or words to show in its place."""
         return "an unnamed environment" if self.env_id is None else self.env_id
 
+    @property
+    def code(self) -> list[str]:
+        """The modules and functions that collecting its recipe would import and run."""
+        policies = [str(source.policy) for source in self.sources.values()]
+        module_of_env = self.env_name.rpartition(":")[0]
+        named = [*self.imports, module_of_env, *(policy for policy in policies if policy.lower().startswith("py:"))]
+        return list(dict.fromkeys(filter(None, named)))
+
     def has_environment_of(self, other: "Provenance") -> bool:
         """Whether both have a recipe, with the same environment and the same settings for it."""
-        return self.recipe is not None and other.recipe is not None and self.recipe["env"] == other.recipe["env"]
+        if self.recipe is None or other.recipe is None:
+            return False
+        ignored = {"reuse": None}
+        return bool(self.recipe["env"] | ignored == other.recipe["env"] | ignored)
 
     def with_budgets_of(self, later_recipe: dict[str, Any]) -> "Provenance":
         """The same provenance, but with the budgets that a later recipe gives to its sources."""

@@ -1,10 +1,13 @@
-"""The README.md in a dataset's folder."""
+"""The README.md in a dataset's folder. Its owner may add to it, so only the facts in it are ever rewritten."""
 
 import json
 import re
+from pathlib import Path
+from typing import NamedTuple
 
 import tomli_w
 
+from rollpack.dataset.storage import files
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 
 READER = '''\
@@ -35,53 +38,130 @@ def read_episode(folder, position):
 '''
 
 
-def render_card(dataset: StoredDataset) -> str:
+_AGAIN = (
+    "`rollpack collect recipe.toml -o NEW` makes it again, with the same digest on the same hardware and libraries."
+)
+_NOT_AGAIN = "**It is not reproducible.** Collecting its recipe again gives other episodes, for this reason:"
+_NO_RECIPE = "Its episodes were written from arrays. It has no recipe, so rollpack cannot make it again."
+_RUNS_CODE = "Collecting its recipe imports and runs this code, so read it first:"
+
+
+class _Facts(NamedTuple):
+    """The passages of a card that can change."""
+
+    state: str
+    totals: str
+    columns: str
+    promise: str
+    recipe: str
+    versions: str
+
+
+def _block_pattern(language: str, first_line: str = "") -> str:
+    return rf"(?P<{language}>`{{3,}}){language}\n{first_line}(?:.*\n)+?(?P={language})$"
+
+
+# These find the passages in a card that this release or an earlier one has written.
+_PATTERNS = _Facts(
+    state=r"Whole episodes for offline RL and imitation learning, in format version \d+\. It is \S+\.",
+    totals=r"\| *[\d,]+ *\| *[\d,]+ *\|[^|\n]*\| *`[0-9a-f]{64}` *\|",
+    columns=_block_pattern("text", r"actions.*: T rows of "),
+    promise=rf"{re.escape(_AGAIN)}|{re.escape(_NO_RECIPE)}|{re.escape(_NOT_AGAIN)}\n\n{_block_pattern('text')}",
+    recipe=rf"(?:{re.escape(_RUNS_CODE)}\n\n{_block_pattern('text')}\n\n)?{_block_pattern('toml', 'seed = ')}",
+    versions=_block_pattern("json", r"\[(?=\]\n|\n \{\n  \"rollpack\")"),
+)
+
+
+def write_card(folder: Path, dataset: StoredDataset) -> None:
+    path = files.inside(folder, files.CARD)
+    old_card = path.read_text("utf-8", "surrogateescape") if path.is_file() else ""
+    files.write_if_changed(path, _updated(old_card, _facts_of(dataset)).encode("utf-8", "surrogateescape"))
+
+
+def _updated(card: str, facts: _Facts) -> str:
+    """Replaces each passage where it stands. One that the owner has removed or rewritten is added at the end."""
+    missing = []
+    for pattern, passage in zip(_PATTERNS, facts, strict=True):
+        found = re.search(rf"^(?:{pattern})", card, re.MULTILINE)
+        if found and passage:
+            card = card[: found.start()] + passage + card[found.end() :]
+        elif passage:
+            missing.append(passage)
+    if not missing:
+        return card
+    is_wholly_the_owners = missing == list(filter(None, facts))
+    addition = _new_card(facts) if is_wholly_the_owners else "\n\n".join(missing) + "\n"
+    return f"{card.rstrip()}\n\n{addition}" if card.strip() else addition
+
+
+def _facts_of(dataset: StoredDataset) -> _Facts:
     totals = dataset.totals()
     state = "complete" if dataset.complete else "**unfinished**"
+    version = dataset.header.format_version
     score = f"{totals.return_mean:,.1f} ± {totals.return_std:,.1f}" if totals.episodes else "none yet"
     columns = "".join(
         f"{path}: {'T+1' if column.extra_row else 'T'} rows of {column.dtype}{list(column.shape)}\n"
         for path, column in sorted(dataset.layout.columns.items())
     )
-    versions = json.dumps(dataset.versions, indent=1) + "\n"
+    return _Facts(
+        state=f"Whole episodes for offline RL and imitation learning, in format version {version}. It is {state}.",
+        totals=f"| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |",
+        columns=_verbatim(columns, "text"),
+        promise=_promise(dataset),
+        recipe=_recipe(dataset),
+        versions=_verbatim(json.dumps(dataset.versions, indent=1) + "\n", "json"),
+    )
+
+
+def _promise(dataset: StoredDataset) -> str:
+    if dataset.not_reproducible:
+        return f"{_NOT_AGAIN}\n\n" + _verbatim(dataset.not_reproducible + "\n", "text")
+    return _NO_RECIPE if dataset.provenance.recipe is None else _AGAIN
+
+
+def _recipe(dataset: StoredDataset) -> str:
+    provenance = dataset.provenance
+    if provenance.recipe is None:
+        return ""
+    recipe = _verbatim(tomli_w.dumps(provenance.recipe), "toml")
+    if not provenance.code:
+        return recipe
+    code = _verbatim("".join(f"{name}\n" for name in provenance.code), "text")
+    return f"{_RUNS_CODE}\n\n{code}\n\n{recipe}"
+
+
+def _new_card(facts: _Facts) -> str:
+    how_it_was_made = "\n\n".join(filter(None, [facts.promise, facts.recipe, facts.versions]))
     return f"""\
 # A rollpack dataset
 
-Whole episodes for offline RL and imitation learning, in format version {dataset.header.format_version}. It is {state}.
+{facts.state}
 
 | Episodes | Steps | Return | Digest |
 |---|---|---|---|
-| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |
+{facts.totals}
 
 ## Columns
 
 In an episode of T steps, `actions[t]` is taken at `observations[t]` and leads to `rewards[t]` and
 `observations[t + 1]`.
 
-{_verbatim(columns, "text")}
+{facts.columns}
+
 ## Reading it
 
 With rollpack, `rollpack.load(folder)[position]`. With h5py and NumPy alone:
 
 {_verbatim(READER, "python")}
+
 ## How it was made
 
-{_how_it_was_made(dataset)}
-{_verbatim(versions, "json")}"""
-
-
-def _how_it_was_made(dataset: StoredDataset) -> str:
-    recipe = dataset.provenance.recipe
-    if recipe is None:
-        return "Its episodes were written from arrays. It has no recipe, so rollpack cannot make it again.\n"
-    return (
-        "`rollpack collect recipe.toml -o NEW` makes it again, with the same digest on the same hardware and "
-        f"libraries.\n\n{_verbatim(tomli_w.dumps(recipe), 'toml')}"
-    )
+{how_it_was_made}
+"""
 
 
 def _verbatim(text: str, language: str) -> str:
     """A code block that nothing in the text can close."""
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest_run + 1)
-    return f"{fence}{language}\n{text}{fence}\n"
+    return f"{fence}{language}\n{text}{fence}"

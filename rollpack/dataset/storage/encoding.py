@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from rollpack.dataset.schema import digests
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage.codec import Codec
+from rollpack.dataset.storage.spool import Spool, SpooledBytes, SpooledRows
 
 
 @dataclass(slots=True)
@@ -22,19 +23,29 @@ class EncodedEpisode:
     length: int
     score: float
     digest: str
-    arrays: Arrays  # These are the packed columns.
-    images: dict[str, list[bytes]]  # These are the image columns, as compressed chunks.
+    arrays: Arrays  # These are the packed columns that are in memory. The rewards and the flags always are.
+    spooled: dict[str, SpooledRows]  # These are the other packed columns. Only a large episode has any.
+    images: dict[str, SpooledBytes]  # These are the image columns, as compressed chunks.
     info_columns: dict[str, Column]  # These describe the arrays that hold info keys, which the layout may lack.
+
+    def blocks(self, path: str, column: Column, compression: str) -> Iterator[np.ndarray]:
+        """The rows of one of its columns, a few at a time. `compression` is what its images were encoded with."""
+        if path in self.images:
+            yield from _decoded_images(self.images[path], column, compression, self.length + 1)
+        elif path in self.spooled:
+            yield from self.spooled[path]
+        else:
+            yield self.arrays[path]
 
 
 class ImageEncoder:
     """Compresses and hashes one episode's frames as they come, so that a long episode is never held raw."""
 
-    def __init__(self, column: Column, compression: str) -> None:
+    def __init__(self, column: Column, compression: str, spool: Spool) -> None:
         self._column = column
         self._codec = Codec(compression, image=True)
         self._pending: list[bytes] = []
-        self._chunks: list[bytes] = []
+        self._chunks = SpooledBytes(spool)
         self._hasher = hashlib.sha256()
 
     def append(self, frame: np.ndarray) -> None:
@@ -42,7 +53,7 @@ class ImageEncoder:
         if len(self._pending) == self._column.image_chunk:
             self._encode_pending()
 
-    def finish(self) -> tuple[list[bytes], str]:
+    def finish(self) -> tuple[SpooledBytes, str]:
         """The compressed chunks, and the SHA-256 of the frames."""
         if self._pending:
             self._encode_pending()
@@ -56,27 +67,32 @@ class ImageEncoder:
         self._pending.clear()
 
 
-def decode_images(chunks: list[bytes], column: Column, compression: str, rows: int) -> np.ndarray:
-    """The frames that an `ImageEncoder` was given."""
+def _decoded_images(chunks: SpooledBytes, column: Column, compression: str, rows: int) -> Iterator[np.ndarray]:
+    """The frames that an `ImageEncoder` was given, without the padding of the last chunk."""
     codec = Codec(compression, image=True)
-    raw = b"".join(codec.decode(chunk, column.image_chunk * column.row_bytes) for chunk in chunks)
-    return np.frombuffer(raw, column.dtype).reshape(-1, *column.shape)[:rows]
+    for number, chunk in enumerate(chunks):
+        raw = codec.decode(chunk, column.image_chunk * column.row_bytes)
+        yield np.frombuffer(raw, column.dtype).reshape(-1, *column.shape)[: rows - number * column.image_chunk]
 
 
 def encode_episode(
     episode_id: int,
     seed: int,
     arrays: Arrays,
+    spooled: dict[str, SpooledRows],
     images: Mapping[str, ImageEncoder],
     columns: dict[str, Column],
     info_columns: dict[str, Column],
 ) -> EncodedEpisode:
-    """`arrays` are the packed columns, which `columns` and `info_columns` describe between them."""
+    """`arrays` and `spooled` are the packed columns, which `columns` and `info_columns` describe between them."""
     length = len(arrays["rewards"])
     lines = digests.column_lines(arrays, columns | info_columns if info_columns else columns)
+    for path, rows in spooled.items():
+        lines[path] = digests.column_line(path, columns[path], rows.row_count, rows.sha256)
     chunks = {}
     for path, encoder in images.items():
         chunks[path], sha256 = encoder.finish()
         lines[path] = digests.column_line(path, columns[path], length + 1, sha256)
     score = math.fsum(arrays["rewards"].tolist())
-    return EncodedEpisode(episode_id, seed, length, score, digests.episode_digest(lines), arrays, chunks, info_columns)
+    digest = digests.episode_digest(lines)
+    return EncodedEpisode(episode_id, seed, length, score, digest, arrays, spooled, chunks, info_columns)

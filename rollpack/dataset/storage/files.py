@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rollpack.errors import InputError, RefusedError, require
+from rollpack.common.signals import postponing_stop_signals
+from rollpack.errors import InputError, RefusedError, RollpackError, one_line, require
 
 MANIFEST = "manifest.json"
 INDEX = "index.h5"
@@ -22,6 +23,12 @@ SHARDS = "shards"
 POLICIES = "policies"
 DAMAGED = "damaged"
 LOGS = "logs"
+# A shard's name begins with its lowest episode id, or with this if it marks the dataset as not reproducible.
+MARK_PREFIX = "not-reproducible"
+SHARD_NAME = re.compile(rf"(\d+|{MARK_PREFIX})-(?P<sha256>[0-9a-f]{{64}})\.h5")
+
+# Operating systems and file servers leave these in folders, as other tools leave names that begin with a dot.
+_CLUTTER = {"lost+found", "desktop.ini", "thumbs.db", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
 
 _TEMPORARY = re.compile(r"\.rollpack-[0-9a-f]{16}\.tmp")
 _ABANDONED_AFTER_SECONDS = 3600
@@ -36,22 +43,53 @@ def check_plain_name(name: str, folder: Path) -> None:
 
 
 def inside(folder: Path, *parts: str) -> Path:
-    """A path under `folder`. Names from a manifest and symbolic links cannot lead it elsewhere."""
+    """A path under `folder`. Names from a manifest and symbolic links cannot lead it to anyone's other files."""
     path = folder
-    for part in parts:
+    for depth, part in enumerate(parts):
         check_plain_name(part, folder)
         path = path / part
-        if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+        if path.is_symlink() and not _may_follow(path, folder, parts[depth:]):
             raise RefusedError(f"{path} is a link that leads out of the dataset. Replace it with a copy.")
     return path
 
 
+def _may_follow(link: Path, folder: Path, remaining_parts: tuple[str, ...]) -> bool:
+    """`remaining_parts` begin with the link's own name."""
+    target, real_folder = Path(os.path.realpath(link)), Path(os.path.realpath(folder))
+    if target.is_relative_to(real_folder) or _is_blob_of_hub_snapshot(target, real_folder):
+        return True
+    # The shards may lie on another disk. Only files that are named as shards are reached there, and never the
+    # shards that lie in another dataset's folder.
+    is_for_shards = link == folder / SHARDS and all(map(SHARD_NAME.fullmatch, remaining_parts[1:]))
+    return is_for_shards and not (target.name == SHARDS and (target.parent / MANIFEST).exists())
+
+
+def _is_blob_of_hub_snapshot(target: Path, folder: Path) -> bool:
+    """In the Hugging Face cache, each file of REPOSITORY/snapshots/COMMIT is a link into a folder called blobs."""
+    for snapshots in folder.parents:
+        repository = snapshots.parent
+        if snapshots.name == "snapshots" and repository.name.startswith(("datasets--", "models--")):
+            return any(target.is_relative_to(owner / "blobs") for owner in (repository, repository.parent))
+    return False
+
+
+def visible_names(folder: Path) -> list[str]:
+    """What a user would say that the folder holds."""
+    return sorted(name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in _CLUTTER)
+
+
 def shard_names(folder: Path) -> list[str]:
+    shards = inside(folder, SHARDS)
+    if shards.is_symlink() and not shards.exists():
+        raise InputError(f"{shards} is a link to {os.readlink(shards)}, which is not there. Is its disk mounted?")
     try:
-        names = os.listdir(inside(folder, SHARDS))
+        return [name for name in visible_names(shards) if name.endswith(".h5")]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(name for name in names if name.endswith(".h5") and not name.startswith("."))
+
+
+def is_mark(shard_name: str) -> bool:
+    return shard_name.startswith(MARK_PREFIX)
 
 
 def sha256_of(path: Path) -> str:
@@ -61,8 +99,7 @@ def sha256_of(path: Path) -> str:
 
 def write_atomically(path: Path, content: bytes | memoryview, *, exclusive: bool = False) -> None:
     """With `exclusive`, raises FileExistsError where another writer came first."""
-    temporary = path.with_name(f".rollpack-{secrets.token_hex(8)}.tmp")
-    try:
+    with temporary_file_in(path.parent) as temporary:
         with temporary.open("xb") as file:
             file.write(content)
             file.flush()
@@ -71,10 +108,18 @@ def write_atomically(path: Path, content: bytes | memoryview, *, exclusive: bool
             _create_exclusively(temporary, path)
         else:
             temporary.replace(path)
+
+
+@contextmanager
+def temporary_file_in(folder: Path) -> Iterator[Path]:
+    """A name to write a file at, and then rename it from. Whatever still has that name at the end is removed."""
+    temporary = folder / f".rollpack-{secrets.token_hex(8)}.tmp"
+    try:
+        yield temporary
     finally:
         with suppress(OSError):
             temporary.unlink()
-    _sync_folder(path.parent)
+    _sync_folder(folder)
 
 
 def write_if_changed(path: Path, content: bytes | memoryview) -> None:
@@ -133,5 +178,9 @@ def appearing_whole(target: Path) -> Iterator[Path]:
     try:
         yield scratch / target.name
         (scratch / target.name).replace(target)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else one_line(error)
+        raise RollpackError(f"Cannot write {target}: {reason}. Nothing was left behind.") from error
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        with postponing_stop_signals():
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -18,6 +18,7 @@ from rollpack.dataset.storage.encoding import EncodedEpisode, ImageEncoder, enco
 from rollpack.dataset.storage.manifest import write_manifest
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
 from rollpack.dataset.storage.shard_writer import ShardWriter
+from rollpack.dataset.storage.spool import Spool
 from rollpack.errors import InputError, abridged, require
 
 NO_SEED = -1
@@ -75,18 +76,19 @@ def encode_arrays(layout: Layout, episode_id: int, episode: EpisodeArrays, compr
     """Raises ValueError, with the rest of a sentence about the episode, where it breaks a rule of the format."""
     _check_fit(layout, episode.columns)
     content_checks.check_steps(episode.columns)
-    content_checks.check_actions(layout, episode.columns, clipped=False)
+    content_checks.check_discrete_actions(layout, episode.columns)
     packed: Arrays = {}
     images: dict[str, ImageEncoder] = {}
+    spool = Spool()
     for path, column in layout.columns.items():
         if column.image_chunk:
-            images[path] = ImageEncoder(column, compression)
+            images[path] = ImageEncoder(column, compression, spool)
             for frame in episode.columns[path]:
                 images[path].append(frame)
         else:
             # It is copied, because the caller may reuse its arrays before the shard is sealed.
             packed[path] = np.array(episode.columns[path])
-    return encode_episode(episode_id, episode.seed, packed, images, layout.columns, {})
+    return encode_episode(episode_id, episode.seed, packed, {}, images, layout.columns, {})
 
 
 def _check_fit(layout: Layout, arrays: Arrays) -> None:

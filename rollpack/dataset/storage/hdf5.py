@@ -20,13 +20,14 @@ ReadBytes: TypeAlias = Callable[[int, int], bytes]
 
 _PACKED_CHUNK_BYTES = 2**14
 _MAX_CHUNK_BYTES = 2**28
+# The 1.10 format is the oldest that checksums all of its own structures.
+LIBRARY_VERSIONS = ("v110", "v110")
 
 
 def build(fill: Callable[[h5py.File], None]) -> memoryview:
     """A file's bytes, made in memory so that HDF5 neither takes locks nor meets a full disk."""
     buffer = io.BytesIO()
-    # The 1.10 format is the oldest that checksums all of its own structures.
-    with h5py.File(buffer, "w", libver=("v110", "v110")) as file:
+    with h5py.File(buffer, "w", libver=LIBRARY_VERSIONS) as file:
         fill(file)
     return buffer.getbuffer()
 
@@ -69,17 +70,36 @@ def write_chunks(
 
 
 def write_array(file: h5py.File, path: str, array: np.ndarray, compression: str) -> h5py.Dataset:
-    if not len(array):
-        return file.create_dataset(path, array.shape, array.dtype, track_times=False)
-    row_bytes = array[:1].nbytes
-    rows = min(len(array), max(1, _PACKED_CHUNK_BYTES // row_bytes))
-    wide_numbers = array.itemsize > 1 and array.dtype.kind != "S"
-    codec = Codec(compression, shuffle=array.itemsize if wide_numbers else 0)
-    chunks = (
-        (row, codec.encode(array[row : row + rows].tobytes().ljust(rows * row_bytes, b"\0")))
-        for row in range(0, len(array), rows)
-    )
-    return write_chunks(file, path, array.shape, array.dtype, codec, rows, chunks)
+    return write_blocks(file, path, array.shape, array.dtype, [array], compression)
+
+
+def write_blocks(
+    file: h5py.File, path: str, shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[np.ndarray], compression: str
+) -> h5py.Dataset:
+    """Stores an array that comes as consecutive blocks of rows, of any lengths."""
+    if not shape[0]:
+        return file.create_dataset(path, shape, dtype, track_times=False)
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    rows = min(shape[0], max(1, _PACKED_CHUNK_BYTES // row_bytes))
+    wide_numbers = dtype.itemsize > 1 and dtype.kind != "S"
+    codec = Codec(compression, shuffle=dtype.itemsize if wide_numbers else 0)
+    chunks = ((number * rows, codec.encode(raw)) for number, raw in enumerate(_raw_chunks(blocks, rows, row_bytes)))
+    return write_chunks(file, path, shape, dtype, codec, rows, chunks)
+
+
+def _raw_chunks(blocks: Iterable[np.ndarray], chunk_rows: int, row_bytes: int) -> Iterator[bytes]:
+    """The last is padded with zeros."""
+    unfinished = b""
+    for block in blocks:
+        while len(block):
+            wanted_rows = chunk_rows - len(unfinished) // row_bytes
+            unfinished += block[:wanted_rows].tobytes()
+            block = block[wanted_rows:]
+            if len(unfinished) == chunk_rows * row_bytes:
+                yield unfinished
+                unfinished = b""
+    if unfinished:
+        yield unfinished.ljust(chunk_rows * row_bytes, b"\0")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
 from rollpack.dataset.schema.header import Header, check_format_version
 from rollpack.dataset.storage import files, hdf5
-from rollpack.dataset.storage.card import render_card
+from rollpack.dataset.storage.card import write_card
 from rollpack.dataset.storage.episode_table import INDEX_FIELDS, read_table, write_table
 from rollpack.dataset.storage.shard import Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -30,6 +30,7 @@ class Manifest:
     index_sha256: str
     digest: str
     complete: bool
+    not_reproducible: str | None
 
     def dataset(self, folder: Path) -> StoredDataset | None:
         """Reads the index. Returns None where that is lost, or is not the one written with this manifest."""
@@ -46,7 +47,7 @@ class Manifest:
         if ((episodes["shard"] < 0) | (episodes["shard"] >= len(self.shards))).any():
             return None
         shards = [Shard(folder, name, listed.size, listed.sha256) for name, listed in self.shards.items()]
-        dataset = StoredDataset(self.header, shards, self.versions, episodes, self.complete)
+        dataset = StoredDataset(self.header, shards, self.versions, episodes, self.complete, self.not_reproducible)
         dataset.digest = self.digest
         return dataset
 
@@ -71,6 +72,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             index_sha256=document["index_sha256"],
             digest=document["digest"],
             complete=document["complete"],
+            not_reproducible=str(document["not_reproducible"]) if "not_reproducible" in document else None,
         )
     except RefusedError:
         raise
@@ -96,7 +98,9 @@ def write_manifest(folder: Path, dataset: StoredDataset) -> None:
         "digest": dataset.digest,
         "complete": dataset.complete,
     }
+    if dataset.not_reproducible:
+        document["not_reproducible"] = dataset.not_reproducible
     document["checksum"] = checksum(document)
     files.write_if_changed(files.inside(folder, files.INDEX), index)
-    files.write_if_changed(files.inside(folder, files.CARD), render_card(dataset).encode())
+    write_card(folder, dataset)
     files.write_if_changed(files.inside(folder, files.MANIFEST), json.dumps(document, indent=1).encode() + b"\n")

@@ -2,15 +2,21 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from rollpack.common.documents import read_toml
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage import files
+from rollpack.dataset.storage.episode_table import without_duplicates
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
-from rollpack.dataset.storage.shard import DamagedShardError, Shard
+from rollpack.dataset.storage.shard import DamagedShardError, Shard, ShardMetadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import DatasetError, InputError, RefusedError
 
@@ -50,16 +56,16 @@ def suite_members(folder: Path) -> list[Path]:
     """The folders of a suite's tasks, including the empty ones of tasks that have not begun. Else an empty list."""
     if not folder.is_dir() or is_dataset(folder):
         return []
-    members = []
-    for path in sorted(folder.iterdir()):
-        ignored = path.name.startswith(".") or path.name == "lost+found"
-        if ignored or not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
-            continue
-        if is_dataset(path) or not any(path.iterdir()):
-            members.append(path)
-    if not any(is_dataset(path) for path in members):
-        return []
-    return [files.inside(folder, path.name) for path in members]
+    members = [folder / name for name in files.visible_names(folder) if _may_be_a_task(folder / name)]
+    return members if any(is_dataset(path) for path in members) else []
+
+
+def _may_be_a_task(path: Path) -> bool:
+    """A task's folder may be a link to another disk. It is opened as a dataset, so it can lead to nothing else."""
+    if path.is_symlink() and not path.exists():  # Its disk is not mounted, which must not pass unnoticed.
+        return True
+    is_readable_folder = path.is_dir() and os.access(path, os.R_OK | os.X_OK)
+    return is_readable_folder and (is_dataset(path) or not files.visible_names(path))
 
 
 def is_dataset(folder: Path) -> bool:
@@ -80,32 +86,48 @@ def require_header(folder: Path) -> tuple[Header, Manifest | None]:
         return header, manifest
     if files.shard_names(folder) or (folder / files.INDEX).exists():
         raise DatasetError(f"{folder} has no readable manifest and no readable shard. Collect it again.")
-    if not any(folder.iterdir()):
+    if not files.visible_names(folder):
         raise InputError(f"{folder} is empty: nothing has been collected there yet.")
     raise InputError(f"{folder} is not a rollpack dataset: it has neither {files.MANIFEST} nor shards.")
 
 
 def find_header(folder: Path, manifest: Manifest | None) -> Header | None:
-    """The manifest's header, or else that of the first sound shard."""
+    """The manifest's header, or else that of the first sound shard, with the budgets that the dataset has by now."""
     if manifest:
         return manifest.header
-    for name in files.shard_names(folder):
-        shard = Shard(folder, name)
-        try:
-            shard.check_checksum()
-            header = shard.read_metadata().header
-        except DamagedShardError:
-            continue
-        return _with_latest_budgets(folder, header)
-    return None
-
-
-def _with_latest_budgets(folder: Path, header: Header) -> Header:
-    """A shard has the budgets of the run that wrote it. If the dataset has grown since, recipe.toml has newer ones."""
+    shards = metadata_of_sound_shards(folder)
+    first = next(shards, None)
+    if first is None:
+        return None
+    # A shard has the budgets of the run that wrote it. If the dataset has grown since, recipe.toml has newer ones.
     try:
-        latest = read_toml(files.inside(folder, files.RECIPE))
-        return replace(header, provenance=header.provenance.with_budgets_of(latest))
+        return _with_budgets_of(first.header, read_toml(files.inside(folder, files.RECIPE)))
     except RefusedError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError):
-        return header
+        own_shards = [first, *(other for other in shards if other.header.identity == first.header.identity)]
+        return _with_widest_budgets(first.header, own_shards)
+
+
+def metadata_of_sound_shards(folder: Path) -> Iterator[ShardMetadata]:
+    for name in files.shard_names(folder):
+        shard = Shard(folder, name)
+        with suppress(DamagedShardError):
+            shard.check_checksum()
+            yield shard.read_metadata()
+
+
+def _with_budgets_of(header: Header, recipe: dict[str, Any]) -> Header:
+    return replace(header, provenance=header.provenance.with_budgets_of(recipe))
+
+
+def _with_widest_budgets(header: Header, shards: list[ShardMetadata]) -> Header:
+    """Of the budgets that the shards record for a source, it takes the one that leaves out the fewest episodes."""
+    table = without_duplicates(np.concatenate([shard.table for shard in shards]))
+    sources = {}
+    for position, name in enumerate(header.source_names):
+        own = table[table["source"] == position]
+        budgets = dict.fromkeys(shard.header.budgets[position] for shard in shards)
+        counts = {budget: budget.episodes_within(own["id"], own["length"]) for budget in budgets}
+        sources[name] = max(counts, key=counts.__getitem__)._asdict()
+    return _with_budgets_of(header, {"sources": sources})

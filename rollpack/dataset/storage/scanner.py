@@ -1,6 +1,7 @@
 """Works out what a folder holds by reading its shards. Where they disagree with the manifest, the shards are right."""
 
 import logging
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
@@ -16,6 +17,7 @@ from rollpack.dataset.storage.content_checks import check_content
 from rollpack.dataset.storage.manifest import Manifest
 from rollpack.dataset.storage.shard import DamagedShardError, Shard, ShardMetadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import RefusedError
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class _SoundShard(NamedTuple):
     shard: Shard
     versions: dict[str, str]
     table: np.ndarray
+    not_reproducible: str | None
 
 
 class ShardScanner:
@@ -41,6 +44,7 @@ class ShardScanner:
         self._folder = folder
         self._header = header  # It gains the columns of info keys as shards show them.
         self._listed = manifest.shards if manifest else {}
+        self._cause_in_manifest = manifest.not_reproducible if manifest else None
         self._sound: dict[str, _SoundShard] = {}
         self._dropped_info_keys: set[str] = set()
         self.damaged: dict[str, DamagedShardError] = {}
@@ -57,7 +61,7 @@ class ShardScanner:
             except DamagedShardError as error:
                 self.damaged[name] = error
             else:
-                self._sound[name] = _SoundShard(shard, metadata.versions, metadata.table)
+                self._sound[name] = _SoundShard(shard, metadata.versions, metadata.table, metadata.not_reproducible)
         return bool(new_names)
 
     def _examine(self, shard: Shard, scrutiny: Scrutiny) -> ShardMetadata:
@@ -69,6 +73,8 @@ class ShardScanner:
         metadata = shard.read_metadata()
         ours, theirs = self._header, metadata.header
         if theirs.identity != ours.identity or theirs.source_names != ours.source_names:
+            if shard.path.parent.is_symlink():  # Setting it aside would take it from that other dataset.
+                raise RefusedError(f"{shard.path.parent} is a link to a folder that holds another dataset's shards.")
             raise DamagedShardError(shard.path, "belongs to another dataset")
         if scrutiny >= Scrutiny.CONTENT:
             self.out_of_bounds |= check_content(shard, metadata)
@@ -109,7 +115,7 @@ class ShardScanner:
             if error.path.exists():
                 files.inside(self._folder, files.DAMAGED).mkdir(exist_ok=True)
                 with suppress(FileNotFoundError):  # Another run on this folder may have moved it first.
-                    error.path.replace(files.inside(self._folder, files.DAMAGED, name))
+                    shutil.move(error.path, files.inside(self._folder, files.DAMAGED, name))
         self._listed = {name: entry for name, entry in self._listed.items() if name not in self.damaged}
         self.damaged = {}
 
@@ -128,11 +134,20 @@ class ShardScanner:
         """The dataset that the sound shards make up."""
         versions: list[dict[str, str]] = []
         for sound in self._sound_by_name():
-            if sound.versions not in versions:
+            if len(sound.table) and sound.versions not in versions:
                 versions.append(sound.versions)
         episodes, complete = episode_table.within_budgets(self.distinct_episodes(), self._header.budgets)
         shards = [sound.shard for sound in self._sound_by_name()]
-        return StoredDataset(self._header, shards, versions, episodes, complete)
+        cause = self.cause_in_shards() or self._cause_in_manifest
+        return StoredDataset(self._header, shards, versions, episodes, complete, cause)
+
+    def cause_in_shards(self) -> str | None:
+        """Why the dataset is not reproducible, if a sound shard marks it so."""
+        return next(filter(None, (sound.not_reproducible for sound in self._sound_by_name())), None)
+
+    def versions_by_shard(self) -> list[dict[str, str]]:
+        """In the order of the dataset's shards."""
+        return [sound.versions for sound in self._sound_by_name()]
 
     def _sound_by_name(self) -> list[_SoundShard]:
         return [self._sound[name] for name in sorted(self._sound)]

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from rollpack.dataset.storage.episode_table import SHARD_FIELDS, first_rows, rea
 from rollpack.dataset.storage.hdf5 import ChunkedArray, ReadBytes
 from rollpack.errors import DatasetError, RefusedError
 
-_NAME_WITH_CHECKSUM = re.compile(r"\d+-(?P<sha256>[0-9a-f]{64})\.h5")
+_BLOCK_BYTES = 2**22
 
 
 class DamagedShardError(DatasetError):
@@ -37,6 +36,7 @@ class ShardMetadata:
     header: Header
     versions: dict[str, str]
     table: np.ndarray
+    not_reproducible: str | None  # It gives the cause, in the shard that marks a dataset so.
 
 
 class Shard:
@@ -47,7 +47,7 @@ class Shard:
         self.name = name
         self.path = files.inside(folder, files.SHARDS, name)
         self.size = size
-        named = _NAME_WITH_CHECKSUM.fullmatch(name)
+        named = files.SHARD_NAME.fullmatch(name)
         self.sha256 = sha256 or (named["sha256"] if named else None)
         self.trusted = False  # It becomes true once the checksum has been compared, or the user has waived that.
         self._located: dict[str, ChunkedArray | None] = {}
@@ -81,7 +81,9 @@ class Shard:
             header = Header.from_json({**documents, "identity": bytes(file.attrs["identity"]).decode()})
             table = read_table(file, stream, header.source_names, SHARD_FIELDS)
             table["row"] = np.arange(len(table))
-            return ShardMetadata(header, hdf5.read_attribute(file, "versions"), table)
+            is_mark = "not_reproducible" in file.attrs
+            cause = str(hdf5.read_attribute(file, "not_reproducible")["cause"]) if is_mark else None
+            return ShardMetadata(header, hdf5.read_attribute(file, "versions"), table, cause)
 
     def locate(self, path: str, column: Column) -> ChunkedArray | None:
         """Where a column's chunks lie in the file. It is None for an info key that no episode of this shard has."""
@@ -121,6 +123,17 @@ class Shard:
         """One column of the episode that this row of the episode table describes."""
         start = int(first_rows(column, episode))
         return self.read_rows(path, column, start, start + column.row_count(int(episode["length"])))
+
+    def read_blocks(self, path: str, column: Column, start: int, stop: int) -> Iterator[np.ndarray]:
+        """The same rows as `read_rows` gives, a few megabytes at a time."""
+        chunk_rows = column.image_chunk or 1
+        block_rows = max(1, _BLOCK_BYTES // (column.row_bytes * chunk_rows)) * chunk_rows
+        for first in range(start, stop, block_rows):
+            yield self.read_rows(path, column, first, min(first + block_rows, stop))
+
+    def read_episode_blocks(self, path: str, column: Column, episode: np.void) -> Iterator[np.ndarray]:
+        start = int(first_rows(column, episode))
+        return self.read_blocks(path, column, start, start + column.row_count(int(episode["length"])))
 
     @contextmanager
     def _errors_naming_the_shard(self) -> Iterator[None]:

@@ -1,15 +1,17 @@
 """Gathers finished episodes of one source, and seals them into shards. A sealed shard never changes."""
 
 import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
 
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column
-from rollpack.dataset.storage import files, hdf5
+from rollpack.dataset.storage import files, hdf5, hdf5_on_disk
 from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.episode_table import EPISODE, SHARD_FIELDS, write_table
@@ -17,6 +19,11 @@ from rollpack.errors import abridged
 
 # Python spends about this much on holding any array, which is most of the memory of a very short episode.
 _OVERHEAD_BYTES_PER_ARRAY = 200
+# A shard is quickest to build in memory. One with more data than this is built on disk.
+_LARGEST_IN_MEMORY = 2**26 + 2**24
+
+# Every loop over a shard's data goes through such a function, which may raise to stop it.
+_Watch: TypeAlias = Callable[[Iterable[Any]], Iterator[Any]]
 
 
 class ShardWriter:
@@ -36,7 +43,8 @@ class ShardWriter:
             self._layout = self._layout.with_info_columns(episode.info_columns)
         self._episodes.append(episode)
         self.pending_bytes += sum([array.nbytes + _OVERHEAD_BYTES_PER_ARRAY for array in episode.arrays.values()])
-        self.pending_bytes += sum(len(chunk) for chunks in episode.images.values() for chunk in chunks)
+        self.pending_bytes += sum(chunks.nbytes for chunks in episode.images.values())
+        self.pending_bytes += sum(rows.nbytes for rows in episode.spooled.values())
 
     def describe_pending(self) -> str:
         ids = [str(episode.id) for episode in self._episodes]
@@ -44,21 +52,52 @@ class ShardWriter:
 
     def content(self) -> memoryview:
         """The episodes added so far, as the bytes of a shard."""
-        self._episodes.sort(key=lambda episode: episode.id)
-        return hdf5.build(self._fill)
+        return hdf5.build(lambda file: self._fill(file, iter))
 
-    def seal(self) -> None:
-        """Writes the episodes added so far as a shard, if there are any."""
+    def seal(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        """Writes the episodes added so far as a shard, if there are any. A long write calls `on_progress` often."""
         if not self._episodes:
             return
-        content = self.content()
-        # With its checksum in its name, a shard can be checked even when the manifest is lost.
-        name = f"{self._episodes[0].id:09d}-{hashlib.sha256(content).hexdigest()}.h5"
-        files.write_atomically(files.inside(self._folder, files.SHARDS, name), content)
+        if self.pending_bytes <= _LARGEST_IN_MEMORY:
+            content = self.content()
+            files.write_atomically(self._path_for(hashlib.sha256(content).hexdigest()), content)
+        else:
+            self._seal_on_disk(on_progress)
         self._episodes = []
         self.pending_bytes = 0
 
-    def _fill(self, file: h5py.File) -> None:
+    def seal_mark(self, cause: str) -> None:
+        """Records for good that the dataset is not reproducible. No episodes may have been added.
+
+        The mark is a shard without episodes, so that it goes wherever the shards go, and outlives a lost manifest.
+        """
+
+        def fill(file: h5py.File) -> None:
+            self._fill(file, iter)
+            hdf5.write_attribute(file, "not_reproducible", {"cause": cause})
+
+        content = hdf5.build(fill)
+        name = f"{files.MARK_PREFIX}-{hashlib.sha256(content).hexdigest()}.h5"
+        files.write_atomically(files.inside(self._folder, files.SHARDS, name), content)
+
+    def _seal_on_disk(self, on_progress: Callable[[], None]) -> None:
+        with files.temporary_file_in(files.inside(self._folder, files.SHARDS)) as temporary:
+            with hdf5_on_disk.writing(temporary, libver=hdf5.LIBRARY_VERSIONS) as growing:
+
+                def watch(items: Iterable[Any]) -> Iterator[Any]:
+                    for item in growing.watching(items):
+                        on_progress()
+                        yield item
+
+                self._fill(growing.root, watch)
+            temporary.replace(self._path_for(files.sha256_of(temporary)))
+
+    def _path_for(self, sha256: str) -> Path:
+        """With its checksum in its name, a shard can be checked even when the manifest is lost."""
+        return files.inside(self._folder, files.SHARDS, f"{self._episodes[0].id:09d}-{sha256}.h5")
+
+    def _fill(self, file: h5py.File, watch: _Watch) -> None:
+        self._episodes.sort(key=lambda episode: episode.id)
         header = replace(self._header, layout=self._layout).to_json()
         file.attrs["format_version"] = header.pop("format_version")
         file.attrs["identity"] = np.bytes_(header.pop("identity"))
@@ -68,10 +107,12 @@ class ShardWriter:
         table = self._table()
         write_table(file, table, self._header.source_names, SHARD_FIELDS)
         for path, column in self._layout.columns.items():
-            if column.image_chunk:
-                written = self._write_images(file, path, column, table)
+            if column.image_chunk and self._episodes:
+                written = self._write_images(file, path, column, table, watch)
             else:
-                written = hdf5.write_array(file, path, self._packed(path, column), self._compression)
+                shape = (sum(_row_count(episode, path) for episode in self._episodes), *column.shape)
+                blocks = watch(self._packed_blocks(path, column))
+                written = hdf5.write_blocks(file, path, shape, column.dtype, blocks, self._compression)
             if column.stack:
                 written.attrs["stack"] = column.stack
                 written.attrs["stack_padding"] = np.bytes_(column.stack_padding)
@@ -90,24 +131,41 @@ class ShardWriter:
         table["step_offset"], table["obs_offset"] = self._layout.offsets(table["length"])
         return table
 
-    def _packed(self, path: str, column: Column) -> np.ndarray:
-        parts = [
-            episode.arrays[path] if path in episode.arrays else column.nulls(episode.length)
-            for episode in self._episodes
-        ]
-        values = np.concatenate(parts, dtype=column.dtype)
-        if column.is_masked(path):
-            # An episode that held this key as integers has 0 for its nulls, where a float column needs NaN.
-            present = self._packed(column.mask, self._layout.columns[column.mask])
-            values[~present] = column.nulls(1)
-        return values
+    def _packed_blocks(self, path: str, column: Column) -> Iterator[np.ndarray]:
+        if self._episodes and not column.mask and not any(episode.spooled for episode in self._episodes):
+            yield np.concatenate([episode.arrays[path] for episode in self._episodes])  # That suits short episodes.
+            return
+        for episode in self._episodes:
+            if column.mask:
+                yield _info_values(episode, path, column)
+            else:
+                yield from episode.blocks(path, column, self._compression)
 
-    def _write_images(self, file: h5py.File, path: str, column: Column, table: np.ndarray) -> h5py.Dataset:
+    def _write_images(
+        self, file: h5py.File, path: str, column: Column, table: np.ndarray, watch: _Watch
+    ) -> h5py.Dataset:
         rows = int(self._layout.padded_image_rows(table["length"]).sum())
         chunks = (
             (offset + index * column.image_chunk, chunk)
             for episode, offset in zip(self._episodes, table["obs_offset"].tolist(), strict=True)
-            for index, chunk in enumerate(episode.images[path])
+            for index, chunk in enumerate(watch(episode.images[path]))
         )
         codec = Codec(self._compression, image=True)
         return hdf5.write_chunks(file, path, (rows, *column.shape), column.dtype, codec, column.image_chunk, chunks)
+
+
+def _row_count(episode: EncodedEpisode, path: str) -> int:
+    if path in episode.spooled:
+        return episode.spooled[path].row_count
+    return len(episode.arrays[path]) if path in episode.arrays else episode.length
+
+
+def _info_values(episode: EncodedEpisode, path: str, column: Column) -> np.ndarray:
+    """In the dtype that the whole shard needs for this key."""
+    if path not in episode.arrays:
+        return column.nulls(episode.length)
+    values = episode.arrays[path].astype(column.dtype)
+    if column.is_masked(path):
+        # An episode that held this key as integers has 0 for its nulls, where a float column needs NaN.
+        values[~episode.arrays[column.mask]] = column.nulls(1)
+    return values

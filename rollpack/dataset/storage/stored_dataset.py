@@ -30,6 +30,7 @@ class StoredDataset:
     versions: list[dict[str, str]]  # There is one entry for each set of libraries and hardware that made a shard.
     episodes: np.ndarray  # This is an episode table, sorted by source and id.
     complete: bool
+    not_reproducible: str | None = None  # It gives the cause, if its recipe is known not to make it again.
 
     @property
     def layout(self) -> Layout:
@@ -38,6 +39,11 @@ class StoredDataset:
     @property
     def provenance(self) -> Provenance:
         return self.header.provenance
+
+    @property
+    def reproducible(self) -> bool:
+        """Whether it has a recipe, and nothing has shown that this makes other episodes."""
+        return self.provenance.recipe is not None and self.not_reproducible is None
 
     @cached_property
     def digest(self) -> str:

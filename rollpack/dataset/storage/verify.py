@@ -55,6 +55,8 @@ def verify(folder: Path) -> Verification:
 def _disagreements(listed: StoredDataset, found: StoredDataset) -> list[str]:
     """Compares the dataset that the manifest and index describe with the one that the shards hold."""
     if [shard.name for shard in listed.shards] == [shard.name for shard in found.shards]:
+        if listed.not_reproducible != found.not_reproducible:
+            return [f"{files.MANIFEST} does not say that the dataset is not reproducible; delete it"]
         same_summary = (listed.digest, listed.complete, listed.layout) == (found.digest, found.complete, found.layout)
         if not same_summary or not np.array_equal(listed.episodes, found.episodes):
             return [f"{files.MANIFEST} and {files.INDEX} do not describe the shards; delete them"]

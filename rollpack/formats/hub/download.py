@@ -7,7 +7,7 @@ from rollpack.errors import require
 
 
 def download(reference: str) -> Path:
-    """It goes into a folder of plain files. The Hub's own cache is made of links, which a dataset may not hold."""
+    """It goes into a folder of plain files, so that it can be moved or grown like any other dataset."""
     repository, task, revision = hub.parse(reference)
     client = hub.client()
     folder = Path(client.constants.HF_HOME, "rollpack", f"{repository}@{revision}".replace("/", "--"))

@@ -41,6 +41,9 @@ def select_files(path: Path) -> Upload:
     members = suite_members(path)
     if members:
         for member in members:
+            # In a suite from a stranger, such a link could lead to a dataset that was never meant to be shared.
+            leads_out = not member.resolve().is_relative_to(path.resolve())
+            require(not leads_out, f"{member} is a link that leads out of the suite. Push that task by its own path")
             _add_dataset(upload, member, prefix=f"{member.name}/")
         upload.card = _card('`rollpack.load("hf:OWNER/NAME/TASK")` reads a task.')
     elif (path / files.SHARDS).is_dir():

@@ -22,13 +22,13 @@ _SCAN_SECONDS = 10
 
 
 def prepare(job: Job, access: PolicyAccess) -> StoredDataset:
-    """Checks that the cluster can be used, and then claims the folder."""
+    """Checks that the cluster can be used, and then readies the folder."""
     require(access.policy_object is None, "A cluster cannot be sent an object. Use py:MODULE:FACTORY")
     _executor(job).check(job.recipe)
     settings = job.recipe.cluster
     if settings and settings.gpus and job.recipe.run.device == "cpu":
         log.warning("GPUs are requested, but run.device is cpu. Pass --device cuda to use them.")
-    return job.prepare()
+    return job.prepare_for_nodes()
 
 
 def submit(job: Job, access: PolicyAccess) -> Submission:

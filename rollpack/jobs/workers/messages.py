@@ -4,20 +4,19 @@ A new worker sends `Listening`, and gets its `WorkerSetup`. From then on it send
 or needs ids, and the pool answers each with a `PoolReply`. Its last update has `final` set, and gets no answer.
 """
 
-import signal
 from pathlib import Path
 from typing import NamedTuple
 
 from rollpack.dataset.schema.header import Header
 from rollpack.errors import RollpackError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# A terminal or Slurm sends these to all processes of a job at once. The pool acts on them for its workers.
-SIGNALS_FOR_THE_POOL = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
-
 
 class Listening:
     """The worker has started and is reading, so sending it a large message will not block the pool."""
+
+
+class Writing:
+    """The worker is busy with a large shard. This gets no answer."""
 
 
 class WorkerSetup(NamedTuple):
@@ -40,6 +39,8 @@ class WorkerUpdate(NamedTuple):
     sealed_count: int  # This many of its finished episodes are on disk, since it started.
     simulated_steps: int  # This also counts since it started.
     wanted_ids: int  # It could use this many more ids.
+    working_seconds: float = 0.0  # These two count since it started, and are as in `Progress`.
+    remaking_seconds: float = 0.0
     final: bool = False
     failure: RollpackError | None = None
 

@@ -46,6 +46,11 @@ class Planner:
         return len(self._lengths) - len(self._worker_of) - len(self._returned_ids)
 
     @property
+    def has_seen_an_end(self) -> bool:
+        """Whether any episode is stored or finished."""
+        return self._known_episodes > 0
+
+    @property
     def first_unwanted_id(self) -> int:
         return self._next_id
 

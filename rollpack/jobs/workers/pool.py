@@ -2,11 +2,9 @@
 
 import itertools
 import logging
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -14,12 +12,14 @@ from typing import Any
 import cloudpickle
 
 from rollpack.common.deadline import START_UP_SECONDS
+from rollpack.common.signals import handling_stop_signals
 from rollpack.dataset.schema.header import Header
 from rollpack.errors import CollectionError, InputError, RollpackError, Stopped
 from rollpack.jobs.progress import Progress, ShowProgress
-from rollpack.jobs.workers.messages import STOP_SIGNALS, Listening, PoolReply, WorkerSetup, WorkerUpdate
+from rollpack.jobs.workers.endless import EndlessWatch
+from rollpack.jobs.workers.messages import Listening, PoolReply, WorkerSetup, WorkerUpdate, Writing
 from rollpack.jobs.workers.planner import Planner
-from rollpack.jobs.workers.process import WorkerProcess
+from rollpack.jobs.workers.process import ChildProcess
 from rollpack.recipes.episode_maker import EpisodeMaker
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,19 @@ _EXIT_SECONDS = 2
 # When the pool stops early, a worker that has not ended by these times is interrupted, and then killed.
 _TERMINATE_AFTER_SECONDS = 1.0
 _KILL_AFTER_SECONDS = 10.0
+
+
+class WorkerProcess(ChildProcess):
+    """A worker as its pool sees it."""
+
+    def __init__(self, number: int, lanes: int, setup: WorkerSetup) -> None:
+        super().__init__("rollpack.jobs.workers.worker", lanes)
+        self.number = number
+        self.setup = setup
+        self.is_set_up = False  # It becomes true with the worker's first update.
+        self.was_told_to_stop = False
+        self.unsealed_ids: deque[int] = deque()  # These are finished, but would be lost if the worker died now.
+        self.latest_update = WorkerUpdate([], {}, sealed_count=0, simulated_steps=0, wanted_ids=0)
 
 
 class Pool:
@@ -48,13 +61,14 @@ class Pool:
         self._workers: dict[int, WorkerProcess] = {}  # They go by slot.
         self._worker_numbers = itertools.count()
         self._deaths = 0
+        self._endless_watch = EndlessWatch(maker)
         self._stop_reason: BaseException | None = None  # It is raised once all workers have ended.
         self._seconds_since_stop = 0.0
         label = str(maker.recipe.env.id)
         self._progress = Progress(f"{label} {maker.source_name}" if len(maker.recipe.sources) > 1 else label)
 
     def run(self, show: ShowProgress) -> Progress:
-        with _handling_stop_signals(self._on_signal):
+        with handling_stop_signals(self._on_signal):
             try:
                 self._serve_until_done(show)
             finally:
@@ -106,8 +120,10 @@ class Pool:
                 except (EOFError, OSError):
                     self._remove_worker(slot, said_goodbye=False)
 
-    def _answer(self, slot: int, worker: WorkerProcess, message: Listening | WorkerUpdate) -> None:
-        worker.silent_seconds = 0
+    def _answer(self, slot: int, worker: WorkerProcess, message: Listening | Writing | WorkerUpdate) -> None:
+        worker.note_sign_of_life()
+        if isinstance(message, Writing):
+            return
         if isinstance(message, Listening):
             worker.connection.send(worker.setup)
             return
@@ -129,16 +145,20 @@ class Pool:
             worker.number, [(episode.id, episode.length) for episode in update.finished], update.running
         )
         worker.unsealed_ids.extend(episode.id for episode in update.finished)
-        for _ in range(update.sealed_count - worker.sealed_count):
+        earlier, worker.latest_update = worker.latest_update, update
+        for _ in range(update.sealed_count - earlier.sealed_count):
             worker.unsealed_ids.popleft()
         progress = self._progress
-        progress.simulated_steps += update.simulated_steps - worker.simulated_steps
+        progress.simulated_steps += update.simulated_steps - earlier.simulated_steps
         progress.new_episodes += len(update.finished)
         progress.new_return_sum += sum(episode.score for episode in update.finished)
         if progress.simulated_steps and progress.first_step_at is None:
             progress.first_step_at = time.monotonic()
-        worker.sealed_count = update.sealed_count
-        worker.simulated_steps = update.simulated_steps
+        progress.working_seconds += update.working_seconds - earlier.working_seconds
+        progress.remaking_seconds += update.remaking_seconds - earlier.remaking_seconds
+        endless = self._endless_watch.look_at(update.running, any_has_ended=self._planner.has_seen_an_end)
+        if endless:
+            self._fail(endless)
 
     def _remove_worker(self, slot: int, said_goodbye: bool) -> None:
         """`said_goodbye` is true if it sent a final update, rather than dying."""
@@ -170,10 +190,8 @@ class Pool:
             self._seconds_since_stop += seconds
         for slot, worker in list(self._workers.items()):
             self._fail_if_hanging(worker, seconds)
-            # A process that an environment has forked can hold a dead worker's connection open.
-            died_unnoticed = worker.process.poll() is not None and not worker.connection.poll()
             has_nothing_to_save = self._stop_reason and not worker.is_set_up
-            if died_unnoticed or has_nothing_to_save or self._seconds_since_stop > _KILL_AFTER_SECONDS:
+            if worker.has_died_unnoticed() or has_nothing_to_save or self._seconds_since_stop > _KILL_AFTER_SECONDS:
                 worker.process.kill()
                 self._remove_worker(slot, said_goodbye=False)
             elif self._seconds_since_stop > _TERMINATE_AFTER_SECONDS:
@@ -181,13 +199,9 @@ class Pool:
                     worker.process.terminate()
 
     def _fail_if_hanging(self, worker: WorkerProcess, seconds: float) -> None:
-        # One step of all lanes may take long. A worker that has moved on to another lane is alive.
-        lane = int(worker.trace.current_lane[0])
-        worker.silent_seconds = worker.silent_seconds + seconds if lane == worker.last_seen_lane else 0
-        worker.last_seen_lane = lane
         timeout = self._maker.recipe.run.timeout_seconds
         allowed = timeout if worker.is_set_up else max(timeout, START_UP_SECONDS)
-        if worker.silent_seconds > allowed:
+        if worker.silent_seconds(seconds) > allowed:
             self._fail(
                 CollectionError(f"{worker.trace.describe()}: no progress for {timeout:g} s (run.timeout_seconds)")
             )
@@ -197,18 +211,3 @@ class Pool:
         self._progress.steps = self._planner.steps
         self._progress.steps_left = self._planner.steps_left()
         return self._progress
-
-
-@contextmanager
-def _handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Only the main thread may set handlers. A signal that is being ignored, as under nohup, stays ignored."""
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in STOP_SIGNALS:
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                previous[number] = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        for number, earlier_handler in previous.items():
-            signal.signal(number, earlier_handler)

@@ -1,9 +1,11 @@
-"""Starts a worker as a fresh interpreter.
+"""Starts a process that runs episodes, as a fresh interpreter.
 
 Forking is unsafe in a program that has threads or uses CUDA. multiprocessing's "spawn" would run the caller's script
-again in each worker.
+again in each process.
 """
 
+import ctypes
+import logging
 import mmap
 import os
 import signal
@@ -11,70 +13,120 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections import deque
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import IO
 
 import numpy as np
 
 from rollpack.collectors.trace import IDLE, Trace
-from rollpack.jobs.workers.messages import SIGNALS_FOR_THE_POOL, WorkerSetup
+from rollpack.common.signals import STOP_SIGNALS
 
+# Slurm sends these to all processes of a job at once. The parent acts on them for its children.
+_SIGNALS_FOR_THE_PARENT = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 _STANDARD_ERROR = 2
+_PR_SET_PDEATHSIG = 1
+# The guard waits for its input to close, as it does even if the parent is killed. Then it kills its process group.
+_GUARD_SCRIPT = "trap '' HUP INT TERM USR1 USR2; read -r line; kill -s KILL 0"
 
 
-class WorkerProcess:
-    """A worker as its pool sees it."""
+class ChildProcess:
+    """A child as its parent sees it.
 
-    def __init__(self, number: int, lanes: int, setup: WorkerSetup) -> None:
-        self.number = number
-        self.setup = setup
-        self.is_set_up = False  # It becomes true with the worker's first update.
-        self.was_told_to_stop = False
-        self.unsealed_ids: deque[int] = deque()  # These are finished, but would be lost if the worker died now.
-        self.sealed_count = 0
-        self.simulated_steps = 0
-        self.silent_seconds = 0.0
-        self.last_seen_lane = IDLE
+    The child shares a process group with a guard, which ends whatever the child's environments have started.
+    """
 
+    def __init__(self, module: str, lanes: int) -> None:
+        """The child calls `serve(connection, trace)` of that module."""
+        self._silent_seconds = 0.0
+        self._last_seen_lane = IDLE
         our_socket, its_socket = socket.socketpair()
         with its_socket, _memory_file() as memory:
             memory.write(Trace.for_lanes(lanes).array.tobytes())
             memory.flush()
             self.trace = Trace(np.frombuffer(mmap.mmap(memory.fileno(), 0), np.int64))
-            self.process = _start_interpreter(its_socket.fileno(), memory.fileno())
+            # Both processes inherit this mask, so that no signal arrives before they have set their own handlers.
+            previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_FOR_THE_PARENT)
+            try:
+                self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD_SCRIPT], stdin=subprocess.PIPE, process_group=0)
+                self.process = _start_interpreter(module, its_socket.fileno(), memory.fileno(), self._guard.pid)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
         self.connection = Connection(our_socket.detach())
 
+    def note_sign_of_life(self) -> None:
+        self._silent_seconds = 0
+
+    def silent_seconds(self, since_last_call: float) -> float:
+        """How long it has shown no sign of life."""
+        # One step of all lanes may take long. A child that has moved on to another lane is alive.
+        lane = int(self.trace.current_lane[0])
+        self._silent_seconds = self._silent_seconds + since_last_call if lane == self._last_seen_lane else 0
+        self._last_seen_lane = lane
+        return self._silent_seconds
+
+    def has_died_unnoticed(self) -> bool:
+        """A process that an environment has forked can hold a dead child's connection open."""
+        return self.process.poll() is not None and not self.connection.poll()
+
     def end(self, patience: float = 0) -> str:
-        """Waits up to `patience` seconds for the process, kills it if need be, and says how it ended."""
+        """Waits up to `patience` seconds for the process, kills its whole group, and says how it ended."""
         self.connection.close()
         try:
-            status = self.process.wait(patience)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            status = self.process.wait()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(patience)
+        finally:
+            # The guard has not been waited for, so no other group can have taken its number.
+            os.killpg(self._guard.pid, signal.SIGKILL)
+            self._guard.communicate()
+        self.process.kill()
+        status = self.process.wait()
         return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
 
 
-def _start_interpreter(socket_descriptor: int, trace_descriptor: int) -> subprocess.Popen[bytes]:
+def _start_interpreter(
+    module: str, socket_descriptor: int, trace_descriptor: int, group: int
+) -> subprocess.Popen[bytes]:
     environment = os.environ | dict.fromkeys(_THREAD_POOLS, "1")
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    command = [sys.executable, "-P", "-c", "from rollpack.jobs.workers.worker import main; main()"]
-    command += [str(socket_descriptor), str(trace_descriptor), str(os.getpid())]
-    # The worker inherits this mask, and lifts it once it has set its own handlers.
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS_FOR_THE_POOL)
-    try:
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=_STANDARD_ERROR,  # Standard output is for results, and not for what an environment prints.
-            pass_fds=(socket_descriptor, trace_descriptor),
-            env=environment,
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+    script = f"from {__name__} import run_as_child; from {module} import serve; run_as_child(serve)"
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", script, str(socket_descriptor), str(trace_descriptor), str(os.getpid())],
+        stdin=subprocess.DEVNULL,
+        stdout=_STANDARD_ERROR,  # Standard output is for results, and not for what an environment prints.
+        pass_fds=(socket_descriptor, trace_descriptor),
+        env=environment,
+        process_group=group,
+    )
 
 
 def _memory_file() -> IO[bytes]:
     return open(os.memfd_create("rollpack-trace"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+
+
+def run_as_child(serve: Callable[[Connection, Trace], None]) -> None:
+    socket_descriptor, trace_descriptor, parent = map(int, sys.argv[1:])
+    if sys.platform == "linux":
+        # The kernel kills this process when its parent dies, even if it hangs in native code.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # The parent died before that took effect.
+        return
+    for number in _SIGNALS_FOR_THE_PARENT:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+    # Outside the terminal's own process group, printing could otherwise suspend this process.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS_FOR_THE_PARENT)
+    logging.getLogger("rollpack").setLevel(logging.ERROR)  # The parent has already given the same warnings.
+    warnings.simplefilter("ignore", DeprecationWarning)
+    # A process that an environment starts must not be able to hold the connection open.
+    os.set_inheritable(socket_descriptor, False)
+
+    trace = Trace(np.frombuffer(mmap.mmap(trace_descriptor, 0), np.int64))
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(socket_descriptor), trace)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # An ordinary exit would unload the simulators' libraries, which is slow and makes some of them print.

@@ -1,40 +1,26 @@
 """A worker process. It asks its pool for episode ids, rolls them out, and seals the episodes into shards."""
 
-import ctypes
-import logging
+import gc
 import math
-import mmap
-import os
 import pickle
 import signal
-import sys
 import time
-import warnings
 from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
 from rollpack.collectors.infos import INFO_REMEDY
 from rollpack.collectors.trace import Trace
 from rollpack.common.user_modules import import_modules
+from rollpack.dataset.storage import files
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
-from rollpack.jobs.workers.messages import (
-    SIGNALS_FOR_THE_POOL,
-    FinishedEpisode,
-    Listening,
-    PoolReply,
-    WorkerSetup,
-    WorkerUpdate,
-)
+from rollpack.jobs.workers.messages import FinishedEpisode, Listening, PoolReply, WorkerSetup, WorkerUpdate, Writing
 
 _UPDATE_SECONDS = 0.1
 _IDLE_SECONDS = 0.02
-_PR_SET_PDEATHSIG = 1
 
 
 class _Terminated(BaseException):
@@ -46,7 +32,8 @@ class Worker:
         import_modules(setup.imports)
         self._maker = maker = pickle.loads(setup.pickled_maker)
         self._settings = maker.recipe.run
-        self._rollout = maker.rollout(trace, setup.device)
+        self._rollout = maker.rollout(trace, setup.device, files.inside(setup.folder, files.SHARDS))
+        gc.freeze()  # Looking for discarded environments is quick once it leaves out all that has been imported.
         self._writer = ShardWriter(
             setup.folder, setup.header, maker.source_name, self._settings.compression, maker.versions(setup.device)
         )
@@ -58,6 +45,7 @@ class Worker:
         self._sealed_count = 0
         self._seal_at = math.inf
         self._update_at = 0.0
+        self._working_seconds = 0.0
         self._pool_ran_short = False  # It is true if the pool's last reply had fewer ids than were asked for.
         self._in_rollout = False
         self._terminated = False
@@ -73,6 +61,7 @@ class Worker:
         except RollpackError as error:
             failure = error
         self._in_rollout = False
+        self._rollout.cancel_from(0)
         try:
             self._seal()
         except RollpackError as error:
@@ -110,6 +99,7 @@ class Worker:
             self._in_rollout = False
             for episode in finished:
                 self._store(episode)
+            self._working_seconds += time.monotonic() - now
 
     def _needs_ids(self) -> bool:
         """Once the pool has run short, a worker that still has work does not ask again at every step."""
@@ -132,8 +122,10 @@ class Worker:
 
     def _update(self, wanted_ids: int) -> WorkerUpdate:
         finished, self._unreported = self._unreported, []
-        running = self._rollout.steps_by_episode() | dict.fromkeys(self._waiting_ids, 0)
-        return WorkerUpdate(finished, running, self._sealed_count, self._rollout.simulated_steps, wanted_ids)
+        rollout = self._rollout
+        running = rollout.steps_by_episode() | dict.fromkeys(self._waiting_ids, 0)
+        times = self._working_seconds, rollout.remaking_seconds
+        return WorkerUpdate(finished, running, self._sealed_count, rollout.simulated_steps, wanted_ids, *times)
 
     def _store(self, episode: EncodedEpisode) -> None:
         fault = self._maker.fault_of(episode)
@@ -151,9 +143,16 @@ class Worker:
         if self._writer.pending_bytes >= self._settings.shard_mb * 2**20:
             self._seal()
 
+    def _show_life(self) -> None:
+        """Writing a very long episode can take longer than the pool waits for a step."""
+        if time.monotonic() >= self._update_at:
+            with suppress(ConnectionError):
+                self._connection.send(Writing())
+            self._update_at = time.monotonic() + _UPDATE_SECONDS
+
     def _seal(self) -> None:
         try:
-            self._writer.seal()
+            self._writer.seal(self._show_life)
         except OSError as error:
             raise CollectionError(
                 f"{self._writer.describe_pending()}: cannot write a shard in {self._folder} ({error.strerror})"
@@ -162,31 +161,7 @@ class Worker:
         self._seal_at = math.inf
 
 
-def main() -> None:
-    socket_descriptor, trace_descriptor, parent = map(int, sys.argv[1:])
-    if sys.platform == "linux":
-        # The kernel kills this process when its parent dies, even if it hangs in native code.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # The parent died before that took effect.
-        return
-    # This process was started with these signals blocked, so that none could arrive before it was ready for them.
-    for number in SIGNALS_FOR_THE_POOL:
-        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS_FOR_THE_POOL)
-    logging.getLogger("rollpack").setLevel(logging.ERROR)  # The parent has already given the same warnings.
-    warnings.simplefilter("ignore", DeprecationWarning)
-    # A process that an environment starts must not be able to hold the connection open.
-    os.set_inheritable(socket_descriptor, False)
-
-    trace = Trace(np.frombuffer(mmap.mmap(trace_descriptor, 0), np.int64))
-    with suppress(EOFError, ConnectionError):
-        _serve(Connection(socket_descriptor), trace)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)  # An ordinary exit would unload the simulators' libraries, which is slow and makes some of them print.
-
-
-def _serve(connection: Connection, trace: Trace) -> None:
+def serve(connection: Connection, trace: Trace) -> None:
     connection.send(Listening())
     setup = connection.recv()
     try:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from rollpack.common import trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.errors import InputError
+from rollpack.policies.acting import noisy_tanh
 from rollpack.policies.acting.random_actions import LOG_SQRT_2PI, RandomActions, joint_log_prob
 from rollpack.policies.base import Exploration
 
@@ -65,6 +67,7 @@ class Gaussian:
         self._spec = spec
         self._exploration = exploration
         self._size = math.prod(spec.shape)
+        self.normal_count = self._size  # One step takes this many random numbers.
         self._means = np.zeros(0)
         self._deviations: np.ndarray | None = None
 
@@ -116,6 +119,37 @@ class SquashedGaussian(Gaussian):
         return super().log_prob(values) - log_slopes.sum(axis=1)
 
 
+class NoisySquashedGaussian(SquashedGaussian):
+    """Adds the noise to the action. Before the tanh it would hardly move an action that is near its bounds."""
+
+    def __init__(self, spec: Spec, exploration: Exploration) -> None:
+        super().__init__(spec, replace(exploration, noise=0.0))
+        self._noise = exploration.noise
+        self.normal_count = 2 * self._size
+
+    def _draw(self, parameters: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        return super()._draw(parameters, normals[:, : self._size]) + self._noise * normals[:, self._size :]
+
+    def log_prob(self, actions: np.ndarray) -> np.ndarray:
+        # Here the bounds are -1 and 1.
+        values = (actions.reshape(self._means.shape) - self._centre) / self._radius
+        noise = self._noise / self._radius
+        if self._deviations is None:
+            scaled = (values - np.tanh(self._unsquashed)) / noise
+            log_densities = -0.5 * scaled * scaled - np.log(noise) - LOG_SQRT_2PI
+        else:
+            log_densities = noisy_tanh.log_density(values, self._means, self._deviations, noise)
+        return (log_densities - np.log(self._radius)).sum(axis=1)
+
+
+def _gaussian_for(spec: Spec, exploration: Exploration, squashed: bool) -> Gaussian:
+    if not squashed:
+        return Gaussian(spec, exploration)
+    if exploration.noise and not exploration.noise_before_tanh:
+        return NoisySquashedGaussian(spec, exploration)
+    return SquashedGaussian(spec, exploration)
+
+
 class _Head(NamedTuple):
     """The distribution of one array of the action, and which parameters and random numbers it takes."""
 
@@ -144,15 +178,15 @@ class ActionChooser:
         for path, spec in spaces.specs_by_path(action_space, "actions").items():
             parameters = slice(self.parameter_count, self.parameter_count + parameter_count(spec))
             self.parameter_count = parameters.stop
-            entries = math.prod(spec.shape)
             if spec.continuous:
-                gaussian = SquashedGaussian(spec, exploration) if squashed else Gaussian(spec, exploration)
-                self._heads[path] = _Head(gaussian, parameters, slice(self.normal_count, self.normal_count + entries))
-                self.normal_count += entries
+                gaussian = _gaussian_for(spec, exploration, squashed)
+                noise = slice(self.normal_count, self.normal_count + gaussian.normal_count)
+                self._heads[path] = _Head(gaussian, parameters, noise)
+                self.normal_count = noise.stop
             else:
-                noise = slice(self.uniform_count, self.uniform_count + entries)
+                noise = slice(self.uniform_count, self.uniform_count + math.prod(spec.shape))
                 self._heads[path] = _Head(Categorical(spec, exploration), parameters, noise)
-                self.uniform_count += entries
+                self.uniform_count = noise.stop
         if exploration.noise and not self.normal_count:
             raise InputError("noise applies to continuous actions only. For discrete ones, use epsilon or temperature.")
         self._random = RandomActions(action_space) if self._epsilon else None

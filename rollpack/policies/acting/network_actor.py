@@ -22,6 +22,7 @@ IMAGE_TILE = 16
 class NetworkActor:
     def __init__(self, network: Network, request: ActorRequest, squashed: bool = False) -> None:
         """`squashed` means that continuous actions go through tanh, as those of SAC do."""
+        self.squashed = squashed
         self._chooser = chooser = ActionChooser(request.action_space, request.exploration, squashed)
         self._noise = Noise(request.lanes, chooser.normal_count, chooser.uniform_count)
         self._state = np.zeros((request.lanes, network.state_size), np.float32)

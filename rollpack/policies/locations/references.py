@@ -33,9 +33,18 @@ def scheme_of(reference: str) -> str:
     return reference.partition(":")[0]
 
 
+def is_code(reference: str) -> bool:
+    """Whether the policy is written in Python."""
+    return scheme_of(reference) in _CODE_SCHEMES
+
+
 def has_files(reference: str) -> bool:
-    """False for the random policy and for policies written in Python."""
-    return reference != RANDOM and scheme_of(reference) not in _CODE_SCHEMES
+    return reference != RANDOM and not is_code(reference)
+
+
+def is_kept_in_datasets(reference: str) -> bool:
+    """Whether a dataset keeps a copy of this policy's files. Every installation has the demos, so they need none."""
+    return has_files(reference) and scheme_of(reference) != "demo"
 
 
 def open_location(reference: str, revision: str | None = None) -> PolicyLocation:

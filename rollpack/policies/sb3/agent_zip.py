@@ -13,7 +13,7 @@ from typing import Any
 from rollpack.common import trees
 from rollpack.common.documents import MAX_MANIFEST_BYTES, parse_json, refuse_lfs_pointer
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.errors import InputError, import_extra, one_line
+from rollpack.errors import InputError, UntrustedCodeError, import_extra, one_line
 from rollpack.policies.files.inert_pickle import Inert, as_array, read_pickle
 from rollpack.policies.files.torch_file import TorchFile
 
@@ -91,7 +91,7 @@ def _real(value: Any, path: Path) -> Any:
                 return found
     else:
         return value
-    raise InputError(
+    raise UntrustedCodeError(
         f"{path} has code of its own ({value.module!s:.80}.{value.name!s:.80}), which was not run. "
         "If you trust it, pass --trust."
     )

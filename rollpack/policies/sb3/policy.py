@@ -33,7 +33,8 @@ class Sb3Policy:
             raise InputError(
                 f"{path} was trained without VecNormalize, but {companions[NORMALISER]} lies beside it. Move one."
             )
-        self._env_id = _runnable(self._wrappers.env_id or _env_id_in_name(path))
+        self._trained_env_id = self._wrappers.env_id or _env_id_in_name(path)
+        self._env_id = _runnable(self._trained_env_id)
         self.training_return = self._zip.training_return
 
     @property
@@ -51,7 +52,8 @@ class Sb3Policy:
         shape = self._zip.observation_shape or ()
         if len(shape) == 3:
             keys["frame_stack"] = min(shape)  # The frames are the shortest axis, whether that comes first or last.
-        return TrainingEnv(self._env_id, keys)
+        notice = f"{self._trained_env_id} needs the retired mujoco-py, so {self._env_id} is used."
+        return TrainingEnv(self._env_id, keys, None if self._env_id == self._trained_env_id else notice)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
         from rollpack.policies.sb3.network import AgentKind, AgentNetwork
@@ -77,7 +79,4 @@ def _env_id_in_name(path: Path) -> str | None:
 
 def _runnable(env_id: str | None) -> str | None:
     old = _OLD_MUJOCO_TASK.fullmatch(env_id or "")
-    if old is None:
-        return env_id
-    log.warning("%s needs the retired mujoco-py. Unless --env says otherwise, %s-v4 is used.", env_id, old["task"])
-    return f"{old['task']}-v4"
+    return f"{old['task']}-v4" if old else env_id

@@ -1,3 +1,7 @@
+import dataclasses
+import pickle
+import shutil
+
 import numpy as np
 import pytest
 import synthetic
@@ -5,6 +9,7 @@ from helpers import assert_same
 
 import rollpack
 from rollpack.dataset.reading import statistics
+from rollpack.dataset.storage.shard import Shard
 
 LAYOUT = synthetic.layout_of({"x": (synthetic.VECTOR, synthetic.SCALAR)})
 
@@ -130,3 +135,33 @@ def test_another_loop_brings_new_batches_or_another_pass(data):
     assert_same(first + tuple(sampler), tuple(data.sampler(4, batches=6)))
     resumed = data.windows(11, length=1, stride=1, start=3)
     assert [len(list(resumed)), resumed.position, len(list(resumed)), len(resumed)] == [2, 5, 5, 5]
+
+
+def test_an_episode_reads_only_the_column_that_is_asked_for(breakout, monkeypatch):
+    paths, read_rows = [], Shard.read_rows
+    monkeypatch.setattr(
+        Shard, "read_rows", lambda self, path, *rest: paths.append(path) or read_rows(self, path, *rest)
+    )
+    episode = rollpack.load(breakout.path)[0]
+    assert "rewards" in dir(episode) and len(episode) == breakout.lengths[0] and paths == []
+    assert episode.rewards is episode.rewards and episode.pixels is None and paths == ["rewards"]
+
+
+def test_an_episode_is_still_a_plain_record(hopper, tmp_path):
+    expected = {field.name: getattr(hopper[1], field.name) for field in dataclasses.fields(rollpack.Episode)}
+    data = rollpack.load(shutil.copytree(hopper.path, tmp_path / "copy"))
+    pickled, replaced, as_dict = pickle.dumps(data[1]), dataclasses.replace(data[1], id=1), dataclasses.asdict(data[1])
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        data[1].rewards = None
+    shutil.rmtree(data.path)
+    for fields in (vars(pickle.loads(pickled)), vars(replaced), as_dict):
+        assert_same(fields, expected)
+
+
+def test_a_mask_of_integers(hopper, caplog):
+    mask = np.arange(hopper.total_steps) % 7 == 3
+    assert_same(next(hopper.sampler(99, where=mask.astype(int))), next(hopper.sampler(99, where=mask)))
+    with pytest.raises(rollpack.InputError, match="only zeros and ones"):
+        hopper.sampler(1, where=mask.astype(int)[1:])
+    assert set(next(hopper.sampler(99, where=[0, 1]))["timestep"]) == {0, 1}
+    assert len(hopper[(hopper.returns > hopper.returns.mean()).astype(int)]) == 8 and "astype(bool)" in caplog.text

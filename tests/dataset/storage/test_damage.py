@@ -189,7 +189,7 @@ def test_a_manifest_cannot_point_outside(copy, tmp_path, name):
     assert outside.exists()
 
 
-@pytest.mark.parametrize("name", ["shards", "index.h5", "manifest.json", "one shard"])
+@pytest.mark.parametrize("name", ["index.h5", "manifest.json", "one shard"])
 def test_a_symbolic_link_cannot_either(copy, tmp_path, name):
     path = shards(copy)[0] if name == "one shard" else copy / name
     path.symlink_to(path.rename(tmp_path / "outside"))
@@ -214,7 +214,7 @@ def test_hdf5_cannot_either(copy, tmp_path, trick):
     entry = {"bytes": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
     edit_manifest(copy, lambda document: document["shards"][0].update(entry))
     with pytest.raises(rollpack.DatasetError, match=r"rewards is (a link|not stored in checksummed chunks)"):
-        list(rollpack.load(copy))
+        [episode.rewards for episode in rollpack.load(copy)]
 
 
 @pytest.mark.parametrize(

@@ -86,3 +86,35 @@ def test_random_actions_fill_any_space():
     np.testing.assert_allclose(np.bincount(drawn["actions/1"][:, 1]) / DRAWS, [0.2] * 5, atol=0.005)
     expected = -np.log(6 * 10) - (box[:, 1] - 1) + box[:, 2] - 0.5 * box[:, 3] ** 2 - 0.5 * np.log(2 * np.pi)
     np.testing.assert_allclose(actions.log_prob(drawn), expected, atol=1e-9)
+
+
+def choose_squashed(mean, deviation, draws=DRAWS, **exploration):
+    chooser = ActionChooser(from_gymnasium(gym.Box(-1, 3, (1,))), Exploration(**exploration), squashed=True)
+    random = np.random.default_rng(0)
+    normals, uniforms = (
+        random.standard_normal((draws, chooser.normal_count)),
+        random.random((draws, chooser.uniform_count)),
+    )
+    chosen = chooser.choose(np.tile([mean, np.log(deviation)], (draws, 1)), normals, uniforms)
+    return chosen["actions"][:, 0].astype(float), chosen["log_probs"]
+
+
+def test_noise_is_added_to_a_squashed_action_and_not_before_the_tanh():
+    actions, log_probs = choose_squashed(4, 0.1, deterministic=True, noise=1.5)
+    centre = 1 + 2 * np.tanh(4)
+    np.testing.assert_allclose([actions.mean(), actions.std()], [centre, 1.5], atol=0.02)
+    expected = -0.5 * ((actions - centre) / 1.5) ** 2 - np.log(1.5 * np.sqrt(2 * np.pi))
+    np.testing.assert_allclose(log_probs, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.3, 1.5])
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (3, 0.01), (-1.5, 0.4), (0.5, 6)])
+def test_the_density_of_a_sampled_squashed_action_with_noise(mean, deviation, noise):
+    actions, log_probs = choose_squashed(mean, deviation, draws=4000, noise=noise)
+    normals, spacing = np.linspace(-9, 9, 100_001, retstep=True)
+    weights = np.exp(-0.5 * normals**2) * spacing / np.sqrt(2 * np.pi)
+    squashed = 1 + 2 * np.tanh(mean + deviation * normals)
+    densities = [weights @ np.exp(-0.5 * ((action - squashed) / noise) ** 2) for action in actions[:60]]
+    np.testing.assert_allclose(log_probs[:60], np.log(densities) - np.log(noise * np.sqrt(2 * np.pi)), atol=1e-3)
+    variance = weights @ (squashed - weights @ squashed) ** 2 + noise**2
+    np.testing.assert_allclose(actions.var(), variance, rtol=0.1)

@@ -276,6 +276,14 @@ def test_public_agents_reach_their_published_scores(tmp_path, name, mean, deviat
     assert "-v4 is used" in caplog.text
 
 
+def test_an_agent_of_a_retired_task_gets_a_notice_only_if_its_environment_is_chosen_for_it(tmp_path, caplog):
+    from stable_baselines3 import PPO
+
+    PPO("MlpPolicy", "Hopper-v4", policy_kwargs={"net_arch": [8]}).save(tmp_path / "Hopper-v3")
+    assert resolved_for(tmp_path, env__id="Hopper-v5").recipe.env.id == "Hopper-v5" and "is used" not in caplog.text
+    assert resolved_for(tmp_path).recipe.env.id == "Hopper-v4" and "so Hopper-v4 is used" in caplog.text
+
+
 @pytest.mark.slow
 def test_the_public_time_feature_agent_scores_what_the_library_gets(tmp_path, monkeypatch):
     """It falls short of its published score on v4, with the library too."""

@@ -86,6 +86,13 @@ class AtariFamily(TaskFamily[AtariKeys]):
             *scores, "Human-normalised", "0 is random play and 100 a human tester, without sticky actions."
         )
 
+    def makes_task_harder(self, env: AtariKeys) -> bool:
+        usual_limit = _default_time_limit(str(names.rom_of(str(env.id))), env)
+        return bool(env.sticky_actions) or (env.max_episode_steps or usual_limit) < usual_limit
+
+    def advice_for_variety(self, env: AtariKeys) -> str | None:
+        return None if env.sticky_actions else "env.sticky_actions=0.25 makes games differ."
+
     def jat_name(self, env_id: str) -> str | None:
         rom = names.rom_of(env_id)
         return None if rom is None else f"atari-{rom.replace('_', '')}"

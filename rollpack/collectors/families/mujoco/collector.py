@@ -2,7 +2,9 @@
 
 import logging
 from contextlib import closing
+from typing import Any
 
+import gymnasium
 import numpy as np
 
 from rollpack.collectors.base import EnvKeys
@@ -39,12 +41,17 @@ class MujocoCollector(GymnasiumCollector):
     def simulator(self, lanes: int) -> Simulator:
         return self._direct_simulator(lanes) if self.on_fast_path else super().simulator(lanes)
 
+    def _libraries_of(self, example: gymnasium.Env[Any, Any]) -> list[str]:
+        return ["gymnasium", "mujoco"]
+
     def _direct_simulator(self, lanes: int) -> DirectSimulator:
         return DirectSimulator(self.factory(), self.layout.columns["observations"].dtype, lanes)
 
     def _obstacle_to_fast_path(self) -> str | None:
         if self.factory.kwargs:
             return "env.kwargs is set"
+        if not self._reuse:
+            return "env.reuse is false"
         if self.record.infos:
             return "record.infos is set"
         try:

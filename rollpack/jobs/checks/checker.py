@@ -1,0 +1,153 @@
+"""A process that makes episodes for the checks, and stores none.
+
+It is set up as a worker is, so it computes the same bits. Whatever an environment or a policy does there, such as
+crashing or changing itself, does not reach the caller's program.
+"""
+
+import gc
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from multiprocessing.connection import Connection
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import cloudpickle
+
+from rollpack.collectors.rollout import Rollout
+from rollpack.collectors.seeds import EpisodeStart
+from rollpack.collectors.trace import IDLE, Trace
+from rollpack.common.deadline import START_UP_SECONDS
+from rollpack.common.user_modules import import_modules
+from rollpack.dataset.storage.encoding import EncodedEpisode
+from rollpack.errors import CollectionError, one_line
+from rollpack.jobs.workers.process import ChildProcess
+from rollpack.recipes.episode_maker import EpisodeMaker
+
+MOST_LANES = 4
+_TICK_SECONDS = 0.1
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class CheckFailedError(CollectionError):
+    """An episode raised an error or crashed, so the check has no result."""
+
+
+class Bench:
+    """What a check has to work with, inside the checker."""
+
+    def __init__(self, pickled_maker: bytes, device: str, trace: Trace, connection: Connection) -> None:
+        self._pickled_maker = pickled_maker
+        self._device = device
+        self._trace = trace
+        self._connection = connection
+        self._next_heartbeat_at = 0.0
+
+    def new_maker(self) -> EpisodeMaker:
+        """It is as a new worker would get it, with nothing left in it by earlier episodes."""
+        return pickle.loads(self._pickled_maker)
+
+    def play(
+        self, maker: EpisodeMaker, starts: list[EpisodeStart], lanes: int
+    ) -> Iterator[tuple[Rollout, list[EncodedEpisode]]]:
+        """Yields after each step. Each episode is taken off `starts` as it begins, so the caller can drop the rest."""
+
+        def remaining() -> Iterator[EpisodeStart]:
+            while starts:
+                yield starts.pop(0)
+
+        self._trace.array[:] = IDLE
+        with closing(maker.rollout(Trace(self._trace.array[: 1 + lanes]), self._device)) as rollout:
+            for finished in rollout.play(remaining()):
+                self.show_life()
+                yield rollout, finished
+
+    def show_life(self) -> None:
+        if time.monotonic() >= self._next_heartbeat_at:
+            self._connection.send(None)
+            self._next_heartbeat_at = time.monotonic() + _TICK_SECONDS
+
+
+class _Request(NamedTuple):
+    imports: list[str]
+    pickled_maker: bytes  # It is unpickled only after the imports, since it may refer to what they define.
+    device: str
+    check: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+class _Answer(NamedTuple):
+    result: Any
+    failure: str | None = None
+
+
+class Checker:
+    """Its process starts with the first call, and again with the first call after `close`."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self._child: ChildProcess | None = None
+
+    def call(
+        self,
+        check: Callable[Concatenate[Bench, Arguments], Result],
+        maker: EpisodeMaker,
+        *arguments: Arguments.args,
+        **_: Arguments.kwargs,
+    ) -> Result:
+        """Runs `check` in the checker's process. Raises CheckFailedError, or CollectionError if an episode hangs."""
+        request = _Request(maker.recipe.imports, cloudpickle.dumps(maker), self.device, check, arguments)
+        child = self._child = self._child or ChildProcess(__name__, MOST_LANES)
+        try:
+            child.connection.send(request)
+            answer = _wait_for_answer(child, maker)
+        except (EOFError, OSError):
+            self._child = None
+            raise CheckFailedError(f"{child.trace.describe()}: its process died ({child.end(patience=1)})") from None
+        if answer.failure:
+            raise CheckFailedError(answer.failure)
+        return answer.result
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end()
+            self._child = None
+
+
+def _wait_for_answer(child: ChildProcess, maker: EpisodeMaker) -> _Answer:
+    timeout = maker.recipe.run.timeout_seconds
+    child.note_sign_of_life()
+    while True:
+        if child.connection.poll(_TICK_SECONDS):
+            child.note_sign_of_life()
+            answer = child.connection.recv()
+            if answer is not None:
+                return answer
+        elif child.has_died_unnoticed():
+            raise EOFError
+        else:
+            is_running = (child.trace.episode_ids != IDLE).any()
+            if child.silent_seconds(_TICK_SECONDS) > (timeout if is_running else max(timeout, START_UP_SECONDS)):
+                hang = f"{child.trace.describe()}: no progress for {timeout:g} s (run.timeout_seconds)"
+                raise CollectionError(f"{maker.recipe.env.id}, {hang}.")
+
+
+def serve(connection: Connection, trace: Trace) -> None:
+    has_imported = False
+    while True:
+        request: _Request = connection.recv()
+        try:
+            if not has_imported:
+                import_modules(request.imports)
+                gc.freeze()
+                has_imported = True
+            bench = Bench(request.pickled_maker, request.device, trace, connection)
+            answer = _Answer(request.check(bench, *request.arguments))
+        except Exception as error:
+            answer = _Answer(None, one_line(error))
+        trace.array[:] = IDLE
+        sys.stdout.flush()
+        connection.send(answer)

@@ -1,0 +1,91 @@
+"""Makes a few short episodes twice, to see that nothing but its id decides an episode. It runs in the checker."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from rollpack.collectors.seeds import EpisodeStart
+from rollpack.common import global_generators
+from rollpack.errors import RollpackError
+from rollpack.jobs.checks.checker import Bench
+from rollpack.policies.in_python import PythonPolicy
+from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
+from rollpack.replay.differences import Departure, EpisodeColumns, compare
+
+_EPISODES = 3
+_STEPS = 50
+
+
+class Mismatch(NamedTuple):
+    episode_id: int
+    departure: Departure
+
+
+class TrialResult(NamedTuple):
+    mismatch: Mismatch | None = None
+    copy_policy: bool = False  # Each episode is to have a copy of the policy.
+    policy_keeps_state: bool = False  # Without those copies, the episodes did not repeat.
+    uses_global_generators: bool = False
+
+
+def trial(bench: Bench) -> TrialResult:
+    maker = bench.new_maker()
+    # With a budget of fewer episodes, one of them is made several times.
+    ids = [number % (maker.budget.episodes or _EPISODES) for number in range(_EPISODES)]
+    starts = [_shortened(maker.start_of(episode_id)) for episode_id in ids]
+    together = _play(bench, maker, starts, lanes=_EPISODES)
+    mismatch = _first_mismatch(together, _play_in_turn(bench, bench.new_maker(), starts))
+    result = TrialResult(mismatch)
+    if isinstance(maker, PolicyEpisodeMaker) and isinstance(maker.policy, PythonPolicy):
+        with suppress(RollpackError):  # If a copy of the policy does not work, all episodes share the original.
+            if mismatch:
+                result = _trial_with_copies(bench, starts)
+            elif maker.policy.is_cheap_to_copy():
+                # Copies also guard against state that these few episodes did not touch.
+                as_copies = _play_in_turn(bench, _copying_maker(bench), starts)
+                result = TrialResult(copy_policy=not _first_mismatch(together, as_copies))
+    return result._replace(uses_global_generators=global_generators.count_in_use() > 0)
+
+
+def _trial_with_copies(bench: Bench, starts: list[EpisodeStart]) -> TrialResult:
+    together = _play(bench, _copying_maker(bench), starts, lanes=_EPISODES)
+    mismatch = _first_mismatch(together, _play_in_turn(bench, _copying_maker(bench), starts))
+    if mismatch:
+        return TrialResult(mismatch)
+    return TrialResult(copy_policy=True, policy_keeps_state=True)
+
+
+def _copying_maker(bench: Bench) -> EpisodeMaker:
+    return replace(bench.new_maker(), copy_policy=True)
+
+
+def _shortened(start: EpisodeStart) -> EpisodeStart:
+    return start._replace(max_steps=min(start.max_steps or _STEPS, _STEPS))
+
+
+def _play_in_turn(bench: Bench, maker: EpisodeMaker, starts: list[EpisodeStart]) -> list[tuple[int, EpisodeColumns]]:
+    """In reverse order and on one lane, so that each episode has another past than it had side by side."""
+    return _play(bench, maker, starts[::-1], lanes=1)
+
+
+def _play(
+    bench: Bench, maker: EpisodeMaker, starts: list[EpisodeStart], lanes: int
+) -> list[tuple[int, EpisodeColumns]]:
+    return [
+        (episode.id, EpisodeColumns.made(episode, maker.layout, maker.recipe.run.compression))
+        for _, finished in bench.play(maker, list(starts), lanes)
+        for episode in finished
+    ]
+
+
+def _first_mismatch(
+    first: list[tuple[int, EpisodeColumns]], second: list[tuple[int, EpisodeColumns]]
+) -> Mismatch | None:
+    originals: dict[int, EpisodeColumns] = {}
+    for episode_id, episode in sorted(first + second, key=lambda entry: entry[0]):
+        original = originals.setdefault(episode_id, episode)
+        # Each way round finds the info keys that the other episode lacks.
+        departure = compare(original, episode, was_cut=False) or compare(episode, original, was_cut=False)
+        if departure:
+            return Mismatch(episode_id, departure)
+    return None

@@ -1,0 +1,93 @@
+"""Checks that a dataset's recipe.toml and its copy of the weights are those that made its shards."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollpack.dataset.storage import files
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import InputError, MissingExtraError, RefusedError, UntrustedCodeError, abridged, blaming_input
+from rollpack.policies.formats import format_of_checkpoint
+from rollpack.policies.locations import references
+from rollpack.recipes import recipe_file
+from rollpack.recipes.policy_files import find_kept_copy, folder_in_dataset
+from rollpack.recipes.schema import Recipe, Source
+
+
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def audit(folder: Path, dataset: StoredDataset) -> Findings:
+    """It runs none of the dataset's code."""
+    findings = Findings()
+    if dataset.provenance.recipe is None:
+        return findings
+    in_manifest = in_shards = Recipe.recorded(dataset.provenance)
+    if dataset.shards:
+        in_shards = Recipe.recorded(dataset.shards[0].read_metadata().header.provenance)
+    differences = in_shards.identity_differences(in_manifest, "in the shards", "in it")
+    if differences:
+        findings.problems.append(f"the recipe in {files.MANIFEST} is not the shards' own: {abridged(differences)}")
+    _check_recipe_file(folder, in_manifest, findings)
+    for name, source in in_shards.sources.items():
+        if references.is_kept_in_datasets(str(source.policy)):
+            _check_kept_copy(folder, name, source, findings)
+    return findings
+
+
+def _check_recipe_file(folder: Path, recorded: Recipe, findings: Findings) -> None:
+    if not files.inside(folder, files.RECIPE).exists():
+        findings.notes.append(f"{files.RECIPE} is missing. {files.CARD} has a copy of it.")
+        return
+    try:
+        in_file = recipe_file.read(folder)
+    except InputError as error:
+        findings.problems.append(f"{files.RECIPE} cannot be used: {error}")
+        return
+    differences = recipe_differences(recorded, in_file)
+    if differences:
+        findings.problems.append(f"{files.RECIPE} would make another dataset: {abridged(differences)}")
+    elif _code_and_policies(in_file) != _code_and_policies(recorded):
+        findings.notes.append(f"{files.RECIPE} names other imports or policies than the dataset was made with.")
+
+
+def recipe_differences(recorded: Recipe, in_file: Recipe) -> list[str]:
+    """In the identity, and in the budgets."""
+    differences = recorded.identity_differences(in_file, "in the dataset", "in it")
+    for name, source in recorded.sources.items():
+        other = in_file.sources.get(name, source)
+        for key in source.budget._fields:
+            ours, theirs = getattr(source, key), getattr(other, key)
+            if ours != theirs:
+                differences.append(f"sources.{name}.{key} ({ours} in the dataset, {theirs} in it)")
+    return differences
+
+
+def _code_and_policies(recipe: Recipe) -> list[str | None]:
+    return [*recipe.imports, *(source.policy for source in recipe.sources.values())]
+
+
+def _check_kept_copy(folder: Path, name: str, source: Source, findings: Findings) -> None:
+    parts = folder_in_dataset(source)
+    place = "/".join(parts)
+    if not files.inside(folder, *parts).is_dir():  # A push to the Hub leaves the weights behind.
+        findings.notes.append(f"It has no copy of the weights of source {name}, so growing it needs the originals.")
+        return
+    copy = find_kept_copy(folder, source)
+    if copy is None:
+        findings.problems.append(f"{place} lacks the weights of source {name}, or they have been altered")
+        return
+    checkpoint, companions = copy
+    try:
+        with blaming_input("it does not load"):
+            policy_format = format_of_checkpoint(checkpoint.path, checkpoint.content)
+            config_sha256 = policy_format.load(checkpoint.path, checkpoint.content, companions, False).config_sha256
+    except (MissingExtraError, UntrustedCodeError, RefusedError):
+        findings.notes.append(f"The weights of source {name} are sound. Their settings could not be checked here.")
+    except InputError as error:
+        findings.problems.append(f"{place} is damaged: {error}")
+    else:
+        if config_sha256 != source.config_sha256:
+            findings.problems.append(f"the settings in {place} are not those that source {name} was collected with")

@@ -1,0 +1,51 @@
+"""The recipe.toml in a dataset's folder."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from rollpack.common.documents import read_toml
+from rollpack.common.settings import validate
+from rollpack.dataset.storage import files
+from rollpack.dataset.storage.manifest import read_manifest
+from rollpack.recipes.schema import Recipe
+
+# This first line tells a dataset that has only just begun from a folder where someone keeps a recipe.toml of their own.
+_FIRST_LINE = "# Written by rollpack. `rollpack collect recipe.toml -o NEW` makes this dataset again."
+_EMPTY_FILE_CHECKS, _EMPTY_FILE_PAUSE_SECONDS = 20, 0.05
+
+
+def content_for(document: dict[str, Any]) -> bytes:
+    return f"{_FIRST_LINE}\n{tomli_w.dumps(document)}".encode()
+
+
+def read(folder: Path) -> Recipe:
+    path = files.inside(folder, files.RECIPE)
+    return validate(Recipe, read_toml(path), str(path))
+
+
+def was_written_by_rollpack(folder: Path) -> bool:
+    path = files.inside(folder, files.RECIPE)
+    if not path.is_file():
+        return False
+    # On a file system without hard links, another run's recipe.toml is empty for a moment.
+    for _ in range(_EMPTY_FILE_CHECKS):
+        if path.stat().st_size:
+            break
+        time.sleep(_EMPTY_FILE_PAUSE_SECONDS)
+    with path.open("rb") as file:
+        return file.read(len(_FIRST_LINE)) == _FIRST_LINE.encode()
+
+
+def follow_manifest(folder: Path) -> None:
+    """Makes it say what the manifest says. It looks again after writing, as another run may have replaced that."""
+    written = None
+    while True:
+        manifest = read_manifest(folder)
+        recipe = manifest.header.provenance.recipe if manifest else None
+        if recipe is None or recipe == written:
+            return
+        files.write_if_changed(files.inside(folder, files.RECIPE), content_for(recipe))
+        written = recipe

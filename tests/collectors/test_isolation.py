@@ -1,0 +1,152 @@
+"""An episode does not depend on what ran before it or beside it. These tests run the rollout loop in this process."""
+
+import gc
+import weakref
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+import pytest
+import unruly_envs
+from helpers import UNRULY, cli, first_episodes, resolved_for, unruly
+
+from rollpack.collectors.trace import Trace
+from rollpack.common import global_generators
+from rollpack.envs.lane_envs import LaneEnvs
+from rollpack.replay.differences import EpisodeColumns
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_worker(monkeypatch):
+    monkeypatch.setattr(global_generators, "_in_use", [])
+
+
+def planted(name="Planted-v0", reuse=None, **kwargs):
+    return resolved_for("random", env__id=name, env__kwargs=kwargs, env__reuse=reuse)
+
+
+def digests(resolved, lanes, count=12):
+    global_generators._in_use.clear()
+    return [episode.digest for episode in first_episodes(resolved, count, lanes)]
+
+
+def leaked_values(resolved, count=12):
+    return np.array([episode.arrays["observations"][1:, 1] for episode in first_episodes(resolved, count)])
+
+
+def test_each_episode_gets_a_new_environment_unless_the_recipe_vouches():
+    assert not leaked_values(planted(leaks="object")).any()
+    assert leaked_values(planted(leaks="object", reuse=True))[:, 0].tolist() == [0] * 4 + [12] * 4 + [24] * 4
+
+
+@pytest.mark.parametrize("generator", ["numpy", "random", "torch"])
+@pytest.mark.parametrize("rarity", [1, 6])
+def test_each_episode_has_its_own_state_of_a_global_generator(generator, rarity):
+    resolved = planted(leaks=generator, rarity=rarity, from_step=3)
+    assert digests(resolved, lanes=1) == digests(resolved, lanes=5) == digests(resolved, lanes=12)
+    drawn = leaked_values(resolved)
+    assert 9 <= np.count_nonzero(drawn) == len(np.unique(drawn[drawn != 0]))
+    assert global_generators.count_in_use() == 1
+
+
+def test_nothing_is_swapped_for_an_environment_that_uses_no_global_generator():
+    digests(planted(), lanes=3)
+    assert global_generators.count_in_use() == 0
+
+
+def test_an_environment_that_seeds_the_global_generator_gives_what_it_gives_alone():
+    for episode in first_episodes(planted("Reseeding-v0", leaks="numpy"), 4):
+        env = unruly_envs.Reseeding("numpy")
+        alone = [env.reset(seed=episode.seed)[0], *(env.step(action)[0] for action in episode.arrays["actions"])]
+        np.testing.assert_array_equal(episode.arrays["observations"], alone)
+
+
+@pytest.mark.parametrize(("reuse", "layouts"), [(None, 12), (True, 1)])
+def test_numbers_that_are_drawn_while_an_environment_is_made(reuse, layouts):
+    resolved = planted("RandomLayout-v0", reuse)
+    assert digests(resolved, lanes=1) == digests(resolved, lanes=5)
+    assert len({episode.arrays["observations"][0, 0] for episode in first_episodes(resolved, 12)}) == layouts
+    assert len(np.unique(leaked_values(resolved)[:, 0])) == 12  # The constant seed does not reach the episodes.
+
+
+def test_steps_are_not_reported_for_an_episode_that_will_begin_again():
+    maker = planted(leaks="numpy", from_step=2).makers["default"]
+    with closing(maker.rollout(Trace.for_lanes(1), "cpu")) as rollout:
+        rollout.start(maker.start_of(0))
+        reported = []
+        for _ in range(6):
+            rollout.step()
+            reported.append(rollout.steps_by_episode()[0])
+    assert reported == [1, 2, 0, 1, 2, 3]
+
+
+def test_a_replay_starts_every_episode_in_a_new_environment_even_with_reuse():
+    maker = resolved_for("random", env__id="Planted-v0", env__kwargs={"leaks": "object"}, env__reuse=True, run__lanes=2)
+    episodes = list(maker.makers["default"].make_here(range(7)))
+    observations = [EpisodeColumns.made(each, maker.header.layout, "gzip").whole("observations") for each in episodes]
+    assert len(episodes) == 7 and not np.array(observations)[..., 1].any()
+
+
+def test_discarded_environments_do_not_pile_up():
+    made = []
+
+    def factory():
+        env = unruly_envs.Planted()
+        env.itself = env
+        made.append(weakref.ref(env))
+        return env
+
+    envs = LaneEnvs(factory, reuse=False)
+    gc.disable()
+    try:
+        for seed in range(2):
+            envs.prepare(0, seed)
+    finally:
+        gc.enable()
+    assert [reference() is None for reference in made] == [True, False]
+
+
+def test_the_summary_names_the_key_where_making_environments_is_costly(tmp_path):
+    job = ["collect", *unruly("Costly-v0"), "--episodes", 60, "--workers", 1, "--set", "run.lanes=2"]
+    isolated = cli(*job, "-o", tmp_path / "a").stdout
+    reused = cli(*job, "-o", tmp_path / "b", "--set", "env.reuse=true").stdout
+    assert "% of the workers' time" in isolated and "env.reuse" in isolated and "env.reuse" not in reused
+    [digest] = [line for line in isolated.splitlines() if "digest" in line]
+    assert digest in reused
+    # The key is no part of the identity, so it can be set when the dataset grows.
+    cli(*job, "-o", tmp_path / "a", "--episodes", 61, "--set", "env.reuse=true")
+
+
+@pytest.mark.current
+def test_versions_names_the_packages_of_the_environment():
+    assert "Box2D" in resolved_for("random", env__id="LunarLander-v3").makers["default"].versions("cpu")
+    assert resolved_for("random", env__id="CartPole-v1").collector.libraries == ["gymnasium"]
+
+
+def test_versions_names_an_engine_that_an_adapter_holds():
+    import mujoco
+
+    class Task:
+        def __init__(self):
+            self.model = mujoco.MjModel.from_xml_string("<mujoco/>")
+
+    class Adapter(unruly_envs.Planted):
+        def __init__(self):
+            super().__init__()
+            self.task = Task()
+
+    gymnasium.register("Adapter-v0", Adapter)
+    assert (
+        resolved_for("random", env__id="Adapter-v0").makers["default"].versions("cpu")["mujoco"] == mujoco.__version__
+    )
+
+
+def test_a_replay_gives_the_environment_the_same_global_numbers_without_the_policy(tmp_path):
+    (tmp_path / "dice.py").write_text(
+        "import numpy as np\ndef make(*spaces):\n    return lambda *_: (np.random.randint(3), None)\n"
+    )
+    cli("collect", "py:dice.py:make", *unruly("Planted-v0", leaks="numpy")[1:], "-o", "d", cwd=tmp_path)
+    assert (
+        "Replayed 10 episodes: all match"
+        in cli("verify", tmp_path / "d", "--replay", "all", "--import", UNRULY, "--trust").stdout
+    )

@@ -1,0 +1,262 @@
+"""A folder grows only if today's code and weights still give the episodes that it holds."""
+
+import importlib
+import os
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from helpers import UNRULY, cli, collect_unruly, info, is_reproducible, snapshot, unruly
+
+import rollpack
+from rollpack.common import versions
+from rollpack.dataset.storage.opening import open_dataset
+from rollpack.jobs.checks import rounding
+from rollpack.replay.differences import Departure
+
+ENVIRONMENT = """
+import os, gymnasium, numpy as np
+
+class Chaos(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 1, (1,), np.float64)
+    action_space = gymnasium.spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.steps = self.np_random.uniform(0.1, 0.9), 0
+        return np.array([self.x]), {}
+
+    def step(self, action):
+        self.steps += 1
+        self.x = (3.8 + 0.1 * float(action[0])) * self.x * (1 - self.x)
+        reward = self.x + (5 if self.steps == 45 else 0)
+        return np.array([self.x]), reward, self.steps == 48, False, {}
+
+gymnasium.register("Chaos-v0", Chaos)
+"""
+FACTORY = """
+import numpy as np
+
+def make(observation_space, action_space):
+    weights = np.load("weights.npy")
+    return lambda observation, state, rng: (weights * observation, None)
+"""
+JOB = ["collect", "py:actor.py:make", "--env", "Chaos-v0", "--import", "chaos.py", "-o", "data", "--workers", 1]
+# Python would take a compiled file for an edit of the same size that is made within a second.
+NO_BYTECODE = ("env", "PYTHONDONTWRITEBYTECODE=1")
+
+
+@pytest.fixture(scope="module")
+def begun(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "chaos.py").write_text(ENVIRONMENT)
+    (folder / "actor.py").write_text(FACTORY)
+    np.save(folder / "weights.npy", [0.5])
+    cli(*JOB, "--episodes", 5, cwd=folder, prefix=NO_BYTECODE)
+    return folder
+
+
+@pytest.fixture
+def project(begun, tmp_path):
+    return shutil.copytree(begun, tmp_path / "project")
+
+
+def edit(project, old, new):
+    assert old in ENVIRONMENT
+    (project / "chaos.py").write_text(ENVIRONMENT.replace(old, new))
+
+
+def refusal(project):
+    before = snapshot(project / "data")
+    error = cli(*JOB, "--episodes", 10, cwd=project, status=2).stderr
+    assert snapshot(project / "data") == before and "cannot grow" in error
+    return error
+
+
+def test_an_edit_that_changes_nothing_is_no_obstacle(project):
+    edit(project, "class Chaos", "# A comment.\nclass Chaos")
+    assert "warning" not in cli(*JOB, "--episodes", 10, cwd=project).stderr
+    assert info(project / "data")["episodes"] == 10
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "finding"),
+    [
+        ("reward = self.x", "reward = 100 * self.x", "episode 0 of source default first differs at step 0, in rewards"),
+        ("(5 if", "(6 if", "first differs at step 44, in rewards"),
+        ("self.steps == 48", "self.steps == 49", "first differs at step 47, in terminations"),
+        # At first this is as small as rounding, but nothing has changed that could make the simulator round otherwise.
+        ("3.8 +", "3.800001 +", "first differs at step"),
+        ("reward = self.x", "reward = os.urandom(1)[0] + self.x", "first differs at step 0, in rewards"),
+        ("self.steps += 1", "self.steps += 1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_an_edited_environment_is_refused(project, old, new, finding):
+    edit(project, old, new)
+    assert finding in refusal(project)
+
+
+def test_other_weights_are_refused(project):
+    np.save(project / "weights.npy", [0.6])
+    assert "first differs at step 0, in actions" in refusal(project)
+
+
+def test_a_policy_that_rounds_otherwise_gets_a_warning(project):
+    np.save(project / "weights.npy", [0.5 + 1e-6])
+    assert "as rounding can explain" in cli(*JOB, "--episodes", 10, cwd=project).stderr
+    assert info(project / "data")["episodes"] == 10
+
+
+def test_that_does_not_hide_an_edit_of_the_environment(project):
+    np.save(project / "weights.npy", [0.5 + 1e-6])
+    edit(project, "(5 if", "(6 if")
+    assert "first differs at step 44, in rewards" in refusal(project)
+
+
+def test_a_simulator_that_rounds_otherwise_on_other_hardware_gets_a_warning(project, monkeypatch, caplog):
+    edit(project, "3.8 +", "3.800001 +")
+    monkeypatch.chdir(project)
+    monkeypatch.setattr(versions, "_cpu_model", lambda: "Z80")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert len(rollpack.collect("py:actor.py:make", "data", env="Chaos-v0", imports="chaos.py", episodes=6)) == 6
+    assert "as rounding can explain" in caplog.text and "and is now Z80" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("small", "large", "machine_changed", "expected"),
+    [
+        ({"log_probs": 0}, {}, False, {}),
+        ({"log_probs": 0}, {"rewards": 9}, True, {"rewards": 9}),
+        ({"actions": 2}, {"observations": 2, "actions": 7}, False, {}),
+        ({"actions": 2}, {"rewards": 1}, True, {"rewards": 1}),
+        ({}, {"actions": 2, "observations": 2}, True, {"actions": 2, "observations": 2}),
+        ({"observations": 3}, {"observations": 8}, True, {}),
+        ({"observations": 3}, {"observations": 8}, False, {"observations": 8}),
+        ({"observations": 3, "actions": 4}, {"observations": 8}, False, {"observations": 8}),
+        ({"observations": 3}, {"rewards": 3}, True, {"rewards": 3}),
+    ],
+)
+def test_what_rounding_explains(small, large, machine_changed, expected):
+    assert rounding.unexplained(Departure(large | small, large), machine_changed) == expected
+
+
+def test_a_vouched_family_is_checked_too(hopper, tmp_path):
+    folder = shutil.copytree(hopper.path, tmp_path / "data")
+    # This stands for an upgrade of MuJoCo that changes its results.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import mujoco\nstep = mujoco.mj_step\n"
+        "mujoco.mj_step = lambda model, data, nstep: step(model, data, nstep + 1)\n"
+    )
+    upgraded = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = cli("collect", folder / "recipe.toml", "-o", folder, "--episodes", 9, env=upgraded, status=2)
+    assert "first differs at step 0, in observations" in done.stderr
+
+
+FUNCTIONS = """
+def left(observation, state, rng):
+    return 0, None
+
+def also_left(observation, state, rng):
+    return 0 if observation[0] < 100 else 1, None
+
+left.version = also_left.version = 1
+
+def unversioned(observation, state, rng):
+    return 0 if observation[0] < 100 else 1, None
+"""
+
+
+def test_a_function_is_known_by_its_name_and_source(tmp_path, monkeypatch):
+    """These changes show in no stored episode."""
+    (tmp_path / "two_functions.py").write_text(FUNCTIONS)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("two_functions")
+    for function in (module.left, module.unversioned):
+        rollpack.collect(function, tmp_path / function.__name__, env="CartPole-v1", episodes=1)
+    with pytest.raises(rollpack.InputError, match="holds another dataset"):
+        rollpack.collect(module.also_left, tmp_path / "left", env="CartPole-v1", episodes=2)
+    (tmp_path / "two_functions.py").write_text("# Lines above do not count.\n" + FUNCTIONS.replace("< 100", "< 1000"))
+    importlib.reload(module)
+    with pytest.raises(rollpack.InputError, match="holds another dataset"):
+        rollpack.collect(module.unversioned, tmp_path / "unversioned", env="CartPole-v1", episodes=2)
+    assert len(rollpack.collect(module.left, tmp_path / "left", env="CartPole-v1", episodes=2)) == 2
+
+
+def test_reuse_cannot_spoil_a_dataset_that_was_begun_without_it(tmp_path):
+    collect_unruly(tmp_path, leaks="object", episodes=2)
+    with pytest.raises(rollpack.InputError, match="cannot grow"):
+        collect_unruly(tmp_path, leaks="object", episodes=4, settings={"env.reuse": True})
+    assert open_dataset(tmp_path).reproducible
+
+
+SCRIPT = """
+import sys, rollpack
+from steering import steer
+print(rollpack.collect(steer, sys.argv[1], env="CartPole-v1", episodes=int(sys.argv[2]), workers=1).digest)
+"""
+
+
+@pytest.mark.slow
+class TestFoldersOfTheFirstRelease:
+    @pytest.mark.parametrize(
+        "job",
+        [
+            ["random", "--env", "Pendulum-v1"],
+            ["random", "--env", "FrozenLake-v1", "--set", "record.infos=true"],
+            unruly("Camera-v0", dtype="float32", side=64),
+            [*unruly("Reseeding-v0", leaks="numpy"), "--set", "run.lanes=1"],
+            ["demo:hopper", "--set", "noise=0.2", "--set", "env.max_episode_steps=80"],
+        ],
+        ids=["Pendulum", "infos", "float images", "seeds NumPy itself", "Hopper"],
+    )
+    def test_a_sound_one_grows_into_what_that_release_makes(self, first_release, tmp_path, job):
+        for name, episodes in (("grown", 40), ("whole", 45)):
+            first_release("-m", "rollpack", "collect", *job, "--episodes", episodes, "-o", tmp_path / name)
+        assert "warning" not in cli("collect", *job, "--episodes", 45, "-o", tmp_path / "grown").stderr
+        assert info(tmp_path / "grown")["digest"] == info(tmp_path / "whole")["digest"]
+        assert "sound" in cli("verify", tmp_path / "grown").stdout
+        card = (tmp_path / "grown/README.md").read_text()
+        assert card.count("```toml") == card.count("```json") == card.count("| 45 |") == 1 and "| 40 |" not in card
+
+    def test_one_from_a_function_grows(self, first_release, tmp_path, monkeypatch):
+        (tmp_path / "steering.py").write_text("def steer(seen, state, rng):\n    return int(seen[2] > 0), None\n")
+        first_release("-c", SCRIPT, "grown", 2, cwd=tmp_path)
+        monkeypatch.syspath_prepend(tmp_path)
+        grown = rollpack.collect(
+            importlib.import_module("steering").steer, tmp_path / "grown", env="CartPole-v1", episodes=4
+        )
+        assert grown.digest == first_release("-c", SCRIPT, "whole", 4, cwd=tmp_path).strip()
+
+    @pytest.mark.parametrize("leaks", ["object", "numpy", "clock"])
+    def test_a_leaky_one_grows_and_is_marked(self, first_release, tmp_path, leaks):
+        job = ["collect", *unruly("Planted-v0", leaks=leaks), "--set", "run.lanes=2", "-o", tmp_path / "data"]
+        first_release("-m", "rollpack", *job, "--episodes", 10)
+        cli(*job, "--episodes", 12)
+        grown = rollpack.load(tmp_path / "data")
+        assert len(grown) == 12 and not is_reproducible(grown)
+        # That release still reads it, mark and all.
+        assert grown.digest in first_release("-m", "rollpack", "verify", grown.path, "--import", UNRULY)
+
+    def test_an_edited_one_is_refused(self, first_release, project):
+        shutil.rmtree(project / "data")
+        first_release("-B", "-m", "rollpack", *JOB, "--episodes", 5, cwd=project)
+        edit(project, "reward = self.x", "reward = 100 * self.x")
+        assert "first differs at step 0, in rewards" in refusal(project)
+
+    def test_a_noisy_sac_source_goes_on_as_it_began(self, first_release, tmp_path):
+        from stable_baselines3 import SAC
+
+        SAC("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8]}, seed=0).save(tmp_path / "Pendulum-v1")
+        job = ["collect", tmp_path / "Pendulum-v1.zip", "--set", "noise=1.5", "--workers", 1]
+        for name, episodes in (("grown", 1), ("whole", 2)):
+            first_release("-m", "rollpack", *job, "--episodes", episodes, "-o", tmp_path / name)
+        for name in ("grown", "new"):
+            cli(*job, "--episodes", 2, "-o", tmp_path / name)
+        again = rollpack.collect(tmp_path / "grown/recipe.toml", tmp_path / "again")
+        assert info(tmp_path / "grown")["digest"] == info(tmp_path / "whole")["digest"] == again.digest
+        assert (
+            abs(again[0].infos["raw_actions"]).max()
+            <= 2
+            < abs(rollpack.load(tmp_path / "new")[0].infos["raw_actions"]).max()
+        )
