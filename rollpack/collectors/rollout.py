@@ -1,4 +1,4 @@
-"""The one rollout loop. It does no file I/O, and knows no family of tasks."""
+"""The one rollout loop. It knows no files, and no family of tasks."""
 
 import itertools
 from collections.abc import Iterator
