@@ -18,7 +18,8 @@ test-slow: .venv/.dev system-packages
 	.venv/bin/python $(PYTEST) -m "slow and not sample_factory and not peers"
 
 test-sample-factory: .venv-sf/.dev-sample-factory system-packages
-	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers"
+	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers" \
+		--ignore tests/jobs --ignore tests/formats --ignore tests/report
 
 test-peers: .venv-peers/.dev-peers
 	.venv-peers/bin/python $(PYTEST) -m peers tests/formats tests/project

@@ -52,6 +52,8 @@ def info(folder: str, as_json: bool) -> None:
 
 
 def _facts(dataset: "StoredDataset") -> dict[str, Any]:
+    from rollpack.report.reproducibility import verdict_on
+
     sources = {}
     for name in dataset.header.source_names:
         episodes = dataset.episodes_of(name)
@@ -61,7 +63,7 @@ def _facts(dataset: "StoredDataset") -> dict[str, Any]:
         **dataset.totals()._asdict(),
         "digest": dataset.digest,
         "complete": dataset.complete,
-        "reproducible": dataset.reproducible,
+        "reproducible": verdict_on(dataset).reproducible,
         "env": dataset.provenance.env_id,
         "shards": len(dataset.shards),
         "sources": sources,

@@ -76,7 +76,7 @@ def describe_work(work_done: Sequence["Progress"], started: float) -> list[tuple
 
 
 def advice_on_reuse(work_done: Sequence["Progress"]) -> str | None:
-    remaking = sum(progress.remaking_seconds for progress in work_done)
+    remaking = sum(progress.env_making_seconds for progress in work_done)
     working = sum(progress.working_seconds for progress in work_done)
     if remaking < max(_COSTLY_SECONDS, _COSTLY_SHARE * working):
         return None
@@ -86,14 +86,9 @@ def advice_on_reuse(work_done: Sequence["Progress"]) -> str | None:
     )
 
 
-def _reproducible_text(dataset: "StoredDataset") -> str:
-    if dataset.reproducible:
-        return "yes"
-    return f"no. {dataset.not_reproducible or 'It has no recipe.'}"
-
-
 def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[str, str]] = ()) -> None:
     from rollpack.dataset.schema.spaces import describe
+    from rollpack.report.reproducibility import verdict_on
 
     provenance, layout, totals = dataset.provenance, dataset.layout, dataset.totals()
     pipeline = f" ({provenance.pipeline} pipeline)" if provenance.pipeline else ""
@@ -110,7 +105,7 @@ def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[s
         ("return", return_text(dataset.episodes["return"]) + expected),
         ("size", f"{size_text(totals.bytes)} in {shards}{per_step}"),
         ("digest", dataset.digest),
-        ("reproducible", _reproducible_text(dataset)),
+        ("reproducible", verdict_on(dataset).text),
         *work,
     ]
     click.echo(f"{printable(folder)}: {_state_of(dataset)}")

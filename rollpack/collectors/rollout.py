@@ -10,7 +10,7 @@ from rollpack.collectors.seeds import EpisodeStart
 from rollpack.collectors.trace import IDLE, Trace
 from rollpack.common import global_generators
 from rollpack.dataset.storage.encoding import EncodedEpisode
-from rollpack.envs.base import Simulator, remaking_seconds
+from rollpack.envs.base import Simulator, env_making_seconds
 from rollpack.errors import CollectionError, LaneError, one_line
 from rollpack.policies.base import Actor
 
@@ -52,7 +52,7 @@ class Rollout:
             self._steps[lanes] = steps = self._steps[lanes] + 1
             truncated = outcome.truncated | (steps >= self._step_limits[lanes])
             ended_rows = (outcome.terminated | truncated).nonzero()[0].tolist()
-            if ended_rows and self._restart_if_unseeded():
+            if ended_rows and self._restart_if_a_generator_came_into_use():
                 return []
             for row in ended_rows:
                 current_lane[0] = lane = int(lanes[row])
@@ -91,12 +91,15 @@ class Rollout:
         return not len(self.running_lanes)
 
     @property
-    def remaking_seconds(self) -> float:
-        return remaking_seconds(self._simulator)
+    def env_making_seconds(self) -> float:
+        return env_making_seconds(self._simulator)
 
     def steps_by_episode(self) -> dict[int, int]:
-        """How many steps each running episode has taken, by id. It will have at least these when it ends."""
-        self._restart_if_unseeded()
+        """How many steps each running episode has taken, by id.
+
+        Episodes that have to begin again do so first, so that each will have at least these steps when it ends.
+        """
+        self._restart_if_a_generator_came_into_use()
         lanes = self.running_lanes
         return dict(zip(self._episode_ids[lanes].tolist(), self._steps[lanes].tolist(), strict=True))
 
@@ -123,9 +126,9 @@ class Rollout:
         except Exception as error:
             raise self._naming_the_episode(error) from error
 
-    def _restart_if_unseeded(self) -> bool:
+    def _restart_if_a_generator_came_into_use(self) -> bool:
         """When a global generator comes into use, the running episodes begin again with their own states of it."""
-        if not self._generator_watch.has_news():
+        if not self._generator_watch.has_seen_new_use():
             return False
         for lane in self.running_lanes.tolist():
             self._recorder.discard(lane)

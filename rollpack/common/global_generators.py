@@ -127,9 +127,9 @@ class Watch:
 
     def __init__(self) -> None:
         self._was_used: dict[_Generator, Callable[[], bool]] = {}
-        self.has_news()
+        self.has_seen_new_use()
 
-    def has_news(self) -> bool:
+    def has_seen_new_use(self) -> bool:
         """Whether anything may have been drawn, since the last call, from a state that belonged to no episode."""
         news = False
         for generator in _imported():

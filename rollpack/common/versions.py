@@ -32,7 +32,7 @@ def changes(recorded: Iterable[dict[str, str]], now: dict[str, str]) -> list[str
 
 
 def predates_isolation(recorded: dict[str, str]) -> bool:
-    """Whether a shard is from before revision 2, when one episode could still leak into the next."""
+    """Whether a shard is from before NUMERICS_REVISION 2, when one episode could still leak into the next."""
     return recorded.get("numerics", "1") == "1"
 
 

@@ -41,6 +41,6 @@ class Simulator(Protocol):
     def close(self) -> None: ...
 
 
-def remaking_seconds(simulator: Simulator) -> float:
+def env_making_seconds(simulator: Simulator) -> float:
     """The time that it has spent on replacing environment objects. A simulator that keeps them need not count it."""
-    return getattr(simulator, "remaking_seconds", 0.0)
+    return getattr(simulator, "env_making_seconds", 0.0)

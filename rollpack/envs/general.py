@@ -47,8 +47,8 @@ class GymnasiumSimulator:
         self.current_lane = np.zeros(1, np.int64)
 
     @property
-    def remaking_seconds(self) -> float:
-        return self._envs.remaking_seconds
+    def env_making_seconds(self) -> float:
+        return self._envs.env_making_seconds
 
     def reset(self, lane: int, seed: int) -> Arrays:
         env = self._envs.prepare(lane, seed)

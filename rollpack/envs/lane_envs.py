@@ -25,7 +25,7 @@ class LaneEnvs:
         self._generators_when_made: dict[int, int] = {}
         self._next_garbage_at = 0.0
         self.by_lane: dict[int, gymnasium.Env[Any, Any]] = {}
-        self.remaking_seconds = 0.0  # This is the time that `reuse` would have saved.
+        self.env_making_seconds = 0.0  # This is the time that `reuse` would have saved.
 
     def prepare(self, lane: int, seed: int) -> gymnasium.Env[Any, Any]:
         """The lane's object for the episode of this seed. It has not been reset yet."""
@@ -40,7 +40,7 @@ class LaneEnvs:
         self.by_lane[lane] = self._factory()
         self._generators_when_made[lane] = global_generators.count_in_use()
         if is_replacement and not self._reuse:
-            self.remaking_seconds += time.perf_counter() - started
+            self.env_making_seconds += time.perf_counter() - started
         return self.by_lane[lane]
 
     def close(self) -> None:

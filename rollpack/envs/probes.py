@@ -8,7 +8,7 @@ import numpy as np
 
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.envs.base import Outcome, Simulator, remaking_seconds
+from rollpack.envs.base import Outcome, Simulator, env_making_seconds
 
 
 class Probe(NamedTuple):
@@ -47,8 +47,8 @@ class ProbedSimulator:
         self._simulator.current_lane = array
 
     @property
-    def remaking_seconds(self) -> float:
-        return remaking_seconds(self._simulator)
+    def env_making_seconds(self) -> float:
+        return env_making_seconds(self._simulator)
 
     def reset(self, lane: int, seed: int) -> Arrays:
         return self._simulator.reset(lane, seed) | self._read(lane)

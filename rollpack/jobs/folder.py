@@ -8,16 +8,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollpack.common import versions
-from rollpack.common.settings import changed
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
-from rollpack.dataset.storage.opening import find_header, metadata_of_sound_shards, suite_members
+from rollpack.dataset.storage.opening import find_header, suite_members
 from rollpack.errors import InputError, abridged
 from rollpack.jobs import presence
 from rollpack.policies.locations.references import scheme_of
 from rollpack.recipes import recipe_file
+from rollpack.recipes.first_release import with_old_noise_noted
 from rollpack.recipes.policy_files import write_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import Recipe
@@ -47,7 +46,7 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
     header = find_header(folder, manifest) if has_episodes else None
     if header:
         recipe = Recipe.recorded(header.provenance, str(folder))
-        return EarlierRun(_with_old_noise_noted(recipe, folder), header, manifest)
+        return EarlierRun(with_old_noise_noted(recipe, folder), header, manifest)
     if recipe_file.was_written_by_rollpack(folder):
         recipe = recipe_file.read(folder)
         is_taken = has_episodes or recipe.identity_hash() in presence.identities_at_work(folder)
@@ -67,16 +66,6 @@ def _has_episodes(folder: Path, manifest: Manifest | None) -> bool:
     """Episodes count even if their shards are lost or damaged."""
     names = [*files.shard_names(folder), *(manifest.shards if manifest else ())]
     return not all(map(files.is_mark, names))
-
-
-def _with_old_noise_noted(recipe: Recipe, folder: Path) -> Recipe:
-    """The first release added `noise` before a policy's tanh. A dataset that it began must go on in that way."""
-    noisy = [name for name, source in recipe.sources.items() if source.noise and source.noise_before_tanh is None]
-    first_shard = next(metadata_of_sound_shards(folder), None) if noisy else None
-    if first_shard is None or not versions.predates_isolation(first_shard.versions):
-        return recipe
-    noted = {name: changed(recipe.sources[name], noise_before_tanh=True) for name in noisy}
-    return changed(recipe, sources=recipe.sources | noted)
 
 
 def require_same_identity(resolved: ResolvedRecipe, earlier: EarlierRun, folder: Path) -> None:
@@ -128,7 +117,8 @@ def _take_over(resolved: ResolvedRecipe, folder: Path, identities_at_work: set[s
         return
     if identities_at_work - {resolved.recipe.identity_hash()}:
         raise InputError(f"Another recipe is being collected in {folder}. Wait for it, or choose another folder.")
-    if not identities_at_work:  # A mark without episodes is about a run that left nothing, and perhaps other code.
+    if not identities_at_work:
+        # A failed run may have marked the folder. Its code may have been mended since, so this run judges afresh.
         for name in filter(files.is_mark, files.shard_names(folder)):
             files.inside(folder, files.SHARDS, name).unlink(missing_ok=True)
 

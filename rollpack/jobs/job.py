@@ -19,7 +19,7 @@ from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import CollectionError, InputError, RollpackError
 from rollpack.jobs import machine
-from rollpack.jobs.checks.checks import Checks
+from rollpack.jobs.checks.sequence import CheckSequence
 from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
 from rollpack.jobs.parts import WHOLE, Part
 from rollpack.jobs.progress import Progress, ShowProgress
@@ -65,10 +65,11 @@ class Job:
         workers = self.recipe.run.workers or cores or machine.usable_cores()
         # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
         scrutiny = Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES
-        with closing(Checks(self.resolved, devices[0])) as checks:
+        with closing(CheckSequence(self.resolved, devices[0])) as checks:
             self._check_before_writing(checks, scrutiny)
             with claimed(self.resolved, self.folder):
                 self._warn_of_other_versions(self._record_budget(scrutiny), devices[0])
+                started = time.monotonic()
                 try:
                     self._mark_if_not_reproducible(checks.cause)
                     self._collect(checks, part, devices, workers, show)
@@ -76,6 +77,8 @@ class Job:
                     with suppress(RollpackError):  # The first failure is the one to report.
                         self.update_manifest()
                     raise
+                # If this is interrupted, the manifest still says "unfinished", so the next run makes up for it.
+                self._check_new_episodes(checks, time.monotonic() - started)
                 dataset = self.update_manifest()
         if part == WHOLE and not dataset.complete:
             raise CollectionError(f"Shards in {self.folder} were lost or damaged during the run. Run it again.")
@@ -86,7 +89,7 @@ class Job:
         if self._earlier and self._earlier.header:
             # This machine stands in for the nodes, and a login node may have no GPU.
             device = machine.choose_devices("cpu" if self.recipe.run.device == "cpu" else "auto")[0]
-            with closing(Checks(self.resolved, device)) as checks:
+            with closing(CheckSequence(self.resolved, device)) as checks:
                 self._check_before_writing(checks, Scrutiny.CHECKSUMS)
         with claimed(self.resolved, self.folder):
             return self._record_budget(Scrutiny.CHECKSUMS)
@@ -124,29 +127,34 @@ class Job:
         except InputError:
             return True
 
-    def _check_before_writing(self, checks: Checks, scrutiny: Scrutiny) -> None:
+    def _check_before_writing(self, checks: CheckSequence, scrutiny: Scrutiny) -> None:
         if self._earlier and self._earlier.header:
             self._examine_shards(scrutiny)
-        if not all(self.planner(source).done for source in self.header.source_names):
+        manifest = self._manifest
+        was_interrupted = (
+            manifest is not None and not manifest.complete and manifest.header.budgets == self.header.budgets
+        )
+        if was_interrupted or not all(self.planner(source).done for source in self.header.source_names):
             checks.before_collecting(self._scanner)
 
-    def _collect(self, checks: Checks, part: Part, devices: list[str], workers: int, show: ShowProgress) -> None:
-        started = time.monotonic()
+    def _collect(self, checks: CheckSequence, part: Part, devices: list[str], workers: int, show: ShowProgress) -> None:
         self._make_missing(checks, part, devices, workers, show)
         if part != WHOLE and self._all_parts_finished(part.of):
             # Under a budget of steps the parts stop at different ids, so the last one fills the gaps.
             self._scanner.check_checksums()
             self.update_manifest()
             self._make_missing(checks, WHOLE, devices, workers, show)
+
+    def _check_new_episodes(self, checks: CheckSequence, seconds_of_work: float) -> None:
         if self.work_done:
             self._scanner.scan(Scrutiny.TABLES)
-            checks.after_collecting(self._scanner, time.monotonic() - started)
+            checks.after_collecting(self._scanner, seconds_of_work)
             self._mark_if_not_reproducible(checks.cause)
 
     def _mark_if_not_reproducible(self, new_cause: str | None) -> None:
         """It also restores a mark that is known from the manifest alone."""
         cause = self._manifest.not_reproducible if self._manifest and self._manifest.not_reproducible else new_cause
-        if cause is None or self._scanner.cause_in_shards():
+        if cause is None or self._scanner.marked_cause():
             return
         log.warning("The dataset is marked as not reproducible. %s", cause)
         try:
@@ -202,13 +210,15 @@ class Job:
         own = episodes[of_source & (episodes["id"] % part.of == part.number)]
         return own["id"], own["length"]
 
-    def _make_missing(self, checks: Checks, part: Part, devices: list[str], workers: int, show: ShowProgress) -> None:
+    def _make_missing(
+        self, checks: CheckSequence, part: Part, devices: list[str], workers: int, show: ShowProgress
+    ) -> None:
         for source in self.header.source_names:
             self._scanner.scan(Scrutiny.TABLES)
             planner = self.planner(source, part)
             if planner.done:
                 continue
-            if not checks.have_begun:  # At first nothing seemed to be missing.
+            if not checks.have_begun:  # The dataset seemed whole, until the last part found a damaged shard.
                 checks.before_collecting(self._scanner)
             pool = Pool(checks.makers[source], self.header, planner, self.folder, devices, workers)
             self.work_done.append(pool.run(show))

@@ -27,7 +27,7 @@ class Progress:
     new_return_sum: float = 0.0
     first_step_at: float | None = None  # It is a reading of time.monotonic.
     working_seconds: float = 0.0  # This is summed over the workers.
-    remaking_seconds: float = 0.0  # Replacing environment objects has taken this much of that.
+    env_making_seconds: float = 0.0  # Replacing environment objects has taken this much of that.
     over: bool = False
 
 

@@ -1,10 +1,16 @@
-"""Copies of a policy that is written in Python, so that no episode sees what another has left in it."""
+"""Copies of a policy that is written in Python, so that no episode sees what another has left in it.
+
+A copy has its own attributes and closures. It shares modules and classes with the original, and whatever they hold. So
+all of its code still agrees on module-level names, as a test such as `state is DONE` needs.
+"""
 
 import io
 import pickle
 import random
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -32,7 +38,7 @@ class _SmallFile(io.BytesIO):
 
 def is_cheap_to_copy(policy: Any) -> bool:
     try:
-        _Pickler(_SmallFile()).dump(policy)
+        _Pickler(_SmallFile(), policy).dump(policy)
     except Exception:  # It is too large, or holds something that cannot be pickled.
         return False
     return True
@@ -43,7 +49,7 @@ class PolicyCopier:
 
     def __init__(self, policy: Any) -> None:
         file = io.BytesIO()
-        pickler = _Pickler(file)
+        pickler = _Pickler(file, policy)
         pickler.dump(policy)
         self._pickled = file.getvalue()
         self._stand_in_makers = pickler.stand_in_makers
@@ -55,19 +61,54 @@ class PolicyCopier:
 
 
 class _Pickler(cloudpickle.CloudPickler):
-    """It writes a number in the place of each object that is not simply copied."""
+    """It writes a number in the place of each object that is shared or seeded anew."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, policy: Any) -> None:
         super().__init__(file)
         self.stand_in_makers: list[_StandInMaker] = []
+        self._policy = policy
         self._numbers: dict[int, int] = {}
+        self._shared: dict[int, Any] = {}  # It goes by id.
 
     def persistent_id(self, value: Any) -> int | None:
-        make = _stand_in_maker(value)
-        if make is not None and id(value) not in self._numbers:
+        if id(value) not in self._numbers:
+            self._share_what_its_code_can_see(value)
+            is_shared = isinstance(value, type | ModuleType | CodeType) or id(value) in self._shared
+            make = (lambda _seed: value) if is_shared and value is not self._policy else _generator_maker(value)
+            if make is None:
+                return None
             self._numbers[id(value)] = len(self.stand_in_makers)
             self.stand_in_makers.append(make)
-        return None if make is None else self._numbers[id(value)]
+            self._shared[id(value)] = value  # Its id must not pass to another object.
+        return self._numbers[id(value)]
+
+    def reducer_override(self, value: Any) -> Any:
+        """cloudpickle would give a function globals of its own, and part two closures that share a variable."""
+        if isinstance(value, CellType):
+            contents = []
+            with suppress(ValueError):  # Its variable has not been assigned yet.
+                contents = [("cell_contents", value.cell_contents)]
+            return CellType, (), contents, None, None, _set_attributes
+        if isinstance(value, FunctionType):
+            attributes = [(name, getattr(value, name)) for name in ("__defaults__", "__kwdefaults__", "__dict__")]
+            parts = value.__code__, value.__globals__, value.__name__, None, value.__closure__
+            return FunctionType, parts, attributes, None, None, _set_attributes
+        return super().reducer_override(value)
+
+    def _share_what_its_code_can_see(self, value: Any) -> None:
+        members = (
+            [member for base in value.__mro__ for member in vars(base).values()] if isinstance(value, type) else []
+        )
+        self._shared.update({id(member): member for member in members})
+        for function in [value, *members]:
+            if isinstance(function, FunctionType) and id(function.__globals__) not in self._shared:
+                names = function.__globals__
+                self._shared.update({id(each): each for each in [names, *names.values()]})
+
+
+def _set_attributes(target: Any, attributes: list[tuple[str, Any]]) -> None:
+    for name, value in attributes:
+        setattr(target, name, value)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -79,9 +120,7 @@ class _Unpickler(pickle.Unpickler):
         return self._stand_ins[number]
 
 
-def _stand_in_maker(value: Any) -> _StandInMaker | None:
-    if isinstance(value, type):  # cloudpickle would define a script's class anew with each copy.
-        return lambda _seed: value
+def _generator_maker(value: Any) -> _StandInMaker | None:
     if type(value) is np.random.Generator:
         return lambda seed: np.random.Generator(type(value.bit_generator)(seed))
     if type(value) is np.random.RandomState:

@@ -1,7 +1,7 @@
 """Puts a simulator, an actor and a recorder together, to make the episodes of one source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -66,13 +66,24 @@ class EpisodeMaker(ABC):
         # A CPU does best with few enough simulators to stay in its cache, and a GPU with at least one whole tile.
         return self.collector.lanes if device == "cpu" else max(self.collector.lanes, self.source.tile or 1)
 
-    def rollout(self, trace: Trace, device: str, spool_folder: Path | None = None) -> Rollout:
-        """It has as many lanes as the trace has. Large episodes wait in `spool_folder`, or in the temporary folder."""
+    def rollout(
+        self,
+        trace: Trace,
+        device: str,
+        spool_folder: Path | None = None,
+        wrap: Callable[[Simulator], Simulator] | None = None,
+    ) -> Rollout:
+        """It has as many lanes as the trace has.
+
+        Large episodes wait in `spool_folder`, or else in the temporary folder. `wrap` is applied to the simulator.
+        """
         lanes = len(trace.episode_ids)
         simulator = self.collector.simulator(lanes)
         actor = self.actor(simulator, lanes, device)
         if self.collector.probes:
             simulator = ProbedSimulator(simulator, self.collector.probes)
+        if wrap:
+            simulator = wrap(simulator)
         info_rules = InfoRules.of(self.recipe.record, self.layout)
         recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules, spool_folder)
         return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace)

@@ -12,13 +12,13 @@ from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.recipes.schema import Recipe
 
-# This first line tells a dataset that has only just begun from a folder where someone keeps a recipe.toml of their own.
-_FIRST_LINE = "# Written by rollpack. `rollpack collect recipe.toml -o NEW` makes this dataset again."
+# These words tell a dataset that has only just begun from a folder where someone keeps a recipe.toml of their own.
+_FIRST_WORDS = "# Written by rollpack. `rollpack collect recipe.toml -o NEW`"
 _EMPTY_FILE_CHECKS, _EMPTY_FILE_PAUSE_SECONDS = 20, 0.05
 
 
 def content_for(document: dict[str, Any]) -> bytes:
-    return f"{_FIRST_LINE}\n{tomli_w.dumps(document)}".encode()
+    return f"{_FIRST_WORDS} collects it again.\n{tomli_w.dumps(document)}".encode()
 
 
 def read(folder: Path) -> Recipe:
@@ -36,7 +36,7 @@ def was_written_by_rollpack(folder: Path) -> bool:
             break
         time.sleep(_EMPTY_FILE_PAUSE_SECONDS)
     with path.open("rb") as file:
-        return file.read(len(_FIRST_LINE)) == _FIRST_LINE.encode()
+        return file.read(len(_FIRST_WORDS)) == _FIRST_WORDS.encode()
 
 
 def follow_manifest(folder: Path) -> None:

@@ -45,6 +45,7 @@ def _differences(dataset: StoredDataset, rows: np.ndarray, recipe: Recipe, colle
         ids = dataset.episodes["id"][np.intersect1d(rows, dataset.rows_of(name))].tolist()
         if not ids:
             continue
-        faults = {episode.id: maker.fault_of(episode) for episode in maker.make_here(ids)}
+        # They go last to first, so that state in a class or a module cannot build up as it did in a worker.
+        faults = {episode.id: maker.fault_of(episode) for episode in maker.make_here(ids[::-1])}
         lines += [f"episode {number} of source {name} {faults[number]}" for number in ids if faults[number]]
     return lines

@@ -8,6 +8,7 @@ from rollpack.common.settings import changed
 from rollpack.common.user_modules import split_reference
 from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
+from rollpack.recipes.first_release import with_old_noise_noted
 from rollpack.recipes.merging import given
 from rollpack.recipes.overrides import as_task
 from rollpack.recipes.paths import absolute_import
@@ -33,7 +34,7 @@ def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[s
     imports = [absolute_import(reference, Path.cwd()) for reference in imports]
     environment = RecordedEnvironment(original.provenance, imports, trust)
     record = changed(environment.recipe.record, **given(changes.record))
-    recipe = changed(environment.recipe, record=record, run=changes.run)
+    recipe = changed(with_old_noise_noted(environment.recipe, folder), record=record, run=changes.run)
     collector = environment.collector(record)
     require(collector.layout.has_spaces_of(original.layout), "The environment's spaces are no longer the stored ones")
     policy_paths = [f"infos/{name}" for name in sorted(record.policy_extras)]

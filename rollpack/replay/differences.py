@@ -12,6 +12,8 @@ from rollpack.dataset.storage.encoding import EncodedEpisode
 
 # Two numbers that are closer than this share of their column's size differ by rounding.
 ROUNDING = 1e-4
+# A difference of this many times that is gross, even in a column that follows from rounded numbers.
+_GROSS_FACTOR = 100
 _AT_RESET = -1
 
 
@@ -46,6 +48,7 @@ class Departure:
 
     steps: dict[str, int] = field(default_factory=dict)
     steps_beyond_rounding: dict[str, int] = field(default_factory=dict)
+    steps_of_gross_differences: dict[str, int] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.steps)
@@ -92,8 +95,8 @@ def compare(
             pairs = _info_pairs(original, again, path)
         elif column.mask or again.columns.get(path) != column:
             continue
-        elif path == "truncations" and was_cut:
-            pairs = _truncation_pairs(original, again)
+        elif path == "truncations":
+            pairs = _truncation_pairs(original, again, was_cut)
         else:
             pairs = _aligned(original.blocks(path), again.blocks(path))
         # In a column of T+1 rows, row 0 is from the reset and row 1 from step 0.
@@ -102,9 +105,12 @@ def compare(
             differs = _rows_that_differ(first, second)
             if differs.any():
                 departure.steps.setdefault(path, step + int(differs.argmax()))
-                large = differs & _rows_beyond_rounding(path, first, second, rounding)
+                large = differs & _rows_further_apart(path, first, second, rounding)
+                gross = differs & _rows_further_apart(path, first, second, _GROSS_FACTOR * rounding)
                 if large.any():
-                    departure.steps_beyond_rounding[path] = step + int(large.argmax())
+                    departure.steps_beyond_rounding.setdefault(path, step + int(large.argmax()))
+                if gross.any():
+                    departure.steps_of_gross_differences[path] = step + int(gross.argmax())
                     break
             step += len(first)
     return departure
@@ -124,10 +130,14 @@ def _aligned(first: Iterator[np.ndarray], second: Iterator[np.ndarray]) -> Itera
             left, right = left[count:], right[count:]
 
 
-def _truncation_pairs(original: EpisodeColumns, again: EpisodeColumns) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _truncation_pairs(
+    original: EpisodeColumns, again: EpisodeColumns, was_cut: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     count = min(original.length, again.length)
     first, second = original.whole("truncations")[:count], again.whole("truncations")[:count]
-    if count == again.length:  # The flag of the step at which it was cut means nothing.
+    # The first release's `replay` marked every terminated episode of a copy as truncated too.
+    has_both_flags = first[-1] and original.whole("terminations")[count - 1]
+    if has_both_flags or (was_cut and count == again.length):
         second[-1] = first[-1]
     yield first, second
 
@@ -152,15 +162,16 @@ def _rows_that_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return ~equal.reshape(len(first), -1).all(axis=1)
 
 
-def _rows_beyond_rounding(path: str, first: np.ndarray, second: np.ndarray, rounding: float) -> np.ndarray:
+def _rows_further_apart(path: str, first: np.ndarray, second: np.ndarray, share: float) -> np.ndarray:
+    """The rows with an entry that differs by more than this share of how large that entry gets."""
     if path == "pixels":  # Two graphics drivers shade the edges of the same scene a little differently.
         return np.abs(first.astype(np.int16) - second).reshape(len(first), -1).mean(axis=1) > 1
     if first.dtype.kind != "f":
         return np.ones(len(first), bool)
-    size = float(np.abs(first[np.isfinite(first)]).max(initial=0))
-    if not path.startswith(("observations", "rewards")):
-        # A network's output is a sum of terms of about this size, even where it comes out near zero.
-        size = max(size, 1)
-    tolerance = max(rounding, 2 * float(np.finfo(first.dtype).eps))
-    close = np.isclose(first, second, rtol=0, atol=tolerance * size, equal_nan=True)
+    sizes = np.where(np.isfinite(first), np.abs(first), 0).max(axis=0).astype(np.float64)
+    # An entry near zero is usually what is left of larger terms, and rounds as they do. A network's terms are near 1.
+    least_size = min(sizes.max(), 1) if path.startswith(("observations", "rewards")) else 1
+    tolerances = max(share, 2 * float(np.finfo(first.dtype).eps)) * np.maximum(sizes, least_size)
+    with np.errstate(invalid="ignore"):
+        close = (np.abs(first - second) <= tolerances) | (first == second) | (np.isnan(first) & np.isnan(second))
     return ~close.reshape(len(first), -1).all(axis=1)

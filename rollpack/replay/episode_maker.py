@@ -57,7 +57,11 @@ class ReplayActor:
         places = [(self._episodes[lane], self._next_steps[lane]) for lane in lanes.tolist()]
         for lane in lanes.tolist():
             self._next_steps[lane] += 1
-        return {path: np.array([columns[path][step] for columns, step in places]) for path in self._paths}
+        # An episode that fails to end where it did takes its last action once more, and is then cut.
+        return {
+            path: np.array([columns[path].take(step, axis=0, mode="clip") for columns, step in places])
+            for path in self._paths
+        }
 
 
 @dataclass(frozen=True)
@@ -73,15 +77,18 @@ class ReplayEpisodeMaker(EpisodeMaker):
 
     def start_of(self, episode_id: int) -> EpisodeStart:
         entry = self.original.reader.table[self.original.row_of(episode_id)]
-        # A replay draws no random numbers, and must stop where the stored actions run out.
-        return EpisodeStart(episode_id, env_seed=int(entry["seed"]), noise_seed=0, max_steps=int(entry["length"]))
+        # It must stop where the stored actions run out. A limit right there would also mark the last step as truncated.
+        max_steps = int(entry["length"]) if entry["truncated"] else int(entry["length"]) + 1
+        return EpisodeStart(episode_id, env_seed=int(entry["seed"]), noise_seed=0, max_steps=max_steps)
 
     def fault_of(self, episode: EncodedEpisode) -> str | None:
         stored = EpisodeColumns.stored(self.original.reader, self.original.row_of(episode.id))
         again = EpisodeColumns.made(episode, self.layout, self.recipe.run.compression)
         # A copy that records other info keys has none of the stored ones in its layout.
         with_infos = any(column.mask for column in self.layout.columns.values())
-        departure = compare(stored, again, was_cut=episode.length == stored.length, with_infos=with_infos)
+        departure = compare(
+            stored, again, was_cut=episode.length == self.start_of(episode.id).max_steps, with_infos=with_infos
+        )
         return str(departure) if departure else None
 
 

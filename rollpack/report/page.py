@@ -22,6 +22,7 @@ from rollpack.report import charts
 from rollpack.report.charts import number
 from rollpack.report.film import Film
 from rollpack.report.health import warnings_about
+from rollpack.report.reproducibility import verdict_on
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +192,7 @@ def _observations(reader: ColumnReader) -> str:
 
 
 def _provenance(dataset: StoredDataset) -> str:
-    rows = [("Digest", dataset.digest), ("Reproducible", "yes" if dataset.reproducible else "no")]
+    rows = [("Digest", dataset.digest), ("Reproducible", verdict_on(dataset).text)]
     for name, source in dataset.provenance.sources.items():
         facts = [source.policy, source.checkpoint_file, source.revision, source.checkpoint_sha256]
         rows.append((f"Source {name}", ", ".join(filter(None, facts))))

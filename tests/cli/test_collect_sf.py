@@ -76,6 +76,7 @@ def test_refused_before_collecting(tmp_path, flag, message, monkeypatch):
 
 
 @pytest.mark.current
+@pytest.mark.slow
 def test_video_and_push(tmp_path, hub):
     flags = ["--experiment=pong", f"--train_dir={DEMOS}", "--max_num_episodes=1", "--save_video", "--push_to_hub"]
     cli("collect-sf", *flags, "--hf_repository=lab/pong", "--video_name=game", cwd=tmp_path, env=hub.environment)

@@ -70,6 +70,7 @@ def test_list():
     assert sum(word.startswith(("atari_", "mujoco_")) for word in words) == 68 and "demo:pong" in words
 
 
+@pytest.mark.slow
 def test_list_an_experiment(tmp_path):
     rows = [line.split() for line in cli("list", "demo:hopper", "--episodes", 4).stdout.splitlines()[1:]]
     assert [row[1] for row in rows] == ["208,896", "446,464", "3,006,464"]
@@ -79,6 +80,7 @@ def test_list_an_experiment(tmp_path):
         assert score == f"{data.returns.mean():,.1f}"
 
 
+@pytest.mark.slow
 def test_list_scores_the_experiments_own_checkpoint_and_not_a_namesake_in_the_working_folder(tmp_path):
     (tmp_path / LATEST).parent.mkdir()
     (tmp_path / LATEST).write_text("other weights")
@@ -152,6 +154,7 @@ def test_bad_input(tmp_path, case):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_cuda_without_a_gpu(tmp_path):
     flags = ["collect", "demo:hopper", "--episodes", 1, "-o", tmp_path / "out", "--device"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

@@ -106,6 +106,7 @@ def test_discarded_environments_do_not_pile_up():
     assert [reference() is None for reference in made] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_summary_names_the_key_where_making_environments_is_costly(tmp_path):
     job = ["collect", *unruly("Costly-v0"), "--episodes", 60, "--workers", 1, "--set", "run.lanes=2"]
     isolated = cli(*job, "-o", tmp_path / "a").stdout

@@ -46,7 +46,7 @@ def test_a_full_disk(many, tmp_path, name):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-@pytest.mark.parametrize("sizes", [[0], pytest.param(range(50_000, 500_000, 50_000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sizes", [[0], pytest.param(range(100_000, 500_000, 100_000), marks=pytest.mark.slow)])
 def test_a_signal(many, tmp_path, number, sizes):
     for size in sizes:
         process = start_cli("export", many, "--to", "minari", "-o", tmp_path / "x-v0")

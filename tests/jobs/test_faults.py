@@ -52,13 +52,21 @@ def faulty(fault, folder, **more):
     ("fault", "message"),
     [
         ("raise", "episode 17, step 0: RuntimeError: the gearbox broke"),
-        ("hang", "episode 17: no progress for 3 s"),
-        ("deadlock", "episode 17: no progress for 3 s"),
-        ("crash", "episode 17: its worker died (signal 6, Aborted), as 3 had before it"),
+        pytest.param("hang", "episode 17: no progress for 3 s", marks=pytest.mark.slow),
+        pytest.param("deadlock", "episode 17: no progress for 3 s", marks=pytest.mark.slow),
+        pytest.param(
+            "crash", "episode 17: its worker died (signal 6, Aborted), as 3 had before it", marks=pytest.mark.slow
+        ),
         ("nan_reward", "the reward of step 0 is NaN or infinite"),
-        ("nan_observation", "row 1 of observations holds NaN"),
-        ("wrong_shape", "episode 17, step 0: observations has shape (), but its space says (2,)"),
-        ("huge", "episode 17, step 0: observations has values too large for float32"),
+        pytest.param("nan_observation", "row 1 of observations holds NaN", marks=pytest.mark.slow),
+        pytest.param(
+            "wrong_shape",
+            "episode 17, step 0: observations has shape (), but its space says (2,)",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "huge", "episode 17, step 0: observations has values too large for float32", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_faulty_environment(tmp_path, fault, message):
@@ -93,6 +101,7 @@ def has_ended(pid):
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
+@pytest.mark.slow
 def test_what_an_environment_has_started_ends_with_a_killed_job(tmp_path, kill):
     note = tmp_path / "pid"
     job = [*unruly("Parent-v0", note=note), "--episodes", 1, "-o", tmp_path / "d"]
@@ -104,6 +113,7 @@ def test_what_an_environment_has_started_ends_with_a_killed_job(tmp_path, kill):
     wait_for(lambda: has_ended(pid), seconds=30)
 
 
+@pytest.mark.slow
 def test_an_environment_that_never_ends_soon_names_the_time_limit(tmp_path):
     job = ["collect", *unruly("Planted-v0", length=-1), "--steps", 1000, "-o", tmp_path / "d"]
     plan = cli(*job, "--dry-run").stdout
@@ -115,6 +125,7 @@ def test_an_environment_that_never_ends_soon_names_the_time_limit(tmp_path):
     cli(*job, "--set", "env.max_episode_steps=500")
 
 
+@pytest.mark.slow
 def test_in_the_end_it_fails(tmp_path, monkeypatch):
     monkeypatch.setattr("rollpack.jobs.workers.endless._ENDLESS_STEPS", 0)
     with pytest.raises(rollpack.CollectionError, match=r"episode 0 has not ended after .* Set env\.max_episode_steps"):
@@ -123,6 +134,7 @@ def test_in_the_end_it_fails(tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_an_episode_that_hangs_in_the_trial_is_named(tmp_path):
     job = toy("Counter-v0", fault="deadlock", bad_seed=Seeds(0, "default").start_of(1).env_seed)
     done = cli("collect", *job, "-o", tmp_path / "d", "--set", "run.timeout_seconds=1", status=1)
@@ -140,6 +152,7 @@ def test_a_policy_that_is_not_finite(tmp_path, value):
     assert not shards(tmp_path / "d")
 
 
+@pytest.mark.slow
 def test_a_full_disk(tmp_path):
     (tmp_path / "disk").mkdir()
     job = [*toy("Counter-v0"), "--episodes", "2000", "--set", "run.shard_mb=0.1"]
@@ -156,6 +169,7 @@ def test_a_full_disk(tmp_path):
     assert info(tmp_path / "d")["digest"] == info(tmp_path / "fresh")["digest"]
 
 
+@pytest.mark.slow
 def test_a_read_only_folder(tmp_path, hopper):
     shutil.copytree(hopper.path, tmp_path / "d")
     command = shlex.join(ROLLPACK)
@@ -171,6 +185,7 @@ def test_a_read_only_folder(tmp_path, hopper):
     assert [line.count("Read-only file system") for line in done.stderr.splitlines()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_file_system_without_locks_or_hard_links(tmp_path, digest):
     needs(shutil.which("cc"), "a C compiler")
     subprocess.run(

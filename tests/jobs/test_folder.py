@@ -48,6 +48,7 @@ def test_a_folder_without_episodes_takes_the_mended_policy(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_it_belongs_to_a_run_that_is_at_work_but_not_to_a_killed_one(tmp_path):
     bad_seed = Seeds(0, "default").start_of(5).env_seed
     hanging = toy("Counter-v0", fault="hang", bad_seed=bad_seed, once=tmp_path / "struck")
@@ -78,6 +79,7 @@ def test_what_tools_leave_in_a_folder_is_ignored_and_kept(tmp_path):
     assert len(grow(tmp_path, 1)) == 1 and (tmp_path / "._x").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_recipe_has_the_budget_of_the_run_that_ends_last(tmp_path):
     job = ["collect", *toy("Counter-v0", delay=0.001), "-o", tmp_path, "--workers", 1]
     longer = start_cli(*job, "--episodes", 40)
@@ -105,6 +107,7 @@ def test_the_shards_alone_give_all_of_a_grown_dataset(copy, tmp_path):
         ("seed = 0", "seed = ", "not valid TOML"),
     ],
 )
+@pytest.mark.slow
 def test_a_recipe_file_that_is_not_the_datasets_is_found_and_mended(copy, old, new, message):
     path = copy / "recipe.toml"
     path.write_text(path.read_text().replace(old, new))
@@ -146,7 +149,7 @@ def test_the_kept_weights_are_checked_and_mended(tmp_path):
 class TestTheCard:
     ADDITIONS = (
         "---\nlicense: mit\n---\n",
-        "Made by our lab.\n\n```toml\nours = true\n```\n\n",
+        "Made by our lab.\n\n```toml\nseed = 42\n```\n\n```json\n[1]\n```\n\n",
         "\n## Licence\n\nMIT, é\n",
     )
 
@@ -191,6 +194,7 @@ class TestTheCard:
 
 
 class TestLinks:
+    @pytest.mark.slow
     def test_the_shards_may_lie_on_another_disk(self, hopper, tmp_path):
         for name in ("data", "disk"):
             (tmp_path / name).mkdir()
@@ -220,6 +224,7 @@ class TestLinks:
             grow(copy)
         assert (tmp_path / "results/thesis.h5").read_text() == "mine"
 
+    @pytest.mark.slow
     def test_a_task_of_a_suite_may_lie_on_another_disk(self, tmp_path):
         for name in ("suite", "disk"):
             (tmp_path / name).mkdir()
@@ -231,6 +236,7 @@ class TestLinks:
         cli("verify", tmp_path / "suite")
 
     @pytest.mark.current
+    @pytest.mark.slow
     def test_a_snapshot_in_the_hubs_cache(self, hopper, hub, tmp_path):
         cli("push", hopper.path, "lab/hopper", env=hub.environment)
         script = "import huggingface_hub as hub; print(hub.snapshot_download('lab/hopper', repo_type='dataset'))"

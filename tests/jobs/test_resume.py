@@ -79,6 +79,7 @@ def test_a_folder_with_something_else_in_it_is_refused(tmp_path, name):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_recorded_weights(hopper, tmp_path, caplog):
     experiment, folder = shutil.copytree(DEMOS / "hopper", tmp_path / "training"), tmp_path / "data"
     rollpack.collect(experiment, folder, episodes=2, settings=SHORT)
@@ -142,6 +143,7 @@ def test_a_signal_seals_what_is_finished(tmp_path, slow_digest, number, caplog):
     assert info(folder)["digest"] == slow_digest
 
 
+@pytest.mark.slow
 def test_shards_are_sealed_by_time_and_outlive_a_hard_kill(tmp_path, slow_digest):
     process = start_cli("collect", *SLOW, "-o", tmp_path, "--set", "run.shard_seconds=0.2")
     wait_for(lambda: shards(tmp_path))
@@ -157,6 +159,7 @@ def test_shards_are_sealed_by_size(hopper):
     assert len(shards(hopper.path)) >= 3
 
 
+@pytest.mark.slow
 def test_two_runs_on_one_folder(tmp_path, slow_digest):
     runs = [start_cli("collect", *SLOW, "-o", tmp_path / "d", "--set", f"run.shard_seconds=0.{n}") for n in (1, 3)]
     for process in runs:

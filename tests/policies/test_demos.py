@@ -39,6 +39,7 @@ def test_pong(tmp_path, deterministic, mean, deviation):
     ],
     ids=["deterministic", "sampled"],
 )
+@pytest.mark.slow
 def test_each_hopper_checkpoint_gets_its_own_score(tmp_path, checkpoint, deterministic, episodes, references):
     returns = scored(tmp_path, "demo:hopper", episodes, checkpoint=checkpoint, deterministic=deterministic)
     assert_near(returns, *references[checkpoint], their_episodes=32)

@@ -27,6 +27,7 @@ def test_a_folder_without_a_policy(tmp_path):
         resolved_for(tmp_path, env__id="CartPole-v1")
 
 
+@pytest.mark.slow
 def test_a_new_format_takes_one_module_and_one_registration(tmp_path):
     environment = with_plugged_in(tmp_path, "linear_format.py", "policies/formats.py", "FORMATS", "LinearFormat")
     matrix = np.float32([[0, 0, 0, 0], [0, 0.2, 1, 1]])  # It pushes the cart towards where the pole is falling.

@@ -61,6 +61,7 @@ rollpack.collect(Policy(4, 2), "out", env="CartPole-v1", episodes=1)
 """
 
 
+@pytest.mark.slow
 def test_a_torch_object_is_known_again_by_its_weights(tmp_path):
     def run(seed):
         return subprocess.run([sys.executable, "-c", SCRIPT, str(seed)], cwd=tmp_path, capture_output=True, text=True)

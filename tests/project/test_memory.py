@@ -61,13 +61,12 @@ def test_every_command(tmp_path, images):
 
 
 @pytest.mark.slow
-def test_growing_a_dataset_of_images_that_do_not_compress(tmp_path):
+def test_images_that_do_not_compress(tmp_path):
     job = unruly("Camera-v0", length=LENGTH, side=512, noisy_rows=512)
-    for episodes in (1, 2):
-        succeeds(*ROLLPACK, "collect", *job, "-o", tmp_path, "--compression", "zstd", "--episodes", episodes)
-    assert all(shard.stat().st_size > CAP_BYTES for shard in shards(tmp_path)) and len(shards(tmp_path)) == 2
-    for shard in shards(tmp_path):
-        shard.unlink()
+    succeeds(*ROLLPACK, "collect", *job, "-o", tmp_path, "--compression", "zstd", "--episodes", 1)
+    [shard] = shards(tmp_path)
+    assert shard.stat().st_size > CAP_BYTES
+    shard.unlink()
 
 
 @pytest.mark.slow

@@ -40,13 +40,14 @@ def test_a_replay_that_strays_stores_nothing_of_that_episode(tmp_path):
 
 def test_the_recipe_of_a_copy_can_be_collected_from_anywhere(tmp_path):
     (tmp_path / "for_the_policy.py").write_text("")
-    cli("collect", *toy("Counter-v0"), "--import", "for_the_policy.py", "--episodes", 2, "-o", "a", cwd=tmp_path)
+    cli("collect", *toy("Counter-v0"), "--import", "for_the_policy.py", "--episodes", 6, "-o", "a", cwd=tmp_path)
     (tmp_path / "moved").mkdir()
     shutil.copy(TOYS, tmp_path / "moved")
     cli("replay", "a", "-o", "b", "--import", "moved/toy_envs.py", cwd=tmp_path)
     cli("collect", tmp_path / "b/recipe.toml", "-o", tmp_path / "c")
     again = rollpack.load(tmp_path / "c")
-    assert again.digest == rollpack.load(tmp_path / "a").digest
+    assert again.digest == rollpack.load(tmp_path / "a").digest == rollpack.load(tmp_path / "b").digest
+    assert any(episode.terminations[-1] for episode in again)
     assert again.recipe["imports"] == [f"{tmp_path}/moved/toy_envs.py", f"{tmp_path}/for_the_policy.py"]
 
 

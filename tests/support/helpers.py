@@ -22,6 +22,7 @@ from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.recipes.request import ONLY_TASK, read_request
 from rollpack.recipes.resolve import resolve
+from rollpack.report.reproducibility import verdict_on
 
 ROOT = Path(__file__).parents[2]
 DEMOS = ROOT / "rollpack" / "policies" / "demos"
@@ -67,7 +68,7 @@ def collect_unruly(folder, name="Planted-v0", policy="random", episodes=12, work
 
 
 def is_reproducible(data):
-    return open_dataset(data.path).reproducible
+    return verdict_on(open_dataset(data.path)).reproducible
 
 
 def needs(condition, what):

@@ -54,6 +54,8 @@ class Planted(gymnasium.Env):
             return time.perf_counter_ns() % 1_000_003
         if kind == "process":
             return os.getpid()
+        if kind == "hash":
+            return hash("text") % 1_000_003
         return draw_from(kind)
 
 
@@ -81,6 +83,20 @@ class Costly(Planted):
     def __init__(self):
         super().__init__()
         time.sleep(0.02)
+
+
+class Lonely(Planted):
+    """Like a simulator with one global context, it allows only one open object in a process."""
+
+    is_open = False
+
+    def __init__(self):
+        super().__init__()
+        assert not Lonely.is_open
+        Lonely.is_open = True
+
+    def close(self):
+        Lonely.is_open = False
 
 
 class Parent(Planted):
@@ -135,7 +151,7 @@ class Camera(gymnasium.Env):
         return self.picture[:64, :64].astype(np.uint8)
 
 
-for kind in (Planted, Reseeding, RandomLayout, Costly, Parent, Camera):
+for kind in (Planted, Reseeding, RandomLayout, Costly, Lonely, Parent, Camera):
     gymnasium.register(f"{kind.__name__}-v0", kind)
 
 

@@ -47,6 +47,7 @@ class TaskFamily(ABC, Generic[Keys]):
     """
 
     keys: type[Keys]  # These are the keys of [env] that its tasks take. Any other key is refused.
+    known_to_repeat = False  # It is true only if that holds for its collectors.
     training_keys: tuple[str, ...] = ()  # All policies of one dataset must have been trained alike in these keys.
 
     @abstractmethod

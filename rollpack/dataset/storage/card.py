@@ -43,11 +43,12 @@ _AGAIN = (
 )
 _NOT_AGAIN = "**It is not reproducible.** Collecting its recipe again gives other episodes, for this reason:"
 _NO_RECIPE = "Its episodes were written from arrays. It has no recipe, so rollpack cannot make it again."
+_TOTALS_HEADING = "| Episodes | Steps | Return | Digest |\n|---|---|---|---|"
 _RUNS_CODE = "Collecting its recipe imports and runs this code, so read it first:"
 
 
-class _Facts(NamedTuple):
-    """The passages of a card that can change."""
+class _Passages(NamedTuple):
+    """The passages of a card that can change, or a regular expression for each."""
 
     state: str
     totals: str
@@ -57,31 +58,35 @@ class _Facts(NamedTuple):
     versions: str
 
 
-def _block_pattern(language: str, first_line: str = "") -> str:
-    return rf"(?P<{language}>`{{3,}}){language}\n{first_line}(?:.*\n)+?(?P={language})$"
+def _block_pattern(language: str, telltale: str = "") -> str:
+    """Matches a code block in which some line begins with `telltale`."""
+    lines = rf"(?:(?!(?P={language})$).*\n)*"
+    return rf"(?P<{language}>`{{3,}}){language}\n(?={lines}{telltale}){lines}(?P={language})$"
 
 
 # These find the passages in a card that this release or an earlier one has written.
-_PATTERNS = _Facts(
+_PATTERNS = _Passages(
     state=r"Whole episodes for offline RL and imitation learning, in format version \d+\. It is \S+\.",
-    totals=r"\| *[\d,]+ *\| *[\d,]+ *\|[^|\n]*\| *`[0-9a-f]{64}` *\|",
-    columns=_block_pattern("text", r"actions.*: T rows of "),
+    totals=r"\| *Episodes *\| *Steps *\| *Return *\| *Digest *\|\n[-| ]+\n"
+    r"\| *[\d,]+ *\| *[\d,]+ *\|[^|\n]*\| *`[0-9a-f]{64}` *\|",
+    columns=_block_pattern("text", r"terminations: T rows of bool"),
     promise=rf"{re.escape(_AGAIN)}|{re.escape(_NO_RECIPE)}|{re.escape(_NOT_AGAIN)}\n\n{_block_pattern('text')}",
-    recipe=rf"(?:{re.escape(_RUNS_CODE)}\n\n{_block_pattern('text')}\n\n)?{_block_pattern('toml', 'seed = ')}",
-    versions=_block_pattern("json", r"\[(?=\]\n|\n \{\n  \"rollpack\")"),
+    recipe=rf"(?:{re.escape(_RUNS_CODE)}\n\n{_block_pattern('text')}\n\n)?"
+    + _block_pattern("toml", r"\[record\]\ndistribution = "),
+    versions=_block_pattern("json", r'(?:\[\]\n|  "rollpack": .*\n  "(?:numerics|cpu)")'),
 )
 
 
 def write_card(folder: Path, dataset: StoredDataset) -> None:
     path = files.inside(folder, files.CARD)
     old_card = path.read_text("utf-8", "surrogateescape") if path.is_file() else ""
-    files.write_if_changed(path, _updated(old_card, _facts_of(dataset)).encode("utf-8", "surrogateescape"))
+    files.write_if_changed(path, _updated(old_card, _passages_for(dataset)).encode("utf-8", "surrogateescape"))
 
 
-def _updated(card: str, facts: _Facts) -> str:
+def _updated(card: str, passages: _Passages) -> str:
     """Replaces each passage where it stands. One that the owner has removed or rewritten is added at the end."""
     missing = []
-    for pattern, passage in zip(_PATTERNS, facts, strict=True):
+    for pattern, passage in zip(_PATTERNS, passages, strict=True):
         found = re.search(rf"^(?:{pattern})", card, re.MULTILINE)
         if found and passage:
             card = card[: found.start()] + passage + card[found.end() :]
@@ -89,12 +94,12 @@ def _updated(card: str, facts: _Facts) -> str:
             missing.append(passage)
     if not missing:
         return card
-    is_wholly_the_owners = missing == list(filter(None, facts))
-    addition = _new_card(facts) if is_wholly_the_owners else "\n\n".join(missing) + "\n"
+    is_wholly_the_owners = missing == list(filter(None, passages))
+    addition = _new_card(passages) if is_wholly_the_owners else "\n\n".join(missing) + "\n"
     return f"{card.rstrip()}\n\n{addition}" if card.strip() else addition
 
 
-def _facts_of(dataset: StoredDataset) -> _Facts:
+def _passages_for(dataset: StoredDataset) -> _Passages:
     totals = dataset.totals()
     state = "complete" if dataset.complete else "**unfinished**"
     version = dataset.header.format_version
@@ -103,9 +108,9 @@ def _facts_of(dataset: StoredDataset) -> _Facts:
         f"{path}: {'T+1' if column.extra_row else 'T'} rows of {column.dtype}{list(column.shape)}\n"
         for path, column in sorted(dataset.layout.columns.items())
     )
-    return _Facts(
+    return _Passages(
         state=f"Whole episodes for offline RL and imitation learning, in format version {version}. It is {state}.",
-        totals=f"| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |",
+        totals=f"{_TOTALS_HEADING}\n| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |",
         columns=_verbatim(columns, "text"),
         promise=_promise(dataset),
         recipe=_recipe(dataset),
@@ -130,23 +135,21 @@ def _recipe(dataset: StoredDataset) -> str:
     return f"{_RUNS_CODE}\n\n{code}\n\n{recipe}"
 
 
-def _new_card(facts: _Facts) -> str:
-    how_it_was_made = "\n\n".join(filter(None, [facts.promise, facts.recipe, facts.versions]))
+def _new_card(passages: _Passages) -> str:
+    how_it_was_made = "\n\n".join(filter(None, [passages.promise, passages.recipe, passages.versions]))
     return f"""\
 # A rollpack dataset
 
-{facts.state}
+{passages.state}
 
-| Episodes | Steps | Return | Digest |
-|---|---|---|---|
-{facts.totals}
+{passages.totals}
 
 ## Columns
 
 In an episode of T steps, `actions[t]` is taken at `observations[t]` and leads to `rewards[t]` and
 `observations[t + 1]`.
 
-{facts.columns}
+{passages.columns}
 
 ## Reading it
 

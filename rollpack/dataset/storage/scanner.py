@@ -138,10 +138,10 @@ class ShardScanner:
                 versions.append(sound.versions)
         episodes, complete = episode_table.within_budgets(self.distinct_episodes(), self._header.budgets)
         shards = [sound.shard for sound in self._sound_by_name()]
-        cause = self.cause_in_shards() or self._cause_in_manifest
+        cause = self.marked_cause() or self._cause_in_manifest
         return StoredDataset(self._header, shards, versions, episodes, complete, cause)
 
-    def cause_in_shards(self) -> str | None:
+    def marked_cause(self) -> str | None:
         """Why the dataset is not reproducible, if a sound shard marks it so."""
         return next(filter(None, (sound.not_reproducible for sound in self._sound_by_name())), None)
 

@@ -40,11 +40,6 @@ class StoredDataset:
     def provenance(self) -> Provenance:
         return self.header.provenance
 
-    @property
-    def reproducible(self) -> bool:
-        """Whether it has a recipe, and nothing has shown that this makes other episodes."""
-        return self.provenance.recipe is not None and self.not_reproducible is None
-
     @cached_property
     def digest(self) -> str:
         return episode_table.digest_of(self.episodes, self.header.source_names)

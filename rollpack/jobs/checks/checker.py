@@ -21,6 +21,7 @@ from rollpack.collectors.trace import IDLE, Trace
 from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.storage.encoding import EncodedEpisode
+from rollpack.envs.base import Simulator
 from rollpack.errors import CollectionError, one_line
 from rollpack.jobs.workers.process import ChildProcess
 from rollpack.recipes.episode_maker import EpisodeMaker
@@ -36,8 +37,8 @@ class CheckFailedError(CollectionError):
     """An episode raised an error or crashed, so the check has no result."""
 
 
-class Bench:
-    """What a check has to work with, inside the checker."""
+class Player:
+    """Plays episodes for a check, inside the checker's process."""
 
     def __init__(self, pickled_maker: bytes, device: str, trace: Trace, connection: Connection) -> None:
         self._pickled_maker = pickled_maker
@@ -51,16 +52,22 @@ class Bench:
         return pickle.loads(self._pickled_maker)
 
     def play(
-        self, maker: EpisodeMaker, starts: list[EpisodeStart], lanes: int
+        self,
+        maker: EpisodeMaker,
+        starts: list[EpisodeStart],
+        lanes: int,
+        wrap: Callable[[Simulator], Simulator] | None = None,
     ) -> Iterator[tuple[Rollout, list[EncodedEpisode]]]:
         """Yields after each step. Each episode is taken off `starts` as it begins, so the caller can drop the rest."""
+        # A recipe may have few lanes because its environment cannot exist several times in one process.
+        lanes = min(lanes, maker.lanes(self._device), len(starts))
 
         def remaining() -> Iterator[EpisodeStart]:
             while starts:
                 yield starts.pop(0)
 
         self._trace.array[:] = IDLE
-        with closing(maker.rollout(Trace(self._trace.array[: 1 + lanes]), self._device)) as rollout:
+        with closing(maker.rollout(Trace(self._trace.array[: 1 + lanes]), self._device, wrap=wrap)) as rollout:
             for finished in rollout.play(remaining()):
                 self.show_life()
                 yield rollout, finished
@@ -93,7 +100,7 @@ class Checker:
 
     def call(
         self,
-        check: Callable[Concatenate[Bench, Arguments], Result],
+        check: Callable[Concatenate[Player, Arguments], Result],
         maker: EpisodeMaker,
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
@@ -110,6 +117,20 @@ class Checker:
         if answer.failure:
             raise CheckFailedError(answer.failure)
         return answer.result
+
+    def call_with_retry(
+        self,
+        check: Callable[Concatenate[Player, Arguments], Result],
+        maker: EpisodeMaker,
+        *arguments: Arguments.args,
+        **no_keywords: Arguments.kwargs,
+    ) -> Result:
+        """A failure may be a passing one, such as a lack of memory. So the check is tried again in a new process."""
+        try:
+            return self.call(check, maker, *arguments, **no_keywords)
+        except CheckFailedError:
+            self.close()
+            return self.call(check, maker, *arguments, **no_keywords)
 
     def close(self) -> None:
         if self._child:
@@ -144,8 +165,8 @@ def serve(connection: Connection, trace: Trace) -> None:
                 import_modules(request.imports)
                 gc.freeze()
                 has_imported = True
-            bench = Bench(request.pickled_maker, request.device, trace, connection)
-            answer = _Answer(request.check(bench, *request.arguments))
+            player = Player(request.pickled_maker, request.device, trace, connection)
+            answer = _Answer(request.check(player, *request.arguments))
         except Exception as error:
             answer = _Answer(None, one_line(error))
         trace.array[:] = IDLE

@@ -1,20 +1,22 @@
 """Decides whether today's code and weights may add to the episodes that a folder holds."""
 
 import logging
+from dataclasses import replace
 from typing import NoReturn
 
-import numpy as np
-
+from rollpack.collectors.base import ReuseKeys
+from rollpack.collectors.families import registry
 from rollpack.common import versions
-from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.common.settings import changed
+from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.errors import InputError
 from rollpack.jobs.checks import rounding
 from rollpack.jobs.checks.checker import Checker, CheckFailedError
-from rollpack.jobs.checks.remaking import Remade, make_once_more, remake, sample_of
+from rollpack.jobs.checks.remaking import Remade, comes_out_otherwise, remake
 from rollpack.jobs.checks.trial import TrialResult
+from rollpack.policies.base import TrainingEnv
 from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.replay.differences import describe
-from rollpack.replay.episode_maker import ReplayEpisodeMaker, StoredSource
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +26,10 @@ _SECONDS = 1.0
 class GrowthCheck:
     """It is for one source that has stored episodes."""
 
-    def __init__(self, checker: Checker, maker: EpisodeMaker, dataset: StoredDataset, episodes: np.ndarray) -> None:
+    def __init__(self, checker: Checker, maker: EpisodeMaker, sample: ColumnReader) -> None:
         self._checker = checker
         self._maker = maker
-        self._sample = sample_of(dataset, episodes)
+        self._sample = sample
         self._folder = self._sample.shards[0].path.parents[1]
         self._versions_then = [shard.read_metadata().versions for shard in self._sample.shards]
         self._predates_isolation = any(map(versions.predates_isolation, self._versions_then))
@@ -39,7 +41,7 @@ class GrowthCheck:
         """Raises InputError to refuse. Returns the cause if the dataset may grow but is not reproducible."""
         if trial.mismatch and self._predates_isolation:
             return None  # It has probably never repeated, and the trial's own finding marks it.
-        results = self._remake(self._maker)
+        results = self._remake()
         faults = self._faults_among(results)
         if faults:
             return self._cause_of(faults, results, trial)
@@ -47,7 +49,6 @@ class GrowthCheck:
             self._refuse(f"made twice, episode {trial.mismatch.episode_id} now {trial.mismatch.departure}")
         rounded = [result for result in results if result.departure]
         if rounded:
-            self._check_the_environment_alone(rounded)
             log.warning(
                 "Made again, %s %s, as rounding can explain. The digest will differ from that of a single run.",
                 self._name_of(rounded[0].id),
@@ -55,9 +56,9 @@ class GrowthCheck:
             )
         return None
 
-    def _remake(self, maker: EpisodeMaker) -> list[Remade]:
+    def _remake(self) -> list[Remade]:
         try:
-            return self._checker.call(remake, maker, self._sample, _SECONDS)
+            return self._checker.call(remake, self._maker, self._sample, _SECONDS)
         except CheckFailedError as error:
             self._refuse(f"making its episodes again failed ({error})")
 
@@ -75,33 +76,31 @@ class GrowthCheck:
                 return {}
         return faults
 
-    def _check_the_environment_alone(self, rounded: list[Remade]) -> None:
-        """Once the policy has drifted, the rest of an episode shows nothing. So the stored actions are replayed."""
-        maker, sample = self._maker, self._sample
-        if not any(result.departure.begins_in_the_policy for result in rounded):
-            return
-        by_id = np.argsort(sample.table["id"])
-        stored = StoredSource(sample, by_id, sample.table["id"][by_id])
-        replayer = ReplayEpisodeMaker(maker.recipe, maker.source_name, sample.layout, maker.collector, stored)
-        for episode_id, fault in self._faults_among(self._remake(replayer)).items():
-            self._refuse(f"{self._name_of(episode_id)} {fault}")
-
     def _cause_of(self, faults: dict[int, str], results: list[Remade], trial: TrialResult) -> str:
         """A difference means that something has changed, unless the episodes never did repeat."""
         episode_id, fault = next(iter(faults.items()))
         finding = f"{self._name_of(episode_id)} {fault}"
         if self._maker.is_known_to_repeat or trial.mismatch:
             self._refuse(finding)
-        if self._predates_isolation:
-            # Nothing can have leaked into the first episode, except through what all lanes of a worker shared.
-            shared_state = trial.uses_global_generators or trial.policy_keeps_state
-            if shared_state or results[0].id not in faults:
-                return f"An earlier version of rollpack let its episodes affect each other. Made again, {finding}."
-        # Another process is used, since some things vary only from one process to the next.
+        if self._predates_isolation and self._leaks_without_isolation(results, trial):
+            return f"An earlier version of rollpack let its episodes affect each other. Made again, {finding}."
+        # Some things vary only after many episodes in one process, and others only from one process to the next.
+        varies = self._checker.call(comes_out_otherwise, self._maker, self._sample, results)
         self._checker.close()
-        if self._checker.call(make_once_more, self._maker, results):
+        if varies or self._checker.call(comes_out_otherwise, self._maker, self._sample, results):
             return f"Its episodes come out differently each time. Made again, {finding}."
         self._refuse(finding)
+
+    def _leaks_without_isolation(self, results: list[Remade], trial: TrialResult) -> bool:
+        """Whether the episodes affect each other when they share an environment, a policy and the global generators."""
+        if trial.uses_global_generators or trial.policy_keeps_state:
+            return True
+        recipe = self._maker.recipe
+        family = registry.family_of_dataset(recipe.env)
+        if not issubclass(family.keys, ReuseKeys):
+            return False
+        reusing = registry.make_collector(family, changed(recipe.env, reuse=True), recipe.record, TrainingEnv())
+        return self._checker.call(comes_out_otherwise, replace(self._maker, collector=reusing), self._sample, results)
 
     def _name_of(self, episode_id: int) -> str:
         return f"episode {episode_id} of source {self._maker.source_name}"

@@ -1,12 +1,15 @@
 """Tells the differences that rounding can explain from those that it cannot.
 
-A simulation can magnify a difference in the last bit until two episodes have nothing in common. So a large difference
-counts as rounding if a small one in the actions or observations came before it.
+The episodes were made again with their stored actions, so a policy's rounding cannot add up over time. A simulator's
+can: on another machine it may magnify a difference in the last bit until two episodes have nothing in common.
 """
 
 import math
 
 from rollpack.replay.differences import Departure
+
+# A simulator takes at least this many steps to magnify a difference in the last bit beyond rounding.
+_FEWEST_STEPS_TO_MAGNIFY = 3
 
 
 def unexplained(departure: Departure, machine_changed: bool) -> dict[str, int]:
@@ -14,27 +17,20 @@ def unexplained(departure: Departure, machine_changed: bool) -> dict[str, int]:
 
     `machine_changed` means other hardware or library versions. Without that, a simulator rounds as it did before.
     """
-    actions_drift_at = _first_small_difference(departure, "actions")
-    if _first_difference(departure, "observations") < actions_drift_at:
-        actions_drift_at = math.inf  # The policy has only passed on a difference that it was shown.
-    observations_drift_at = _first_small_difference(departure, "observations") if machine_changed else math.inf
-    # An action affects its own step, and an observation only the steps after it.
-    explained_from = min(actions_drift_at, observations_drift_at + 1)
-    return {path: step for path, step in departure.steps_beyond_rounding.items() if step < explained_from}
+    drifts_at = _first_in_observations(departure.steps)
+    diverges_at = _first_in_observations(departure.steps_beyond_rounding)
+    if not machine_changed or drifts_at == math.inf or diverges_at < drifts_at + _FEWEST_STEPS_TO_MAGNIFY:
+        return departure.steps_beyond_rounding
+    # While the observations are only slightly off, the rewards and actions that follow from them stay near too.
+    return {path: step for path, step in departure.steps_of_gross_differences.items() if step < diverges_at}
 
 
 def may_be_a_near_tie(departure: Departure, discrete_action_paths: list[str]) -> bool:
-    """Whether it begins with another discrete action, as happens once in a while when two are almost equally likely."""
-    steps = departure.steps_beyond_rounding
-    return any(steps.get(path) == min(steps.values()) for path in discrete_action_paths)
+    """Whether rounding may have tipped a decision, such as between two equally likely actions or whether to end."""
+    first_step = min(departure.steps_beyond_rounding.values())
+    chose_otherwise = any(departure.steps_beyond_rounding.get(path) == first_step for path in discrete_action_paths)
+    return chose_otherwise or _first_in_observations(departure.steps) < first_step
 
 
-def _first_difference(departure: Departure, root: str) -> float:
-    return min((step for path, step in departure.steps.items() if path.startswith(root)), default=math.inf)
-
-
-def _first_small_difference(departure: Departure, root: str) -> float:
-    """The first step at which a column under `root` differs, if all of them differ only slightly there."""
-    first = _first_difference(departure, root)
-    is_large = any(path.startswith(root) and step == first for path, step in departure.steps_beyond_rounding.items())
-    return math.inf if is_large else first
+def _first_in_observations(steps: dict[str, int]) -> float:
+    return min((step for path, step in steps.items() if path.startswith("observations")), default=math.inf)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rollpack.collectors.seeds import EpisodeStart
 from rollpack.common import global_generators
 from rollpack.errors import RollpackError
-from rollpack.jobs.checks.checker import Bench
+from rollpack.jobs.checks.checker import Player
 from rollpack.policies.in_python import PythonPolicy
 from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
 from rollpack.replay.differences import Departure, EpisodeColumns, compare
@@ -28,52 +28,52 @@ class TrialResult(NamedTuple):
     uses_global_generators: bool = False
 
 
-def trial(bench: Bench) -> TrialResult:
-    maker = bench.new_maker()
+def trial(player: Player) -> TrialResult:
+    maker = player.new_maker()
     # With a budget of fewer episodes, one of them is made several times.
     ids = [number % (maker.budget.episodes or _EPISODES) for number in range(_EPISODES)]
     starts = [_shortened(maker.start_of(episode_id)) for episode_id in ids]
-    together = _play(bench, maker, starts, lanes=_EPISODES)
-    mismatch = _first_mismatch(together, _play_in_turn(bench, bench.new_maker(), starts))
+    together = _play(player, maker, starts, lanes=_EPISODES)
+    mismatch = _first_mismatch(together, _play_in_turn(player, player.new_maker(), starts))
     result = TrialResult(mismatch)
     if isinstance(maker, PolicyEpisodeMaker) and isinstance(maker.policy, PythonPolicy):
         with suppress(RollpackError):  # If a copy of the policy does not work, all episodes share the original.
             if mismatch:
-                result = _trial_with_copies(bench, starts)
+                result = _trial_with_copies(player, starts)
             elif maker.policy.is_cheap_to_copy():
                 # Copies also guard against state that these few episodes did not touch.
-                as_copies = _play_in_turn(bench, _copying_maker(bench), starts)
+                as_copies = _play_in_turn(player, _copying_maker(player), starts)
                 result = TrialResult(copy_policy=not _first_mismatch(together, as_copies))
     return result._replace(uses_global_generators=global_generators.count_in_use() > 0)
 
 
-def _trial_with_copies(bench: Bench, starts: list[EpisodeStart]) -> TrialResult:
-    together = _play(bench, _copying_maker(bench), starts, lanes=_EPISODES)
-    mismatch = _first_mismatch(together, _play_in_turn(bench, _copying_maker(bench), starts))
+def _trial_with_copies(player: Player, starts: list[EpisodeStart]) -> TrialResult:
+    together = _play(player, _copying_maker(player), starts, lanes=_EPISODES)
+    mismatch = _first_mismatch(together, _play_in_turn(player, _copying_maker(player), starts))
     if mismatch:
         return TrialResult(mismatch)
     return TrialResult(copy_policy=True, policy_keeps_state=True)
 
 
-def _copying_maker(bench: Bench) -> EpisodeMaker:
-    return replace(bench.new_maker(), copy_policy=True)
+def _copying_maker(player: Player) -> EpisodeMaker:
+    return replace(player.new_maker(), copy_policy=True)
 
 
 def _shortened(start: EpisodeStart) -> EpisodeStart:
     return start._replace(max_steps=min(start.max_steps or _STEPS, _STEPS))
 
 
-def _play_in_turn(bench: Bench, maker: EpisodeMaker, starts: list[EpisodeStart]) -> list[tuple[int, EpisodeColumns]]:
+def _play_in_turn(player: Player, maker: EpisodeMaker, starts: list[EpisodeStart]) -> list[tuple[int, EpisodeColumns]]:
     """In reverse order and on one lane, so that each episode has another past than it had side by side."""
-    return _play(bench, maker, starts[::-1], lanes=1)
+    return _play(player, maker, starts[::-1], lanes=1)
 
 
 def _play(
-    bench: Bench, maker: EpisodeMaker, starts: list[EpisodeStart], lanes: int
+    player: Player, maker: EpisodeMaker, starts: list[EpisodeStart], lanes: int
 ) -> list[tuple[int, EpisodeColumns]]:
     return [
         (episode.id, EpisodeColumns.made(episode, maker.layout, maker.recipe.run.compression))
-        for _, finished in bench.play(maker, list(starts), lanes)
+        for _, finished in player.play(maker, list(starts), lanes)
         for episode in finished
     ]
 

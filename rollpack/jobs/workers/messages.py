@@ -40,7 +40,7 @@ class WorkerUpdate(NamedTuple):
     simulated_steps: int  # This also counts since it started.
     wanted_ids: int  # It could use this many more ids.
     working_seconds: float = 0.0  # These two count since it started, and are as in `Progress`.
-    remaking_seconds: float = 0.0
+    env_making_seconds: float = 0.0
     final: bool = False
     failure: RollpackError | None = None
 

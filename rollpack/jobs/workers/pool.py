@@ -155,7 +155,7 @@ class Pool:
         if progress.simulated_steps and progress.first_step_at is None:
             progress.first_step_at = time.monotonic()
         progress.working_seconds += update.working_seconds - earlier.working_seconds
-        progress.remaking_seconds += update.remaking_seconds - earlier.remaking_seconds
+        progress.env_making_seconds += update.env_making_seconds - earlier.env_making_seconds
         endless = self._endless_watch.look_at(update.running, any_has_ended=self._planner.has_seen_an_end)
         if endless:
             self._fail(endless)

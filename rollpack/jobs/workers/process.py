@@ -91,6 +91,7 @@ def _start_interpreter(
     module: str, socket_descriptor: int, trace_descriptor: int, group: int
 ) -> subprocess.Popen[bytes]:
     environment = os.environ | dict.fromkeys(_THREAD_POOLS, "1")
+    environment["PYTHONHASHSEED"] = "0"  # A set of strings then has the same order in every process.
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     script = f"from {__name__} import run_as_child; from {module} import serve; run_as_child(serve)"
     return subprocess.Popen(

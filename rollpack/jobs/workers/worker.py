@@ -124,7 +124,7 @@ class Worker:
         finished, self._unreported = self._unreported, []
         rollout = self._rollout
         running = rollout.steps_by_episode() | dict.fromkeys(self._waiting_ids, 0)
-        times = self._working_seconds, rollout.remaking_seconds
+        times = self._working_seconds, rollout.env_making_seconds
         return WorkerUpdate(finished, running, self._sealed_count, rollout.simulated_steps, wanted_ids, *times)
 
     def _store(self, episode: EncodedEpisode) -> None:

@@ -53,6 +53,7 @@ def test_a_family_knows_the_names_that_it_lists():
     ]
 
 
+@pytest.mark.slow
 def test_a_new_family_takes_one_module_and_one_registration(tmp_path):
     environment = with_plugged_in(
         tmp_path, "pendulum_family.py", "collectors/families/registry.py", "FAMILIES", "PendulumFamily"

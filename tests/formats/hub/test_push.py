@@ -55,6 +55,7 @@ def test_a_folder_with_anything_else_in_it_is_not_pushed(hub, hopper, tmp_path):
     assert "neither a dataset nor an export" in errors and not hub.repositories
 
 
+@pytest.mark.slow
 def test_a_dataset_may_grow_in_its_repository_but_nothing_may_replace_it(hub, hopper, breakout, tmp_path):
     cli("push", hopper.path, "lab/data", env=hub.environment)
     cli("export", hopper.path, "--to", "minari", "-o", tmp_path / "hopper-v0")

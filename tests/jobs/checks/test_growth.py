@@ -4,16 +4,18 @@ import importlib
 import os
 import shutil
 import sys
+from pathlib import Path
 
+import mujoco
 import numpy as np
 import pytest
 from helpers import UNRULY, cli, collect_unruly, info, is_reproducible, snapshot, unruly
 
 import rollpack
 from rollpack.common import versions
-from rollpack.dataset.storage.opening import open_dataset
+from rollpack.dataset.schema.layout import Column
 from rollpack.jobs.checks import rounding
-from rollpack.replay.differences import Departure
+from rollpack.replay.differences import Departure, EpisodeColumns, compare
 
 ENVIRONMENT = """
 import os, gymnasium, numpy as np
@@ -74,6 +76,7 @@ def refusal(project):
     return error
 
 
+@pytest.mark.slow
 def test_an_edit_that_changes_nothing_is_no_obstacle(project):
     edit(project, "class Chaos", "# A comment.\nclass Chaos")
     assert "warning" not in cli(*JOB, "--episodes", 10, cwd=project).stderr
@@ -84,12 +87,19 @@ def test_an_edit_that_changes_nothing_is_no_obstacle(project):
     ("old", "new", "finding"),
     [
         ("reward = self.x", "reward = 100 * self.x", "episode 0 of source default first differs at step 0, in rewards"),
-        ("(5 if", "(6 if", "first differs at step 44, in rewards"),
-        ("self.steps == 48", "self.steps == 49", "first differs at step 47, in terminations"),
+        pytest.param("(5 if", "(6 if", "first differs at step 44, in rewards", marks=pytest.mark.slow),
+        pytest.param(
+            "self.steps == 48", "self.steps == 49", "first differs at step 47, in terminations", marks=pytest.mark.slow
+        ),
         # At first this is as small as rounding, but nothing has changed that could make the simulator round otherwise.
-        ("3.8 +", "3.800001 +", "first differs at step"),
-        ("reward = self.x", "reward = os.urandom(1)[0] + self.x", "first differs at step 0, in rewards"),
-        ("self.steps += 1", "self.steps += 1 / 0", "ZeroDivisionError"),
+        pytest.param("3.8 +", "3.800001 +", "first differs at step", marks=pytest.mark.slow),
+        pytest.param(
+            "reward = self.x",
+            "reward = os.urandom(1)[0] + self.x",
+            "first differs at step 0, in rewards",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("self.steps += 1", "self.steps += 1 / 0", "ZeroDivisionError", marks=pytest.mark.slow),
     ],
 )
 def test_an_edited_environment_is_refused(project, old, new, finding):
@@ -102,18 +112,21 @@ def test_other_weights_are_refused(project):
     assert "first differs at step 0, in actions" in refusal(project)
 
 
+@pytest.mark.slow
 def test_a_policy_that_rounds_otherwise_gets_a_warning(project):
     np.save(project / "weights.npy", [0.5 + 1e-6])
     assert "as rounding can explain" in cli(*JOB, "--episodes", 10, cwd=project).stderr
     assert info(project / "data")["episodes"] == 10
 
 
+@pytest.mark.slow
 def test_that_does_not_hide_an_edit_of_the_environment(project):
     np.save(project / "weights.npy", [0.5 + 1e-6])
     edit(project, "(5 if", "(6 if")
     assert "first differs at step 44, in rewards" in refusal(project)
 
 
+@pytest.mark.slow
 def test_a_simulator_that_rounds_otherwise_on_other_hardware_gets_a_warning(project, monkeypatch, caplog):
     edit(project, "3.8 +", "3.800001 +")
     monkeypatch.chdir(project)
@@ -124,31 +137,60 @@ def test_a_simulator_that_rounds_otherwise_on_other_hardware_gets_a_warning(proj
 
 
 @pytest.mark.parametrize(
-    ("small", "large", "machine_changed", "expected"),
+    ("small", "large", "gross", "machine_changed", "expected"),
     [
-        ({"log_probs": 0}, {}, False, {}),
-        ({"log_probs": 0}, {"rewards": 9}, True, {"rewards": 9}),
-        ({"actions": 2}, {"observations": 2, "actions": 7}, False, {}),
-        ({"actions": 2}, {"rewards": 1}, True, {"rewards": 1}),
-        ({}, {"actions": 2, "observations": 2}, True, {"actions": 2, "observations": 2}),
-        ({"observations": 3}, {"observations": 8}, True, {}),
-        ({"observations": 3}, {"observations": 8}, False, {"observations": 8}),
-        ({"observations": 3, "actions": 4}, {"observations": 8}, False, {"observations": 8}),
-        ({"observations": 3}, {"rewards": 3}, True, {"rewards": 3}),
+        ({"log_probs": 0}, {}, {}, False, {}),
+        ({"actions": 0}, {"actions": 7}, {}, True, {"actions": 7}),
+        ({"observations": 3}, {"observations": 8}, {"observations": 12, "rewards": 12}, True, {}),
+        ({"observations": 3}, {"observations": 8}, {}, False, {"observations": 8}),
+        ({"observations": -1}, {"observations": 0}, {}, True, {"observations": 0}),
+        ({"observations": 3}, {"actions": 6}, {}, True, {}),
+        ({"observations": -1}, {"rewards": 40}, {"rewards": 40}, True, {"rewards": 40}),
     ],
 )
-def test_what_rounding_explains(small, large, machine_changed, expected):
-    assert rounding.unexplained(Departure(large | small, large), machine_changed) == expected
+def test_what_rounding_explains(small, large, gross, machine_changed, expected):
+    assert rounding.unexplained(Departure(gross | large | small, gross | large, gross), machine_changed) == expected
+
+
+def test_a_huge_feature_does_not_hide_a_change_in_a_small_one():
+    def episode(observations):
+        columns = {"observations": Column(np.dtype("f4"), (2,), extra_row=True)}
+        return EpisodeColumns(1, str(observations), columns, lambda _: iter([np.float32(observations)]))
+
+    departure = compare(episode([[1e5, 1], [1e5, 1]]), episode([[1e5 + 1, 1], [1e5, -5]]), was_cut=False)
+    assert (departure.steps, departure.steps_beyond_rounding) == ({"observations": -1}, {"observations": 0})
+
+
+@pytest.mark.slow
+def test_a_slow_episode_is_played_to_its_end(project):
+    edit(project, "reward = self.x +", "import time; time.sleep(0.01); reward = self.x +")
+    text = (project / "chaos.py").read_text().replace("== 45", "== 80").replace("== 48", "== 80")
+    (project / "chaos.py").write_text(text)
+    shutil.rmtree(project / "data")
+    cli(*JOB, "--episodes", 4, cwd=project, prefix=NO_BYTECODE)
+    (project / "chaos.py").write_text(text.replace("(5 if", "(500 if"))
+    assert "first differs at step 79, in rewards" in refusal(project)
+
+
+@pytest.mark.slow
+def test_a_new_info_key_is_a_difference(project):
+    shutil.rmtree(project / "data")
+    cli(*JOB, "--episodes", 1, "--set", "record.infos=true", cwd=project, prefix=NO_BYTECODE)
+    edit(project, "False, {}", "False, {'late': 1} if self.steps > 9 else {}")
+    done = cli(*JOB, "--episodes", 2, "--set", "record.infos=true", cwd=project, status=2)
+    assert "first differs at step 9, in infos/_late, infos/late" in done.stderr
 
 
 def test_a_vouched_family_is_checked_too(hopper, tmp_path):
     folder = shutil.copytree(hopper.path, tmp_path / "data")
-    # This stands for an upgrade of MuJoCo that changes its results.
-    (tmp_path / "sitecustomize.py").write_text(
-        "import mujoco\nstep = mujoco.mj_step\n"
-        "mujoco.mj_step = lambda model, data, nstep: step(model, data, nstep + 1)\n"
+    # This copy of the package stands for an upgrade that changes MuJoCo's results.
+    package = shutil.copytree(Path(mujoco.__file__).parent, tmp_path / "upgraded/mujoco", copy_function=os.symlink)
+    source = (package / "__init__.py").read_text()
+    (package / "__init__.py").unlink()
+    (package / "__init__.py").write_text(
+        f"{source}\nold_step = mj_step\nmj_step = lambda model, data, nstep: old_step(model, data, nstep + 1)\n"
     )
-    upgraded = os.environ | {"PYTHONPATH": str(tmp_path)}
+    upgraded = os.environ | {"PYTHONPATH": str(package.parent), "PYTHONDONTWRITEBYTECODE": "1"}
     done = cli("collect", folder / "recipe.toml", "-o", folder, "--episodes", 9, env=upgraded, status=2)
     assert "first differs at step 0, in observations" in done.stderr
 
@@ -167,6 +209,7 @@ def unversioned(observation, state, rng):
 """
 
 
+@pytest.mark.slow
 def test_a_function_is_known_by_its_name_and_source(tmp_path, monkeypatch):
     """These changes show in no stored episode."""
     (tmp_path / "two_functions.py").write_text(FUNCTIONS)
@@ -183,11 +226,12 @@ def test_a_function_is_known_by_its_name_and_source(tmp_path, monkeypatch):
     assert len(rollpack.collect(module.left, tmp_path / "left", env="CartPole-v1", episodes=2)) == 2
 
 
+@pytest.mark.slow
 def test_reuse_cannot_spoil_a_dataset_that_was_begun_without_it(tmp_path):
     collect_unruly(tmp_path, leaks="object", episodes=2)
     with pytest.raises(rollpack.InputError, match="cannot grow"):
         collect_unruly(tmp_path, leaks="object", episodes=4, settings={"env.reuse": True})
-    assert open_dataset(tmp_path).reproducible
+    assert is_reproducible(rollpack.load(tmp_path))
 
 
 SCRIPT = """
@@ -241,8 +285,16 @@ class TestFoldersOfTheFirstRelease:
     def test_an_edited_one_is_refused(self, first_release, project):
         shutil.rmtree(project / "data")
         first_release("-B", "-m", "rollpack", *JOB, "--episodes", 5, cwd=project)
-        edit(project, "reward = self.x", "reward = 100 * self.x")
-        assert "first differs at step 0, in rewards" in refusal(project)
+        assert info(project / "data")["reproducible"] is None
+        # This edit spares the first episode, as a leak from one episode to the next would.
+        first_seed = rollpack.load(project / "data")[0].seed
+        edit(project, "reward = self.x", f"reward = (self.np_random_seed != {first_seed}) + self.x")
+        assert "episode 1 of source default first differs at step 0, in rewards" in refusal(project)
+
+    def test_a_copy_that_its_replay_made_grows(self, first_release, tmp_path):
+        first_release("-m", "rollpack", "collect", "random", "--env", "CartPole-v1", "-o", tmp_path / "data")
+        first_release("-m", "rollpack", "replay", tmp_path / "data", "-o", tmp_path / "copy")
+        assert len(rollpack.collect(tmp_path / "copy/recipe.toml", tmp_path / "copy", episodes=11)) == 11
 
     def test_a_noisy_sac_source_goes_on_as_it_began(self, first_release, tmp_path):
         from stable_baselines3 import SAC
@@ -253,7 +305,8 @@ class TestFoldersOfTheFirstRelease:
             first_release("-m", "rollpack", *job, "--episodes", episodes, "-o", tmp_path / name)
         for name in ("grown", "new"):
             cli(*job, "--episodes", 2, "-o", tmp_path / name)
-        again = rollpack.collect(tmp_path / "grown/recipe.toml", tmp_path / "again")
+        cli("replay", tmp_path / "whole", "-o", tmp_path / "copy")
+        again = rollpack.collect(tmp_path / "copy/recipe.toml", tmp_path / "again")
         assert info(tmp_path / "grown")["digest"] == info(tmp_path / "whole")["digest"] == again.digest
         assert (
             abs(again[0].infos["raw_actions"]).max()

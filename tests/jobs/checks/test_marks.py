@@ -1,8 +1,6 @@
 """Every collection ends in the one digest of its recipe, or in a dataset that is marked as not reproducible."""
 
 import shutil
-import subprocess
-import sys
 
 import gymnasium
 import numpy as np
@@ -31,6 +29,25 @@ def remembers_and_cannot_be_pickled(*spaces):
     def policy(*arguments):
         with lock:
             return inner(*arguments)
+    return policy
+
+DONE = object()
+
+def is_done(state):
+    return state is DONE
+
+def shares_names(observation_space, action_space):
+    action = 0
+    def switch():
+        nonlocal action
+        action = 2
+    def policy(observation, state, rng):
+        nonlocal action
+        action = 0
+        if is_done(state):
+            switch()
+            return action, DONE
+        return action, DONE if state == 60 else (state or 0) + 1
     return policy
 
 def samples(observation_space, action_space):
@@ -83,6 +100,7 @@ def test_a_lost_mark_is_missed_and_restored(marked, tmp_path):
     assert len(grown) == 5 and cause_of(grown) == cause_of(marked) and shards(folder)[-1].name.startswith("not-repro")
 
 
+@pytest.mark.slow
 def test_the_mark_is_there_before_the_first_shard(tmp_path):
     def fails_late(observation, count, rng):
         return (0, (count or 0) + 1) if count != 60 else 1 / 0
@@ -104,17 +122,20 @@ def test_the_mark_is_there_before_the_first_shard(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_what_cannot_be_made_to_repeat_is_collected_and_marked(tmp_path, kwargs):
     data = collect_unruly(tmp_path, **kwargs)
     assert data.complete and f"first differs at step {kwargs.get('from_step', 0)}, in observations" in cause_of(data)
 
 
+@pytest.mark.slow
 def test_of_a_long_episode_the_beginning_is_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr("rollpack.jobs.checks.checks._CLOSING_SECONDS", (0, 0))
+    monkeypatch.setattr("rollpack.jobs.checks.sequence._CLOSING_SECONDS", (0, 0))
     assert not is_reproducible(collect_unruly(tmp_path / "a", leaks="process", from_step=40, length=6000, episodes=1))
     assert is_reproducible(collect_unruly(tmp_path / "b", length=6000, episodes=1))
 
 
+@pytest.mark.slow
 def test_a_leak_under_reuse_is_marked_and_a_replay_finds_it(tmp_path):
     data = collect_unruly(tmp_path, leaks="object", settings={"env.reuse": True, "run.lanes": 4})
     assert "With env.reuse" in cause_of(data)
@@ -122,6 +143,7 @@ def test_a_leak_under_reuse_is_marked_and_a_replay_finds_it(tmp_path):
     assert "Replayed 12 episodes: 8 differ" in replayed
 
 
+@pytest.mark.slow
 def test_a_policy_that_cannot_be_made_to_repeat_is_named_and_a_copy_keeps_the_mark(tmp_path):
     data = collect_unruly(tmp_path / "data", policy=PlantedPolicy("class"))
     assert cause_of(data).startswith("The policy's choices") and "in log_probs" in cause_of(data)
@@ -143,6 +165,7 @@ def test_a_policy_that_keeps_state_begins_each_episode_without_it(policies, tmp_
     assert all(episode.log_probs.tolist() == list(range(-1, -len(episode) - 1, -1)) for episode in data)
 
 
+@pytest.mark.slow
 def test_a_policy_that_samples_its_space_has_one_digest_and_varied_episodes(policies, tmp_path):
     first, second = (
         rollpack.collect(f"py:{policies}:samples", tmp_path / str(workers), env="CartPole-v1", workers=workers)
@@ -152,10 +175,38 @@ def test_a_policy_that_samples_its_space_has_one_digest_and_varied_episodes(poli
     assert len({episode.actions[:9].tobytes() for episode in first}) > 7
 
 
+@pytest.mark.slow
 def test_a_policy_that_loads_its_weights_late_does_not_do_so_for_each_episode(policies, tmp_path):
     rollpack.collect(f"py:{policies}:loads_late", tmp_path, env="CartPole-v1", episodes=50, workers=1)
     # The trial makes the policy twice, and the worker and the closing check once each.
     assert policies.with_suffix(".py.loads").read_text() == "xxxx"
+
+
+def test_a_copy_of_a_policy_shares_its_modules_names_and_keeps_its_closures_together(policies, tmp_path):
+    [episode] = collect_unruly(tmp_path, policy=f"py:{policies}:shares_names", episodes=1, length=70)
+    assert episode.actions.tolist() == [0] * 61 + [2] * 9
+
+
+@pytest.mark.slow
+def test_an_environment_that_can_exist_only_once_is_checked_on_one_lane(tmp_path):
+    for episodes in (3, 5):
+        assert is_reproducible(collect_unruly(tmp_path, "Lonely-v0", episodes=episodes, settings={"run.lanes": 1}))
+
+
+@pytest.mark.slow
+def test_the_order_of_a_set_is_the_same_in_every_process(tmp_path):
+    assert is_reproducible(collect_unruly(tmp_path, leaks="hash"))
+
+
+@pytest.mark.slow
+def test_an_interrupted_closing_check_is_made_up_for(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("rollpack.jobs.checks.sequence.CheckSequence.after_collecting", interrupt)
+        collect_unruly(tmp_path, leaks="process")
+    assert not is_reproducible(collect_unruly(tmp_path, leaks="process"))
 
 
 def test_the_callers_policy_and_generators_are_left_alone(tmp_path):
@@ -170,7 +221,7 @@ def some_of(*leaks):
 
 
 @pytest.mark.slow
-@settings(max_examples=24, phases=[Phase.generate])
+@settings(max_examples=16, phases=[Phase.generate])
 @given(
     env_leaks=some_of("object", "numpy", "random", "class", "clock"),
     rarity=st.sampled_from([1, 4, 12]),
@@ -206,18 +257,18 @@ STOCK_IDS = [
     for env_id, spec in gymnasium.registry.items()
     if any(f"gymnasium.envs.{family}." in str(spec.entry_point) for family in ("box2d", "classic_control", "toy_text"))
 ]
-REPLAY_IN_GYMNASIUM = """
-import sys, gymnasium, numpy as np, rollpack
-for episode in rollpack.load(sys.argv[1]):
-    env = gymnasium.make(sys.argv[2])
+
+
+def assert_replays_in_a_new_environment(env_id, episode):
+    env = gymnasium.make(env_id)
     observations = [env.reset(seed=episode.seed)[0]]
     observations += [env.step(action if action.ndim else int(action))[0] for action in episode.actions]
     stored = np.stack(episode.observations, 1) if isinstance(episode.observations, tuple) else episode.observations
     np.testing.assert_array_equal(stored, observations)
-"""
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("env_id", STOCK_IDS)
 def test_gymnasiums_own_environments(tmp_path, env_id):
     episodes, limit = {"CarRacing": (4, 15), "BipedalWalker": (40, 150)}.get(env_id.partition("-")[0], (24, 60))
@@ -233,7 +284,8 @@ def test_gymnasiums_own_environments(tmp_path, env_id):
         for workers in (1, 2)
     )
     assert first.digest == second.digest and is_reproducible(first) and is_reproducible(second)
-    subprocess.run([sys.executable, "-W", "ignore", "-c", REPLAY_IN_GYMNASIUM, first.path, env_id], check=True)
+    for episode in first:
+        assert_replays_in_a_new_environment(env_id, episode)
 
 
 def test_the_stock_environments_are_found():

@@ -43,6 +43,7 @@ def test_three_parts_at_once_with_a_kill(reference, tmp_path):
 
 
 @pytest.mark.parametrize("budget", [("--steps", 1500), ("--episodes", 2)])
+@pytest.mark.slow
 def test_parts_in_turn(tmp_path, budget):
     job = ["collect", *toy("Counter-v0"), *budget, "--workers", 1]
     cli(*job, "-o", tmp_path / "parts", "--part", "2/3")

@@ -23,6 +23,7 @@ def test_fetches_two_files_once_and_then_works_offline(hub, tmp_path, hopper):
     assert {info(tmp_path / name)["digest"] for name in ("online", "offline", "unreachable")} == {hopper.digest}
 
 
+@pytest.mark.slow
 def test_a_revision_is_pinned(hub, tmp_path, hopper):
     files = files_of(DEMOS / "hopper")
     sha = hub.add("lab/hopper", files)
@@ -55,6 +56,7 @@ def test_errors(hub, tmp_path, policy, status, message):
     assert message in errors and len(errors.splitlines()) == 1 and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_revision_holds_for_every_source_and_cannot_change_unnoticed(hub, tmp_path):
     first = hub.add("lab/hopper", files := files_of(DEMOS / "hopper"))
     second = hub.repositories["lab/hopper"].commit({LATEST: files[next(f for f in files if "milestones" in f)]})

@@ -169,6 +169,7 @@ def zoo(tmp_path):
     return folder.parent, model, stacked
 
 
+@pytest.mark.slow
 def test_the_zoo_layout(zoo, tmp_path):
     folder, model, env = zoo
     data = rollpack.collect(folder, tmp_path / "data", episodes=1, deterministic=True)
@@ -186,6 +187,7 @@ def test_the_zoo_layout(zoo, tmp_path):
     assert resolved_for(data.path / "recipe.toml").header.identity  # from the copy that the dataset keeps
 
 
+@pytest.mark.slow
 def test_from_the_hub(tmp_path, hub):
     make_agent("a2c")[0].save(tmp_path / "repo" / "a2c-CartPole-v1.zip")
     hub.add("sb3/a2c", files_of(tmp_path / "repo") | {"train_eval_metrics.zip": b"", "config.json": b"{}"})

@@ -44,6 +44,7 @@ class AtariKeys(EnvKeys):
 
 class AtariFamily(TaskFamily[AtariKeys]):
     keys = AtariKeys
+    known_to_repeat = True
     training_keys = ("pipeline", "frame_skip", "frame_stack")
 
     def claims(self, env: AtariKeys) -> bool:

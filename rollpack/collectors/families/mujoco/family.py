@@ -49,6 +49,7 @@ class MujocoKeys(GymnasiumKeys):
 
 class MujocoFamily(TaskFamily[MujocoKeys]):
     keys = MujocoKeys
+    known_to_repeat = True
 
     def claims(self, env: MujocoKeys) -> bool:
         return self._gymnasium_id(str(env.id)) is not None

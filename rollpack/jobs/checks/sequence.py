@@ -20,7 +20,7 @@ _CLOSING_SHARE = 0.02
 _CLOSING_SECONDS = (1.0, 30.0)
 
 
-class Checks:
+class CheckSequence:
     def __init__(self, resolved: ResolvedRecipe, device: str) -> None:
         self._checker = Checker(device)
         self._earlier_shards: set[str] = set()
@@ -40,8 +40,9 @@ class Checks:
         for position, name in enumerate(dataset.header.source_names):
             result = self._trial(name)
             own = stored[stored["source"] == position]
-            if len(own) and not is_marked:
-                cause = GrowthCheck(self._checker, self.makers[name], dataset, own).run(result)
+            sample = sample_of(dataset, own) if len(own) and not is_marked else None
+            if sample:
+                cause = GrowthCheck(self._checker, self.makers[name], sample).run(result)
                 self.cause = self.cause or cause
             if result.mismatch:
                 self.cause = self.cause or _cause(self.makers[name], result.mismatch)
@@ -63,10 +64,11 @@ class Checks:
                 [shard.name not in self._earlier_shards and made == here for shard, made in shards], bool
             )
             own = stored[(stored["source"] == dataset.header.source_names.index(name)) & is_ours[stored["shard"]]]
-            if not len(own):
+            sample = sample_of(dataset, own) if len(own) else None
+            if sample is None:
                 continue
             try:
-                results = self._checker.call(remake, maker, sample_of(dataset, own), seconds)
+                results = self._checker.call_with_retry(remake, maker, sample, seconds)
             except CheckFailedError as error:
                 self.cause = f"Making its episodes a second time failed: {error}."
                 return
@@ -83,7 +85,7 @@ class Checks:
         if maker.is_known_to_repeat:
             return TrialResult()
         try:
-            result = self._checker.call(trial, maker)
+            result = self._checker.call_with_retry(trial, maker)
         except CheckFailedError:
             # The workers will meet the same fault, and they keep the episodes that come before it.
             return TrialResult()
