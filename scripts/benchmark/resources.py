@@ -67,9 +67,9 @@ def memory(scratch):
         print(f"{games} games, {steps:,} steps, {lanes} lanes, {shard_mb} MB shards: {peak:.0f} MB", flush=True)
 
 
-def episode(scratch, lengths=(1300, 13_000)):
+def episode(scratch):
     for floats in (False, True):
-        for length in lengths:
+        for length in (400, 4000):
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 print(f"{'nested float32' if floats else 'uint8'} images, {length * 786_432 / 1e9:.1f} GB:")
                 for name, arguments in large_episode.commands(Path(folder), length, floats).items():
