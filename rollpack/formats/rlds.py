@@ -43,11 +43,19 @@ class RldsFormat(ExportFormat):
         step_bytes = sum(column.stacked_row_bytes for column in dataset.layout.columns.values())
         episodes_per_file = max(1, int(_FILE_BYTES / step_bytes / reader.lengths.mean()))
         writer = tfds.core.SequentialWriter(info, episodes_per_file)
-        writer.initialize_splits(["train"])
-        for row, entry in enumerate(reader.table):
-            facts = {"episode_id": entry["id"], "seed": entry["seed"], "source": reader.source_names[entry["source"]]}
-            writer.add_examples({"train": [{"steps": _steps(reader, row), **facts}]})
-        writer.close_all()
+        try:
+            _write_episodes(writer, reader)
+        except import_extra("tensorflow", "rlds", "--to rlds").errors.OpError as error:
+            # TensorFlow has errors of its own for a failed write. Their text is the file, a semicolon and the cause.
+            raise OSError(error.message.rpartition("; ")[2]) from error
+
+
+def _write_episodes(writer: Any, reader: ColumnReader) -> None:
+    writer.initialize_splits(["train"])
+    for row, entry in enumerate(reader.table):
+        facts = {"episode_id": entry["id"], "seed": entry["seed"], "source": reader.source_names[entry["source"]]}
+        writer.add_examples({"train": [{"steps": _steps(reader, row), **facts}]})
+    writer.close_all()
 
 
 def _tfds() -> Any:

@@ -30,6 +30,7 @@ def test_a_run_leaves_nothing_but_its_dataset_and_says_nothing_stray(tmp_path, j
     assert sorted(os.listdir(folder)) == ["README.md", "index.h5", "manifest.json", "recipe.toml", "shards"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(tmp_path):
     ours, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "24"], stdin=theirs, check=True)

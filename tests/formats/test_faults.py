@@ -23,16 +23,12 @@ def many(tmp_path_factory):
     return folder
 
 
-def error_lines(text):
-    return [line for line in text.splitlines() if not line.startswith(("WARNING", "I0", "E0", "W0"))]
-
-
 @pytest.mark.parametrize("limit", [1, 200])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_limit_on_the_size_of_files(many, tmp_path, name, limit):
     prefix = ["sh", "-c", f'ulimit -f {limit}; exec "$@"', "sh"]
     done = cli("export", many, "--to", name, "-o", tmp_path / "x-v0", prefix=prefix, status=1)
-    [line] = error_lines(done.stderr)
+    [line] = done.stderr.splitlines()
     assert line.startswith(f"error: Cannot write {tmp_path}/x-v0: ") and "File too large" in line
     assert not list(tmp_path.iterdir())
 
@@ -41,7 +37,7 @@ def test_a_limit_on_the_size_of_files(many, tmp_path, name, limit):
 def test_a_full_disk(many, tmp_path, name):
     export = shlex.join([*ROLLPACK, "export", str(many), "--to", name])
     done = with_mounts(f'mount -t tmpfs -o size=300k none "$0" && {export} -o "$0/x-v0"; echo $?; ls -A "$0"', tmp_path)
-    [line] = error_lines(done.stderr)
+    [line] = done.stderr.splitlines()
     assert done.stdout == "1\n" and "No space left on device" in line
 
 

@@ -141,6 +141,7 @@ def test_milestones_share_a_budget_and_later_ones_do_not_disturb_a_resume(tmp_pa
     assert grown[:3].digest == data.digest and grown.sources == data.sources
 
 
+@pytest.mark.slow
 def test_a_failing_task_does_not_stop_a_suite(tmp_path):
     text = f"""
     policy = "random"

@@ -2,11 +2,13 @@
 
 import shutil
 
+import pytest
 from helpers import TOYS, cli, info, shards, toy
 
 import rollpack
 
 
+@pytest.mark.slow
 def test_a_replay_is_what_collecting_would_have_given_and_resumes(opengl, tmp_path):
     job = ["demo:hopper", "--steps", 50, "--set", "env.max_episode_steps=12", "--set", "record.values=true"]
     extras = ["--set", "record.pixels.size=[40, 56]", "--set", "record.sim_state=true", "--set", "record.infos=true"]

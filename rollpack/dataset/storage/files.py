@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollpack.common.signals import postponing_stop_signals
-from rollpack.errors import InputError, RefusedError, RollpackError, one_line, require
+from rollpack.errors import InputError, RefusedError, RollpackError, require
 
 MANIFEST = "manifest.json"
 INDEX = "index.h5"
@@ -179,7 +179,7 @@ def appearing_whole(target: Path) -> Iterator[Path]:
         yield scratch / target.name
         (scratch / target.name).replace(target)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else one_line(error)
+        reason = os.strerror(error.errno) if error.errno else str(error)
         raise RollpackError(f"Cannot write {target}: {reason}. Nothing was left behind.") from error
     finally:
         with postponing_stop_signals():

@@ -39,7 +39,7 @@ def trial(player: Player) -> TrialResult:
     if isinstance(maker, PolicyEpisodeMaker) and isinstance(maker.policy, PythonPolicy):
         with suppress(RollpackError):  # If a copy of the policy does not work, all episodes share the original.
             if mismatch:
-                result = _trial_with_copies(player, starts)
+                result = _trial_with_copies(player, starts, maker.policy.is_cheap_to_copy())
             elif maker.policy.is_cheap_to_copy():
                 # Copies also guard against state that these few episodes did not touch.
                 as_copies = _play_in_turn(player, _copying_maker(player), starts)
@@ -47,11 +47,11 @@ def trial(player: Player) -> TrialResult:
     return result._replace(uses_global_generators=global_generators.count_in_use() > 0)
 
 
-def _trial_with_copies(player: Player, starts: list[EpisodeStart]) -> TrialResult:
+def _trial_with_copies(player: Player, starts: list[EpisodeStart], are_cheap: bool) -> TrialResult:
     together = _play(player, _copying_maker(player), starts, lanes=_EPISODES)
     mismatch = _first_mismatch(together, _play_in_turn(player, _copying_maker(player), starts))
-    if mismatch:
-        return TrialResult(mismatch)
+    if mismatch:  # Something else is at fault. Copies still keep the episodes from sharing the policy's memory.
+        return TrialResult(mismatch, copy_policy=are_cheap)
     return TrialResult(copy_policy=True, policy_keeps_state=True)
 
 

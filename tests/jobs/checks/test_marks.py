@@ -209,6 +209,11 @@ def test_an_interrupted_closing_check_is_made_up_for(tmp_path, monkeypatch):
     assert not is_reproducible(collect_unruly(tmp_path, leaks="process"))
 
 
+def test_a_policy_that_keeps_state_is_copied_in_an_environment_that_does_not_repeat_too(tmp_path):
+    data = collect_unruly(tmp_path, policy=PlantedPolicy("object", beyond=-1), leaks="clock", episodes=3)
+    assert not is_reproducible(data) and data[2].log_probs.tolist() == list(range(-1, -13, -1))
+
+
 def test_the_callers_policy_and_generators_are_left_alone(tmp_path):
     policy = PlantedPolicy("object numpy")
     np.random.seed(5)

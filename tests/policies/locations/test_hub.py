@@ -12,6 +12,7 @@ LATEST = "checkpoint_p0/checkpoint_000014680_3006464.pth"
 JOB = ["--episodes", 8, "--workers", 2, "--set", "env.max_episode_steps=120"]
 
 
+@pytest.mark.slow
 def test_fetches_two_files_once_and_then_works_offline(hub, tmp_path, hopper):
     sha = hub.add("lab/hopper", files_of(DEMOS / "hopper") | {"replay.mp4": b"large"})
     cli("collect", "hf:lab/hopper", "-o", tmp_path / "online", *JOB, env=hub.environment)
