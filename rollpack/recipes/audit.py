@@ -33,7 +33,7 @@ def audit(folder: Path, dataset: StoredDataset) -> Findings:
     _check_recipe_file(folder, in_manifest, findings)
     for name, source in in_shards.sources.items():
         if references.is_kept_in_datasets(str(source.policy)):
-            _check_kept_copy(folder, name, source, findings)
+            _check_kept_copy(folder, name, source, bool(in_shards.imports), findings)
     return findings
 
 
@@ -69,7 +69,7 @@ def _code_and_policies(recipe: Recipe) -> list[str | None]:
     return [*recipe.imports, *(source.policy for source in recipe.sources.values())]
 
 
-def _check_kept_copy(folder: Path, name: str, source: Source, findings: Findings) -> None:
+def _check_kept_copy(folder: Path, name: str, source: Source, has_imports: bool, findings: Findings) -> None:
     parts = folder_in_dataset(source)
     place = "/".join(parts)
     if not files.inside(folder, *parts).is_dir():  # A push to the Hub leaves the weights behind.
@@ -84,10 +84,16 @@ def _check_kept_copy(folder: Path, name: str, source: Source, findings: Findings
         with blaming_input("it does not load"):
             policy_format = format_of_checkpoint(checkpoint.path, checkpoint.content)
             config_sha256 = policy_format.load(checkpoint.path, checkpoint.content, companions, False).config_sha256
-    except (MissingExtraError, UntrustedCodeError, RefusedError):
-        findings.notes.append(f"The weights of source {name} are sound. Their settings could not be checked here.")
     except InputError as error:
-        findings.problems.append(f"{place} is damaged: {error}")
+        could_not_check = isinstance(error, MissingExtraError | UntrustedCodeError | RefusedError)
+        problem = f"{place} is damaged: {error}"
     else:
-        if config_sha256 != source.config_sha256:
-            findings.problems.append(f"the settings in {place} are not those that source {name} was collected with")
+        if config_sha256 == source.config_sha256:
+            return
+        could_not_check = False
+        problem = f"the settings in {place} are not those that source {name} was collected with"
+    # A custom model loads as it did only with the recipe's imports, and those must not run here.
+    if could_not_check or has_imports:
+        findings.notes.append(f"The weights of source {name} are sound. Their settings could not be checked here.")
+    else:
+        findings.problems.append(problem)
