@@ -75,8 +75,7 @@ def estimate(job: Job) -> dict[str, Estimate]:
 def _device_and_workers(recipe: Recipe) -> tuple[str, int]:
     if recipe.cluster is None:
         return machine.choose_devices(recipe.run.device)[0], recipe.run.workers or machine.usable_cores()
-    # This machine stands in for the nodes, and a login node may have no GPU.
-    device = machine.choose_devices("cpu" if recipe.run.device == "cpu" else "auto")[0]
+    device = machine.device_standing_in_for_nodes(recipe.run.device)
     return device, recipe.cluster.jobs * (recipe.run.workers or recipe.cluster.cpus)
 
 

@@ -87,8 +87,7 @@ class Job:
     def prepare_for_nodes(self) -> StoredDataset:
         """Refuses a folder that cannot grow before any job is queued. The nodes make their own checks too."""
         if self._earlier and self._earlier.header:
-            # This machine stands in for the nodes, and a login node may have no GPU.
-            device = machine.choose_devices("cpu" if self.recipe.run.device == "cpu" else "auto")[0]
+            device = machine.device_standing_in_for_nodes(self.recipe.run.device)
             with closing(CheckSequence(self.resolved, device)) as checks:
                 self._check_before_writing(checks, Scrutiny.CHECKSUMS)
         with claimed(self.resolved, self.folder):

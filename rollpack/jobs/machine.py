@@ -36,3 +36,8 @@ def choose_devices(choice: str) -> list[str]:
             "is a CUDA build, or use --device cpu."
         )
     return [f"cuda:{index}" for index in range(gpu_count)] or ["cpu"]
+
+
+def device_standing_in_for_nodes(choice: str) -> str:
+    """For work that this machine does on behalf of a cluster's nodes. A login node may have no GPU."""
+    return choose_devices("cpu" if choice == "cpu" else "auto")[0]

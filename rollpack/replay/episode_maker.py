@@ -1,5 +1,6 @@
 """Makes a source's episodes again from their stored seeds and actions."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,31 @@ class StoredSource:
         return int(self.rows[self.ids.searchsorted(episode_id)])
 
 
+class StoredSteps:
+    """Goes through a stored episode on each lane, a step at a time."""
+
+    def __init__(self, reader: ColumnReader, paths: Iterable[str]) -> None:
+        self._reader = reader
+        self._paths = list(paths)
+        self._episodes: dict[int, Arrays] = {}
+        self._next_steps: dict[int, int] = {}
+
+    def begin(self, lane: int, row: int) -> None:
+        self._episodes[lane] = {path: self._reader.as_stored(path, row) for path in self._paths}
+        self._next_steps[lane] = 0
+
+    def advance(self, lanes: np.ndarray) -> Arrays:
+        """The next step of these lanes' episodes, with a row for each lane."""
+        places = [(self._episodes[lane], self._next_steps[lane]) for lane in lanes.tolist()]
+        for lane in lanes.tolist():
+            self._next_steps[lane] += 1
+        # An episode that fails to end where it did takes its last action once more, and is then cut.
+        return {
+            path: np.array([columns[path].take(step, axis=0, mode="clip") for columns, step in places])
+            for path in self._paths
+        }
+
+
 class ReplayActor:
     """Gives the stored actions, with all else that the policy gave, such as `log_probs`.
 
@@ -42,26 +68,16 @@ class ReplayActor:
     def __init__(self, original: StoredSource) -> None:
         self._original = original
         columns = original.reader.layout.columns
-        self._paths = [
+        paths = [
             path for path, column in columns.items() if not column.mask and not path.startswith(_FROM_THE_SIMULATOR)
         ]
-        self._episodes: dict[int, Arrays] = {}
-        self._next_steps: dict[int, int] = {}
+        self._steps = StoredSteps(original.reader, paths)
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
-        row = self._original.row_of(episode_id)
-        self._episodes[lane] = {path: self._original.reader.as_stored(path, row) for path in self._paths}
-        self._next_steps[lane] = 0
+        self._steps.begin(lane, self._original.row_of(episode_id))
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
-        places = [(self._episodes[lane], self._next_steps[lane]) for lane in lanes.tolist()]
-        for lane in lanes.tolist():
-            self._next_steps[lane] += 1
-        # An episode that fails to end where it did takes its last action once more, and is then cut.
-        return {
-            path: np.array([columns[path].take(step, axis=0, mode="clip") for columns, step in places])
-            for path in self._paths
-        }
+        return self._steps.advance(lanes)
 
 
 @dataclass(frozen=True)

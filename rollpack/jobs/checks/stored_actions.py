@@ -7,6 +7,7 @@ import numpy as np
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.envs.base import Outcome, Simulator
+from rollpack.replay.episode_maker import StoredSteps
 
 
 class WithStoredActions:
@@ -17,10 +18,8 @@ class WithStoredActions:
 
     def __init__(self, simulator: Simulator, stored: ColumnReader) -> None:
         self._simulator = simulator
-        self._stored = stored
         self._row_by_seed = {int(seed): row for row, seed in enumerate(stored.table["seed"])}
-        self._actions: dict[int, Arrays] = {}
-        self._next_steps: dict[int, int] = {}
+        self._actions = StoredSteps(stored, stored.layout.action_specs)
 
     @property
     def current_lane(self) -> np.ndarray:
@@ -31,20 +30,11 @@ class WithStoredActions:
         self._simulator.current_lane = array
 
     def reset(self, lane: int, seed: int) -> Arrays:
-        row = self._row_by_seed[seed]
-        self._actions[lane] = {path: self._stored.as_stored(path, row) for path in self._stored.layout.action_specs}
-        self._next_steps[lane] = 0
+        self._actions.begin(lane, self._row_by_seed[seed])
         return self._simulator.reset(lane, seed)
 
     def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
-        places = [(self._actions[lane], self._next_steps[lane]) for lane in lanes.tolist()]
-        for lane in lanes.tolist():
-            self._next_steps[lane] += 1
-        stored_actions = {
-            path: np.array([columns[path].take(step, axis=0, mode="clip") for columns, step in places])
-            for path in self._stored.layout.action_specs
-        }
-        return self._simulator.step(lanes, actions | stored_actions)
+        return self._simulator.step(lanes, actions | self._actions.advance(lanes))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._simulator, name)
