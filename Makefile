@@ -5,24 +5,27 @@ TORCH ?= torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 $(ARGS)
 
-.PHONY: demo test test-slow test-sample-factory test-peers lint benchmark system-packages
+.PHONY: demo test test-slow test-sample-factory test-peers test-metaworld lint benchmark system-packages
 
 demo: .venv/.base
 	.venv/bin/rollpack collect demo:pong -o datasets/pong --episodes 8
 	.venv/bin/rollpack collect demo:hopper -o datasets/hopper --episodes 200
 
 test: .venv/.dev system-packages
-	.venv/bin/python $(PYTEST) -m "not slow and not sample_factory and not peers"
+	.venv/bin/python $(PYTEST) -m "not slow and not sample_factory and not peers and not metaworld"
 
 test-slow: .venv/.dev system-packages
-	.venv/bin/python $(PYTEST) -m "slow and not sample_factory and not peers"
+	.venv/bin/python $(PYTEST) -m "slow and not sample_factory and not peers and not metaworld"
 
 test-sample-factory: .venv-sf/.dev-sample-factory system-packages
-	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers" \
+	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers and not metaworld" \
 		--ignore tests/jobs --ignore tests/formats --ignore tests/report
 
 test-peers: .venv-peers/.dev-peers
 	.venv-peers/bin/python $(PYTEST) -m peers tests/formats tests/project
+
+test-metaworld: .venv-metaworld/.dev-metaworld system-packages
+	.venv-metaworld/bin/python $(PYTEST) -m metaworld tests/collectors/families/test_metaworld.py tests/project/test_docs.py
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -34,6 +37,7 @@ benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
 	.venv/bin/python scripts/benchmark/collect.py
 	.venv/bin/python scripts/benchmark/breakdown.py
 	.venv/bin/python scripts/benchmark/fast_path.py
+	.venv/bin/python scripts/benchmark/networks.py
 	.venv/bin/python scripts/benchmark/resources.py
 	.venv-peers/bin/python scripts/benchmark/sampling.py
 
@@ -51,4 +55,10 @@ system-packages:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --no-compile '$(TORCH)'
 	$(@D)/bin/pip install -q --no-compile -e '.[$(patsubst .%,%,$(@F))]'
+	touch $@
+
+# This one needs no torch.
+.venv-metaworld/.dev-metaworld: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile -e '.[dev-metaworld]'
 	touch $@

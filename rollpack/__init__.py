@@ -10,6 +10,7 @@ from rollpack.version import __version__
 if TYPE_CHECKING:
     from rollpack.dataset.reading.dataset import Dataset
     from rollpack.dataset.reading.episode import Episode
+    from rollpack.policies.network import Network
 
 __all__ = [
     "CollectionError",
@@ -17,6 +18,7 @@ __all__ = [
     "DatasetError",
     "Episode",
     "InputError",
+    "Network",
     "RollpackError",
     "__version__",
     "collect",
@@ -25,7 +27,11 @@ __all__ = [
 ]
 
 # These are imported on first use, because they need NumPy, and `rollpack --help` should not wait for that.
-_MODULE_OF = {"Dataset": "rollpack.dataset.reading.dataset", "Episode": "rollpack.dataset.reading.episode"}
+_MODULE_OF = {
+    "Dataset": "rollpack.dataset.reading.dataset",
+    "Episode": "rollpack.dataset.reading.episode",
+    "Network": "rollpack.policies.network",
+}
 
 
 def __getattr__(name: str) -> Any:

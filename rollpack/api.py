@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rollpack.dataset.reading.dataset import Dataset
     from rollpack.dataset.schema.provenance import Provenance
     from rollpack.dataset.storage.stored_dataset import StoredDataset
+    from rollpack.policies.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def collect(
-    policy: PathLike | Callable[..., Any],
+    policy: "PathLike | Network | Callable[..., Any]",
     output: PathLike,
     *,
     episodes: int | str | None = None,
@@ -47,8 +48,8 @@ def collect(
     argument that is left as None comes from the recipe, or else has its default.
 
     Args:
-        policy: A policy such as "demo:pong" or an experiment's folder, a recipe's .toml file, or a callable
-            `policy(observation, state, rng)`. See docs/policies.md.
+        policy: A policy such as "demo:pong" or an experiment's folder, a recipe's .toml file, a `Network`, or a
+            callable `policy(observation, state, rng)`. See docs/policies.md.
         output: The dataset's folder.
         episodes: The number of episodes to collect, such as 100 or "10k". It is 10 if no budget is given.
         steps: Collects whole episodes until they have at least this many steps.
@@ -58,7 +59,7 @@ def collect(
         checkpoint: "latest" (the default), "best", "milestones" or a file.
         policy_index: Which policy to use, where training made a population of them.
         imports: Modules or .py files that register a custom environment or model.
-        trust: Lets code in a Stable-Baselines3 zip run.
+        trust: Lets code run that is in a Stable-Baselines3 zip, or in a dataset's copy of a `Network`.
         workers: The number of processes. By default there is one for each usable core.
         device: Where networks run: "cpu" (the default), "cuda" or "auto".
         compression: "gzip" (the default) or "zstd".
@@ -149,7 +150,8 @@ def make_env(path: PathLike, *, imports: Sequence[str] = (), trust: bool = False
         path: The dataset, as `load` takes it.
         imports: The modules that register a custom environment. A dataset cannot import one by itself.
         trust: Lets text in the recorded `env.kwargs`, which may name a file, reach the environment.
-        kwargs: Arguments for the environment, such as `render_mode`, or another `max_episode_steps`.
+        kwargs: Arguments for the environment, such as `render_mode`, or another `max_episode_steps`. With
+            `pixels=True`, each observation is the very picture that `record.pixels` would store.
 
     Returns:
         An environment whose observations have the preprocessing and the dtypes of the dataset's.

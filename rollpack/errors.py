@@ -51,6 +51,14 @@ class LaneError(Exception):
         self.lane = int(lane)
 
 
+class GaveUp(Exception):
+    """A task's expert cannot go on. Its episode takes one last step, with `idle_action`, and is truncated there."""
+
+    def __init__(self, idle_action: int) -> None:
+        super().__init__(idle_action)
+        self.idle_action = idle_action
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended the command. A collection has first written the episodes that it had finished."""
 

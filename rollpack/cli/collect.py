@@ -9,7 +9,7 @@ import click
 from rollpack.api import user_path
 from rollpack.cli import printing
 from rollpack.cli.options import compression_option, help_option, import_option, results_only_on_stdout, workers_option
-from rollpack.errors import RollpackError
+from rollpack.errors import RollpackError, abridged
 
 if TYPE_CHECKING:
     from rollpack.jobs.launch import TaskResult
@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to put the dataset in.")
 @click.option("--episodes", metavar="N", help="Collect N episodes. N may be written as 500k, 1M or 1e6. Default: 10.")
 @click.option("--steps", metavar="N", help="Collect whole episodes until they have at least N steps in all.")
-@click.option(
-    "--env", metavar="ID", help="A Sample Factory name or a Gymnasium id. Default: what the policy was trained on."
-)
+@click.option("--env", metavar="ID", help="A task's name or a Gymnasium id. Default: what the policy was trained on.")
 @click.option("--deterministic", is_flag=True, default=None, help="Take the likeliest action instead of sampling one.")
 @click.option("--seed", type=int, metavar="S", help="Another seed gives other episodes. Default: 0.")
 @click.option(
@@ -31,7 +29,7 @@ if TYPE_CHECKING:
 )
 @click.option("--policy-index", type=int, metavar="K", help="Which policy, if training made several. Default: 0.")
 @import_option
-@click.option("--trust", is_flag=True, help="Let code in a Stable-Baselines3 zip run, as a custom layer needs.")
+@click.option("--trust", is_flag=True, help="Let pickled code run, as a custom layer in an agent's zip needs.")
 @workers_option
 @click.option("--device", metavar="cpu|cuda|auto", help="Where the policy's network runs. Default: cpu.")
 @compression_option
@@ -65,9 +63,11 @@ def collect(
     POLICY is one of:
       a Sample Factory experiment's folder, or a checkpoint in it
       a Stable-Baselines3 zip, or an RL Zoo run's folder
-      hf:OWNER/REPO[@REVISION]   either of those, on the Hugging Face Hub
+      an ONNX model
+      hf:OWNER/REPO[@REVISION]   any of those, on the Hugging Face Hub
       py:MODULE:FACTORY          a policy written in Python
       demo:pong, demo:hopper     the policies that come with rollpack
+      expert                     the scripted expert of a Meta-World or BabyAI task
       random
 
     Run the same command again to finish an interrupted dataset. Ask for more episodes or steps to grow a finished one.
@@ -113,9 +113,10 @@ def _print_suite_outcome(results: list["TaskResult"]) -> None:
     for result in results:
         if result.dataset:
             printing.print_warnings(result.dataset, prefix=f"{result.name}: ")
-        advice = printing.advice_on_reuse(result.work_done)
-        if advice:
-            click.echo(f"{result.name}: {advice}")
+    slowed = [result for result in results if printing.advice_on_reuse(result.work_done)]
+    if slowed:
+        advice = printing.advice_on_reuse([progress for result in slowed for progress in result.work_done])
+        click.echo(f"{abridged(result.name for result in slowed)}: {advice}")
     statuses = [result.error.exit_status for result in results if result.error]
     if statuses:
         click.echo(f"error: {len(statuses)} of {len(results)} tasks failed.", err=True)

@@ -175,5 +175,5 @@ def _frame_skip_in_training(experiment: str) -> Any:
     from rollpack.policies.sample_factory.format import SampleFactoryFormat
 
     location = FolderLocation(user_path(experiment))
-    [config] = SampleFactoryFormat().companions(location.files(), "", location.name).values()
+    [config] = SampleFactoryFormat().companions(location.files(), "", b"", location.name).values()
     return read_json(location.fetch(config)).get("env_frameskip", 1)

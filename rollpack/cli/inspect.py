@@ -59,8 +59,12 @@ def _facts(dataset: "StoredDataset") -> dict[str, Any]:
         episodes = dataset.episodes_of(name)
         mean = float(episodes["return"].mean()) if len(episodes) else None
         sources[name] = {"episodes": len(episodes), "steps": int(episodes["length"].sum()), "return_mean": mean}
+    for name, rate in dataset.success_rates().items():
+        sources[name]["success_rate"] = rate
+    success_rate = dataset.success_rate()
     return {
         **dataset.totals()._asdict(),
+        **({} if success_rate is None else {"success_rate": success_rate}),
         "digest": dataset.digest,
         "complete": dataset.complete,
         "reproducible": verdict_on(dataset).reproducible,

@@ -42,10 +42,10 @@ def list_command(experiment: str | None, episodes: int, env: str | None, imports
 
 def _list_tasks() -> None:
     from rollpack.collectors.families.registry import FAMILIES
-    from rollpack.policies.locations.references import RANDOM, demo_names
+    from rollpack.policies.locations.references import EXPERT, RANDOM, demo_names
 
     click.echo("Bundled policies")
-    printing.print_table([[name] for name in (*demo_names(), RANDOM)], indent="  ")
+    printing.print_table([[name] for name in (*demo_names(), EXPERT, RANDOM)], indent="  ")
     for family in FAMILIES:
         task_list = family.task_list()
         if task_list:

@@ -48,7 +48,15 @@ def time_text(seconds: float) -> str:
 
 
 def return_text(returns: Any) -> str:
-    return f"{returns.mean():,.1f} ± {returns.std():,.1f}" if len(returns) else "-"
+    if not len(returns):
+        return "-"
+    decimals = _decimals_for(abs(returns).max())
+    return f"{returns.mean():,.{decimals}f} ± {returns.std():,.{decimals}f}"
+
+
+def _decimals_for(largest: float) -> int:
+    """Many tasks give a return between 0 and 1, where one decimal would hide the difference between policies."""
+    return 3 if 0 < largest < 1 else 1
 
 
 def print_table(rows: Sequence[Sequence[object]], right_aligned: Sequence[int] = (), indent: str = "") -> None:
@@ -96,6 +104,7 @@ def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[s
     expected = "" if provenance.expected_return is None else f" (expected {provenance.expected_return})"
     shards = "1 shard" if len(dataset.shards) == 1 else f"{len(dataset.shards)} shards"
     per_step = f", {totals.bytes / totals.steps:,.0f} bytes a step" if totals.steps else ""
+    success = dataset.success_rate()
     rows = [
         ("environment", provenance.env_name + pipeline),
         ("spaces", f"{describe(layout.observation_space)} -> {describe(layout.action_space)}"),
@@ -103,6 +112,7 @@ def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[s
         ("episodes", f"{totals.episodes:,} ({terminated.sum():,} terminated, {(~terminated).sum():,} truncated)"),
         ("steps", f"{totals.steps:,}"),
         ("return", return_text(dataset.episodes["return"]) + expected),
+        *([] if success is None else [("success", f"{success:.1%}")]),
         ("size", f"{size_text(totals.bytes)} in {shards}{per_step}"),
         ("digest", dataset.digest),
         ("reproducible", verdict_on(dataset).text),
@@ -117,14 +127,17 @@ def _state_of(dataset: "StoredDataset | None") -> str:
 
 
 def _source_rows(dataset: "StoredDataset") -> list[tuple[str, str]]:
-    sources = dataset.provenance.sources
+    sources, success_rates = dataset.provenance.sources, dataset.success_rates()
     rows = []
     for name, source in sources.items():
         policy = " ".join(filter(None, [source.policy, source.checkpoint_file])) or "an unknown policy"
         if len(sources) == 1:
             return [("policy", policy)]
-        returns = dataset.episodes_of(name)["return"]
-        rows.append(("source", f"{name}: {len(returns):,} episodes, return {return_text(returns)}, from {policy}"))
+        episodes = dataset.episodes_of(name)
+        facts = [f"{len(episodes):,} episodes", f"return {return_text(episodes['return'])}"]
+        if name in success_rates:
+            facts.append(f"success {success_rates[name]:.1%}")
+        rows.append(("source", f"{name}: {', '.join(facts)}, from {policy}"))
     return rows
 
 
@@ -136,20 +149,28 @@ def print_warnings(dataset: "StoredDataset", prefix: str) -> None:
 
 
 def print_suite(tasks: Sequence[TaskRow]) -> None:
-    rows = [("task", "episodes", "steps", "return", "expected", "size", "state")]
+    rows = [["task", "episodes", "steps", "return", "expected", "success", "size", "state"]]
     for name, dataset, expected_return, error in tasks:
-        expected = "-" if expected_return is None else f"{expected_return:,.1f}"
+        expected = "-" if expected_return is None else f"{expected_return:,.{_decimals_for(abs(expected_return))}f}"
         state = f"failed: {error!s:.100}" if error else _state_of(dataset)
         if dataset and dataset.not_reproducible:
             state += ", not reproducible"
         if dataset is None:
-            rows.append((name, "-", "-", "-", expected, "-", state))
+            rows.append([name, "-", "-", "-", expected, "-", "-", state])
             continue
         totals, score = dataset.totals(), return_text(dataset.episodes["return"])
-        rows.append(
-            (name, f"{totals.episodes:,}", f"{totals.steps:,}", score, expected, size_text(totals.bytes), state)
-        )
-    print_table(rows, right_aligned=range(1, 6))
+        counts = f"{totals.episodes:,}", f"{totals.steps:,}"
+        rows.append([name, *counts, score, expected, _success_cell(dataset), size_text(totals.bytes), state])
+    success_column = rows[0].index("success")
+    if all(row[success_column] == "-" for row in rows[1:]):
+        rows = [row[:success_column] + row[success_column + 1 :] for row in rows]
+    print_table(rows, right_aligned=range(1, len(rows[0]) - 1))
+
+
+def _success_cell(dataset: "StoredDataset") -> str:
+    is_mixture = len(dataset.header.source_names) > 1
+    rates = [f"{name} {rate:.1%}" if is_mixture else f"{rate:.1%}" for name, rate in dataset.success_rates().items()]
+    return ", ".join(rates) or "-"
 
 
 def print_plan(folder: Path, recipe: "Recipe", estimates: dict[str, "Estimate"]) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from operator import methodcaller
@@ -11,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollpack.collectors.base import EnvKeys, ReuseKeys
+from rollpack.collectors.base import EnvKeys, WrappingKeys, shaping_of
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import trees
 from rollpack.common.packages import packages_behind
@@ -20,10 +19,12 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays, Spec
-from rollpack.envs.as_stored import AsStored
+from rollpack.envs.as_stored import AsStored, PixelsAsStored
 from rollpack.envs.base import Simulator
+from rollpack.envs.display import choose_mujoco_backend, has_display, renders_off_screen
 from rollpack.envs.general import GymnasiumSimulator, mujoco_data
 from rollpack.envs.probes import Probe, picture_probe
+from rollpack.envs.stacking import StackedSimulator
 from rollpack.errors import InputError, one_line, require
 from rollpack.policies.base import Actor, PolicyActor
 
@@ -36,31 +37,41 @@ class GymnasiumCollector:
     """Each episode gets a new environment object, unless `env.reuse` or a subclass vouches for the environment."""
 
     known_to_repeat = False
+    expert: Callable[..., Any] | None = None
 
     def __init__(self, factory: Callable[..., gymnasium.Env[Any, Any]], env: EnvKeys, record: RecordSettings) -> None:
         """`factory` makes one environment, and takes `render_mode`. It is pickled for the workers."""
         self.factory = factory
         self.record = record
         self.assets: dict[str, str] = {}
+        self._shaping = shaping_of(env)
+        if self._shaping.wrappers:  # They are the user's code, which nobody has vouched for.
+            self.known_to_repeat = False
         try:
-            with closing(factory()) as example:
+            with closing(self._make()) as example:
                 observation_space = from_gymnasium(example.observation_space)
                 # Actions are float32 whatever `record.float64` says, so that recording never changes an episode.
                 action_space = spaces.as_float32(from_gymnasium(example.action_space), inward=True)
-                self.playback_rate = float(example.metadata.get("render_fps") or _DEFAULT_PLAYBACK_RATE)
+                self.playback_rate = self._frames_per_second(example) / self._shaping.frame_skip
+                self.has_action_masks = any("action_masks" in dir(layer) for layer in _layers_of(example))
                 self._on_mujoco = mujoco_data(example) is not None
                 self.libraries = self._libraries_of(example)
-                self.probes = self._mujoco_probes(example) if self._on_mujoco else self._rendering_probes()
+                self.probes = self._probes_for(example)
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"Cannot make {env.id}: {one_line(error)}") from error
+        if any(spec.kind == "Text" for spec in trees.leaves(action_space)):
+            raise InputError(f"{env.id} takes text as its action, and rollpack stores text in observations only.")
         if not record.float64:
             observation_space = spaces.as_float32(observation_space)
 
         has_continuous_actions = any(spec.continuous for spec in trees.leaves(action_space))
         self.env = changed(env, clip_actions=env.clip_actions is not False if has_continuous_actions else None)
+        self._frame_space = observation_space
         layout = Layout.of_spaces(observation_space, action_space, record.float_dtype)
+        if env.frame_stack:
+            layout = layout.with_stacked_observations(env.frame_stack)
         if self.env.clip_actions:
             raw = {
                 _raw_path(path): Column(spec.dtype, spec.shape) for path, spec in _continuous_actions(layout).items()
@@ -69,39 +80,55 @@ class GymnasiumCollector:
         self.layout = layout.with_columns({path: probe.column for path, probe in self.probes.items()})
         has_images = any(column.image_chunk for column in self.layout.columns.values())
         self.lanes = _LANES_WITH_IMAGES if has_images else _LANES
-        reuse = env.reuse if isinstance(env, ReuseKeys) else None
+        reuse = env.reuse if isinstance(env, WrappingKeys) else None
         self._reuse = self.known_to_repeat if reuse is None else reuse
 
     def simulator(self, lanes: int) -> Simulator:
-        factory = self.factory
-        if self.record.pixels and not self._on_mujoco:
-            factory = functools.partial(factory, render_mode="rgb_array")
-        observation_space, action_space = self.layout.observation_space, self.layout.action_space
-        return GymnasiumSimulator(
-            factory, observation_space, action_space, lanes, with_infos=bool(self.record.infos), reuse=self._reuse
-        )
+        simulator = self._simulator_of_frames(lanes)
+        return StackedSimulator(simulator, self.layout, lanes) if self.env.frame_stack else simulator
 
     def actor(self, policy: PolicyActor, simulator: Simulator) -> Actor:
         return ClippingActor(policy, self.layout) if self.env.clip_actions else policy
 
-    def make_env(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        renders_off_screen = kwargs.get("render_mode") not in (None, "human")
-        if self._on_mujoco and renders_off_screen and not _has_display():
-            from rollpack.envs.mujoco.camera import find_backend
+    def make_env(self, pixels: bool = False, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        if pixels:
+            env = self.make_env(**kwargs | self._arguments_for_pixels())
+            return PixelsAsStored(env, self.probes["pixels"], lambda env: mujoco_data(env) or env)
+        if self._on_mujoco and renders_off_screen(kwargs):
+            choose_mujoco_backend()
+        return AsStored(self._with_time_limit(self._make(**kwargs)), self.layout)
 
-            os.environ["MUJOCO_GL"] = find_backend()
-        return AsStored(self._with_time_limit(self.factory(**kwargs)), self.layout.observation_space)
+    def _make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        return self._shaping.apply(self.factory(**kwargs))
+
+    def _simulator_of_frames(self, lanes: int) -> Simulator:
+        """Its observations are not stacked yet."""
+        make = functools.partial(self._make, **self._arguments_for_pixels())
+        with_infos = bool(self.record.infos)
+        return GymnasiumSimulator(
+            make, self._frame_space, self.layout.action_space, lanes, with_infos=with_infos, reuse=self._reuse
+        )
+
+    def _arguments_for_pixels(self) -> dict[str, Any]:
+        return {"render_mode": "rgb_array"} if self.record.pixels and not self._on_mujoco else {}
+
+    def _frames_per_second(self, example: gymnasium.Env[Any, Any]) -> float:
+        return float(example.metadata.get("render_fps") or _DEFAULT_PLAYBACK_RATE)
 
     def _libraries_of(self, example: gymnasium.Env[Any, Any]) -> list[str]:
-        layers = [example]
-        while isinstance(layers[-1], gymnasium.Wrapper):
-            layers.append(layers[-1].env)
-        return packages_behind(layers)
+        return packages_behind(_layers_of(example))
+
+    def _probes_for(self, example: gymnasium.Env[Any, Any]) -> dict[str, Probe]:
+        if self._on_mujoco:
+            return self._mujoco_probes(example)
+        require(not self.record.sim_state, "record.sim_state is for Atari and MuJoCo alone")
+        return self._rendering_probes()
 
     def _with_time_limit(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
         """In a rollout, the loop applies the time limit. Here a wrapper does, unless the factory has added one."""
         limit = self.env.max_episode_steps
-        if limit is None or getattr(self.factory, "max_episode_steps", None) == limit:
+        counts_our_steps = not self._shaping.wrappers and self._shaping.frame_skip == 1
+        if limit is None or (counts_our_steps and getattr(self.factory, "max_episode_steps", None) == limit):
             return env
         return gymnasium.wrappers.TimeLimit(env, limit)
 
@@ -120,15 +147,14 @@ class GymnasiumCollector:
 
     def _rendering_probes(self) -> dict[str, Probe]:
         """For an environment that draws its own pictures."""
-        require(not self.record.sim_state, "record.sim_state is for Atari and MuJoCo alone")
         pixels = self.record.pixels
         if not pixels:
             return {}
-        require(not pixels.camera, "record.pixels.camera is for MuJoCo alone")
-        if not _has_display():  # Without these, pygame complains of the missing desktop.
+        require(pixels.camera is None, "record.pixels.camera is for MuJoCo alone")
+        if not has_display():  # Without these, pygame complains of the missing desktop.
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
             os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        with closing(self.factory(render_mode="rgb_array")) as example:
+        with closing(self._make(render_mode="rgb_array")) as example:
             example.reset(seed=0)
             picture: Any = example.render()
         require(np.ndim(picture) == 3 and picture.shape[2] == 3, "This environment does not render RGB pictures")
@@ -153,13 +179,16 @@ class ClippingActor:
         return decision
 
 
+def _layers_of(env: gymnasium.Env[Any, Any]) -> list[gymnasium.Env[Any, Any]]:
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    return layers
+
+
 def _continuous_actions(layout: Layout) -> dict[str, Spec]:
     return {path: spec for path, spec in layout.action_specs.items() if spec.continuous}
 
 
 def _raw_path(action_path: str) -> str:
     return f"infos/raw_{action_path}"
-
-
-def _has_display() -> bool:
-    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))

@@ -19,7 +19,7 @@ class Pixels(Settings):
         Annotated[list[Side], Field(min_length=2, max_length=2)] | None,
         BeforeValidator(_as_pair, json_schema_input_type=int | list[int]),
     ] = Field(None, description="Height and width, or one number for both. Default: the screen's, or 64 for MuJoCo.")
-    camera: str | None = Field(None, description="MuJoCo: a camera of the model. Default: `track`, if it has one.")
+    camera: str | int | None = Field(None, description="MuJoCo: the name or number of one of the model's cameras.")
 
 
 def _as_table(pixels: Any) -> Any:

@@ -11,6 +11,7 @@ from rollpack.collectors.seeds import EpisodeStart
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage.encoding import EncodedEpisode, ImageEncoder, encode_episode
+from rollpack.dataset.storage.episode_table import UNKNOWN
 from rollpack.dataset.storage.spool import Spool, SpooledRows
 from rollpack.errors import LaneError
 
@@ -104,7 +105,7 @@ class Recorder:
     def discard(self, lane: int) -> None:
         self._episodes.pop(lane, None)  # An error may have kept the episode from beginning, or from finishing.
 
-    def finish(self, lane: int, terminated: bool, truncated: bool) -> EncodedEpisode:
+    def finish(self, lane: int, terminated: bool, truncated: bool, success: int = UNKNOWN) -> EncodedEpisode:
         episode = self._episodes.pop(lane)
         arrays = {
             path: np.concatenate([*episode.pieces[path], buffer[episode.first_buffer_row : self._next_row, lane]])
@@ -121,9 +122,10 @@ class Recorder:
                 _check_observations(lane, path, arrays[path], first_row=0)
         info_arrays, info_columns = episode.infos.columns() if episode.infos else ({}, {})
         arrays |= info_arrays
-        start = episode.start
-        spooled_columns, images = episode.spooled, episode.images
-        return encode_episode(start.id, start.env_seed, arrays, spooled_columns, images, self._columns, info_columns)
+        start, images = episode.start, episode.images
+        encoded = encode_episode(start.id, start.env_seed, arrays, episode.spooled, images, self._columns, info_columns)
+        encoded.success = success
+        return encoded
 
     def _empty_buffers(self) -> None:
         for lane, episode in self._episodes.items():

@@ -9,7 +9,9 @@ from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.seeds import EpisodeStart
 from rollpack.collectors.trace import IDLE, Trace
 from rollpack.common import global_generators
+from rollpack.dataset.schema.layout import GAVE_UP
 from rollpack.dataset.storage.encoding import EncodedEpisode
+from rollpack.dataset.storage.episode_table import UNKNOWN
 from rollpack.envs.base import Simulator, env_making_seconds
 from rollpack.errors import CollectionError, LaneError, one_line
 from rollpack.policies.base import Actor
@@ -51,12 +53,15 @@ class Rollout:
             self._recorder.record(lanes, decision | outcome.columns, outcome.infos)
             self._steps[lanes] = steps = self._steps[lanes] + 1
             truncated = outcome.truncated | (steps >= self._step_limits[lanes])
+            if GAVE_UP in decision:
+                truncated |= decision[GAVE_UP]
             ended_rows = (outcome.terminated | truncated).nonzero()[0].tolist()
             if ended_rows and self._restart_if_a_generator_came_into_use():
                 return []
             for row in ended_rows:
                 current_lane[0] = lane = int(lanes[row])
-                finished.append(self._recorder.finish(lane, outcome.terminated[row], truncated[row]))
+                success = UNKNOWN if outcome.success is None else int(outcome.success[row])
+                finished.append(self._recorder.finish(lane, outcome.terminated[row], truncated[row], success))
                 self._assign(lane, IDLE)
         except _EpisodeError:
             raise

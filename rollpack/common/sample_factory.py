@@ -1,5 +1,6 @@
 """Talks to the real Sample Factory library, which only custom environments and custom models need."""
 
+import inspect
 import logging
 import sys
 from typing import Any
@@ -36,6 +37,12 @@ def has_custom_model() -> bool:
     factory = context.global_model_factory()
     default_factory = type(factory)()
     return vars(factory) != vars(default_factory)
+
+
+def masks_actions() -> bool:
+    """Whether the installed library applies an observation's `action_mask` to the logits."""
+    models = import_extra("sample_factory.model.actor_critic", "sample-factory", "A custom model")
+    return "action_mask" in inspect.signature(models.ActorCritic.forward).parameters
 
 
 def quieten() -> None:

@@ -1,10 +1,12 @@
 """What every table of a recipe shares: strict types, counts such as "500k", and errors that name the key."""
 
+import json
 import re
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
+import tomli_w
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
 
 from rollpack.errors import InputError, suggestion
 
@@ -58,6 +60,18 @@ Count = Annotated[
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "examples": ["500k", "1M"]}]}),
 ]
 Lowercase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+def _storable(table: dict[str, Any]) -> dict[str, Any]:
+    """A dataset records its recipe both as TOML and as JSON."""
+    try:
+        tomli_w.dumps(table)
+        return dict(json.loads(json.dumps(table, allow_nan=False)))
+    except (TypeError, ValueError):
+        raise ValueError("should hold only finite numbers, text, true, false, lists and tables") from None
+
+
+Arguments = Annotated[dict[str, Any], AfterValidator(_storable)]
 
 
 def validate(model: type[Table], document: Any, origin: str = "") -> Table:
@@ -122,8 +136,8 @@ def _locate(model: type[Settings], location: tuple[Any, ...]) -> tuple[list[str]
         table = _table_type(field.annotation) if field else None
         if field is None or table is None:
             break
-        if get_origin(field.annotation) is dict and remaining:
-            path.append(remaining.pop(0))  # It is the name of a source or task.
+        if remaining and (get_origin(field.annotation) is dict or remaining[0].isdecimal()):
+            path.append(remaining.pop(0))  # It is the name of a source or task, or a position in a list.
         model = table
     return path, list(model.model_fields)
 

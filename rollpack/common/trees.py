@@ -41,6 +41,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, branches: Branches = _
     return fold(tree, lambda _keys, leaf: function(leaf), branches=branches)
 
 
+def map_document(function: Callable[[Any], Any], document: Any) -> Any:
+    """The same for what TOML or JSON gives, which has lists rather than tuples."""
+    return fold(document, lambda _keys, leaf: function(leaf), on_sequence=list, branches=(dict, list))
+
+
 def leaves_by_keys(tree: Any, branches: Branches = _DICTS_AND_TUPLES) -> dict[Keys, Any]:
     found: dict[Keys, Any] = {}
     fold(tree, found.__setitem__, branches=branches)

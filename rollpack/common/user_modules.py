@@ -1,6 +1,6 @@
 """Imports the user's modules, which register custom environments and models."""
 
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from rollpack.common import sample_factory
-from rollpack.errors import InputError, install_hint, one_line
+from rollpack.errors import InputError, blaming_input, install_hint, one_line
 
 
 def import_modules(references: Iterable[str]) -> None:
@@ -38,9 +38,30 @@ def import_module(target: str) -> ModuleType:
     return module
 
 
-def _import(name: str, folder: str, as_given: str) -> ModuleType:
+def module_name(target: str) -> str:
+    """What a module or a .py file is called once it is imported."""
+    return Path(target).name.removesuffix(".py")
+
+
+def module_file(target: str) -> Path:
+    """Where a module's code is. The module itself is not run."""
+    if target.endswith(".py"):
+        return Path(target)
+    _search_in(os.getcwd())
+    with blaming_input(f"Cannot import {target}"):
+        spec = importlib.util.find_spec(target)
+    if spec is None or not spec.has_location:
+        raise InputError(f"Cannot import {target}: there is no such module.")
+    return Path(str(spec.origin))
+
+
+def _search_in(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)
+
+
+def _import(name: str, folder: str, as_given: str) -> ModuleType:
+    _search_in(folder)
     try:
         module = importlib.import_module(name)
     except Exception as error:

@@ -42,11 +42,16 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
         return observation, float(outcome.columns["rewards"][0]), bool(outcome.terminated[0]), False, info
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
-        info = {"lives": self._simulator.backend(0).lives(), "lost_life": bool(self._simulator.lost_life[0])}
+        info = {"lives": self.ale.lives(), "lost_life": bool(self._simulator.lost_life[0])}
         return self._simulator.observe(ONLY_LANE)["observations"][0], info
 
+    @property
+    def ale(self) -> Any:
+        """The emulator, under the name that ale-py's own environment gives it."""
+        return self._simulator.backend(0)
+
     def render(self) -> Any:
-        return self._simulator.backend(0).getScreenRGB() if self.render_mode else None
+        return self.ale.getScreenRGB() if self.render_mode else None
 
     def close(self) -> None:
         self._simulator.close()

@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     infos: list[dict[str, Any]] | None = None  # They are the environment's own info dicts, if those were asked for.
+    success: np.ndarray | None = None  # It is each episode's `success` so far, as the episode table would have it.
 
 
 class Simulator(Protocol):
@@ -38,7 +39,28 @@ class Simulator(Protocol):
     def backend(self, lane: int) -> Any:
         """The lane's emulator, MjData or environment, for probes to look at."""
 
+    def environment(self, lane: int) -> Any:
+        """The lane's Gymnasium environment, or its emulator, for a policy to look at. Ask again after each reset."""
+
     def close(self) -> None: ...
+
+
+class SimulatorWrapper:
+    """A base for a simulator that changes some of what another does, and passes the rest on to it."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator = simulator
+
+    @property
+    def current_lane(self) -> np.ndarray:
+        return self._simulator.current_lane
+
+    @current_lane.setter
+    def current_lane(self, array: np.ndarray) -> None:
+        self._simulator.current_lane = array
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._simulator, name)
 
 
 def env_making_seconds(simulator: Simulator) -> float:

@@ -30,7 +30,7 @@ class GymnasiumFactory:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Gymnasium warns whenever a newer version of the task exists.
             return gymnasium.make(
-                self.spec, max_episode_steps=self.max_episode_steps, disable_env_checker=True, **self.kwargs, **extra
+                self.spec, max_episode_steps=self.max_episode_steps, disable_env_checker=True, **self.kwargs | extra
             )
 
 
@@ -52,6 +52,16 @@ class SampleFactoryFactory:
             if getattr(env, "is_multiagent", False) or getattr(env, "num_agents", 1) > 1:
                 raise InputError(f"{self.name} has several agents or is vectorised. rollpack needs a single agent.")
         return env
+
+
+def newer_versions(env_id: str) -> list[str]:
+    """The registered ids of the same task with a higher version, nearest first."""
+    task, _, version = env_id.rpartition("-v")
+    if not version.isdecimal():
+        return []
+    specs = [spec for spec in gymnasium.registry.values() if spec.id.rpartition("-v")[0].lower() == task.lower()]
+    by_version = {spec.version or 0: spec.id for spec in specs}
+    return [by_version[number] for number in sorted(by_version) if number > int(version)]
 
 
 def find_spec(env_id: str) -> EnvSpec:

@@ -11,8 +11,10 @@ import numpy as np
 from rollpack.common import global_generators, trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
+from rollpack.dataset.storage.episode_table import UNREPORTED
 from rollpack.envs.base import Outcome
 from rollpack.envs.lane_envs import LaneEnvs
+from rollpack.envs.success import success_after
 from rollpack.errors import LaneError
 
 
@@ -44,6 +46,7 @@ class GymnasiumSimulator:
             for path, spec in spaces.specs_by_path(observation_space, "observations").items()
         }
         self._stability_checks: dict[int, Any] = {}  # It stays empty unless the environment runs on MuJoCo.
+        self._success = np.zeros(lanes, np.int8)
         self.current_lane = np.zeros(1, np.int64)
 
     @property
@@ -56,6 +59,7 @@ class GymnasiumSimulator:
         observation = env.reset(seed=seed)[0]
         self._generator_states.save(lane)
         self._keep_observation(lane, observation)
+        self._success[lane] = UNREPORTED
         data = mujoco_data(env)
         if data is not None:
             from rollpack.envs.mujoco.stability import StabilityCheck
@@ -82,15 +86,20 @@ class GymnasiumSimulator:
             if self._stability_checks:
                 self._stability_checks[lane].raise_if_unstable(lane)
             self._keep_observation(lane, observation)
+            if info:
+                self._success[lane] = success_after(info, self._success[lane])
             if self._with_infos:
                 infos.append(trees.map_leaves(_copy_if_mutable, info, branches=(dict,)))
         columns = {**self.observe(lanes), "rewards": rewards}
-        return Outcome(columns, terminated, truncated, infos if self._with_infos else None)
+        return Outcome(columns, terminated, truncated, infos if self._with_infos else None, self._success[lanes])
 
     def backend(self, lane: int) -> Any:
         # Rendering may draw random numbers too. That state is not saved, so that pictures cannot change an episode.
         self._generator_states.load(lane)
         return self._stability_checks[lane].data if lane in self._stability_checks else self._envs.by_lane[lane]
+
+    def environment(self, lane: int) -> gymnasium.Env[Any, Any]:
+        return self._envs.by_lane[lane]
 
     def close(self) -> None:
         self._envs.close()
@@ -107,7 +116,11 @@ class GymnasiumSimulator:
     def _keep_observation(self, lane: int, observation: Any) -> None:
         """Copies the observation at once, since an environment may reuse its buffers."""
         for path, keys in self._observation_keys.items():
-            given, kept = np.asarray(trees.value_at(observation, keys)), self._observations[path]
+            value, kept = trees.value_at(observation, keys), self._observations[path]
+            if kept.dtype.kind == "S":
+                kept[lane] = _encoded(value, kept.itemsize, lane, path)
+                continue
+            given = np.asarray(value)
             if given.shape != kept.shape[1:]:
                 raise LaneError(lane, f"{path} has shape {given.shape}, but its space says {kept.shape[1:]}")
             try:
@@ -117,6 +130,17 @@ class GymnasiumSimulator:
                 raise LaneError(lane, f"{path} has values too large for {kept.dtype}. Set record.float64") from None
             if kept.dtype.kind != "f" and given.dtype != kept.dtype and (kept[lane] != given).any():
                 raise LaneError(lane, f"{path} has values that its space's dtype, {kept.dtype}, cannot hold")
+
+
+def _encoded(text: Any, most_bytes: int, lane: int, path: str) -> bytes:
+    if not isinstance(text, str):
+        raise LaneError(lane, f"{path} is {text!r:.80}, but its space says text")
+    content = text.encode()
+    if len(content) > most_bytes:
+        raise LaneError(lane, f"{path} has a text of {len(content):,} bytes, and there is room for {most_bytes:,}")
+    if content.endswith(b"\0"):
+        raise LaneError(lane, f"{path} has a text that ends in a zero byte, which cannot be stored")
+    return content
 
 
 def _copy_if_mutable(value: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.envs.base import Outcome, Simulator, env_making_seconds
+from rollpack.envs.base import Outcome, Simulator, SimulatorWrapper
 
 
 class Probe(NamedTuple):
@@ -31,24 +31,12 @@ def _resized(take: Callable[[Any], np.ndarray], height: int, width: int, backend
     return cv2.resize(take(backend), (width, height), interpolation=cv2.INTER_AREA)
 
 
-class ProbedSimulator:
+class ProbedSimulator(SimulatorWrapper):
     """Adds the probes' columns to every reset and step of another simulator."""
 
     def __init__(self, simulator: Simulator, probes: dict[str, Probe]) -> None:
-        self._simulator = simulator
+        super().__init__(simulator)
         self._probes = probes
-
-    @property
-    def current_lane(self) -> np.ndarray:
-        return self._simulator.current_lane
-
-    @current_lane.setter
-    def current_lane(self, array: np.ndarray) -> None:
-        self._simulator.current_lane = array
-
-    @property
-    def env_making_seconds(self) -> float:
-        return env_making_seconds(self._simulator)
 
     def reset(self, lane: int, seed: int) -> Arrays:
         return self._simulator.reset(lane, seed) | self._read(lane)
@@ -62,12 +50,6 @@ class ProbedSimulator:
         for path in self._probes:
             outcome.columns[path] = np.stack([row[path] for row in rows])
         return outcome
-
-    def backend(self, lane: int) -> Any:
-        return self._simulator.backend(lane)
-
-    def close(self) -> None:
-        self._simulator.close()
 
     def _read(self, lane: int) -> Arrays:
         self.current_lane[0] = lane

@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -23,11 +23,9 @@ _FILE_BYTES = 2**29
 # Arrow spends about this much on holding any table, which is most of the memory of a very short episode.
 _OVERHEAD_BYTES_PER_EPISODE = 2**12
 _TEST_EVERY = 10
-
-
-class _ColumnNames(NamedTuple):
-    observations: str  # It is "image_observations" or "continuous_observations".
-    actions: str  # It is "discrete_actions" or "continuous_actions".
+# Of MiniGrid's observation, JAT has the mission as text, and then these as one row of integers.
+_MISSION = "observations/mission"
+_GRID = ["observations/direction", "observations/image"]
 
 
 class JatFormat(ExportFormat):
@@ -72,21 +70,29 @@ def _config_names(datasets: dict[str, StoredDataset]) -> dict[str, str]:
     return {task: name if all_names.count(name) == 1 else f"{name}-{task}" for task, name in by_task.items()}
 
 
-def _column_names(layout: Layout) -> _ColumnNames:
-    observations, actions = layout.observation_space, layout.action_space
-    is_stack = isinstance(observations, Spec) and layout.columns["observations"].stack == 4
-    is_vector = isinstance(observations, Spec) and len(observations.shape) == 1
+def _column_names(layout: Layout) -> list[str]:
+    observations, actions = _observation_columns(layout), layout.action_space
     is_continuous = isinstance(actions, Spec) and actions.continuous and len(actions.shape) == 1
     is_discrete = isinstance(actions, Spec) and actions.kind == "Discrete"
     require(
-        (is_stack or is_vector) and (is_continuous or is_discrete),
-        f"JAT's columns hold vectors or stacks of four frames, not {describe(observations)} with actions "
-        f"{describe(actions)}",
+        observations and (is_continuous or is_discrete),
+        "JAT's columns hold vectors, stacks of four frames, text or MiniGrid's observations, not "
+        f"{describe(layout.observation_space)} with actions {describe(actions)}",
     )
-    return _ColumnNames(
-        "image_observations" if is_stack else "continuous_observations",
-        "continuous_actions" if is_continuous else "discrete_actions",
-    )
+    return [*observations, "continuous_actions" if is_continuous else "discrete_actions", "rewards"]
+
+
+def _observation_columns(layout: Layout) -> list[str]:
+    space = layout.observation_space
+    if not isinstance(space, Spec):
+        is_stacked = any(column.stack for column in layout.columns.values())
+        is_minigrid = layout.observation_specs.keys() == {_MISSION, *_GRID} and layout.columns[_MISSION].is_text
+        return ["text_observations", "discrete_observations"] if is_minigrid and not is_stacked else []
+    if space.kind == "Text":
+        return ["text_observations"]
+    if layout.columns["observations"].stack == 4 and space.dtype == np.uint8 and len(space.shape) == 3:
+        return ["image_observations"]
+    return ["continuous_observations"] if len(space.shape) == 1 else []
 
 
 def _split(episode_count: int) -> dict[str, np.ndarray]:
@@ -119,14 +125,14 @@ def _write_split(reader: ColumnReader, rows: np.ndarray, folder: Path, split: st
 
 def _row_groups(reader: ColumnReader, rows: np.ndarray) -> Iterator[Any]:
     arrow = _import("pyarrow")
-    names = _column_names(reader.layout)
-    column_names = [*names, "rewards"]
+    column_names = _column_names(reader.layout)
     # The `datasets` library reads the types of the columns from here.
     features = {name: _feature(name) for name in column_names}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     pending, pending_bytes = [], 0
     for row in rows.tolist():
-        episode = arrow.table(_episode_cells(reader, row, names), column_names, metadata=metadata)
+        cells = [_episode_cell(reader, row, name) for name in column_names]
+        episode = arrow.table(cells, column_names, metadata=metadata)
         pending.append(episode)
         pending_bytes += episode.nbytes + _OVERHEAD_BYTES_PER_EPISODE
         if pending_bytes >= _ROW_GROUP_BYTES or row == rows[-1]:
@@ -134,36 +140,42 @@ def _row_groups(reader: ColumnReader, rows: np.ndarray) -> Iterator[Any]:
             pending, pending_bytes = [], 0
 
 
+def _dtype_of(name: str) -> str:
+    return {"discrete": "int64", "text": "string"}.get(name.partition("_")[0], "float32")
+
+
 def _feature(name: str) -> dict[str, Any]:
-    step: dict[str, Any] = {"dtype": "int64" if name == "discrete_actions" else "float32", "_type": "Value"}
-    if name.startswith("continuous"):
+    step: dict[str, Any] = {"dtype": _dtype_of(name), "_type": "Value"}
+    if name.startswith("continuous") or name == "discrete_observations":
         step = {"feature": step, "_type": "Sequence"}
     elif name == "image_observations":
         step = {"_type": "Image"}
     return {"feature": step, "_type": "Sequence"}
 
 
-def _episode_cells(reader: ColumnReader, row: int, names: _ColumnNames) -> list[Any]:
-    """The episode's observations, actions and rewards, each as an Arrow array that holds one list."""
+def _episode_cell(reader: ColumnReader, row: int, name: str) -> Any:
+    """One of JAT's columns for one episode, as an Arrow array that holds one list."""
     arrow = _import("pyarrow")
     length = int(reader.lengths[row])
 
     def in_lists_of(size: int, values: Any) -> Any:
         return arrow.ListArray.from_arrays(np.arange(0, len(values) + 1, size, dtype=np.int32), values)
 
-    def numbers(values: np.ndarray) -> Any:
-        return in_lists_of(values.shape[1], arrow.array(values.ravel())) if values.ndim == 2 else arrow.array(values)
-
-    if names.observations == "image_observations":
+    if name == "image_observations":
         blocks = read_episode_blocks(reader, "observations", row, length)
         images = [{"bytes": _png(stack), "path": None} for block in blocks for stack in block]
-        observations = arrow.array(images, arrow.struct([("bytes", arrow.binary()), ("path", arrow.string())]))
+        steps = arrow.array(images, arrow.struct([("bytes", arrow.binary()), ("path", arrow.string())]))
+    elif name == "text_observations":
+        path = _MISSION if _MISSION in reader.layout.columns else "observations"
+        steps = arrow.array(reader.episode(path, row)[:length].tolist(), arrow.string())
     else:
-        observations = numbers(reader.as_stored("observations", row)[:-1].astype(np.float32))
-    action_dtype = np.int64 if names.actions == "discrete_actions" else np.float32
-    actions = numbers(reader.as_stored("actions", row).astype(action_dtype))
-    rewards = numbers(reader.as_stored("rewards", row).astype(np.float32))
-    return [in_lists_of(length, steps) for steps in (observations, actions, rewards)]
+        paths = _GRID if name == "discrete_observations" else [name.rpartition("_")[2]]
+        parts = [reader.episode(path, row)[:length].reshape(length, -1) for path in paths]
+        numbers = np.concatenate(parts, axis=1).astype(_dtype_of(name))
+        steps = arrow.array(numbers.ravel())
+        if name not in ("discrete_actions", "rewards"):
+            steps = in_lists_of(numbers.shape[1], steps)
+    return in_lists_of(length, steps)
 
 
 def _png(stack: np.ndarray) -> bytes:

@@ -5,11 +5,13 @@ import json
 import logging
 import os
 import re
+import string
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rollpack.collectors.base import shaping_of
 from rollpack.collectors.families import registry
 from rollpack.common import trees
 from rollpack.dataset.reading.column_reader import ColumnReader
@@ -19,6 +21,7 @@ from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.dataset.storage import hdf5_on_disk
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.envs.shaping import Shaping
 from rollpack.errors import require
 from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_episode_blocks, write_blocks
@@ -113,7 +116,9 @@ def _metadata(dataset: StoredDataset, name: str, size: int) -> dict[str, Any]:
         metadata["env_spec"] = json.dumps(env_spec)
     else:
         log.warning(
-            "%s is not one of Gymnasium's own, so Minari's recover_environment will not work.", provenance.env_name
+            "%s is not one of Gymnasium's own as it stands, so Minari's recover_environment will not work. "
+            "rollpack.make_env does.",
+            provenance.env_name,
         )
     scores = registry.reference_scores(provenance.env_name)
     if scores:
@@ -131,6 +136,8 @@ def _space_json(space: Space) -> dict[str, Any]:
 
 
 def _spec_json(_keys: trees.Keys, spec: Spec) -> dict[str, Any]:
+    if spec.kind == "Text":
+        return {"type": "Text", "max_length": spec.dtype.itemsize, "min_length": 0, "charset": string.printable}
     low, high = spec.bounds()
     if spec.kind == "Box":
         details = {"shape": list(spec.shape), "low": low.tolist(), "high": high.tolist()}
@@ -146,8 +153,10 @@ def _env_spec(provenance: Provenance) -> dict[str, Any] | None:
     if provenance.recipe is None:
         return None
     env = Recipe.recorded(provenance).env
-    how_to_make = registry.family_of_dataset(env).gymnasium_spec(env)
-    if how_to_make is None:
+    family = registry.family_of_dataset(env)
+    how_to_make = family.gymnasium_spec(env)
+    is_reshaped = env.frame_stack or shaping_of(env) != Shaping()
+    if how_to_make is None or (is_reshaped and not family.spec_covers_frames):
         return None
     return {
         "id": how_to_make.id,

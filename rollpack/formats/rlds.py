@@ -80,6 +80,8 @@ def _map_columns_to_dicts(space: Space, root: str, function: Callable[[str, Spec
 
 def _features(tfds: Any, layout: Layout) -> Any:
     def tensor(path: str, spec: Spec) -> Any:
+        if spec.kind == "Text":
+            return tfds.features.Text()
         # Without an encoding, TFDS would store each pixel as an int64, and float64 as float32.
         if layout.columns[path].image_chunk:
             encoding = "zlib"

@@ -27,9 +27,9 @@ from rollpack.jobs.workers.planner import Planner
 from rollpack.jobs.workers.pool import Pool
 from rollpack.recipes import recipe_file
 from rollpack.recipes.audit import recipe_differences
+from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.resolve import ResolvedRecipe, resolve
 from rollpack.recipes.schema import Recipe
-from rollpack.recipes.sources import PolicyAccess
 
 log = logging.getLogger(__name__)
 

@@ -1,12 +1,16 @@
 """What the rollout loop asks of a policy. tests/policies/test_conformance.py holds every actor to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays, Space
+
+# What a network gives, where its files do not say.
+OutputKind: TypeAlias = Literal["logits", "q_values", "gaussian", "squashed_gaussian", "actions"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,10 @@ class Exploration:
     noise: float = 0.0
     temperature: float = 1.0
     noise_before_tanh: bool = False
+
+
+def _no_environment(_lane: int) -> Any:
+    raise RuntimeError("This actor was made without a simulator.")
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,10 @@ class ActorRequest:
     device: str = "cpu"
     tf32: bool = False
     copy_for_each_episode: bool = False  # This is for a policy written in Python, which may keep state in itself.
+    outputs: OutputKind | None = None
+    frame_stack: int = 0  # If it is not 0, the first axis of each array of an observation counts this many frames.
+    environment: Callable[[int], Any] = _no_environment  # It gives a lane's environment, once its episode has begun.
+    has_action_masks: bool = False  # The environments have the method `action_masks`.
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class PolicyFormat(ABC):
             )
         return request
 
-    def companions(self, files: list[str], checkpoint: str, where: str) -> dict[str, str]:
+    def companions(self, files: list[str], checkpoint: str, content: bytes, where: str) -> dict[str, str]:
         """The other files that a checkpoint needs. `load` gets each one, and a dataset keeps it, under its key here."""
         return {}
 

@@ -4,12 +4,14 @@ from pathlib import Path
 
 from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import InputError
+from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TORCH_SUFFIXES
 from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies.onnx.format import OnnxFormat
 from rollpack.policies.sample_factory.format import SampleFactoryFormat
 from rollpack.policies.sb3.format import Sb3Format
 
 # To add a format, list it here. Where two recognise the same file or folder, the earlier wins.
-FORMATS: list[PolicyFormat] = [SampleFactoryFormat(), Sb3Format()]
+FORMATS: list[PolicyFormat] = [SampleFactoryFormat(), Sb3Format(), OnnxFormat()]
 
 
 def format_of_checkpoint(path: Path, content: bytes) -> PolicyFormat:
@@ -20,21 +22,26 @@ def format_of_checkpoint(path: Path, content: bytes) -> PolicyFormat:
     raise unrecognised(path)
 
 
-def format_of_folder(files: list[str], where: str) -> PolicyFormat:
-    """A format that finds checkpoints comes first, since a file such as config.json may lie beside anything."""
-    for policy_format in FORMATS:
-        if policy_format.checkpoints(files):
-            return policy_format
-    for policy_format in FORMATS:
-        if policy_format.recognises_folder(files):
-            return policy_format
-    raise unrecognised(where)
+def format_of_folder(files: list[str], where: str, checkpoint: str | None = None) -> PolicyFormat:
+    """`checkpoint` is the file that the user has asked for, if any."""
+
+    def evidence(policy_format: PolicyFormat) -> tuple[bool, bool, bool]:
+        # Checkpoints count for more than the rest, since a file such as config.json may lie beside anything.
+        found = policy_format.checkpoints(files)
+        return checkpoint in found, bool(found), policy_format.recognises_folder(files)
+
+    likeliest = max(FORMATS, key=evidence)
+    if not any(evidence(likeliest)):
+        raise unrecognised(where)
+    return likeliest
 
 
 def unrecognised(what: object) -> InputError:
+    if str(what).endswith(TORCH_SUFFIXES):
+        return InputError(f"{what} is not in a Sample Factory experiment. {ROUTES_FOR_TORCH}")
     return InputError(f"{what} is not a policy that rollpack recognises. {what_a_policy_can_be()}")
 
 
 def what_a_policy_can_be() -> str:
     descriptions = "; ".join(policy_format.description for policy_format in FORMATS)
-    return f"A policy can be {descriptions}; or `random`."
+    return f"A policy can be {descriptions}; py:MODULE:FACTORY; `expert`; or `random`."

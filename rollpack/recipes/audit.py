@@ -10,6 +10,7 @@ from rollpack.policies.formats import format_of_checkpoint
 from rollpack.policies.locations import references
 from rollpack.recipes import recipe_file
 from rollpack.recipes.policy_files import find_kept_copy, folder_in_dataset
+from rollpack.recipes.python_sources import find_kept_code, find_kept_network
 from rollpack.recipes.schema import Recipe, Source
 
 
@@ -34,6 +35,8 @@ def audit(folder: Path, dataset: StoredDataset) -> Findings:
     for name, source in in_shards.sources.items():
         if references.is_kept_in_datasets(str(source.policy)):
             _check_kept_copy(folder, name, source, bool(in_shards.imports), findings)
+        elif references.is_code(str(source.policy)):
+            _check_kept_code(folder, name, source, findings)
     return findings
 
 
@@ -67,6 +70,13 @@ def recipe_differences(recorded: Recipe, in_file: Recipe) -> list[str]:
 
 def _code_and_policies(recipe: Recipe) -> list[str | None]:
     return [*recipe.imports, *(source.policy for source in recipe.sources.values())]
+
+
+def _check_kept_code(folder: Path, name: str, source: Source, findings: Findings) -> None:
+    parts = folder_in_dataset(source)
+    find = find_kept_code if references.scheme_of(str(source.policy)) == "py" else find_kept_network
+    if files.inside(folder, *parts).is_dir() and find(folder, source) is None:
+        findings.problems.append(f"{'/'.join(parts)} lacks the files of source {name}, or they have been altered")
 
 
 def _check_kept_copy(folder: Path, name: str, source: Source, has_imports: bool, findings: Findings) -> None:

@@ -56,7 +56,7 @@ def _choose(location: PolicyLocation, source: Source) -> str:
         return request
     policy_index = source.policy_index if location.policy_index is None else location.policy_index
     files = location.files()
-    return format_of_folder(files, location.name).choose(files, request, policy_index, location.name)
+    return format_of_folder(files, location.name, request).choose(files, request, policy_index, location.name)
 
 
 def _warn_of_namesake(location: PolicyLocation, chosen: Path) -> None:
@@ -69,7 +69,7 @@ def _warn_of_namesake(location: PolicyLocation, chosen: Path) -> None:
 def _candidates(location: PolicyLocation, source: Source) -> Iterator[str]:
     """The likeliest comes first."""
     files = location.files()
-    available = format_of_folder(files, location.name).checkpoints(files)
+    available = format_of_folder(files, location.name, source.checkpoint_file).checkpoints(files)
     if source.checkpoint_file in available:
         yield str(source.checkpoint_file)
     with suppress(InputError):

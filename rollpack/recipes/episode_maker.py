@@ -110,8 +110,13 @@ class PolicyEpisodeMaker(EpisodeMaker):
         return super().is_known_to_repeat and not references.is_code(str(self.source.policy))
 
     def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor:
-        request = actor_request(self.source, self.recipe.record, self.layout)
-        request = replace(request, lanes=lanes, device=device, copy_for_each_episode=self.copy_policy)
+        request = replace(
+            actor_request(self.source, self.recipe.record, self.collector),
+            lanes=lanes,
+            device=device,
+            copy_for_each_episode=self.copy_policy,
+            environment=simulator.environment,
+        )
         return self.collector.actor(self.policy.actor(request), simulator)
 
     def start_of(self, episode_id: int) -> EpisodeStart:
@@ -121,13 +126,16 @@ class PolicyEpisodeMaker(EpisodeMaker):
         return super().versions(device) | versions.current(self.policy.libraries(device), device)
 
 
-def actor_request(source: Source, record: RecordSettings, layout: Layout) -> ActorRequest:
+def actor_request(source: Source, record: RecordSettings, collector: Collector) -> ActorRequest:
     """For one lane on the CPU."""
     return ActorRequest(
-        layout.observation_space,
-        layout.action_space,
+        collector.layout.observation_space,
+        collector.layout.action_space,
         exploration=source.exploration,
         extras=record.policy_extras,
         tile=source.tile,
         tf32=source.tf32,
+        outputs=source.outputs,
+        frame_stack=collector.env.frame_stack or 0,
+        has_action_masks=collector.has_action_masks,
     )

@@ -2,8 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from rollpack.collectors.base import Wrapper
+from rollpack.collectors.families.registry import EnvSettings
+from rollpack.common import trees
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import split_reference
 from rollpack.policies.locations import references
@@ -15,27 +18,63 @@ SourceKeys = TypeVar("SourceKeys", bound=Source)
 
 
 def with_absolute_paths(task: Task, base: Path, task_name: str) -> Task:
-    """Relative paths start at `base`. In a suite, `task_name` also takes the place of {name} in each policy."""
-    task = _with_absolute_policy(task, base, task_name)
+    """Relative paths start at `base`. In a suite, `task_name` also takes the place of {name}."""
+    listed_files = [file for source in (task, *task.sources.values()) for file in source.files or []]
+    place = _Place(base, task_name, listed_files)
+    task = place.source(task)
     if task.sources:
-        sources = {name: _with_absolute_policy(source, base, task_name) for name, source in task.sources.items()}
-        task = changed(task, sources=sources)
+        task = changed(task, sources={name: place.source(source) for name, source in task.sources.items()})
     if task.imports:
         task = changed(task, imports=[absolute_import(reference, base) for reference in task.imports])
-    kwargs = getattr(task.env, "kwargs", None)
-    if kwargs:
-        absolute_kwargs = {key: _absolute_argument(value, base) for key, value in kwargs.items()}
-        task = changed(task, env=changed(task.env, kwargs=absolute_kwargs))
-    return task
+    env = place.env(task.env)
+    return task if env == task.env else changed(task, env=env)
 
 
-def _with_absolute_policy(source: SourceKeys, base: Path, task_name: str) -> SourceKeys:
-    if source.policy is not None:
-        policy = source.policy.replace("{name}", task_name) if task_name else source.policy
-        source = changed(source, policy=references.normalise(policy, base))
-    if source.checkpoint is not None:
-        source = changed(source, checkpoint=_absolute_checkpoint(source.checkpoint, base))
-    return source
+class _Place(NamedTuple):
+    base: Path
+    task_name: str
+    listed_files: list[str]
+
+    def named(self, text: str) -> str:
+        return text.replace("{name}", self.task_name) if self.task_name else text
+
+    def file(self, text: str) -> str:
+        is_on_hub = references.scheme_of(text) == "hf"
+        return self.named(text) if is_on_hub else references.absolute(self.named(text), self.base)
+
+    def source(self, source: SourceKeys) -> SourceKeys:
+        if source.policy is not None:
+            source = changed(source, policy=references.normalise(self.named(source.policy), self.base))
+        if source.checkpoint is not None:
+            source = changed(source, checkpoint=_absolute_checkpoint(source.checkpoint, self.base))
+        if source.files:
+            source = changed(source, files=[self.file(file) for file in source.files])
+        if source.kwargs:
+            source = changed(source, kwargs=trees.map_document(self._factory_argument, source.kwargs))
+        return source
+
+    def env(self, env: EnvSettings) -> EnvSettings:
+        if env.id:
+            env = changed(env, id=self.named(env.id))
+        for key in ("kwargs", "reset_options"):
+            if getattr(env, key):
+                env = changed(env, **{key: self._arguments(getattr(env, key))})
+        if env.wrappers:
+            env = changed(env, wrappers=[self._wrapper(wrapper) for wrapper in env.wrappers])
+        return env
+
+    def _wrapper(self, wrapper: Wrapper) -> Wrapper:
+        return changed(wrapper, name=absolute_import(wrapper.name, self.base), kwargs=self._arguments(wrapper.kwargs))
+
+    def _arguments(self, table: dict[str, Any]) -> dict[str, Any]:
+        named = trees.map_document(lambda value: self.named(value) if isinstance(value, str) else value, table)
+        return {key: _absolute_argument(value, self.base) for key, value in named.items()}
+
+    def _factory_argument(self, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        is_listed = os.path.normpath(value) in map(os.path.normpath, self.listed_files)
+        return self.file(value) if is_listed else _absolute_argument(self.named(value), self.base)
 
 
 def _absolute_checkpoint(checkpoint: str, base: Path) -> str:
@@ -55,6 +94,6 @@ def absolute_import(reference: str, base: Path) -> str:
 
 
 def _absolute_argument(value: Any, base: Path) -> Any:
-    """Text in `env.kwargs` counts as a path only if it plainly begins as one."""
+    """Text among arguments counts as a path only if it plainly begins as one."""
     is_path = isinstance(value, str) and value.startswith(("./", "../", "~/"))
     return references.absolute(value, base) if is_path else value

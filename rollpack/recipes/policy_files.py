@@ -41,7 +41,7 @@ def write_kept_files(dataset: Path, kept: KeptFiles) -> None:
 
 def read_kept_files(dataset: Path) -> KeptFiles:
     """All of a dataset's copies, to hand on to another dataset."""
-    found = [path.relative_to(dataset).parts for path in dataset.glob(f"{files.POLICIES}/*/*") if path.is_file()]
+    found = [path.relative_to(dataset).parts for path in dataset.glob(f"{files.POLICIES}/*/**/*") if path.is_file()]
     return {parts: files.inside(dataset, *parts).read_bytes() for parts in found}
 
 

@@ -9,11 +9,12 @@ from typing import Any
 from rollpack.common.documents import read_toml
 from rollpack.common.settings import validate
 from rollpack.errors import InputError, abridged, require, suggestion
+from rollpack.policies.network import Network
+from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.merging import merge_recipe, narrowed, overlay
 from rollpack.recipes.overrides import as_task
 from rollpack.recipes.paths import with_absolute_paths
 from rollpack.recipes.schema import Recipe, RecipeFile, Task
-from rollpack.recipes.sources import PolicyAccess
 
 # A recipe that is not a suite has one task, of this name. Its dataset lies in the output folder itself.
 ONLY_TASK = ""
@@ -35,9 +36,10 @@ def read_request(
     """`target` is a recipe file or a policy, which may be an object. `tasks` picks among the tasks of a suite."""
     policy_object = None
     if not isinstance(target, str | os.PathLike):
-        require(callable(target), f"A policy is a path, a name or a callable, not {target!r:.80}")
         policy_object = target
-        target = f"object:{getattr(target, '__name__', type(target).__name__)}"
+        function = target._function if isinstance(target, Network) else target
+        require(callable(function), f"A policy is a path, a name, a Network or a callable, not {target!r:.80}")
+        target = f"object:{getattr(function, '__name__', type(function).__name__)}"
     target = os.fspath(target)
     path = Path(os.path.expanduser(target))
     if path.suffix.lower() == ".toml":

@@ -1,22 +1,20 @@
 """Loads a recipe's policies and environment, and fills in its defaults. Bad input is found here, before any write."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollpack.collectors.base import Collector
-from rollpack.collectors.families.registry import collector_for
-from rollpack.common.deadline import START_UP_SECONDS, deadline
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema.header import Header
-from rollpack.errors import InputError, blaming_input
-from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker, actor_request
+from rollpack.errors import InputError
+from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
+from rollpack.recipes.fitting import fit_to_environment
+from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
 from rollpack.recipes.milestones import expand_milestones
 from rollpack.recipes.policy_files import KeptFiles
 from rollpack.recipes.schema import Recipe, Source
-from rollpack.recipes.sources import LoadedSource, PolicyAccess, load_source
-from rollpack.recipes.training_env import shared_training_env
+from rollpack.recipes.sources import load_source
 
 log = logging.getLogger(__name__)
 
@@ -41,31 +39,18 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
     import_modules(recipe.imports)
     recorded_sources = recorded.sources if recorded else {}
     loaded = _load_sources(recipe, recorded_sources, access or PolicyAccess())
-    policies = {name: entry.policy for name, entry in loaded.items()}
-    with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
-        collector = collector_for(recipe.env, recipe.record, shared_training_env(recipe.env.id, policies))
-
-    # Making each actor once shows that its policy fits the environment. It also settles its tile and its columns.
-    sources, layouts = {}, []
-    for name, entry in loaded.items():
-        source = _as_recorded(entry.source, recorded_sources.get(name))
-        with blaming_input(f"The policy {source.policy} does not fit {collector.env.id}"):
-            actor = entry.policy.actor(actor_request(source, recipe.record, collector.layout))
-        has_tanh = isinstance(actor, NetworkActor) and actor.squashed
-        sources[name] = changed(
-            source, tile=actor.tile, noise_before_tanh=source.noise_before_tanh if has_tanh else None
-        )
-        layouts.append(collector.layout.with_columns(actor.columns))
-    layout = layouts[0]
-    if any(other != layout for other in layouts):
-        raise InputError("The sources' recurrent states differ in size, so record.rnn_state must be off.")
+    loaded = {
+        name: replace(entry, source=_as_recorded(entry.source, recorded_sources.get(name)))
+        for name, entry in loaded.items()
+    }
+    collector, layout, loaded = fit_to_environment(recipe, loaded)
 
     if not recorded and not all(source.has_budget for source in recipe.sources.values()):
         log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
 
-    recipe = changed(recipe, env=collector.env, sources={name: sources[name] for name in sorted(sources)})
+    recipe = changed(recipe, env=collector.env, sources={name: loaded[name].source for name in sorted(loaded)})
     makers: dict[str, EpisodeMaker] = {
-        name: PolicyEpisodeMaker(recipe, name, layout, collector, policies[name]) for name in recipe.sources
+        name: PolicyEpisodeMaker(recipe, name, layout, collector, loaded[name].policy) for name in recipe.sources
     }
     policy_files = {parts: content for entry in loaded.values() for parts, content in entry.files_to_keep.items()}
     return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, policy_files)

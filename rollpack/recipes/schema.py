@@ -11,13 +11,16 @@ from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from rollpack.collectors.families.registry import EnvSettings
 from rollpack.collectors.record_settings import RecordSettings
-from rollpack.common.settings import Count, Lowercase, Settings, validate
+from rollpack.common import trees
+from rollpack.common.settings import Arguments, Count, Lowercase, Settings, validate
+from rollpack.common.user_modules import module_name
 from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import SOURCE_NAME, Provenance
+from rollpack.envs.shaping import WrapperName
 from rollpack.errors import InputError
-from rollpack.policies.base import Exploration
+from rollpack.policies.base import Exploration, OutputKind
 
 DEFAULT_SOURCE = "default"
 # rollpack fills in these keys of a source. They tie it to one checkpoint, whatever a trainer saves later.
@@ -32,6 +35,7 @@ _SOURCE_IDENTITY_KEYS = (
     "temperature",
     "tile",
     "tf32",
+    "outputs",
 )
 
 Name = Annotated[str, StringConstraints(pattern=SOURCE_NAME)]
@@ -41,9 +45,14 @@ Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 class Source(Settings):
     """One policy, how it explores, and how much of the dataset it is to make."""
 
-    policy: str | None = Field(None, min_length=1, description="An experiment, a zip, hf:…, py:…, demo:… or random.")
+    policy: str | None = Field(
+        None, min_length=1, description="A file or folder, hf:…, py:…, demo:…, expert or random."
+    )
     checkpoint: str | None = Field(None, description="latest, best, a file, or milestones for one source from each.")
     policy_index: int = Field(0, ge=0, description="Which policy to use, where training made a population of them.")
+    outputs: Annotated[OutputKind | None, Lowercase] = Field(None, description="What an ONNX model or a Network gives.")
+    kwargs: Arguments | None = Field(None, description="Arguments for a py: factory.")
+    files: list[str] | None = Field(None, description="Files that a py: factory loads. They are hashed and kept.")
     episodes: Count | None = Field(None, description="Collect this many episodes.")
     steps: Count | None = Field(None, description="Collect whole episodes until they have at least this many steps.")
     deterministic: bool = Field(False, description="Take the likeliest action, or the mean, rather than a sample.")
@@ -81,6 +90,15 @@ class Source(Settings):
     @property
     def has_budget(self) -> bool:
         return self.episodes is not None or self.steps is not None
+
+    def kwargs_with(self, stand_ins: list[str]) -> dict[str, Any]:
+        """Its `kwargs`, with each text that names one of its `files` replaced by the stand-in in the same position."""
+        by_file = dict(zip(self.files or [], stand_ins, strict=True))
+
+        def replaced(value: Any) -> Any:
+            return by_file.get(value, value) if isinstance(value, str) else value
+
+        return dict(trees.map_document(replaced, self.kwargs or {}))
 
     @property
     def exploration(self) -> Exploration:
@@ -157,9 +175,13 @@ class Recipe(Settings):
         """The keys that decide the episodes, by dotted name."""
         keys: dict[str, Any] = {"seed": self.seed, "sources": sorted(self.sources)}
         keys |= {f"env.{key}": value for key, value in self.env.model_dump(exclude={"reuse"}).items()}
+        # Files may move. What matters is their content, which a hash or the check before growing covers.
+        keys["env.wrappers"] = [_without_folder(wrapper) for wrapper in keys["env.wrappers"] or []] or None
         keys |= {f"record.{key}": value for key, value in self.record.model_dump().items()}
         for name, source in self.sources.items():
             keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _SOURCE_IDENTITY_KEYS}
+            positions = [f"files[{position}]" for position in range(len(source.files or []))]
+            keys[f"sources.{name}.kwargs"] = source.kwargs_with(positions) or None
         return keys
 
     def identity_differences(self, other: "Recipe", our_place: str, their_place: str) -> list[str]:
@@ -178,6 +200,11 @@ class Recipe(Settings):
     def cluster(self) -> SlurmSettings | RaySettings | None:
         """The table of the executor that `run.executor` names. The local one has none."""
         return None if self.run.executor == "local" else getattr(self, self.run.executor)
+
+
+def _without_folder(wrapper: dict[str, Any]) -> dict[str, Any]:
+    module, attribute = WrapperName.parse(wrapper["name"])
+    return wrapper | {"name": f"{module_name(module)}:{attribute}"}
 
 
 class Task(Recipe, Source):

@@ -2,42 +2,29 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from rollpack.common.settings import changed
 from rollpack.errors import InputError, RollpackError, blaming_input, require
-from rollpack.policies.base import Policy
 from rollpack.policies.format_base import PolicyFormat
 from rollpack.policies.formats import format_of_checkpoint
 from rollpack.policies.locations import references
+from rollpack.policies.python.policy import TaskExpert
 from rollpack.policies.random import RandomPolicy
 from rollpack.recipes.checkpoints import read_chosen, read_pinned
-from rollpack.recipes.policy_files import Checkpoint, KeptFiles, files_to_keep, find_kept_copy
+from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
+from rollpack.recipes.policy_files import Checkpoint, files_to_keep, find_kept_copy
+from rollpack.recipes.python_sources import load_factory, load_object
 from rollpack.recipes.schema import PIN_KEYS, Source
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class PolicyAccess:
-    """What loading a policy may use beyond the recipe. All of it comes from the caller, and never from a file."""
-
-    datasets: tuple[Path, ...] = ()  # These folders may keep a copy of the weights.
-    trust: bool = False  # If true, code in a policy's files may run.
-    policy_object: Any = None  # A policy called "object:NAME" stands for this.
-
-
-@dataclass(frozen=True)
-class LoadedSource:
-    source: Source  # Its pins are filled in.
-    policy: Policy
-    files_to_keep: KeptFiles = field(default_factory=dict)
-
-
 def load_source(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
     """`recorded` is the same source in the dataset that is being resumed, if there is one."""
+    for key in ("kwargs", "files"):
+        is_usable = not getattr(source, key) or references.scheme_of(str(source.policy)) == "py"
+        require(is_usable, f"`{key}` is for a py: policy, and not for {source.policy}. The environment's go in [env]")
     if not references.has_files(str(source.policy)):
         return _load_without_files(source, recorded, access)
     if recorded and not source.checkpoint_sha256 and _asks_for_the_same_checkpoint(source, recorded):
@@ -84,23 +71,17 @@ def _load_without_files(source: Source, recorded: Source | None, access: PolicyA
     require(not source.checkpoint and not source.policy_index, f"{source.policy} has no checkpoints to choose from")
     if source.policy == references.RANDOM:
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), RandomPolicy())
-    from rollpack.policies.in_python import PythonPolicy
-
-    policy = PythonPolicy(str(source.policy), access.policy_object)
-    is_as_pinned = source.checkpoint_sha256 in (None, policy.sha256)
-    is_as_pinned = is_as_pinned and source.config_sha256 in (None, policy.definition_sha256)
-    require(is_as_pinned, f"{source.policy} has changed since it was pinned")
-    # A dataset of the first release lacks the second hash. It goes on without it, so that its identity stays the same.
-    lacks_definition = recorded is not None and recorded.config_sha256 is None
-    definition_sha256 = None if lacks_definition else policy.definition_sha256
-    return LoadedSource(changed(source, checkpoint_sha256=policy.sha256, config_sha256=definition_sha256), policy)
+    if source.policy == references.EXPERT:
+        return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), TaskExpert())
+    load = load_factory if references.scheme_of(str(source.policy)) == "py" else load_object
+    return load(source, recorded, access)
 
 
 def _load_original(source: Source, access: PolicyAccess) -> LoadedSource:
     location = references.open_location(str(source.policy), source.revision)
     checkpoint = read_pinned(location, source) if source.checkpoint_sha256 else read_chosen(location, source)
     policy_format = format_of_checkpoint(checkpoint.path, checkpoint.content)
-    companion_files = policy_format.companions(location.files(), checkpoint.name, location.name)
+    companion_files = policy_format.companions(location.files(), checkpoint.name, checkpoint.content, location.name)
     companions = {name: location.fetch(file) for name, file in companion_files.items()}
     source = changed(source, checkpoint_file=checkpoint.name, revision=location.revision)
     with blaming_input(f"Cannot load {checkpoint.path}"):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rollpack.common.settings import changed
-from rollpack.common.user_modules import split_reference
+from rollpack.common.user_modules import module_name, split_reference
 from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
 from rollpack.recipes.first_release import with_old_noise_noted
@@ -50,7 +50,7 @@ def _with_recorded_imports(given: Sequence[str], recorded: Sequence[str]) -> lis
     """A module that was given takes the place of a recorded one of the same name, which may have moved."""
 
     def name_of(reference: str) -> str:
-        return Path(split_reference(reference)[0]).name.removesuffix(".py")
+        return module_name(split_reference(reference)[0])
 
     given_names = set(map(name_of, given))
     return [*given, *(reference for reference in recorded if name_of(reference) not in given_names)]

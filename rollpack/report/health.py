@@ -5,8 +5,10 @@ import numpy as np
 from rollpack.collectors.families.registry import family_of_dataset
 from rollpack.common.counting import evenly_spaced
 from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema.layout import GAVE_UP
 from rollpack.dataset.schema.spaces import path_part
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.envs.success import AT_END_KEY, EVER_KEY
 from rollpack.policies.locations import references
 from rollpack.recipes.schema import Recipe, Source
 
@@ -28,12 +30,13 @@ def warnings_about(dataset: StoredDataset) -> list[str]:
         findings = [
             _identical_episodes(reader, rows, recipe, name),
             _stalled_games(reader, rows),
-            _saturated_actions(reader, rows),
+            None if sources[name].policy == references.EXPERT else _saturated_actions(reader, rows),
+            _given_up(reader, rows),
             _low_return(reader, rows, recipe, name) if recipe else None,
         ]
         prefix = f"{name}: " if len(sources) > 1 else ""
         warnings += [prefix + finding for finding in findings if finding]
-    return warnings + _absent_infos(dataset)
+    return warnings + _absent_infos(dataset) + _never_stopped(dataset, recipe)
 
 
 def _absent_infos(dataset: StoredDataset) -> list[str]:
@@ -43,6 +46,27 @@ def _absent_infos(dataset: StoredDataset) -> list[str]:
     stored = {path.split("/")[1].removeprefix("env_") for path in dataset.layout.columns if path.startswith("infos/")}
     absent = [key for key in dataset.provenance.listed_infos if path_part(key).removeprefix("env_") not in stored]
     return [f"record.infos lists {key}, which no step had. Check its spelling." for key in absent]
+
+
+def _never_stopped(dataset: StoredDataset, recipe: Recipe | None) -> list[str]:
+    key = recipe.env.stop_on if recipe else None
+    episodes = dataset.episodes
+    is_known_key = key in (EVER_KEY, AT_END_KEY) and dataset.success_rate() is not None
+    if key is None or is_known_key or not len(episodes) or episodes["terminated"].any():
+        return []
+    return [f"env.stop_on is {key}, which ended no episode. Check that the environment has an info of that name."]
+
+
+def _given_up(reader: ColumnReader, rows: np.ndarray) -> str | None:
+    if GAVE_UP not in reader.layout.columns:
+        return None
+    truncated = rows[reader.table["truncated"][rows]]
+    given_up = truncated[reader.gather(GAVE_UP, truncated, reader.lengths[truncated] - 1)]
+    if not len(given_up):
+        return None
+    finding = f"The expert gave up in {len(given_up):,} of {len(rows):,} episodes, which {GAVE_UP} marks."
+    others = reader.table["return"][np.setdiff1d(rows, given_up)]
+    return f"{finding} The mean return of the others is {others.mean():,.3f}." if len(others) else finding
 
 
 def _identical_episodes(reader: ColumnReader, rows: np.ndarray, recipe: Recipe | None, name: str) -> str | None:
@@ -60,7 +84,7 @@ def _identical_episodes(reader: ColumnReader, rows: np.ndarray, recipe: Recipe |
 
 
 def _advice_on_exploring(source: Source) -> str | None:
-    if not references.has_files(str(source.policy)):  # The other policies take no keys for exploring.
+    if source.policy == references.RANDOM:
         return None
     if source.deterministic:
         return "For more variety, drop `deterministic`, or set epsilon."

@@ -3,6 +3,7 @@
 import base64
 import io
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -30,6 +31,9 @@ _SAMPLED_STEPS = 200_000
 _SAMPLED_IMAGE_STEPS = 5000
 _MOST_ACTION_CHARTS = 24
 _MOST_OBSERVATION_ROWS = 400
+_MOST_TEXT_EPISODES = 1000
+_MOST_TEXTS = 10
+_LONGEST_TEXT = 300
 _MOST_CLIP_FRAMES = 150
 _CLIP_FRAMES_PER_SECOND = 15
 _CLIP_SIDE = 240
@@ -84,6 +88,7 @@ def _mean_and_deviation(values: np.ndarray) -> str:
 
 def _sources(dataset: StoredDataset) -> str:
     reference = reference_scores(dataset.provenance.env_name)
+    success_rates = dataset.success_rates()
     rows, return_charts, length_charts = [], [], []
     for name in dataset.header.source_names:
         episodes = dataset.episodes_of(name)
@@ -98,6 +103,8 @@ def _sources(dataset: StoredDataset) -> str:
         }
         if reference:
             cells[reference.name] = f"{reference.normalise(returns.mean()):,.1f}"
+        if success_rates:
+            cells["Success"] = f"{success_rates[name]:.1%}" if name in success_rates else "unknown"
         cells["Length"] = _mean_and_deviation(lengths)
         cells["Terminated"] = f"{terminated.sum():,}"
         cells["Truncated"] = f"{(~terminated).sum():,}"
@@ -175,7 +182,7 @@ def _actions(reader: ColumnReader) -> str:
 
 
 def _observations(reader: ColumnReader) -> str:
-    specs = reader.layout.observation_specs
+    specs = {path: spec for path, spec in reader.layout.observation_specs.items() if spec.kind != "Text"}
     has_images = any(reader.layout.columns[path].holds_images for path in specs)
     rows, note = _sample(reader, _SAMPLED_IMAGE_STEPS if has_images else _SAMPLED_STEPS)
     lines = []
@@ -188,7 +195,16 @@ def _observations(reader: ColumnReader) -> str:
         else:
             for name, *figures in zip(_entry_names(path, spec.shape), low, mean, std, high, strict=True):
                 lines.append([name, *map(number, figures)])
-    return note + charts.table(["Entry", "Minimum", "Mean", "Deviation", "Maximum"], lines)
+    numbers = charts.table(["Entry", "Minimum", "Mean", "Deviation", "Maximum"], lines) if lines else ""
+    texts = [_first_texts(reader, path, rows) for path in reader.layout.observation_specs if path not in specs]
+    return note + numbers + "".join(texts)
+
+
+def _first_texts(reader: ColumnReader, path: str, rows: np.ndarray) -> str:
+    rows = evenly_spaced(rows, _MOST_TEXT_EPISODES)
+    counts = Counter(reader.gather(path, rows, np.zeros_like(rows)).tolist()).most_common(_MOST_TEXTS)
+    lines = [(f"{text:.{_LONGEST_TEXT}}", f"{count / len(rows):.1%}") for text, count in counts]
+    return charts.table([f"The commonest {path} at the start", "Share of episodes"], lines)
 
 
 def _provenance(dataset: StoredDataset) -> str:

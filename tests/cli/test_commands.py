@@ -135,7 +135,7 @@ BAD_INPUT = {
     "key": (None, "demo:pong --set env.noop_mx=0", "Did you mean noop_max?"),
     "key in the wrong table": (None, "demo:pong --set noop_max=0", "Did you mean env.noop_max?"),
     "key of another family": (None, "demo:hopper --set env.noop_max=0", "does not apply to"),
-    "value": (None, "demo:pong --set env.pipeline=dopamine", "'envpool', 'sample-factory' or 'sb3'"),
+    "value": (None, "demo:pong --set env.pipeline=dopamine", "'sample-factory', 'sb3' or 'gymnasium'"),
     "flag": (None, "demo:pong --episode 3", "--episodes"),
     "zero": (None, "demo:pong --episodes 0", "episodes should be a whole number of at least 1"),
     "negative": (None, "demo:pong --steps -5", "steps should be a whole number of at least 1"),

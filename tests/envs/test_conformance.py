@@ -16,6 +16,7 @@ CASES = {
     "DirectSimulator": {"env__id": "Hopper-v4"},
     "GymnasiumSimulator on MuJoCo": {"env__id": "Hopper-v4", "env__fast_path": False},
     "GymnasiumSimulator with nested spaces": {"env__id": "Nested-v0", "record__infos": True},
+    "StackedSimulator": {"env__id": "Nested-v0", "env__frame_stack": 3},
     "ProbedSimulator": {"env__id": "Walker2d-v4", "record__sim_state": True},
 }
 ALL_LANES = np.arange(3)
@@ -153,3 +154,4 @@ def test_each_lane_has_a_backend_of_its_own(simulator):
     for lane in (0, 1):
         simulator.reset(lane, SEED)
     assert simulator.backend(0) is simulator.backend(0) is not simulator.backend(1)
+    assert simulator.environment(0) is not simulator.environment(1)

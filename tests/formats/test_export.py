@@ -202,3 +202,35 @@ def test_a_minari_namespace(sets, minari_root):
     with pytest.raises(rollpack.InputError, match="Minari needs a name"):
         export(sets["walker"].path.parent, "minari", minari_root / "my.suite")
     assert list(minari.list_local_datasets()) == ["lab/walker-v0"]
+
+
+@pytest.mark.peers
+def test_missions_reach_every_consumer(tmp_path, minari_root, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    import datasets
+    import minari
+
+    data = rollpack.collect("expert", tmp_path / "data", env="babyai_pickup_loc", episodes=2, workers=1)
+    episode, seen = data[0], data[0].observations
+    missions = seen["mission"].tolist()
+
+    export(data.path, "jat", tmp_path / "jat")
+    [row] = datasets.load_dataset(str(tmp_path / "jat"), "babyai-pickup-loc", cache_dir=tmp_path / "cache")["train"]
+    grids = [[direction, *image.ravel()] for direction, image in zip(seen["direction"], seen["image"], strict=True)]
+    assert row == {
+        "text_observations": missions[:-1],
+        "discrete_observations": grids[:-1],
+        "discrete_actions": episode.actions.tolist(),
+        "rewards": episode.rewards.tolist(),
+    }
+
+    export(data.path, "minari", minari_root / "pickup-v0")
+    loaded = minari.load_dataset("pickup-v0")
+    assert list(loaded[0].observations["mission"]) == missions
+    assert loaded.recover_environment().reset(seed=episode.seed)[0]["mission"] == missions[0]
+
+    cli("export", data.path, "--to", "rlds", "-o", tmp_path / "rlds")
+    subprocess.run([sys.executable, "-c", READ_RLDS, tmp_path / "rlds", tmp_path / "steps"], check=True)
+    steps = pickle.loads((tmp_path / "steps").read_bytes())[0]
+    assert [text.decode() for text in steps["observation"]["mission"]] == missions

@@ -199,7 +199,7 @@ def test_a_file_system_without_locks_or_hard_links(tmp_path, digest):
 
 
 def test_an_environment_that_hangs_as_it_is_made(tmp_path, monkeypatch):
-    monkeypatch.setattr("rollpack.recipes.resolve.START_UP_SECONDS", 0)
+    monkeypatch.setattr("rollpack.recipes.fitting.START_UP_SECONDS", 0)
     monkeypatch.setattr("gymnasium.make", lambda *_, **__: time.sleep(10_000))
     with pytest.raises(rollpack.InputError, match=r"Cannot make CartPole-v1: no end after 0\.5 s"):
         rollpack.collect("random", tmp_path / "out", env="CartPole-v1", settings={"run.timeout_seconds": 0.5})

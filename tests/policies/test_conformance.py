@@ -21,7 +21,7 @@ COUNTING_POLICY = """
 def make(observation_space, action_space):
     def policy(observation, count, rng):
         count = (count or 0) + 1
-        return int(observation[0] * 100 + count + rng.integers(2)) % 2, count, -0.5
+        return int(observation[0] * 100 + count + rng.integers(2)) % 2, count, 0.0
     return policy
 """
 
@@ -35,9 +35,17 @@ def maker_for(policy, **overrides):
     return resolved_for(policy, **overrides).makers["default"]
 
 
-def python_case(folder):
-    (folder / "counting_policy.py").write_text(COUNTING_POLICY)
-    return Case(maker_for(f"py:{folder}/counting_policy.py:make", env__id="CartPole-v1"))
+def python_case(folder, **overrides):
+    path = folder / f"counting_{folder.name}.py"
+    path.write_text(COUNTING_POLICY)
+    return Case(maker_for(f"py:{path}:make", env__id="CartPole-v1", **overrides))
+
+
+def network_case(_folder):
+    def function(observations, state):
+        return observations[:, :2] + state, state / 2 + observations[:, 2:]
+
+    return Case(maker_for(rollpack.Network(function, state_size=2), env__id="CartPole-v1", record__rnn_state=True))
 
 
 def sb3_case(folder):
@@ -60,15 +68,19 @@ CASES = {
     "NetworkActor with convolutions": lambda _: Case(maker_for("demo:pong", **EXTRAS)),
     "NetworkActor on torch": sb3_case,
     "PythonActor": python_case,
+    "NetworkActor around a function": network_case,
+    "ExploringActor": lambda folder: python_case(folder, epsilon=0.3),
+    "GiveUpMarkingActor": lambda _: Case(maker_for("random", env__id="babyai_go_to"), wrapped=True),
     "ClippingActor": lambda _: Case(maker_for("demo:hopper"), wrapped=True),
     "NewLifeActor": lambda _: Case(maker_for("random", env__id="atari_breakout"), wrapped=True),
     "ReplayActor": replay_case,
 }
+NEED_CURRENT = ("NetworkActor on torch", "GiveUpMarkingActor")
 
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=pytest.mark.current) if "torch" in name else name for name in CASES],
+    params=[pytest.param(name, marks=pytest.mark.current) if name in NEED_CURRENT else name for name in CASES],
 )
 def case(request, tmp_path_factory):
     return CASES[request.param](tmp_path_factory.mktemp("policy"))
@@ -78,7 +90,7 @@ def case(request, tmp_path_factory):
 def actor(case):
     maker = case.maker
     if not case.wrapped:
-        request = actor_request(maker.source, maker.recipe.record, maker.layout)
+        request = actor_request(maker.source, maker.recipe.record, maker.collector)
         yield maker.policy.actor(replace(request, lanes=LANES))
         return
     with closing(maker.collector.simulator(LANES)) as simulator:
@@ -89,6 +101,9 @@ def observations_for(case, places):
     """A row for each (episode id, step), which depends on those alone."""
     rows = {}
     for path, spec in case.maker.layout.observation_specs.items():
+        if spec.kind == "Text":
+            rows[path] = np.zeros(len(places), spec.dtype)
+            continue
         generators = [np.random.default_rng(place) for place in places]
         values = np.array([generator.uniform(0, 1 if spec.continuous else 255, spec.shape) for generator in generators])
         rows[path] = values.clip(*spec.bounds()).astype(spec.dtype)

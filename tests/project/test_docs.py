@@ -34,17 +34,19 @@ def blocks(page):
     return [Block(bool(comment), language, text) for comment, language, text in BLOCK.findall(page.read_text())]
 
 
-def as_script(page):
+def as_script(page, for_metaworld):
     """The page's examples as one Python script, from top to bottom, in which a failing shell command raises."""
     lines = ["import pathlib, subprocess"]
     for is_exempt, language, text in blocks(page):
-        file_name = re.match(r"# (\S+\.toml)\n", text)
-        if language == "python" and not is_exempt:
+        file_name = re.match(r"# (\S+\.(?:toml|py))\n", text)
+        if ("metaworld" in text) != for_metaworld:
+            continue
+        if file_name:
+            lines.append(f"pathlib.Path({file_name[1]!r}).write_text({text!r})")
+        elif language == "python" and not is_exempt:
             lines.append(text)
         elif language == "sh" and not is_exempt:
             lines.append(f"subprocess.run(['bash', '-euo', 'pipefail', '-c', {text!r}], check=True)")
-        elif language == "toml" and file_name:
-            lines.append(f"pathlib.Path({file_name[1]!r}).write_text({text!r})")
     return "\n".join(lines)
 
 
@@ -63,14 +65,15 @@ def demo_dataset(tmp_path_factory):
     [
         pytest.param(page, id=page.name, marks=MARKS.get(page.name, pytest.mark.slow))
         for page in filter(has_examples, PAGES)
-    ],
+    ]
+    + [pytest.param(ROOT / "docs/environments.md", id="Meta-World", marks=pytest.mark.metaworld)],
 )
 def test_the_examples_run(page, tmp_path, demo_dataset, hub, request):
     clone = tmp_path / "clone"
     shutil.copytree(demo_dataset, clone / "datasets/hopper")
     shutil.copytree(DEMOS / "hopper", clone / "train_dir/my_experiment")
     shutil.copytree(ROOT / "configs", clone / "configs")
-    script = as_script(page)
+    script = as_script(page, request.node.get_closest_marker("metaworld") is not None)
     (clone / "page.py").write_text(script)
     environment = hub.environment | {"HOME": str(tmp_path)}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -79,6 +82,8 @@ def test_the_examples_run(page, tmp_path, demo_dataset, hub, request):
         environment["SLURM_CONF"] = os.environ["SLURM_CONF"]
     done = subprocess.run([sys.executable, "page.py"], cwd=clone, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    if page.name == "environments.md":
+        assert re.search(r"(clean|expert): \d episodes, .* success 100.0%", done.stdout)
     if page.name == "tutorial.md":
         scores = [int(score) for score in re.findall(r"The model scores (\d+)", done.stdout)]
         assert len(scores) == 5 and sum(scores) / 5 > 2000

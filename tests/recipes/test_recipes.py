@@ -84,7 +84,8 @@ def test_the_schema_is_current_and_rejects_what_it_should():
 def test_shipped_recipes_are_valid(path):
     jsonschema.validate(tomllib.loads(path.read_text()), json_schema())
     recipes = read_request(path, {}).recipes
-    assert recipes and (path.name.startswith("jat") or all(map(resolve, recipes.values())))
+    needs_extras = path.name.startswith(("jat", "metaworld"))
+    assert recipes and (needs_extras or all(map(resolve, recipes.values())))
 
 
 def test_the_jat_recipes():

@@ -17,6 +17,7 @@ import pytest
 
 import rollpack
 from rollpack.collectors.trace import Trace
+from rollpack.dataset.schema import spaces
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.architecture import Architecture
@@ -28,6 +29,7 @@ ROOT = Path(__file__).parents[2]
 DEMOS = ROOT / "rollpack" / "policies" / "demos"
 TOYS = str(Path(__file__).with_name("toy_envs.py"))
 UNRULY = str(Path(__file__).with_name("unruly_envs.py"))
+LAB = str(Path(__file__).with_name("lab_envs.py"))
 FIRST_RELEASE = "cda02ec"
 ROLLPACK = [sys.executable, "-m", "rollpack"]
 OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
@@ -110,7 +112,7 @@ def snapshot(folder):
 def resolved_for(policy, **overrides):
     """The resolved recipe for a policy or a recipe file. In the overrides' keys, __ stands for a dot."""
     overrides = {"episodes": 1} | {key.replace("__", "."): value for key, value in overrides.items()}
-    request = read_request(str(policy), overrides)
+    request = read_request(policy, overrides)
     return resolve(request.recipes[ONLY_TASK], None, request.access)
 
 
@@ -120,6 +122,21 @@ def first_episodes(resolved, count, lanes=4):
     with closing(maker.rollout(Trace.for_lanes(lanes), "cpu")) as rollout:
         episodes = [episode for finished in rollout.play(map(maker.start_of, range(count))) for episode in finished]
     return sorted(episodes, key=lambda episode: episode.id)
+
+
+def first_columns(policy, **overrides):
+    """The columns of the first episode, made in this process."""
+    return first_episodes(resolved_for(policy, **overrides), 1, lanes=1)[0].arrays
+
+
+def assert_replays(resolved, episode):
+    """A new environment gives the episode's rewards and last observation, from its seed and actions alone."""
+    layout, env = resolved.header.layout, resolved.collector.make_env()
+    env.reset(seed=episode.seed)
+    steps = [env.step(action) for action in episode.arrays["actions"]]
+    assert np.array([step[1] for step in steps], np.float32).tolist() == episode.arrays["rewards"].tolist()
+    for path, value in spaces.flatten(layout.observation_space, "observations", steps[-1][0]).items():
+        assert np.array_equal(spaces.decoded(episode.arrays[path])[-1], value)
 
 
 def random_weights(config, observation_space, action_space):

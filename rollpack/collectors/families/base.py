@@ -6,8 +6,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import gymnasium
 
-from rollpack.collectors.base import Collector, EnvKeys
+from rollpack.collectors.base import Collector, EnvKeys, shaping_of
 from rollpack.collectors.record_settings import Pixels, RecordSettings
+from rollpack.common.counting import divide_rounding_up
 from rollpack.policies.base import TrainingEnv
 
 Keys = TypeVar("Keys", bound=EnvKeys)
@@ -48,6 +49,7 @@ class TaskFamily(ABC, Generic[Keys]):
 
     keys: type[Keys]  # These are the keys of [env] that its tasks take. Any other key is refused.
     known_to_repeat = False  # It is true only if that holds for its collectors.
+    spec_covers_frames = False  # If true, `gymnasium_spec` also reproduces `frame_skip` and `frame_stack`.
     training_keys: tuple[str, ...] = ()  # All policies of one dataset must have been trained alike in these keys.
 
     @abstractmethod
@@ -61,6 +63,10 @@ class TaskFamily(ABC, Generic[Keys]):
     def require_known(self, env: Keys) -> None:
         """Raises UnknownEnvironmentError, for a family that claims more ids than it can make."""
         return None
+
+    def claims_for(self, env: Keys, training: TrainingEnv) -> bool:
+        """The same as `claims`, for a family that also goes by how the policy was trained."""
+        return self.claims(env)
 
     def claims_recorded(self, env: Keys) -> bool:
         """Whether a dataset with this recorded [env] table came from this family."""
@@ -86,8 +92,9 @@ class TaskFamily(ABC, Generic[Keys]):
     def makes_task_harder(self, env: Keys) -> bool:
         """Whether these settings explain a lower return than in training, as a short time limit does."""
         spec = gymnasium.registry.get(env.id or "")
-        usual_limit = spec.max_episode_steps if spec else None
-        return env.max_episode_steps is not None and env.max_episode_steps < (usual_limit or math.inf)
+        usual_limit = in_agent_steps(spec.max_episode_steps, env) if spec else None
+        is_shorter = env.max_episode_steps is not None and env.max_episode_steps < (usual_limit or math.inf)
+        return is_shorter or shaping_of(env).stop_on is not None
 
     def advice_for_variety(self, env: Keys) -> str | None:
         """A sentence on which of its own keys would make episodes differ more."""
@@ -107,6 +114,10 @@ class TaskFamily(ABC, Generic[Keys]):
         This must not make an environment itself, since the dataset may come from a stranger.
         """
         return None
+
+
+def in_agent_steps(frames: int | None, env: EnvKeys) -> int | None:
+    return None if frames is None else divide_rounding_up(frames, env.frame_skip or 1)
 
 
 def registered_spec(env_id: str | None, kwargs: dict[str, Any]) -> GymnasiumSpec | None:

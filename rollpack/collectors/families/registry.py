@@ -6,8 +6,12 @@ from typing import Any
 
 from rollpack.collectors.base import Collector, EnvKeys
 from rollpack.collectors.families.atari.family import AtariFamily
+from rollpack.collectors.families.atari.plain import PlainAtariFamily
+from rollpack.collectors.families.babyai.family import BabyAiFamily
 from rollpack.collectors.families.base import ReferenceScores, TaskFamily
+from rollpack.collectors.families.dm_control import DmControlFamily
 from rollpack.collectors.families.general import GeneralFamily
+from rollpack.collectors.families.metaworld import MetaWorldFamily
 from rollpack.collectors.families.mujoco.family import MujocoFamily
 from rollpack.collectors.families.sample_factory import SampleFactoryFamily
 from rollpack.collectors.record_settings import RecordSettings
@@ -16,7 +20,15 @@ from rollpack.errors import InputError, UnknownEnvironmentError, suggestion
 from rollpack.policies.base import TrainingEnv
 
 # To add a family, list it here. The first that claims a task gets it.
-FAMILIES: list[TaskFamily[Any]] = [SampleFactoryFamily(), MujocoFamily(), AtariFamily()]
+FAMILIES: list[TaskFamily[Any]] = [
+    SampleFactoryFamily(),
+    MujocoFamily(),
+    PlainAtariFamily(),
+    AtariFamily(),
+    MetaWorldFamily(),
+    BabyAiFamily(),
+    DmControlFamily(),
+]
 # The general family claims every task, so it is asked last.
 _ALL_FAMILIES = [*FAMILIES, GeneralFamily()]
 
@@ -49,7 +61,7 @@ def collector_for(env: EnvSettings, record: RecordSettings, training: TrainingEn
     if not name:
         raise InputError("This policy names no environment. Pass one with --env; `rollpack list` shows the tasks.")
     env = changed(env, id=name)
-    family = next(family for family in _ALL_FAMILIES if family.claims(env))
+    family = next(family for family in _ALL_FAMILIES if family.claims_for(env, training))
     return make_collector(family, env, record, training)
 
 

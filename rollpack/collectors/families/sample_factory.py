@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from rollpack.collectors.base import Collector, ReuseKeys
+from rollpack.collectors.base import Collector, WrappingKeys
 from rollpack.collectors.families.base import GymnasiumSpec, TaskFamily, registered_spec
 from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.collectors.record_settings import RecordSettings
@@ -13,7 +13,7 @@ from rollpack.errors import InputError
 from rollpack.policies.base import TrainingEnv
 
 
-class SampleFactoryKeys(ReuseKeys):
+class SampleFactoryKeys(WrappingKeys):
     sample_factory_config: str | None = Field(
         None, description="Filled in for a custom Sample Factory environment: the config it is made with, as JSON."
     )

@@ -67,7 +67,9 @@ def column_specs(layout: Layout, actions_clipped: bool) -> dict[str, Spec]:
     for path, spec in layout.action_specs.items():
         if actions_clipped or not spec.continuous:
             specs[path] = spec
-    return specs | layout.observation_specs
+    for path, spec in layout.observation_specs.items():
+        specs[path] = Spec((), np.dtype(str), kind="Text") if spec.kind == "Text" else spec
+    return specs
 
 
 def check_values(specs: Any, values: Any, name: str) -> None:

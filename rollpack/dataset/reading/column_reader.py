@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollpack.dataset.schema.layout import Column, Layout, stack_frames
+from rollpack.dataset.schema.spaces import decoded
 from rollpack.dataset.storage.episode_table import first_rows
 from rollpack.dataset.storage.shard import Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -93,7 +94,7 @@ class ColumnReader:
             values = self._in_memory[path][start : start + column.row_count(self.lengths[row])].copy()
         else:
             values = self.as_stored(path, row)
-        return stack_frames(values, column) if column.stack else _decoded(values)
+        return stack_frames(values, column) if column.stack else decoded(values)
 
     def as_stored(self, path: str, row: int) -> np.ndarray:
         """One episode's column as its shard has it, with single frames and text as bytes."""
@@ -114,13 +115,10 @@ class ColumnReader:
     def gather(self, path: str, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """A column at these timesteps of these episodes. `rows` broadcasts to the shape of `steps`."""
         column = self.layout.columns[path]
-        held = self.hold(path)
-        if held is not None:
-            return _decoded(held.take(self._starts(column)[rows] + steps, axis=0))
         if not column.stack:
-            return _decoded(self._stream(path, column, rows, steps))
+            return decoded(self._stored_rows(path, column, rows, steps))
         frame_numbers = steps[..., None] + np.arange(1 - column.stack, 1)
-        stacks = self._stream(path, column, rows[..., None], np.maximum(frame_numbers, 0))
+        stacks = self._stored_rows(path, column, rows[..., None], np.maximum(frame_numbers, 0))
         if column.stack_padding == "zeros":
             stacks[frame_numbers < 0] = 0
         return stacks
@@ -142,6 +140,12 @@ class ColumnReader:
         for row, places in _group_positions(np.broadcast_to(rows, steps.shape).ravel()):
             values[places] = compute(row)[flat_steps[places]]
         return values.reshape(steps.shape)
+
+    def _stored_rows(self, path: str, column: Column, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        held = self.hold(path)
+        if held is None:
+            return self._stream(path, column, rows, steps)
+        return held.take(self._starts(column)[rows] + steps, axis=0)
 
     def _starts(self, column: Column) -> np.ndarray:
         return self._state_starts if column.extra_row else self._step_starts
@@ -196,10 +200,6 @@ class ColumnReader:
             present = self.gather(column.mask, rows, steps)
             values[~present] = column.nulls(1)[0]
         return values
-
-
-def _decoded(values: np.ndarray) -> np.ndarray:
-    return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values
 
 
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -12,7 +12,10 @@ _BLOCK_NUMBERS = 2**21
 
 
 class Statistics(NamedTuple):
-    """Each field is a float64 array of one observation's shape, or several nested as the observations are."""
+    """Each field is a float64 array of one observation's shape, or several nested as the observations are.
+
+    Text has None in the place of an array.
+    """
 
     mean: Any
     std: Any
@@ -22,6 +25,8 @@ class Statistics(NamedTuple):
 
 def column_statistics(reader: ColumnReader, path: str, rows: np.ndarray) -> Statistics:
     """Over the steps of these episodes. A final observation, at which no action was taken, is left out."""
+    if reader.layout.columns[path].is_text:
+        return Statistics(None, None, None, None)
     block_rows = max(1, _BLOCK_NUMBERS // math.prod(reader.layout.columns[path].stacked_shape))
     count = 0
     mean, squared_deviations = np.zeros(()), np.zeros(())

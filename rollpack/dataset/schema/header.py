@@ -21,7 +21,10 @@ class Header:
     @property
     def format_version(self) -> int:
         """The oldest version that can express this dataset, so that as many releases as possible can read it."""
-        return 2 if self.provenance.recipe is None else 1
+        observations = [column for path, column in self.layout.columns.items() if path.startswith("observations")]
+        # A reader of version 1 knows no text among observations, and rebuilds the stacks of images alone.
+        is_beyond_1 = any(column.is_text or (column.stack and not column.image_chunk) for column in observations)
+        return 2 if self.provenance.recipe is None or is_beyond_1 else 1
 
     @property
     def source_names(self) -> list[str]:

@@ -16,6 +16,8 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Space, Spec
 
 FRAMES_PER_CHUNK = 16
+# Where this column is true, the policy could not go on, and its episode was truncated.
+GAVE_UP = "infos/gave_up"
 _SMALLEST_IMAGE_BYTES = 1024
 # gzip looks back no further than this, so a larger frame gains nothing from sharing a chunk with its neighbours.
 _LARGEST_GROUPED_IMAGE_BYTES = 2**15
@@ -112,6 +114,15 @@ class Layout:
     def with_columns(self, columns: Mapping[str, Column]) -> "Layout":
         """Adds these columns, or replaces those of the same paths."""
         return replace(self, columns={**self.columns, **columns})
+
+    def with_stacked_observations(self, depth: int) -> "Layout":
+        """Each observation becomes the latest `depth` of them, while its columns go on holding single ones."""
+        stacks = {
+            path: replace(self.columns[path], stack=depth, stack_padding="repeat")
+            for path, spec in self.observation_specs.items()
+            if spec.kind != "Text"
+        }
+        return replace(self.with_columns(stacks), observation_space=spaces.stacked(self.observation_space, depth))
 
     def with_info_columns(self, columns: Mapping[str, Column]) -> "Layout":
         """Adds the columns of info keys, and raises ValueError where one cannot share a column with earlier values.

@@ -32,6 +32,7 @@ class Provenance:
     listed_infos: tuple[str, ...] = ()  # These info keys were asked for by name.
     expected_return: float | None = None
     imports: tuple[str, ...] = ()
+    wrappers: tuple[str, ...] = ()
     recipe: dict[str, Any] | None = None  # It is None where the episodes were written from arrays.
 
     @classmethod
@@ -49,6 +50,7 @@ class Provenance:
             listed_infos=tuple(map(str, infos)) if isinstance(infos, list) else (),
             expected_return=_number(recipe.get("expected_return")),
             imports=tuple(map(str, recipe.get("imports", ()))),
+            wrappers=tuple(str(wrapper["name"]) for wrapper in env.get("wrappers", ())),
             recipe=recipe,
         )
 
@@ -80,7 +82,8 @@ class Provenance:
         """The modules and functions that collecting its recipe would import and run."""
         policies = [str(source.policy) for source in self.sources.values()]
         module_of_env = self.env_name.rpartition(":")[0]
-        named = [*self.imports, module_of_env, *(policy for policy in policies if policy.lower().startswith("py:"))]
+        factories = [policy for policy in policies if policy.lower().startswith("py:")]
+        named = [*self.imports, module_of_env, *self.wrappers, *factories]
         return list(dict.fromkeys(filter(None, named)))
 
     def has_environment_of(self, other: "Provenance") -> bool:

@@ -25,7 +25,7 @@ class Spec:
     dtype: np.dtype
     low: np.ndarray | None = None
     high: np.ndarray | None = None
-    kind: str = "Box"  # The other kinds are Discrete, MultiDiscrete and MultiBinary, as in Gymnasium.
+    kind: str = "Box"  # The other kinds are Discrete, MultiDiscrete, MultiBinary and Text, as in Gymnasium.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and to_json(self) == to_json(other)
@@ -114,6 +114,24 @@ def as_float32(space: Space, *, inward: bool = False) -> Space:
     return trees.map_leaves(narrow, space)
 
 
+def stacked(space: Space, depth: int) -> Space:
+    """The space of `depth` observations in a row, along a new first axis. Text is not stacked."""
+
+    def stack(spec: Spec) -> Spec:
+        if spec.kind == "Text":
+            return spec
+        shape = (depth, *spec.shape)
+        low, high = (np.broadcast_to(bound, shape) for bound in spec.bounds())
+        return Spec(shape, spec.dtype, low, high, "MultiDiscrete" if spec.kind == "Discrete" else spec.kind)
+
+    return trees.map_leaves(stack, space)
+
+
+def decoded(values: np.ndarray) -> np.ndarray:
+    """Text travels and is stored as UTF-8 bytes of a fixed width. Users get it as `str`."""
+    return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values
+
+
 def describe(space: Space) -> str:
     """A short text for messages, such as "{camera: uint8[32, 32, 3], gear: Discrete(5)}"."""
 
@@ -121,7 +139,7 @@ def describe(space: Space) -> str:
         if spec.kind == "Discrete":
             low, high = spec.bounds()
             return f"Discrete({high - low + 1})"
-        return f"{spec.dtype}{list(spec.shape)}"
+        return "Text" if spec.kind == "Text" else f"{spec.dtype}{list(spec.shape)}"
 
     return trees.fold(
         space,
@@ -134,7 +152,8 @@ def describe(space: Space) -> str:
 def to_json(space: Space) -> dict[str, Any]:
     def spec_to_json(_keys: trees.Keys, spec: Spec) -> dict[str, Any]:
         bounds = {"low": _bound_to_json(spec.low), "high": _bound_to_json(spec.high)}
-        return {"type": spec.kind, "shape": list(spec.shape), "dtype": spec.dtype.name, **bounds}
+        dtype = spec.dtype.str if spec.kind == "Text" else spec.dtype.name
+        return {"type": spec.kind, "shape": list(spec.shape), "dtype": dtype, **bounds}
 
     return trees.fold(
         space,

@@ -11,6 +11,7 @@ from rollpack.dataset.schema import digests
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage.codec import Codec
+from rollpack.dataset.storage.episode_table import UNKNOWN
 from rollpack.dataset.storage.spool import Spool, SpooledBytes, SpooledRows
 
 
@@ -27,6 +28,7 @@ class EncodedEpisode:
     spooled: dict[str, SpooledRows]  # These are the other packed columns. Only a large episode has any.
     images: dict[str, SpooledBytes]  # These are the image columns, as compressed chunks.
     info_columns: dict[str, Column]  # These describe the arrays that hold info keys, which the layout may lack.
+    success: int = UNKNOWN
 
     def blocks(self, path: str, column: Column, compression: str) -> Iterator[np.ndarray]:
         """The rows of one of its columns, a few at a time. `compression` is what its images were encoded with."""

@@ -11,6 +11,9 @@ from rollpack.dataset.schema.digests import dataset_digest
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.storage import hdf5
 
+# These are the values of the field `success`. UNKNOWN means that nobody looked for a report.
+SUCCEEDED, FAILED, UNREPORTED, UNKNOWN = 1, 0, -1, -2
+
 EPISODE = np.dtype(
     [
         ("source", "<i4"),  # In memory this is a position among the sorted source names. Files have the name.
@@ -22,6 +25,7 @@ EPISODE = np.dtype(
         ("return", "<f8"),
         ("terminated", "?"),
         ("truncated", "?"),
+        ("success", "i1"),  # A file in which it is UNKNOWN for all leaves it out.
         ("digest", "S64"),
         ("shard", "<i4"),  # This is a position in a list of shards.
         ("row", "<i4"),  # This is the episode's position in its shard.
@@ -75,6 +79,8 @@ def digest_of(table: np.ndarray, source_names: Sequence[str]) -> str:
 
 def write_table(file: h5py.File, table: np.ndarray, source_names: Sequence[str], fields: Sequence[str]) -> None:
     for field in fields:
+        if field == "success" and (table[field] == UNKNOWN).all():
+            continue
         values = np.array(source_names, "S")[table[field]] if field == "source" else table[field]
         hdf5.write_array(file, f"episodes/{field}", values, "gzip")
 
@@ -88,6 +94,9 @@ def read_table(file: h5py.File, stream: BinaryIO, source_names: Sequence[str], f
         raise ValueError("it has episodes of a source that its recipe lacks")
     for field in fields:
         if field == "source":
+            continue
+        if field == "success" and "success" not in file["episodes"]:
+            table[field] = UNKNOWN
             continue
         values = hdf5.read_array(file, stream, f"episodes/{field}")
         if values.shape != table.shape or values.dtype != EPISODE[field]:

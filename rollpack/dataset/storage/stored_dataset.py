@@ -51,6 +51,20 @@ class StoredDataset:
     def episodes_of(self, source: str) -> np.ndarray:
         return self.episodes[self.rows_of(source)]
 
+    def success_rate(self) -> float | None:
+        """The share of the episodes that succeeded. It is None where the environment has reported on none."""
+        return _share_succeeded(self.episodes) if self._reports_success else None
+
+    def success_rates(self) -> dict[str, float]:
+        """The same for each source that has one."""
+        names = self.header.source_names if self._reports_success else []
+        rates = {name: _share_succeeded(self.episodes_of(name)) for name in names}
+        return {name: rate for name, rate in rates.items() if rate is not None}
+
+    @property
+    def _reports_success(self) -> bool:
+        return bool(np.isin(self.episodes["success"], [episode_table.SUCCEEDED, episode_table.FAILED]).any())
+
     def totals(self) -> Totals:
         returns = self.episodes["return"]
         return Totals(
@@ -60,3 +74,9 @@ class StoredDataset:
             return_std=float(returns.std()) if len(returns) else None,
             bytes=sum(shard.size or 0 for shard in self.shards),
         )
+
+
+def _share_succeeded(episodes: np.ndarray) -> float | None:
+    """Some environments report a success only when there is one, so an episode without a report counts as a failure."""
+    known = episodes["success"][episodes["success"] != episode_table.UNKNOWN]
+    return float((known == episode_table.SUCCEEDED).mean()) if len(known) else None

@@ -54,6 +54,9 @@ class AtariSimulator:
     def backend(self, lane: int) -> ALEInterface:
         return self._games[lane].emulator
 
+    def environment(self, lane: int) -> ALEInterface:
+        return self.backend(lane)
+
     def close(self) -> None:
         self._games.clear()
 

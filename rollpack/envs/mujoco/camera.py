@@ -50,6 +50,15 @@ def find_backend() -> str:
     )
 
 
+def camera_number(wanted: str | int, names: list[str]) -> int:
+    if isinstance(wanted, int) and 0 <= wanted < len(names):
+        return wanted
+    if wanted not in names:
+        listed = ", ".join(f"{name or 'unnamed'} ({number})" for number, name in enumerate(names)) or "none"
+        raise InputError(f"The model has no camera {wanted}.{suggestion(str(wanted), names)} It has: {listed}.")
+    return names.index(wanted)
+
+
 class _Renderer(NamedTuple):
     window: Any
     context: mujoco.MjrContext
@@ -60,15 +69,12 @@ class _Renderer(NamedTuple):
 class Camera:
     """Takes a picture of an MjData. Shadows and reflections are left out, as in software they take most of the time."""
 
-    def __init__(self, env: Any, size: Sequence[int] | None, name: str | None) -> None:
+    def __init__(self, env: Any, size: Sequence[int] | None, name: str | int | None) -> None:
         self._model = model = copy.copy(env.model)
         names = [model.camera(index).name for index in range(model.ncam)]
-        if name is not None and name not in names:
-            raise InputError(
-                f"The model has no camera {name}.{suggestion(name, names)} It has: {', '.join(names) or 'none'}."
-            )
-        name = name or _DEFAULT_CAMERA
-        self._camera_id = names.index(name) if name in names else None
+        if name is None and _DEFAULT_CAMERA in names:
+            name = _DEFAULT_CAMERA
+        self._camera_id = None if name is None else camera_number(name, names)
         # A model without that camera is seen from where Gymnasium's own viewer starts.
         self._free_view = getattr(getattr(env, "mujoco_renderer", None), "default_cam_config", None) or {}
         self.size = tuple(size or _DEFAULT_SIZE)

@@ -52,6 +52,12 @@ class DirectSimulator:
     def backend(self, lane: int) -> mujoco.MjData:
         return self._data[lane]
 
+    def environment(self, lane: int) -> gymnasium.Env[Any, Any]:
+        """A twin of the shared environment that has this lane's data. `copy.copy` would build a new simulation."""
+        twin = object.__new__(type(self._env))
+        vars(twin).update(vars(self._env), data=self._data[lane])
+        return twin
+
     def close(self) -> None:
         self._env.close()
 

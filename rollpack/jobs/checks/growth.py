@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import NoReturn
 
-from rollpack.collectors.base import ReuseKeys
+from rollpack.collectors.base import WrappingKeys
 from rollpack.collectors.families import registry
 from rollpack.common import versions
 from rollpack.common.settings import changed
@@ -97,7 +97,7 @@ class GrowthCheck:
             return True
         recipe = self._maker.recipe
         family = registry.family_of_dataset(recipe.env)
-        if not issubclass(family.keys, ReuseKeys):
+        if not issubclass(family.keys, WrappingKeys):
             return False
         reusing = registry.make_collector(family, changed(recipe.env, reuse=True), recipe.record, TrainingEnv())
         return self._checker.call(comes_out_otherwise, replace(self._maker, collector=reusing), self._sample, results)

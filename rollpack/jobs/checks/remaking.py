@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -93,7 +93,7 @@ def remake(player: Player, stored: ColumnReader, seconds: float) -> list[Remade]
 
 
 def _on_the_path_of(stored: ColumnReader) -> Callable[[Simulator], Simulator]:
-    return lambda simulator: cast(Simulator, WithStoredActions(simulator, stored))
+    return lambda simulator: WithStoredActions(simulator, stored)
 
 
 def _note_new_info_keys(departure: Departure, episode: EncodedEpisode, stored: ColumnReader, row: int) -> None:

@@ -8,7 +8,7 @@ from rollpack.collectors.seeds import EpisodeStart
 from rollpack.common import global_generators
 from rollpack.errors import RollpackError
 from rollpack.jobs.checks.checker import Player
-from rollpack.policies.in_python import PythonPolicy
+from rollpack.policies.python.policy import PythonPolicy
 from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
 from rollpack.replay.differences import Departure, EpisodeColumns, compare
 

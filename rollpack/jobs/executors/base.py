@@ -8,8 +8,8 @@ from typing import Protocol
 from rollpack.jobs.job import Job
 from rollpack.jobs.parts import Part
 from rollpack.jobs.progress import ProgressDisplay
+from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.schema import Recipe
-from rollpack.recipes.sources import PolicyAccess
 
 
 @dataclass(frozen=True)

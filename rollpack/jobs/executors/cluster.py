@@ -13,7 +13,7 @@ from rollpack.jobs.executors.base import Executor, NodeWork, Submission
 from rollpack.jobs.job import Job
 from rollpack.jobs.parts import Part
 from rollpack.jobs.progress import Progress, ShowProgress
-from rollpack.recipes.sources import PolicyAccess
+from rollpack.recipes.loaded_source import PolicyAccess
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,8 @@ from rollpack.policies.base import Exploration
 
 # Sample Factory clamps the logarithm of a deviation to this range.
 _LOG_DEVIATION_RANGE = math.log(1e-4), math.log(1e4)
+# A logit this low gives a probability of exactly 0, and is still finite.
+IMPOSSIBLE = -1e30
 
 
 def _choice_counts(spec: Spec) -> list[int]:
@@ -165,10 +167,42 @@ def parameter_count(space: Space) -> int:
     return sum(2 * math.prod(spec.shape) if spec.continuous else sum(_choice_counts(spec)) for spec in specs)
 
 
+def parameters_of_actions(action_space: Space, actions: Arrays) -> np.ndarray:
+    """The parameters from which a deterministic `ActionChooser` takes these very actions."""
+    parts = []
+    for path, spec in spaces.specs_by_path(action_space, "actions").items():
+        values = actions[path].reshape(len(actions[path]), -1)
+        if spec.continuous:
+            parts += [values, np.zeros_like(values)]
+            continue
+        for entry, count in zip((values - spec.bounds()[0].ravel()).T, _choice_counts(spec), strict=True):
+            is_chosen = entry[:, None] == np.arange(count)
+            if not is_chosen.any(axis=1).all():
+                raise InputError(f"The policy gave an action that is not in {spaces.describe(action_space)}.")
+            parts.append(is_chosen)
+    return np.concatenate(parts, axis=1, dtype=np.float64)
+
+
+class _AllowedActions:
+    """Random actions among those that a mask allows. It can take the place of `RandomActions`."""
+
+    def __init__(self, action_space: Space, allowed: np.ndarray) -> None:
+        assert isinstance(action_space, Spec), "only a single array of choices has a mask"
+        self._choice = Categorical(action_space, Exploration())
+        self._logits = np.where(allowed, 0, IMPOSSIBLE)
+
+    def sample(self, _normals: np.ndarray, uniforms: np.ndarray) -> Arrays:
+        return {"actions": self._choice.sample(self._logits, uniforms)}
+
+    def log_prob(self, actions: Arrays) -> np.ndarray:
+        return self._choice.log_prob(actions["actions"])
+
+
 class ActionChooser:
     """Chooses each array of the action independently. With the chance epsilon, the whole action is random instead."""
 
     def __init__(self, action_space: Space, exploration: Exploration, squashed: bool = False) -> None:
+        self._action_space = action_space
         self._epsilon = exploration.epsilon
         self._heads: dict[str, _Head] = {}
         # One step takes this many parameters and random numbers.
@@ -195,21 +229,28 @@ class ActionChooser:
             self.normal_count += self._random.size
             self.uniform_count += 1 + self._random.size
 
-    def choose(self, parameters: np.ndarray, normals: np.ndarray, uniforms: np.ndarray) -> Arrays:
+    def choose(
+        self, parameters: np.ndarray, normals: np.ndarray, uniforms: np.ndarray, allowed: np.ndarray | None = None
+    ) -> Arrays:
+        """`allowed` has a flag for each logit. Neither the policy nor exploration takes a choice that it rules out."""
         parameters = parameters.astype(np.float64)
+        random: RandomActions | _AllowedActions | None = self._random
+        if allowed is not None:
+            parameters = np.where(allowed, parameters, IMPOSSIBLE)
+            random = _AllowedActions(self._action_space, allowed)
         actions: Arrays = {}
         for path, head in self._heads.items():
             numbers = normals if isinstance(head.distribution, Gaussian) else uniforms
             actions[path] = head.distribution.sample(parameters[:, head.parameters], numbers[:, head.noise])
-        if self._random:
+        if self._random and random:
             size = self._random.size
             explores = uniforms[:, -size - 1] < self._epsilon
-            for path, random_actions in self._random.sample(normals[:, -size:], uniforms[:, -size:]).items():
+            for path, random_actions in random.sample(normals[:, -size:], uniforms[:, -size:]).items():
                 actions[path][explores] = random_actions[explores]
         log_probs = joint_log_prob([head.distribution.log_prob(actions[path]) for path, head in self._heads.items()])
-        if self._random:
+        if self._random and random:
             from_network = log_probs + math.log1p(-self._epsilon) if self._epsilon < 1 else -np.inf
-            from_chance = self._random.log_prob(actions) + math.log(self._epsilon)
+            from_chance = random.log_prob(actions) + math.log(self._epsilon)
             # If the network's action is a mean, it has no density, and neither has the mixture. NaN then stays NaN.
             with np.errstate(invalid="ignore"):
                 log_probs = np.logaddexp(from_network, from_chance)

@@ -1,6 +1,8 @@
 """The actor for any network. It adds tiles, each lane's recurrent state, and exploration."""
 
 import logging
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,23 +13,37 @@ from rollpack.errors import InputError, LaneError
 from rollpack.policies.acting.distributions import ActionChooser
 from rollpack.policies.acting.noise import Noise
 from rollpack.policies.acting.tiles import TiledNetwork, UnstableTileError
-from rollpack.policies.base import ActorRequest, Network
+from rollpack.policies.base import ActorRequest, Network, OutputKind
 
 log = logging.getLogger(__name__)
 
 VECTOR_TILE = 128
 IMAGE_TILE = 16
 
+# It takes lanes and their observations, and gives a row for each with a flag for each logit.
+ActionMasks: TypeAlias = Callable[[np.ndarray, Arrays], np.ndarray]
+
 
 class NetworkActor:
-    def __init__(self, network: Network, request: ActorRequest, squashed: bool = False) -> None:
+    def __init__(
+        self,
+        network: Network,
+        request: ActorRequest,
+        squashed: bool = False,
+        *,
+        outputs: OutputKind | None = None,
+        masks: ActionMasks | None = None,
+        always_whole_tiles: bool = False,
+    ) -> None:
         """`squashed` means that continuous actions go through tanh, as those of SAC do."""
         self.squashed = squashed
+        self.outputs = outputs  # It is set for a network whose files do not say what it gives.
+        self._masks = masks
         self._chooser = chooser = ActionChooser(request.action_space, request.exploration, squashed)
         self._noise = Noise(request.lanes, chooser.normal_count, chooser.uniform_count)
         self._state = np.zeros((request.lanes, network.state_size), np.float32)
         self._extras = request.extras
-        self._network = _in_tiles(network, request)
+        self._network = _in_tiles(network, request, always_whole_tiles)
         self.tile = self._network.tile
         parameter_shape = self._network.trial_outputs["parameters"].shape[1:]
         if parameter_shape != (chooser.parameter_count,):
@@ -56,7 +72,8 @@ class NetworkActor:
         if self._state.size:
             self._state[lanes] = outputs["state"]
         normals, uniforms = self._noise.draw(lanes)
-        decision = self._chooser.choose(outputs["parameters"], normals, uniforms)
+        allowed = self._masks(lanes, observations) if self._masks else None
+        decision = self._chooser.choose(outputs["parameters"], normals, uniforms, allowed)
         if "distribution" in self._extras:
             decision["infos/distribution"] = outputs["parameters"]
         if "values" in self._extras:
@@ -71,19 +88,20 @@ def _require_finite(outputs: Arrays, observations: Arrays, lanes: np.ndarray) ->
         finite = np.isfinite(values)
         if not finite.all():
             row = finite.reshape(len(lanes), -1).all(axis=1).argmin()
-            finite_input = all(np.isfinite(array[row]).all() for array in observations.values())
+            floats = [array for array in observations.values() if array.dtype.kind == "f"]
+            finite_input = all(np.isfinite(array[row]).all() for array in floats)
             cause = "" if finite_input else ", for an observation that was not finite either"
             raise LaneError(lanes[row], f"the policy gave NaN or infinity in its {name}{cause}")
 
 
-def _in_tiles(network: Network, request: ActorRequest) -> TiledNetwork:
+def _in_tiles(network: Network, request: ActorRequest, always_whole: bool) -> TiledNetwork:
     """Uses the tile that the recipe sets. Otherwise it tries the default, and falls back to one row at a time."""
     if request.tile:
-        return TiledNetwork(network, request.observation_space, request.tile)
+        return TiledNetwork(network, request.observation_space, request.tile, always_whole)
     has_images = any(len(spec.shape) > 1 for spec in trees.leaves(request.observation_space))
     try:
-        return TiledNetwork(network, request.observation_space, IMAGE_TILE if has_images else VECTOR_TILE)
+        return TiledNetwork(network, request.observation_space, IMAGE_TILE if has_images else VECTOR_TILE, always_whole)
     except UnstableTileError:
         row_by_row = TiledNetwork(network, request.observation_space, 1)
-    log.warning("In batches, this network's results depend on a row's position. It will run on one row at a time.")
+    log.warning("In batches, this network's result for a row depends on the others. It will run on one row at a time.")
     return row_by_row

@@ -16,6 +16,9 @@ from rollpack.policies.base import Network
 _FEWEST_TRIAL_ROWS = 16
 # These sizes (1, 2, 3, 4, 6, 8, 12 and so on) are few enough to check cheaply, and close enough to need little padding.
 _BATCH_SIZES = sorted({factor * 2**power for power in range(13) for factor in (1, 3)})
+_DRAWS_RANDOM_NUMBERS = (
+    "It seems to draw random numbers of its own. Have it give logits or means, and rollpack will do the sampling."
+)
 
 
 class UnstableTileError(InputError):
@@ -23,19 +26,22 @@ class UnstableTileError(InputError):
 
 
 class TiledNetwork:
-    def __init__(self, network: Network, observation_space: Space, tile: int) -> None:
+    def __init__(self, network: Network, observation_space: Space, tile: int, always_whole: bool = False) -> None:
+        """With `always_whole`, no smaller batch is tried. That is for outputs too coarse to show a rounding error."""
         self._network = network
         self.tile = tile
         trial_rows = divide_rounding_up(_FEWEST_TRIAL_ROWS, tile) * tile
-        self._trial_inputs = _random_inputs(observation_space, network.state_size, trial_rows)
+        self._trial_inputs = random_inputs(observation_space, network.state_size, trial_rows)
         self.trial_outputs = self._in_batches(self._trial_inputs, tile)
-        self._is_exact_at: dict[int, bool] = {}
+        self._is_exact_at = dict.fromkeys(_BATCH_SIZES if always_whole else [], False)
 
         # Reversing and rotating the rows gives nearly every one another place and other neighbours.
         order = np.roll(np.arange(trial_rows)[::-1], 1 + tile // 3)
+        # One row is then left out, which shows a network that uses a statistic of the whole batch.
+        order[0] = order[1]
         reordered = self._in_batches(_rows(self._trial_inputs, order), tile)
         if not _equal(reordered, _rows(self.trial_outputs, order)):
-            remedy = "Pass --set tile=1." if tile > 1 else "It seems to draw random numbers of its own."
+            remedy = "Pass --set tile=1." if tile > 1 else _DRAWS_RANDOM_NUMBERS
             raise UnstableTileError(f"In tiles of {tile}, the network gives other results for the same row. {remedy}")
 
     def __call__(self, inputs: Arrays) -> Arrays:
@@ -81,10 +87,12 @@ def _equal(first: Arrays, second: Arrays) -> bool:
     return all(np.array_equal(first[name], second[name], equal_nan=True) for name in first)
 
 
-def _random_inputs(observation_space: Space, state_size: int, rows: int) -> Arrays:
+def random_inputs(observation_space: Space, state_size: int, rows: int) -> Arrays:
     random = np.random.default_rng(0)
 
     def draw(spec: Spec) -> np.ndarray:
+        if spec.kind == "Text":
+            return np.zeros(rows, spec.dtype)
         low, high = spec.bounds()
         shape = (rows, *spec.shape)
         values = random.standard_normal(shape) if spec.continuous else random.integers(0, 256, shape, np.uint8)

@@ -6,6 +6,7 @@ The pickle gets inert stand-ins for the few names that checkpoints use; any othe
 import io
 import math
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,14 @@ from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import InputError, one_line
 from rollpack.policies.files.inert_pickle import InertUnpickler
 
+TORCH_SUFFIXES = (".pt", ".pth", ".pt2")
+ROUTES_FOR_TORCH = (
+    "A torch file alone does not say how to run its network. Either export the network, as in "
+    'torch.onnx.export(module, (example,), "agent.onnx"), and collect agent.onnx. Or write a function that loads it '
+    "and returns rollpack.Network(module), and collect py:FILE.py:FUNCTION."
+)
+# Before torch 1.6, a file began with this number, as a pickle.
+_OLD_FORMAT_MARK = 0x1950A86A20F9469CFC6C
 _STORAGE_DTYPES = {
     "FloatStorage": "f4",
     "DoubleStorage": "f8",
@@ -58,7 +67,15 @@ class _Unpickler(InertUnpickler):
             return name
         raise _ForbiddenNameError(f"{module}.{name}")
 
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.storage_types: dict[str, str] = {}
+
     def persistent_load(self, pid: Any) -> Any:
+        _, storage_type, key, *rest = pid
+        if len(rest) > 2 and rest[2] is not None:
+            raise ValueError("a tensor lies in a view of a storage, as only torch before 0.4 wrote")
+        self.storage_types[key] = storage_type
         return pid
 
 
@@ -71,6 +88,34 @@ def is_torch_archive(content: bytes) -> bool:
     return any(name.partition("/")[2] == "data.pkl" for name in names)
 
 
+def _read_archive(stream: io.BytesIO) -> tuple[Any, Callable[[str], bytes]]:
+    """Returns the saved object, and a function that gives the bytes of a storage."""
+    archive = zipfile.ZipFile(stream)
+    prefix = archive.namelist()[0].partition("/")[0]
+    root = _Unpickler(io.BytesIO(archive.read(f"{prefix}/data.pkl"))).load()
+    return root, lambda key: archive.read(f"{prefix}/data/{key}")
+
+
+def _read_old_format(stream: io.BytesIO) -> tuple[Any, Callable[[str], bytes]]:
+    """After the mark come four pickles: a version, facts about the machine, the object, and the keys of its storages.
+
+    Then each storage follows, as a count and that many numbers.
+    """
+    _Unpickler(stream).load()
+    _Unpickler(stream).load()
+    unpickler = _Unpickler(stream)
+    root = unpickler.load()
+    storages = {}
+    for key in _Unpickler(stream).load():
+        size = (
+            int.from_bytes(stream.read(8), "little") * np.dtype(_STORAGE_DTYPES[unpickler.storage_types[key]]).itemsize
+        )
+        storages[key] = stream.read(size)
+        if len(storages[key]) < size:
+            raise EOFError("it ends within a tensor")
+    return root, storages.__getitem__
+
+
 class TorchFile:
     """`root` is the object that was saved. Its tensors stay unread until `arrays` is asked for them."""
 
@@ -80,13 +125,13 @@ class TorchFile:
         if not content:
             raise InputError(f"{path} is empty. Copy it again, or choose another checkpoint.")
         try:
-            if not content.startswith(b"PK"):
-                if content.startswith(b"\x80"):  # It is a bare pickle. If it would run code, that is the error to give.
-                    _Unpickler(io.BytesIO(content)).load()
-                raise InputError(f"{path} is not a checkpoint that torch.save wrote, with torch 1.6 or later.")
-            self._archive = zipfile.ZipFile(io.BytesIO(content))
-            self._prefix = self._archive.namelist()[0].partition("/")[0]
-            self.root = _Unpickler(io.BytesIO(self._archive.read(f"{self._prefix}/data.pkl"))).load()
+            stream = io.BytesIO(content)
+            if content.startswith(b"PK"):
+                self.root, self._read_storage = _read_archive(stream)
+            elif content.startswith(b"\x80") and _Unpickler(stream).load() == _OLD_FORMAT_MARK:
+                self.root, self._read_storage = _read_old_format(stream)
+            else:
+                raise InputError(f"{path} is not a checkpoint that torch.save wrote.")
         except _ForbiddenNameError as error:
             raise InputError(
                 f"{path} would run {error!s:.100} when loaded, so it was refused. If you trust it, save it again with "
@@ -111,7 +156,7 @@ class TorchFile:
 
     def _array(self, tensor: _Tensor) -> np.ndarray:
         dtype = np.dtype("<" + _STORAGE_DTYPES[tensor.storage_type])
-        storage = self._archive.read(f"{self._prefix}/data/{tensor.key}")
+        storage = self._read_storage(tensor.key)
         if math.prod(tensor.shape) > max(len(storage), 2**20):
             raise ValueError("a tensor is larger than its storage")
         # The constructor checks that offset, shape and strides stay inside the buffer.

@@ -41,10 +41,14 @@ def _locate(path: Path) -> LocalPolicy | None:
     return max(filter(None, answers), key=lambda policy: len(policy.folder.parts), default=None)
 
 
+def is_policy(path: Path) -> bool:
+    return path.exists() and _locate(path) is not None
+
+
 def _require_policy(path: Path) -> LocalPolicy:
     if not path.exists():
         neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
-        hint = suggestion(path.name, ["random", *neighbours])
+        hint = suggestion(path.name, ["random", "expert", *neighbours])
         raise InputError(f"{path} does not exist.{hint} {what_a_policy_can_be()}")
     policy = _locate(path)
     if policy is not None:

@@ -1,10 +1,20 @@
 """A policy on the Hugging Face Hub. Only the files that are asked for are downloaded."""
 
+import re
 from pathlib import Path
 
 from rollpack.common import hub
+from rollpack.errors import InputError
 
 _LISTING_TIMEOUT_SECONDS = 30
+_FILE_REFERENCE = re.compile(r"(?P<repository>hf:[^/]+/[^/]+)/(?P<file>[^@]+)(?P<revision>@.+)?")
+
+
+def fetch_file(reference: str) -> Path:
+    match = _FILE_REFERENCE.fullmatch(reference)
+    if match is None:
+        raise InputError(f"{reference} is not of the form hf:OWNER/NAME/FILE or hf:OWNER/NAME/FILE@REVISION.")
+    return HubLocation(match["repository"] + (match["revision"] or ""), None).fetch(match["file"])
 
 
 class HubLocation:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from rollpack.errors import InputError, suggestion
 from rollpack.policies.locations.base import PolicyLocation
-from rollpack.policies.locations.folder import FolderLocation
+from rollpack.policies.locations.folder import FolderLocation, is_policy
 from rollpack.policies.locations.hub import HubLocation
 
 RANDOM = "random"
+EXPERT = "expert"
 _DEMOS = Path(__file__).parents[1] / "demos"
 _CODE_SCHEMES = ("py", "object")
 
@@ -39,7 +40,7 @@ def is_code(reference: str) -> bool:
 
 
 def has_files(reference: str) -> bool:
-    return reference != RANDOM and not is_code(reference)
+    return reference not in (RANDOM, EXPERT) and not is_code(reference)
 
 
 def is_kept_in_datasets(reference: str) -> bool:
@@ -57,6 +58,9 @@ def normalise(reference: str, base: Path) -> str:
     scheme, colon, rest = reference.partition(":")
     if reference.lower() == RANDOM or (colon and scheme.lower() == "demo"):
         return reference.lower()
+    # A folder that is called expert, and holds a policy, keeps its meaning.
+    if reference.lower() == EXPERT and not is_policy(base / reference):
+        return EXPERT
     if scheme == "py":
         module, _, factory = rest.rpartition(":")
         if module.endswith(".py"):

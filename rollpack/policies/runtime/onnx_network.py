@@ -16,13 +16,17 @@ import onnxruntime
 _LOG_FATAL_ERRORS_ONLY = 4
 
 
+def open_session(model: bytes) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.inter_op_num_threads = 1
+    options.log_severity_level = _LOG_FATAL_ERRORS_ONLY  # Other failures arrive as exceptions anyway.
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
 class OnnxNetwork:
     def __init__(self, graph: Graph) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.inter_op_num_threads = 1
-        options.log_severity_level = _LOG_FATAL_ERRORS_ONLY  # Other failures arrive as exceptions anyway.
-        self._session = onnxruntime.InferenceSession(encode_model(graph), options, providers=["CPUExecutionProvider"])
+        self._session = open_session(encode_model(graph))
         self._input_dtypes = {name: spec.dtype for name, spec in graph.needed_inputs().items()}
         self._outputs = list(graph.outputs)
         self._outputs_in_model = [output_name(name) for name in graph.outputs]

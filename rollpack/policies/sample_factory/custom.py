@@ -8,13 +8,16 @@ import torch
 from rollpack.common import sample_factory
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
-from rollpack.dataset.schema.spaces import Arrays
+from rollpack.dataset.schema.spaces import Arrays, Space
 from rollpack.errors import blaming_input
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.runtime.torch_network import Tensors, TorchNetwork, make_reproducible
 
 
-def custom_network(saved_config: dict[str, Any], weights: Arrays, request: ActorRequest) -> TorchNetwork:
+def custom_network(
+    saved_config: dict[str, Any], weights: Arrays, request: ActorRequest, seen_space: Space
+) -> TorchNetwork:
+    """`seen_space` is the part of the observation that the model is given."""
     if request.device != "cpu":
         make_reproducible(request.tf32)
     config = sample_factory.full_config(saved_config)
@@ -22,7 +25,8 @@ def custom_network(saved_config: dict[str, Any], weights: Arrays, request: Actor
     from sample_factory.model.actor_critic import create_actor_critic
     from sample_factory.model.model_utils import get_rnn_size
 
-    space = request.observation_space
+    # A library that applies masks takes that key out of the space by itself.
+    space = request.observation_space if sample_factory.masks_actions() else seen_space
     is_dict = isinstance(space, dict)
     with blaming_input("The weights do not fit the imported model and the environment"):
         with warnings.catch_warnings():
@@ -39,7 +43,7 @@ def custom_network(saved_config: dict[str, Any], weights: Arrays, request: Actor
     stock_forward = type(model).forward.__module__.startswith("sample_factory.")
 
     def forward(inputs: Tensors) -> Tensors:
-        observations = spaces.nest(space, "observations", inputs)
+        observations = spaces.nest(seen_space, "observations", inputs)
         prepared = prepare_and_normalize_obs(model, observations if is_dict else {"obs": observations})
         if stock_forward:
             features, state = model.forward_core(model.forward_head(prepared), inputs["state"])

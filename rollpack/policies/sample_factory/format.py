@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from rollpack.errors import InputError, abridged, suggestion
 from rollpack.policies.base import SavedPolicy
-from rollpack.policies.files.torch_file import TorchFile, is_torch_archive
+from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TorchFile, is_torch_archive
 from rollpack.policies.format_base import LocalPolicy, PolicyFormat
 from rollpack.policies.sample_factory.policy import SampleFactoryPolicy
 
@@ -83,11 +83,14 @@ class SampleFactoryFormat(PolicyFormat):
             log.warning("%s has no latest checkpoint, so %s is used.", where, substitute)
         return substitute
 
-    def companions(self, files: list[str], checkpoint: str, where: str) -> dict[str, str]:
+    def companions(self, files: list[str], checkpoint: str, content: bytes, where: str) -> dict[str, str]:
         for name in _CONFIG_NAMES:
             if name in files:
                 return {_CONFIG: name}
-        raise InputError(f"{where} has no config.json or cfg.json. Give a Sample Factory experiment, with its config.")
+        raise InputError(
+            f"{where} has no config.json or cfg.json. Give a Sample Factory experiment, with its config. "
+            f"{ROUTES_FOR_TORCH}"
+        )
 
     def milestones(self, files: list[str], policy_index: int, where: str) -> dict[str, int]:
         found = _of_kind(_of_policy(files, policy_index), "milestones")

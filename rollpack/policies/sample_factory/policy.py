@@ -2,22 +2,28 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rollpack.common import sample_factory
 from rollpack.common.documents import read_json
 from rollpack.common.settings import validate
-from rollpack.errors import InputError, abridged
+from rollpack.dataset.schema.spaces import Arrays, Space, Spec
+from rollpack.errors import InputError, abridged, require
+from rollpack.policies.acting.distributions import parameter_count
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest, Network, TrainingEnv
 from rollpack.policies.files.inert_pickle import as_array
-from rollpack.policies.files.torch_file import TorchFile
+from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TorchFile
 from rollpack.policies.runtime import devices
 from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.architecture import Architecture
 
 _ENVPOOL_FRAME_STACK = 4
+_MASK = "action_mask"
 
 
 class SampleFactoryPolicy:
@@ -25,9 +31,11 @@ class SampleFactoryPolicy:
 
     def __init__(self, config_file: Path, checkpoint: bytes, checkpoint_file: Path) -> None:
         self.config = read_json(config_file)
-        file = TorchFile(checkpoint, checkpoint_file)
+        file = _read(checkpoint, checkpoint_file, self.config)
         if not isinstance(file.root, dict) or not isinstance(file.root.get("model"), dict):
-            raise InputError(f"{checkpoint_file} is not a Sample Factory checkpoint: it has no 'model' entry.")
+            raise InputError(
+                f"{checkpoint_file} is not a Sample Factory checkpoint: it has no 'model' entry. {ROUTES_FOR_TORCH}"
+            )
         self.weights = file.arrays(file.root["model"])
         self.training_return = _best_return(self.config, file.root)
         self.architecture = None
@@ -60,21 +68,59 @@ class SampleFactoryPolicy:
         env_id = None if config.get("env") is None else str(config["env"])
         return TrainingEnv(env_id, {key: value for key, value in keys.items() if value is not None})
 
-    def network(self, request: ActorRequest) -> Network:
+    def network(self, request: ActorRequest, without_mask: bool = False) -> Network:
+        seen_space = request.observation_space
+        if without_mask and isinstance(seen_space, dict):
+            seen_space = {key: child for key, child in seen_space.items() if key != _MASK}
         if self.architecture is None:
             from rollpack.policies.sample_factory.custom import custom_network
 
-            return custom_network(self.config, self.weights, request)
-        graph = builtin.build_graph(
-            self.architecture, self.weights, request.observation_space, request.action_space, request.extras
-        )
+            return custom_network(self.config, self.weights, request, seen_space)
+        graph = builtin.build_graph(self.architecture, self.weights, seen_space, request.action_space, request.extras)
         return devices.network_for(graph, request.device, request.tf32)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
+        """After version 2.1.1, the library keeps an `action_mask` from the model, and applies it to the logits.
+
+        Before, that key was like any other. So the mask is applied wherever the model does without it.
+        """
+        space = request.observation_space
+        if not isinstance(space, dict) or _MASK not in space:
+            return NetworkActor(self.network(request), request)
+        is_custom = self.architecture is None
+        has_weights_for_it = any(f".{_MASK}." in key for key in self.weights)
+        if (is_custom and sample_factory.masks_actions()) or not (is_custom or has_weights_for_it):
+            return self._masked_actor(request, space[_MASK])
+        if not has_weights_for_it:
+            with suppress(Exception):  # A custom model that reads the key fails without it.
+                return self._masked_actor(request, space[_MASK])
         return NetworkActor(self.network(request), request)
+
+    def _masked_actor(self, request: ActorRequest, mask: Space) -> NetworkActor:
+        actions = request.action_space
+        is_discrete = isinstance(actions, Spec) and actions.kind == "Discrete"
+        fits = is_discrete and isinstance(mask, Spec) and mask.shape == (parameter_count(actions),)
+        require(fits, f"An {_MASK} needs Discrete actions, and an entry for each of them")
+        return NetworkActor(self.network(request, without_mask=True), request, masks=_action_masks)
 
     def libraries(self, device: str) -> list[str]:
         return ["sample-factory", "torch"] if self.architecture is None else [devices.library_for(device)]
+
+
+def _read(checkpoint: bytes, path: Path, config: dict[str, Any]) -> TorchFile:
+    """Other trainers also leave a config.json beside their checkpoints."""
+    try:
+        return TorchFile(checkpoint, path)
+    except InputError as error:
+        if "env" in config and path.suffix != ".pt2":
+            raise
+        raise InputError(f"{error} {ROUTES_FOR_TORCH}") from error
+
+
+def _action_masks(_lanes: np.ndarray, observations: Arrays) -> np.ndarray:
+    allowed = observations[f"observations/{_MASK}"] != 0
+    # Where a mask allows nothing, the library chooses among all actions.
+    return allowed | ~allowed.any(axis=1, keepdims=True)
 
 
 def _best_return(config: dict[str, Any], checkpoint: dict[str, Any]) -> float | None:

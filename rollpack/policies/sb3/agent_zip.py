@@ -21,9 +21,10 @@ _PICKLED = ":serialized:"
 # These modules hold only policies and layers, so naming one of their classes runs nobody else's code.
 _SAFE_MODULE = re.compile(
     r"torch\.nn\.modules\.activation|stable_baselines3\.common\.(policies|torch_layers)|"
-    r"stable_baselines3\.(sac|td3|dqn)\.policies|sb3_contrib\.(tqc|qrdqn|common\.recurrent)\.policies"
+    r"stable_baselines3\.(sac|td3|dqn)\.policies|"
+    r"sb3_contrib\.(ars|crossq|tqc|qrdqn|common\.maskable|common\.recurrent)\.policies"
 )
-_TRAINING_ONLY_OPTIONS = ("optimizer_class", "optimizer_kwargs", "ortho_init", "sde_net_arch")
+_TRAINING_ONLY_OPTIONS = ("optimizer_class", "optimizer_kwargs", "ortho_init", "sde_net_arch", "device")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class AgentZip:
     policy_options: dict[str, Any]
     weights: Arrays
     observation_shape: tuple[int, ...] | None  # It is None for a Dict space.
+    shapes_by_key: dict[str, tuple[int, ...] | None]  # It is empty for any other space.
+    joins_goal: bool  # Up to version 1.0, a HER agent saw its observation and its desired goal as one vector.
+    last_observation: Any  # This is what the agent saw last, as an array or a dict of them, where the zip has it.
+    last_raw_observation: Any  # Under VecNormalize, this is the same observation before it was normalised.
     use_sde: bool
     final_exploration_rate: float
     training_return: float | None
@@ -45,11 +50,16 @@ def read_agent_zip(path: Path, content: bytes, trust: bool) -> AgentZip:
             data = parse_json(archive.open("data").read(MAX_MANIFEST_BYTES), f"{path}: data")
             weights_file = TorchFile(archive.read("policy.pth"), path)
         exploration_rate = as_array(_inert(data.get("exploration_rate")))
+        space = _inert(data["observation_space"])
         return AgentZip(
             weights=weights_file.arrays(weights_file.root),
             policy_class=_usable(data["policy_class"], path, trust),
             policy_options=_usable(data.get("policy_kwargs", {}), path, trust),
-            observation_shape=_shape_of(_inert(data["observation_space"])),
+            observation_shape=_shape_of(space),
+            shapes_by_key=_shapes_by_key(space),
+            joins_goal="goal_selection_strategy" in data and _shape_of(space) is not None,
+            last_observation=_arrays(data.get("_last_obs")),
+            last_raw_observation=_arrays(data.get("_last_original_obs")),
             use_sde=bool(data.get("use_sde")),
             final_exploration_rate=0.0 if exploration_rate is None else float(exploration_rate),
             training_return=_mean_return(_inert(data.get("ep_info_buffer"))),
@@ -112,6 +122,15 @@ def _mean_return(latest_episodes: Any) -> float | None:
     scores = [as_array(episode.get("r")) for episode in episodes if isinstance(episode, dict)]
     known = [score.item() for score in scores if score is not None and score.size == 1]
     return round(sum(known) / len(known), 3) if known and math.isfinite(sum(known)) else None
+
+
+def _arrays(field: Any) -> Any:
+    return trees.map_leaves(as_array, _inert(field), branches=(dict,))
+
+
+def _shapes_by_key(space: Inert) -> dict[str, tuple[int, ...] | None]:
+    children = space.state.get("spaces")
+    return {key: _shape_of(child) for key, child in children.items()} if isinstance(children, dict) else {}
 
 
 def _shape_of(space: Inert) -> tuple[int, ...] | None:

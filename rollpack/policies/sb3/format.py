@@ -2,18 +2,17 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 from rollpack.errors import InputError, abridged, require
 from rollpack.policies.base import SavedPolicy
 from rollpack.policies.format_base import PolicyFormat
 from rollpack.policies.sb3.policy import Sb3Policy
-from rollpack.policies.sb3.zoo import ARGUMENTS, CONFIG, NORMALISER
+from rollpack.policies.sb3.zoo import ARGUMENTS, CONFIG, NORMALISER, UNNAMED_NORMALISER
 
 log = logging.getLogger(__name__)
 
-_HUB_NORMALISER = "vec_normalize.pkl"
 _BEST = "best_model.zip"
 _NOT_AGENTS = ("train_eval_metrics.zip",)
 # CheckpointCallback saves these during training.
@@ -26,7 +25,8 @@ class Sb3Format(PolicyFormat):
     suffixes = (".zip",)
 
     def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:
-        return Sb3Policy(path, content, companions, trust)
+        is_final = bool(_final_agents([path.name]))
+        return Sb3Policy(path, content, companions, trust, is_final)
 
     def checkpoints(self, files: list[str]) -> list[str]:
         return [file for file in super().checkpoints(files) if file not in _NOT_AGENTS]
@@ -45,7 +45,7 @@ class Sb3Format(PolicyFormat):
         snapshots = [(int(match["steps"]), match.string) for match in map(_SNAPSHOT.fullmatch, zips) if match]
         return max(snapshots)[1] if snapshots else _BEST
 
-    def companions(self, files: list[str], checkpoint: str, where: str) -> dict[str, str]:
+    def companions(self, files: list[str], checkpoint: str, content: bytes, where: str) -> dict[str, str]:
         candidates = _places_to_look(files, checkpoint)
         found = {}
         for name, places in candidates.items():
@@ -58,11 +58,27 @@ class Sb3Format(PolicyFormat):
             if unused:
                 right_name = candidates[NORMALISER][0]
                 log.warning("%s is not used. If it is this agent's normaliser, name it %s.", unused[0], right_name)
-        elif found[NORMALISER] in (NORMALISER, _HUB_NORMALISER) and len(_final_agents(self.checkpoints(files))) > 1:
-            log.warning(
-                "%s holds several agents. %s is taken to be %s's normaliser.", where, found[NORMALISER], checkpoint
-            )
+        elif found[NORMALISER] in (NORMALISER, UNNAMED_NORMALISER):
+            found[UNNAMED_NORMALISER] = file = found.pop(NORMALISER)
+            if len(_final_agents(self.checkpoints(files))) > 1:
+                log.warning("%s holds several agents. To say whose %s is, name it NAME_%s.", where, file, NORMALISER)
         return found
+
+    def milestones(self, files: list[str], policy_index: int, where: str) -> dict[str, int]:
+        snapshots = list(filter(None, map(_SNAPSHOT.fullmatch, self.checkpoints(files))))
+        require(snapshots, f"{where} has no milestones. CheckpointCallback saves them, as NAME_STEPS_steps.zip")
+        prefixes = sorted({snapshot["prefix"] for snapshot in snapshots})
+        require(
+            len(prefixes) == 1, f"{where} has the snapshots of several runs ({abridged(prefixes)}). Give each a folder"
+        )
+        return {snapshot.string: int(snapshot["steps"]) for snapshot in snapshots}
+
+    def is_milestone(self, checkpoint: str) -> bool:
+        return _SNAPSHOT.fullmatch(checkpoint) is not None
+
+    def training_steps(self, checkpoint: str, fetch: Callable[[str], Path]) -> int | None:
+        snapshot = _SNAPSHOT.fullmatch(checkpoint)
+        return int(snapshot["steps"]) if snapshot else None
 
 
 def _final_agents(zips: list[str]) -> list[str]:
@@ -84,8 +100,8 @@ def _places_to_look(files: list[str], checkpoint: str) -> dict[str, list[str]]:
     folders.append("")
 
     normalisers = [f"{snapshot['prefix']}_vecnormalize_{snapshot['steps']}_steps.pkl"] if snapshot else []
-    normalisers += [f"{stem}_{NORMALISER}", f"{stem}_{_HUB_NORMALISER}"]
-    normalisers += [*(folder + NORMALISER for folder in folders), _HUB_NORMALISER]
+    normalisers += [f"{stem}_{NORMALISER}", f"{stem}_{UNNAMED_NORMALISER}"]
+    normalisers += [*(folder + NORMALISER for folder in folders), UNNAMED_NORMALISER]
     return {
         CONFIG: [folder + CONFIG for folder in folders],
         ARGUMENTS: [folder + ARGUMENTS for folder in folders],

@@ -1,5 +1,6 @@
 """Has the library build an agent's policy, and loads the saved weights into it."""
 
+import re
 from typing import Any
 
 import torch
@@ -14,17 +15,24 @@ _SHARED_LAYERS = "mlp_extractor.shared_net."
 def build_policy(agent: AgentZip, observation_space: Any, action_space: Any) -> Any:
     options = dict(agent.policy_options)
     weights = {key: torch.tensor(array) for key, array in agent.weights.items()}
-    is_actor_critic = issubclass(agent.policy_class, ActorCriticPolicy)
-    if is_actor_critic:
-        options |= {"use_sde": agent.use_sde, "ortho_init": False}
+    if issubclass(agent.policy_class, ActorCriticPolicy):
+        options["use_sde"] = agent.use_sde
+    if is_actor_critic(agent.policy_class):
+        options["ortho_init"] = False
         options |= _net_arch_of_version_2(options.get("net_arch"), weights)
         weights = _weights_of_version_2(weights)
+    schedule = []
+    if is_ars(agent.policy_class):
+        # Its first linear policies had a bare layer where there is now a list of them.
+        weights = {re.sub(r"^action_net\.(?=\D)", "action_net.0.", key): tensor for key, tensor in weights.items()}
+    else:
+        # All other policies learn by gradients, and must be given a learning rate and an optimiser.
+        schedule.append(_no_learning_rate)
+        options["optimizer_class"] = _no_optimiser
     # Building draws initial weights, which must not disturb the caller's random numbers.
     with torch.random.fork_rng(devices=[]):
-        policy = agent.policy_class(
-            observation_space, action_space, _no_learning_rate, optimizer_class=_no_optimiser, **options
-        )
-    if is_actor_critic:
+        policy = agent.policy_class(observation_space, action_space, *schedule, **options)
+    if is_actor_critic(agent.policy_class) or is_ars(agent.policy_class):
         policy.load_state_dict(weights)
     else:
         # Only the part that acts is loaded. Critics and target networks have changed between versions of the library.
@@ -34,6 +42,23 @@ def build_policy(agent: AgentZip, observation_space: Any, action_space: Any) -> 
         policy.get_submodule(part).load_state_dict(own)
     policy.set_training_mode(False)
     return policy
+
+
+def is_ars(policy_class: type) -> bool:
+    return _derives_from(policy_class, "ARSPolicy")
+
+
+def is_maskable(policy_class: type) -> bool:
+    return _derives_from(policy_class, "MaskableActorCriticPolicy")
+
+
+def is_actor_critic(policy_class: type) -> bool:
+    return issubclass(policy_class, ActorCriticPolicy) or is_maskable(policy_class)
+
+
+def _derives_from(policy_class: type, name: str) -> bool:
+    """It goes by name, so that sb3-contrib is imported only for its own agents."""
+    return any(base.__name__ == name for base in policy_class.__mro__)
 
 
 def _no_learning_rate(_progress: float) -> float:

@@ -1,31 +1,30 @@
 """An agent's forward pass, from the environment's observations to the parameters of an action distribution."""
 
+import math
 from enum import Enum, auto
 from typing import Any
 
 import gymnasium
 import torch
-from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
+from stable_baselines3.common.policies import BaseModel
 
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
-from rollpack.dataset.schema.spaces import Spec
-from rollpack.errors import blaming_input, require
+from rollpack.errors import InputError, blaming_input, require
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.runtime.torch_network import Tensors, TorchNetwork, make_reproducible
 from rollpack.policies.sb3.agent_zip import AgentZip
-from rollpack.policies.sb3.library_policy import build_policy
-from rollpack.policies.sb3.preprocessing import Preprocessor
+from rollpack.policies.sb3.library_policy import build_policy, is_actor_critic, is_ars, is_maskable
+from rollpack.policies.sb3.training_view import preprocessors_for
 from rollpack.policies.sb3.zoo import WHOLE_OBSERVATION, Wrappers
 
-# TimeFeatureWrapper assumes this where the environment has no time limit.
-_DEFAULT_HORIZON = 1000
+_GOAL_KEYS = ("observation", "desired_goal")
 
 
 class AgentKind(Enum):
-    ACTOR_CRITIC = auto()  # PPO, A2C, TRPO and RecurrentPPO are of this kind.
-    SQUASHED_ACTOR = auto()  # SAC and TQC are of this kind.
-    DETERMINISTIC_ACTOR = auto()  # TD3 and DDPG are of this kind.
+    ACTOR_CRITIC = auto()  # PPO, A2C, TRPO, RecurrentPPO and MaskablePPO are of this kind.
+    SQUASHED_ACTOR = auto()  # SAC, TQC and CrossQ are of this kind.
+    DETERMINISTIC_ACTOR = auto()  # TD3, DDPG and ARS are of this kind.
     Q_NETWORK = auto()  # DQN and QR-DQN are of this kind.
 
 
@@ -34,13 +33,13 @@ class AgentNetwork:
 
     def __init__(self, agent: AgentZip, wrappers: Wrappers, env_id: str | None, request: ActorRequest) -> None:
         self._request = request
-        self._preprocessors = _preprocessors(agent, wrappers, env_id, request)
+        self._preprocessors = preprocessors_for(agent, wrappers, env_id, request)
+        self._joins_goal = agent.joins_goal and set(_GOAL_KEYS) <= self._preprocessors.keys()
         seen_space = self._seen_space()
-        require(
-            seen_space.shape == agent.observation_shape,
-            f"The agent takes observations of shape {agent.observation_shape}, and this environment gives "
-            f"{seen_space.shape}. Check --env, and that the Zoo's config.yml is in place",
-        )
+        _require_same_shape(agent.observation_shape, seen_space.shape)
+        for key, shape in agent.shapes_by_key.items():
+            if key in self._preprocessors:
+                _require_same_shape(shape, self._preprocessors[key].space.shape)
         if request.device != "cpu":
             make_reproducible(request.tf32)
         with blaming_input("The weights do not fit the agent's settings and the environment"):
@@ -53,6 +52,7 @@ class AgentNetwork:
             lstm_state_size,
         ]
         self.kind = _kind_of(self._policy)
+        self.is_maskable = is_maskable(agent.policy_class)
         self.squashed = self.kind is not AgentKind.DETERMINISTIC_ACTOR and self._policy.squash_output
         has_values = self.kind is AgentKind.Q_NETWORK or (self.kind is AgentKind.ACTOR_CRITIC and self._lstm is None)
         require(has_values or "values" not in request.extras, "record.values is not available for this kind of agent")
@@ -63,6 +63,9 @@ class AgentNetwork:
     def _seen_space(self) -> Any:
         if WHOLE_OBSERVATION in self._preprocessors:
             return self._preprocessors[WHOLE_OBSERVATION].space
+        if self._joins_goal:
+            size = sum(self._preprocessors[key].space.shape[0] for key in _GOAL_KEYS)
+            return gymnasium.spaces.Box(-math.inf, math.inf, (size,))
         return gymnasium.spaces.Dict(
             [(str(key), preprocessor.space) for key, preprocessor in self._preprocessors.items()]
         )
@@ -78,6 +81,8 @@ class AgentNetwork:
             seen[key], pieces = preprocess(raw if key is WHOLE_OBSERVATION else raw[key], own_state)
             next_state += pieces
         observations = seen.get(WHOLE_OBSERVATION, seen)
+        if self._joins_goal:
+            observations = torch.cat([seen[key].float() for key in _GOAL_KEYS], dim=1)
 
         if self.kind is AgentKind.ACTOR_CRITIC:
             outputs, pieces = self._actor_critic(observations, lstm_state)
@@ -108,7 +113,7 @@ class AgentNetwork:
         if isinstance(policy.action_space, gymnasium.spaces.Box):
             log_deviations = _sde_log_deviations(policy, latent) if policy.use_sde else policy.log_std
             parameters = torch.cat([parameters, log_deviations.expand_as(parameters)], dim=1)
-        elif isinstance(policy.action_space, gymnasium.spaces.MultiBinary):
+        elif isinstance(policy.action_space, gymnasium.spaces.MultiBinary) and not self.is_maskable:
             # The library has one logit for each bit. As a choice between 0 and 1, that is the logits 0 and it.
             parameters = torch.stack([torch.zeros_like(parameters), parameters], dim=2).flatten(1)
         outputs = {"parameters": parameters}
@@ -123,11 +128,18 @@ class AgentNetwork:
         return {"parameters": torch.cat([means, log_deviations], dim=1)}
 
     def _deterministic_actor(self, observations: Any) -> Tensors:
-        """The actor's output, from -1 to 1, is stretched over the action space. The deviations are never used."""
-        unit_actions = self._policy.actor(observations)
-        low = unit_actions.new_tensor(self._policy.action_space.low.ravel(), dtype=torch.float32)
-        high = unit_actions.new_tensor(self._policy.action_space.high.ravel(), dtype=torch.float32)
-        actions = low + 0.5 * (unit_actions + 1) * (high - low)
+        """Output from -1 to 1 is stretched over the action space. The deviations are never used."""
+        policy = self._policy
+        if not is_ars(type(policy)):
+            actions = policy.actor(observations)
+        else:
+            actions = policy.action_net(policy.extract_features(observations, policy.features_extractor))
+        if isinstance(policy.action_space, gymnasium.spaces.Discrete):
+            return {"parameters": actions}  # They are scores, of which the best is taken.
+        if policy.squash_output:
+            low = actions.new_tensor(policy.action_space.low.ravel(), dtype=torch.float32)
+            high = actions.new_tensor(policy.action_space.high.ravel(), dtype=torch.float32)
+            actions = low + 0.5 * (actions + 1) * (high - low)
         return {"parameters": torch.cat([actions, torch.zeros_like(actions)], dim=1)}
 
     def _q_network(self, observations: Any) -> Tensors:
@@ -141,31 +153,23 @@ class AgentNetwork:
         return outputs
 
 
-def _preprocessors(
-    agent: AgentZip, wrappers: Wrappers, env_id: str | None, request: ActorRequest
-) -> dict[str | None, Preprocessor]:
-    space = request.observation_space
-    specs: dict[Any, Any] = dict(space) if isinstance(space, dict) else {WHOLE_OBSERVATION: space}
-    is_flat = all(isinstance(spec, Spec) for spec in (*specs.values(), request.action_space))
-    require(is_flat, "Stable-Baselines3 takes neither Tuple spaces nor nested Dicts. Check --env")
-    registered = gymnasium.registry.get(env_id or "")
-    horizon = (registered.max_episode_steps if registered else None) or _DEFAULT_HORIZON
-    # rollpack's Atari environment stacks frames itself, so its observations have the agent's shape already.
-    already_stacked = isinstance(space, Spec) and space.shape == agent.observation_shape
-    stack = 1 if already_stacked else wrappers.frame_stack
-    preprocessors = {}
-    for key, spec in specs.items():
-        has_time_feature = wrappers.time_feature and key in (WHOLE_OBSERVATION, "observation")
-        normaliser = wrappers.normalisers.get(key)
-        preprocessors[key] = Preprocessor(
-            spec, horizon if has_time_feature else None, normaliser, stack, request.device
-        )
-    return preprocessors
+def _require_same_shape(taken: tuple[int, ...] | None, given: tuple[int, ...] | None) -> None:
+    if taken == given:
+        return
+    frames, remainder = divmod(math.prod(taken or ()), math.prod(given or ()))
+    may_be_stacked = taken and given and frames > 1 and not remainder
+    hint = f" If it was trained under VecFrameStack, set env.frame_stack={frames}." if may_be_stacked else ""
+    raise InputError(
+        f"The agent takes observations of shape {taken}, and this environment gives {given}. Check --env, and that "
+        f"the Zoo's config.yml is in place.{hint}"
+    )
 
 
 def _kind_of(policy: Any) -> AgentKind:
-    if isinstance(policy, ActorCriticPolicy):
+    if is_actor_critic(type(policy)):
         return AgentKind.ACTOR_CRITIC
+    if is_ars(type(policy)):
+        return AgentKind.DETERMINISTIC_ACTOR
     if not hasattr(policy, "actor"):
         return AgentKind.Q_NETWORK
     if hasattr(policy.actor, "get_action_dist_params"):

@@ -1,17 +1,23 @@
 """A Stable-Baselines3 agent as a policy."""
 
+import functools
 import hashlib
 import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from rollpack.errors import InputError, import_extra
+import numpy as np
+
+from rollpack.dataset.schema.spaces import Arrays
+from rollpack.errors import import_extra
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest, TrainingEnv
 from rollpack.policies.sb3.agent_zip import read_agent_zip
-from rollpack.policies.sb3.zoo import NORMALISER, read_wrappers
+from rollpack.policies.sb3.normaliser_check import own_normalisers
+from rollpack.policies.sb3.zoo import read_wrappers
 
 log = logging.getLogger(__name__)
 
@@ -20,19 +26,16 @@ _OLD_MUJOCO_TASK = re.compile(
     r"(?P<task>Ant|HalfCheetah|Hopper|Humanoid\w*|Inverted\w+|Pusher|Reacher|Swimmer|Walker2d)-v[23]"
 )
 _ATARI_WRAPPER_FRAME_SKIP = 4
+_ATARI_RAM_SHAPE = (128,)
+_ATARI_SCREEN_WIDTH = 160
 
 
 class Sb3Policy:
-    def __init__(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> None:
+    def __init__(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool, is_final: bool) -> None:
         import_extra("stable_baselines3", "sb3", "A Stable-Baselines3 agent")
         self._zip = read_agent_zip(path, content, trust)
         self._wrappers = read_wrappers(companions)
-        if self._zip.used_vec_normalize and NORMALISER not in companions:
-            log.warning("%s was trained under VecNormalize, but there is no %s beside it.", path, NORMALISER)
-        if self._zip.used_vec_normalize is False and self._wrappers.normalisers:
-            raise InputError(
-                f"{path} was trained without VecNormalize, but {companions[NORMALISER]} lies beside it. Move one."
-            )
+        self._wrappers.normalisers = own_normalisers(self._zip, self._wrappers, path, companions, is_final)
         self._trained_env_id = self._wrappers.env_id or _env_id_in_name(path)
         self._env_id = _runnable(self._trained_env_id)
         self.training_return = self._zip.training_return
@@ -48,17 +51,14 @@ class Sb3Policy:
 
     @property
     def training_env(self) -> TrainingEnv:
-        keys = {"pipeline": "sb3", "frame_skip": self._wrappers.frame_skip or _ATARI_WRAPPER_FRAME_SKIP}
-        shape = self._zip.observation_shape or ()
-        if len(shape) == 3:
-            keys["frame_stack"] = min(shape)  # The frames are the shortest axis, whether that comes first or last.
+        keys = _atari_keys(self._zip.observation_shape or (), self._wrappers.frame_skip)
         notice = f"{self._trained_env_id} needs the retired mujoco-py, so {self._env_id} is used."
         return TrainingEnv(self._env_id, keys, None if self._env_id == self._trained_env_id else notice)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
         from rollpack.policies.sb3.network import AgentKind, AgentNetwork
 
-        agent = AgentNetwork(self._zip, self._wrappers, self._env_id, request)
+        agent = AgentNetwork(self._zip, self._wrappers, self._trained_env_id, request)
         exploration = request.exploration
         if agent.kind is AgentKind.DETERMINISTIC_ACTOR:
             exploration = replace(exploration, deterministic=True)
@@ -66,10 +66,37 @@ class Sb3Policy:
             # The library's `predict` takes the best action, or a random one at the rate that training ended with.
             epsilon = exploration.epsilon or self._zip.final_exploration_rate
             exploration = replace(exploration, deterministic=True, epsilon=epsilon)
-        return NetworkActor(agent.on_device(), replace(request, exploration=exploration), agent.squashed)
+        masks = None
+        if agent.is_maskable and request.has_action_masks:
+            masks = functools.partial(_action_masks, request)
+        elif agent.is_maskable:
+            log.warning("The environment has no method action_masks, so this MaskablePPO agent may take any action.")
+        return NetworkActor(agent.on_device(), replace(request, exploration=exploration), agent.squashed, masks=masks)
 
     def libraries(self, device: str) -> list[str]:
         return ["stable-baselines3", "torch"]
+
+
+def _atari_keys(shape: tuple[int, ...], frame_skip: int | None) -> dict[str, Any]:
+    """The [env] keys that give observations of this shape, should the task be an Atari game."""
+    if shape == _ATARI_RAM_SHAPE:
+        return {"pipeline": "gymnasium", "obs_type": "ram"}
+    if len(shape) > 1 and _ATARI_SCREEN_WIDTH in shape:
+        return {"pipeline": "gymnasium", "obs_type": "rgb" if len(shape) == 3 else "grayscale"}
+    keys = {"pipeline": "sb3", "frame_skip": frame_skip or _ATARI_WRAPPER_FRAME_SKIP}
+    if len(shape) == 3:
+        keys["frame_stack"] = min(shape)  # The frames are the shortest axis, whether that comes first or last.
+    return keys
+
+
+def _action_masks(request: ActorRequest, lanes: np.ndarray, _observations: Arrays) -> np.ndarray:
+    masks = []
+    for lane in lanes.tolist():
+        env = request.environment(lane)
+        while "action_masks" not in dir(env):
+            env = env.env
+        masks.append(np.ravel(env.action_masks()).astype(bool))
+    return np.stack(masks)
 
 
 def _env_id_in_name(path: Path) -> str | None:

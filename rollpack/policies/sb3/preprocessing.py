@@ -1,6 +1,7 @@
 """Does to an observation what the wrappers did in training. What they remember becomes part of the network's state."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, cast
 
 import gymnasium
@@ -14,17 +15,32 @@ from rollpack.errors import InputError
 from rollpack.policies.sb3.zoo import Normaliser
 
 
+@dataclass(frozen=True)
+class View:
+    """What stands between one array of the observation and the agent, in order."""
+
+    newest_frame_only: bool = False  # The array is a stack, of which only the last frame is wanted.
+    kept_entries: int | None = None  # A vector is cut to this length, and then gets `zero_entries` zeros.
+    zero_entries: int = 0
+    horizon: int | None = None  # The time feature counts down from this episode length. None means no time feature.
+    normaliser: Normaliser | None = None
+    stack: int = 1
+
+
 class Preprocessor:
-    """For one array of the observation. In order: the time feature, the normaliser, the frame stack, channels first.
+    """Applies a `View`, and then puts an image's channels first.
 
     Its state is the step count if there is a time feature, followed by the earlier frames of the stack.
     """
 
-    def __init__(self, spec: Spec, horizon: int | None, normaliser: Normaliser | None, stack: int, device: str) -> None:
-        """`horizon` is the episode length that the time feature counts down from, or None for no time feature."""
+    def __init__(self, spec: Spec, view: View, device: str) -> None:
+        horizon, normaliser, stack = view.horizon, view.normaliser, view.stack
+        if view.newest_frame_only:
+            spec = _single_frame(spec)
         self.space = cast(Any, to_gymnasium(spec))  # This is the space that the agent sees.
         self.state_size = 0
-        self._horizon = horizon
+        self._view = view
+        self._normalises_stacks = False
         self._normaliser: list[torch.Tensor] | None = None
         self._history_shape: list[int] | None = None
         self._channels_last = False
@@ -32,14 +48,21 @@ class Preprocessor:
             return
 
         shape = [*spec.shape[:-1], spec.shape[-1]]
+        if view.kept_entries:
+            shape = [view.kept_entries + view.zero_entries]
         if horizon:
             shape[-1] += 1
             self.state_size += 1
         if normaliser:
-            if list(normaliser.mean.shape) != shape:
+            # VecNormalize may have been put around VecFrameStack, rather than inside it.
+            self._normalises_stacks = stack > 1 and normaliser.mean.size == stack * math.prod(shape)
+            if list(normaliser.mean.shape) != shape and not self._normalises_stacks:
+                frames, remainder = divmod(normaliser.mean.size, math.prod(shape))
+                may_be_stacked = frames > 1 and not remainder
+                hint = f" If the agent stacked frames, set env.frame_stack={frames}." if may_be_stacked else ""
                 raise InputError(
                     f"The normaliser is for observations of shape {list(normaliser.mean.shape)}, not {shape}. "
-                    "Check --env."
+                    f"Check --env.{hint}"
                 )
             self._normaliser = [torch.tensor(part, dtype=torch.float64, device=device) for part in normaliser]
         is_image = is_image_space(self.space)
@@ -62,19 +85,36 @@ class Preprocessor:
     def __call__(self, value: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """Returns what the agent sees, and the pieces of the next state."""
         next_state = []
-        if self._horizon:
+        if self._view.newest_frame_only:
+            value = value[:, -1]
+        if self._view.kept_entries:
+            value = torch.nn.functional.pad(value[:, : self._view.kept_entries], (0, self._view.zero_entries))
+        if self._view.horizon:
             steps, state = state[:, :1], state[:, 1:]
-            value = torch.cat([value.double(), 1 - steps.double() / self._horizon], dim=1)
+            value = torch.cat([value.double(), 1 - steps.double() / self._view.horizon], dim=1)
             next_state.append(steps + 1)
-        if self._normaliser:
-            mean, deviation, clip = self._normaliser
-            value = ((value - mean) / deviation).clamp(-clip, clip)
+        if not self._normalises_stacks:
+            value = self._normalised(value)
         if self._history_shape:
             axis = self._stack_axis_in_batch
             frame_width = value.shape[axis]
             value = torch.cat([state.reshape(-1, *self._history_shape), value.float()], dim=axis)
             without_oldest_frame = value.narrow(axis, frame_width, value.shape[axis] - frame_width)
             next_state.append(without_oldest_frame.flatten(1))
+        if self._normalises_stacks:
+            value = self._normalised(value)
         if self._channels_last:
             value = value.permute(0, 3, 1, 2)
         return value, next_state
+
+    def _normalised(self, value: torch.Tensor) -> torch.Tensor:
+        if self._normaliser is None:
+            return value
+        mean, deviation, clip = self._normaliser
+        return ((value - mean) / deviation).clamp(-clip, clip)
+
+
+def _single_frame(stack: Spec) -> Spec:
+    low, high = (bound[0] for bound in stack.bounds())
+    is_one_choice = stack.kind == "MultiDiscrete" and len(stack.shape) == 1
+    return Spec(stack.shape[1:], stack.dtype, low, high, "Discrete" if is_one_choice else stack.kind)

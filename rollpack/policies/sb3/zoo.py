@@ -18,12 +18,15 @@ log = logging.getLogger(__name__)
 CONFIG = "config.yml"
 ARGUMENTS = "args.yml"
 NORMALISER = "vecnormalize.pkl"
+# This is a normaliser that lies beside the zip without being named after it, and so may be another agent's.
+UNNAMED_NORMALISER = "vec_normalize.pkl"
 # This takes the place of a dict key for an observation that is a single array.
 WHOLE_OBSERVATION = None
 
 # A YAML file with many aliases can expand into an enormous document.
 _MOST_ALIASES = 16
-_HARMLESS_WRAPPERS = ("Monitor", "VecMonitor", "RecordEpisodeStatistics")
+# These leave the observations and the actions as they are.
+_HARMLESS_WRAPPERS = ("Monitor", "VecMonitor", "RecordEpisodeStatistics", "DoneOnSuccessWrapper")
 
 
 class Normaliser(NamedTuple):
@@ -38,6 +41,7 @@ class Wrappers:
     time_feature: bool = False
     frame_stack: int = 1
     frame_skip: int | None = None
+    normalised: bool | None = None  # This is what the Zoo's config says. It is None where there is no config.
     normalisers: dict[str | None, Normaliser] = field(default_factory=dict)  # They go by key of the observation.
 
 
@@ -64,9 +68,13 @@ def read_wrappers(files: Mapping[str, Path]) -> Wrappers:
     env_kwargs = arguments.get("env_kwargs") or config.get("env_kwargs")
     if env_kwargs:
         log.warning("The agent was trained with env_kwargs %.200s. Set env.kwargs to match.", env_kwargs)
-    if NORMALISER in files:
-        wrappers.normalisers = _read_normalisers(files[NORMALISER])
-    elif config.get("normalize") and not re.search(r"norm_obs\W+False", str(config["normalize"])):
+    if "policy" in config or "normalize" in config:
+        setting = config.get("normalize")
+        wrappers.normalised = bool(setting) and not re.search(r"norm_obs\W+False", str(setting))
+    normaliser_file = files.get(NORMALISER) or files.get(UNNAMED_NORMALISER)
+    if normaliser_file:
+        wrappers.normalisers = _read_normalisers(normaliser_file)
+    elif wrappers.normalised:
         raise InputError(
             f"{files[CONFIG]} says that observations were normalised, but {NORMALISER} is missing. Restore it."
         )

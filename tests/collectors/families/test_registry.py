@@ -42,7 +42,7 @@ def test_two_families_cannot_declare_the_same_key():
 
     clashing = PendulumFamily()
     clashing.keys = ClashingKeys
-    with pytest.raises(TypeError, match=r"Both AtariKeys and ClashingKeys declare env\.frame_skip"):
+    with pytest.raises(TypeError, match=r"Both EnvKeys and ClashingKeys declare env\.frame_skip"):
         registry.key_classes([*registry.FAMILIES, clashing])
 
 

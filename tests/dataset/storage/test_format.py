@@ -1,6 +1,7 @@
 import hashlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,8 +17,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rollpack
+from rollpack.common import trees
 from rollpack.dataset.schema.header import NEWEST_FORMAT_VERSION
+from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
+from rollpack.replay.compare import compare_with_replay
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 
@@ -93,9 +97,19 @@ def test_frozen_datasets_open_whole(folder):
     assert not verdict.problems and not verdict.notes
     assert (data.digest, data.lengths.tolist()) == (expected["digest"], expected["lengths"])
     for name, sha256 in expected["columns"].items():
-        assert hashlib.sha256(b"".join(getattr(episode, name).tobytes() for episode in data)).hexdigest() == sha256
-    if data.recipe:
+        arrays = [array for episode in data for array in trees.leaves(getattr(episode, name))]
+        assert hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest() == sha256
+    assert open_dataset(folder).success_rate() == expected.get("success_rate")
+    if data.recipe and folder.parent.name == "v1":
         assert data.make_env().reset(seed=data[0].seed)[0].shape == data[0].observations[0].shape
+
+
+@pytest.mark.current
+def test_the_frozen_dataset_with_text_and_stacks_replays_and_grows(tmp_path):
+    folder = shutil.copytree(FROZEN / "v2/babyai", tmp_path / "babyai")
+    assert not compare_with_replay(open_dataset(folder), None).differences
+    before = rollpack.load(folder).digest
+    assert rollpack.collect(folder / "recipe.toml", folder, episodes=4, workers=1)[:3].digest == before
 
 
 def test_each_format_version_is_frozen():

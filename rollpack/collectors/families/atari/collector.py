@@ -1,6 +1,7 @@
 """Runs an Atari game: the policy's own preprocessing, whole games, and FIRE after a lost life."""
 
-from operator import methodcaller
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import gymnasium
@@ -11,6 +12,7 @@ from rollpack.collectors.record_settings import RecordSettings
 from rollpack.dataset.schema.layout import FRAMES_PER_CHUNK, Column, Layout
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.dataset.storage.files import sha256_of
+from rollpack.envs.as_stored import PixelsAsStored
 from rollpack.envs.atari.frames import FRAME_SIZE, PIPELINES
 from rollpack.envs.atari.game import FIRE, RAM_BYTES, GameRules, game_facts, rom_path
 from rollpack.envs.atari.simulator import AtariSimulator
@@ -25,6 +27,8 @@ _BYTE = np.dtype(np.uint8)
 class AtariCollector:
     lanes = 16
     known_to_repeat = True
+    expert: Callable[..., Any] | None = None
+    has_action_masks = False
 
     def __init__(self, rules: dict[str, Any], env: EnvKeys, record: RecordSettings) -> None:
         self.env = env
@@ -43,8 +47,9 @@ class AtariCollector:
     def actor(self, policy: PolicyActor, simulator: AtariSimulator) -> "NewLifeActor":
         return NewLifeActor(policy, simulator)
 
-    def make_env(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        return gymnasium.wrappers.TimeLimit(AtariEnv(self._rules, **kwargs), self.env.max_episode_steps or 0)
+    def make_env(self, pixels: bool = False, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        env = gymnasium.wrappers.TimeLimit(AtariEnv(self._rules, **kwargs), self.env.max_episode_steps or 0)
+        return PixelsAsStored(env, self.probes["pixels"], attrgetter("unwrapped.ale")) if pixels else env
 
 
 def _layout(rules: GameRules, float_dtype: np.dtype) -> Layout:
@@ -74,7 +79,7 @@ def _probes(rules: GameRules, record: RecordSettings) -> dict[str, Probe]:
     if record.sim_state:
         probes["sim_state"] = Probe(Column(_BYTE, (RAM_BYTES,), extra_row=True), methodcaller("getRAM"))
     if record.pixels:
-        require(not record.pixels.camera, "record.pixels.camera is for MuJoCo; an Atari game has one screen")
+        require(record.pixels.camera is None, "record.pixels.camera is for MuJoCo; an Atari game has one screen")
         screen_size = game_facts(rules.rom).screen_size
         probes["pixels"] = picture_probe(methodcaller("getScreenRGB"), screen_size, record.pixels.size)
     return probes

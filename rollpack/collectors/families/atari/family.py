@@ -1,17 +1,17 @@
 """Atari games: their keys and defaults, and how lists and exports name them."""
 
 import logging
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import gymnasium
 from pydantic import Field
 
-from rollpack.collectors.base import Collector, EnvKeys
+from rollpack.collectors.base import Collector
 from rollpack.collectors.families.atari import names
+from rollpack.collectors.families.atari.plain import PipelineKeys
 from rollpack.collectors.families.atari.scores import RANDOM_AND_HUMAN_SCORES
 from rollpack.collectors.families.base import GymnasiumSpec, ReferenceScores, TaskFamily, TaskList
 from rollpack.collectors.record_settings import RecordSettings
-from rollpack.common.settings import Lowercase, changed, validate
+from rollpack.common.settings import changed, validate
 from rollpack.policies.base import TrainingEnv
 
 log = logging.getLogger(__name__)
@@ -29,29 +29,22 @@ _MAX_FRAMES = 108_000
 _ENVPOOL_MONTEZUMA_STEPS = 4500
 
 
-class AtariKeys(EnvKeys):
-    pipeline: Annotated[Literal["envpool", "sample-factory", "sb3"] | None, Lowercase] = Field(
-        None, description="Atari: which library's preprocessing of the screen to reproduce."
-    )
+class AtariKeys(PipelineKeys):
     noop_max: int | None = Field(None, ge=0, le=1000, description="Atari: the most frames to idle at the start.")
     sticky_actions: float | None = Field(
         None, ge=0, lt=1, description="Atari: the chance, at each frame, that the previous action is repeated."
     )
     auto_fire: bool | None = Field(None, description="Atari: press FIRE at the start and after each lost life.")
-    frame_skip: int | None = Field(None, ge=1, le=100, description="Atari: the number of frames in one agent step.")
-    frame_stack: int | None = Field(None, ge=1, le=64, description="Atari: the number of frames in one observation.")
 
 
 class AtariFamily(TaskFamily[AtariKeys]):
     keys = AtariKeys
     known_to_repeat = True
+    spec_covers_frames = True
     training_keys = ("pipeline", "frame_skip", "frame_stack")
 
     def claims(self, env: AtariKeys) -> bool:
-        # Someone may have registered an environment of their own under a game's name, such as Tetris-v0.
-        registered = gymnasium.registry.get(str(env.id))
-        is_namesake = registered is not None and "ale_py" not in str(registered.entry_point)
-        return not is_namesake and names.rom_of(str(env.id)) is not None
+        return names.is_game(str(env.id))
 
     def claims_recorded(self, env: AtariKeys) -> bool:
         """Only a real game records a pipeline. That tells it from a namesake whose module is not imported now."""

@@ -2,6 +2,8 @@
 
 import re
 
+import gymnasium
+
 _ATARI_57 = """
 alien amidar assault asterix asteroids atlantis bank_heist battle_zone beam_rider berzerk bowling boxing breakout
 centipede chopper_command crazy_climber defender demon_attack double_dunk enduro fishing_derby freeway frostbite
@@ -30,6 +32,17 @@ def camel_case(rom: str) -> str:
 
 
 ROM_BY_TASK = {task_name(rom): rom for rom in _ATARI_57.split()}
+
+
+def is_gymnasium_id(name: str) -> bool:
+    return _GYMNASIUM_ID.fullmatch(name.lower()) is not None
+
+
+def is_game(name: str) -> bool:
+    # Someone may have registered an environment of their own under a game's name, such as Tetris-v0.
+    registered = gymnasium.registry.get(name)
+    is_namesake = registered is not None and "ale_py" not in str(registered.entry_point)
+    return not is_namesake and rom_of(name) is not None
 
 
 def rom_of(name: str) -> str | None:

@@ -14,6 +14,7 @@ from rollpack.envs.base import ONLY_LANE, Simulator
 from rollpack.envs.factories import GymnasiumFactory
 from rollpack.envs.mujoco.direct import DirectSimulator
 from rollpack.envs.mujoco.tasks import TASKS
+from rollpack.envs.shaping import Shaping
 from rollpack.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -38,11 +39,11 @@ class MujocoCollector(GymnasiumCollector):
                 self.on_fast_path = True
                 self.lanes = _FAST_PATH_LANES
 
-    def simulator(self, lanes: int) -> Simulator:
-        return self._direct_simulator(lanes) if self.on_fast_path else super().simulator(lanes)
+    def _simulator_of_frames(self, lanes: int) -> Simulator:
+        return self._direct_simulator(lanes) if self.on_fast_path else super()._simulator_of_frames(lanes)
 
     def _libraries_of(self, example: gymnasium.Env[Any, Any]) -> list[str]:
-        return ["gymnasium", "mujoco"]
+        return super()._libraries_of(example) if self._shaping.wrappers else ["gymnasium", "mujoco"]
 
     def _direct_simulator(self, lanes: int) -> DirectSimulator:
         return DirectSimulator(self.factory(), self.layout.columns["observations"].dtype, lanes)
@@ -50,12 +51,15 @@ class MujocoCollector(GymnasiumCollector):
     def _obstacle_to_fast_path(self) -> str | None:
         if self.factory.kwargs:
             return "env.kwargs is set"
+        for key, value in vars(self._shaping).items():
+            if value != getattr(Shaping(), key):
+                return f"env.{key} is set"
         if not self._reuse:
             return "env.reuse is false"
         if self.record.infos:
             return "record.infos is set"
         try:
-            with closing(self._direct_simulator(1)) as fast, closing(super().simulator(1)) as stock:
+            with closing(self._direct_simulator(1)) as fast, closing(super()._simulator_of_frames(1)) as stock:
                 return self._first_difference(fast, stock)
         except Exception as error:
             return f"its check failed with {one_line(error)}"

@@ -1,15 +1,17 @@
 """Gymnasium's MuJoCo tasks: their keys, names and reference scores."""
 
 import logging
+from contextlib import suppress
 
 import gymnasium
 from pydantic import Field
 
 from rollpack.collectors.base import Collector
 from rollpack.collectors.families.base import GymnasiumSpec, ReferenceScores, TaskFamily, TaskList, registered_spec
-from rollpack.collectors.families.general import GymnasiumKeys, registered_factory, settled_by
+from rollpack.collectors.families.general import GymnasiumKeys, factory_for, settled_by
 from rollpack.collectors.record_settings import Pixels, RecordSettings
 from rollpack.common.settings import changed
+from rollpack.envs.display import choose_mujoco_backend, renders_off_screen
 from rollpack.envs.factories import find_spec
 from rollpack.errors import InputError
 from rollpack.policies.base import TrainingEnv
@@ -57,7 +59,10 @@ class MujocoFamily(TaskFamily[MujocoKeys]):
     def collector(self, env: MujocoKeys, record: RecordSettings, training: TrainingEnv) -> Collector:
         from rollpack.collectors.families.mujoco.collector import MujocoCollector
 
-        factory = registered_factory(_runnable(str(self._gymnasium_id(str(env.id)))), env)
+        if renders_off_screen(env.kwargs or {}):
+            with suppress(InputError):  # A render mode alone draws nothing, so it must work without a renderer.
+                choose_mujoco_backend()
+        factory = factory_for(find_spec(_runnable(str(self._gymnasium_id(str(env.id))))), env)
         fast_path = env.fast_path is not False
         return MujocoCollector(factory, changed(settled_by(factory, env), fast_path=fast_path), record, fast_path)
 

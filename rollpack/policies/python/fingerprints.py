@@ -6,8 +6,6 @@ import inspect
 import io
 import sys
 from contextlib import suppress
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,9 +13,19 @@ import cloudpickle
 from rollpack.errors import InputError, one_line
 
 
-def factory_sha256(module: ModuleType, name: str) -> str:
-    source = Path(str(module.__file__)).read_bytes().replace(b"\r\n", b"\n")
-    return _with_version(source + name.encode(), getattr(module, name))
+def factory_sha256(module_source: bytes, name: str, factory: Any) -> str:
+    return _with_version(_with_unix_line_ends(module_source) + name.encode(), factory)
+
+
+def files_sha256(contents: list[bytes]) -> str:
+    """Of a module's source code and then of the files that it loads, wherever they lie."""
+    module_source, *others = contents
+    hashes = [hashlib.sha256(content).digest() for content in (_with_unix_line_ends(module_source), *others)]
+    return hashlib.sha256(b"".join(hashes)).hexdigest()
+
+
+def _with_unix_line_ends(source: bytes) -> bytes:
+    return source.replace(b"\r\n", b"\n")
 
 
 def object_sha256(policy_object: Any) -> str:

@@ -1,0 +1,1 @@
+"""BabyAI's levels, with minigrid's bot as their expert."""

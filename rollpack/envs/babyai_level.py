@@ -1,0 +1,78 @@
+"""A BabyAI level that reports success, and minigrid's bot as a policy.
+
+Minari exports name `rollpack.envs.babyai_level:make_level`, so that must keep working.
+"""
+
+import io
+from contextlib import redirect_stdout
+from typing import Any
+
+import gymnasium
+from minigrid.utils.baby_ai_bot import BabyAIBot
+
+from rollpack.envs.success import EVER_KEY
+from rollpack.errors import GaveUp
+
+# On some levels the bot plans for ever. It gives up after consulting its plan this often for one action.
+_MOST_PLANNING_STEPS = 200
+
+
+def make_level(level: str, **kwargs: Any) -> "Level":
+    """`level` is minigrid's id for it."""
+    return Level(gymnasium.make(level, disable_env_checker=True, **kwargs).unwrapped)
+
+
+class Level(gymnasium.Wrapper[Any, Any, Any, Any]):
+    latest_action: int | None = None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.latest_action = None
+        with redirect_stdout(io.StringIO()):  # minigrid prints a line for each layout that it rejects.
+            return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        self.latest_action = int(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, {**info, EVER_KEY: bool(terminated and float(reward) > 0)}
+
+
+class _LimitedPlan(list[Any]):
+    """The bot's stack of subgoals. Each round of its planning looks at the top one, which gives a place to count."""
+
+    steps_left = _MOST_PLANNING_STEPS
+
+    def __getitem__(self, index: Any) -> Any:
+        self.steps_left -= 1
+        if self.steps_left < 0:
+            raise RuntimeError("the bot plans without end")
+        return super().__getitem__(index)
+
+
+class _Attempt:
+    """The bot's work on one episode."""
+
+    def __init__(self, level: Level) -> None:
+        self._level = level
+        self._bot = BabyAIBot(level)
+        self._bot.stack = self._plan = _LimitedPlan(self._bot.stack)
+        self._suggested: int | None = None
+
+    def next_action(self) -> int:
+        self._plan.steps_left = _MOST_PLANNING_STEPS
+        # Exploration may have replaced the bot's action. It must then be told, to mend its plan.
+        taken = self._level.latest_action
+        try:
+            self._suggested = int(self._bot.replan(None if taken == self._suggested else taken))
+        except Exception as error:  # The bot says that it is stuck by failing an assertion, among other ways.
+            raise GaveUp(int(self._level.get_wrapper_attr("actions").done)) from error
+        return self._suggested
+
+
+class BotExpert:
+    def begin_episode(self, env: Any) -> _Attempt:
+        while not isinstance(env, Level):
+            env = env.env
+        return _Attempt(env)
+
+    def __call__(self, _observation: Any, attempt: _Attempt, _rng: Any) -> tuple[int, _Attempt, float]:
+        return attempt.next_action(), attempt, 0.0

@@ -1,0 +1,90 @@
+"""An ONNX model as a policy."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rollpack.common import trees
+from rollpack.dataset.schema.spaces import Space
+from rollpack.errors import abridged, require
+from rollpack.policies.acting.model_outputs import MisfitError, actor_for, misfit
+from rollpack.policies.acting.network_actor import NetworkActor
+from rollpack.policies.acting.tiles import random_inputs
+from rollpack.policies.base import ActorRequest
+from rollpack.policies.onnx.bound_model import Binding, BoundModel, agree
+from rollpack.policies.runtime import devices
+
+log = logging.getLogger(__name__)
+
+_MOST_PORTS_SHOWN = 12
+_DEVICE_TRIAL_ROWS = 4
+_DEVICE_ROUNDING, _TF32_ROUNDING = 1e-3, 5e-2
+
+
+class OnnxPolicy:
+    training_env = None
+    training_return = None
+
+    def __init__(self, model: Any, external: Mapping[str, bytes], path: Path) -> None:
+        """`external` has the files of its weights, by the names that the model gives them."""
+        from rollpack.policies.onnx import model_file
+
+        self._model = model = model_file.self_contained(model, external, path)
+        hashes = [hashlib.sha256(external[name]).digest() for name in sorted(external)]
+        self.config_sha256 = hashlib.sha256(b"".join(hashes)).hexdigest()
+        inputs, outputs = model_file.inputs_of(model), model_file.outputs_of(model)
+        takes, gives = (abridged(map(str, ports), _MOST_PORTS_SHOWN) for ports in (inputs, outputs))
+        self._description = f"{path.name} takes {takes or 'nothing'}, and gives {gives}."
+        self._ends_in_tanh = model_file.final_operator(model, outputs[0].name) == "Tanh"
+        self._bound: tuple[Space, Binding] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers get the binding alone. So they all run the model in one way, and need not import `onnx`."""
+        return {**self.__dict__, "_model": None}
+
+    def actor(self, request: ActorRequest) -> NetworkActor:
+        from rollpack.policies.runtime.onnx_network import open_session
+
+        binding = self._binding_for(request)
+        model = BoundModel(binding, open_session(binding.content).run, self._description)
+        if request.device != "cpu":
+            model = self._on_device(binding, model, request)
+        actor = actor_for(model, replace(request, tile=request.tile or binding.fixed_rows))
+        if actor.outputs == "actions" and self._ends_in_tanh and not _has_unit_bounds(request.action_space):
+            log.warning(
+                "The model's actions come from a tanh, and so stay between -1 and 1, but the action space has other "
+                "bounds. If they were rescaled in training, add RescaleAction to env.wrappers."
+            )
+        return actor
+
+    def libraries(self, device: str) -> list[str]:
+        return [devices.library_for(device)]
+
+    def _binding_for(self, request: ActorRequest) -> Binding:
+        if self._bound is None or self._bound[0] != request.observation_space:
+            from rollpack.policies.onnx.preparing import bind
+
+            try:
+                self._bound = request.observation_space, bind(self._model, request.observation_space)
+            except MisfitError as error:
+                raise misfit(error, self._description, request) from None
+        return self._bound[1]
+
+    def _on_device(self, binding: Binding, on_cpu: BoundModel, request: ActorRequest) -> BoundModel:
+        from rollpack.policies.runtime import onnx_on_torch, torch_network
+
+        torch_network.make_reproducible(request.tf32)
+        model = BoundModel(binding, onnx_on_torch.TorchSession(binding.content, request.device).run, self._description)
+        inputs = random_inputs(request.observation_space, model.state_size, _DEVICE_TRIAL_ROWS)
+        tolerance = _TF32_ROUNDING if request.tf32 else _DEVICE_ROUNDING
+        is_same = agree(model(inputs), on_cpu(inputs), _DEVICE_TRIAL_ROWS, tolerance)
+        require(is_same, f"On {request.device}, the model does not give what ONNX Runtime gives. Use --device cpu")
+        return model
+
+
+def _has_unit_bounds(action_space: Space) -> bool:
+    bounds = [spec.bounds() for spec in trees.leaves(action_space) if spec.continuous]
+    return all((low == -1).all() and (high == 1).all() for low, high in bounds)

@@ -1,0 +1,153 @@
+"""Runs a policy that is called for one step of one episode at a time.
+
+It is called as `policy(observation, state, rng)`, and returns `(action, state)` or `(action, state, log_prob)`. `rng`
+is the episode's own NumPy generator. The first `state` is None, or else what `policy.begin_episode(env)` returns.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rollpack.common import global_generators, trees
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.layout import GAVE_UP, Column
+from rollpack.dataset.schema.spaces import Arrays, Spec
+from rollpack.errors import GaveUp, InputError, LaneError, one_line, require
+from rollpack.policies.acting.distributions import ActionChooser, parameters_of_actions
+from rollpack.policies.acting.noise import Noise
+from rollpack.policies.base import ActorRequest, PolicyActor
+
+PolicyFunction: TypeAlias = Callable[[Any, Any, np.random.Generator], Any]
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def actor_of_function(function_for_seed: Callable[[int], PolicyFunction], request: ActorRequest) -> PolicyActor:
+    """`function_for_seed` is asked for the policy at the start of each episode."""
+    if request.extras:
+        raise InputError(f"This policy has no network, so record.{min(request.extras)} must be off.")
+    exploration = request.exploration
+    require(
+        not exploration.deterministic and exploration.temperature == 1,
+        "This policy gives its action and no distribution, so it takes neither deterministic nor temperature. It does "
+        "take epsilon and noise",
+    )
+    actor = PythonActor(function_for_seed, request)
+    return ExploringActor(actor, request) if exploration.epsilon or exploration.noise else actor
+
+
+class PythonActor:
+    """Calls the policy for one lane at a time, so that its results cannot depend on how many lanes there are."""
+
+    tile = 1
+
+    def __init__(self, function_for_seed: Callable[[int], PolicyFunction], request: ActorRequest) -> None:
+        self.columns: dict[str, Column] = {}
+        self._function_for_seed = function_for_seed
+        self._functions: dict[int, PolicyFunction] = {}
+        self._global_states = global_generators.LaneStates()
+        self._environment = request.environment
+        self._observation_space = request.observation_space
+        self._action_specs = spaces.specs_by_path(request.action_space, "actions")
+        self._action_keys = spaces.keys_by_path(request.action_space, "actions")
+        self._states: dict[int, Any] = {}
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
+        self._functions[lane] = self._function_for_seed(noise_seed)
+        self._generators[lane] = np.random.default_rng(noise_seed)
+        self._global_states.begin(lane, noise_seed, "a policy")
+        self._reset_state(lane)
+
+    def forget(self, lanes: np.ndarray) -> None:
+        for lane in lanes.tolist():
+            self._reset_state(lane)
+
+    def _reset_state(self, lane: int) -> None:
+        self._states[lane] = None
+        begin_episode = getattr(self._functions[lane], "begin_episode", None)
+        if begin_episode is None:
+            return
+        try:
+            self._global_states.load(lane)
+            self._states[lane] = begin_episode(self._environment(lane))
+            self._global_states.save(lane)
+        except Exception as error:
+            raise LaneError(lane, f"the policy's begin_episode failed with {one_line(error)}") from error
+
+    def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
+        decision = {path: np.empty((len(lanes), *spec.shape), spec.dtype) for path, spec in self._action_specs.items()}
+        decision["log_probs"] = np.empty(len(lanes))
+        readable = {path: _readable(values) for path, values in observations.items()}
+        by_row = trees.unzip(spaces.nest(self._observation_space, "observations", readable), len(lanes))
+        for row, lane in enumerate(lanes.tolist()):
+            try:
+                self._global_states.load(lane)
+                result = self._functions[lane](by_row[row], self._states[lane], self._generators[lane])
+                self._global_states.save(lane)
+                action, self._states[lane], decision["log_probs"][row] = _unpacked(result)
+                for path, keys in self._action_keys.items():
+                    value = np.asarray(trees.value_at(action, keys))
+                    decision[path][row] = _checked_action(value, self._action_specs[path])
+            except GaveUp as surrender:
+                decision["actions"][row], decision["log_probs"][row] = surrender.idle_action, 0
+                decision.setdefault(GAVE_UP, np.zeros(len(lanes), bool))[row] = True
+            except Exception as error:
+                raise LaneError(lane, f"the policy failed with {one_line(error)}") from error
+        return decision
+
+
+class ExploringActor:
+    """Adds epsilon and noise to the actions of a policy whose distribution rollpack cannot see."""
+
+    tile = 1
+
+    def __init__(self, policy: PythonActor, request: ActorRequest) -> None:
+        self.columns = policy.columns
+        self._policy = policy
+        self._action_space = request.action_space
+        self._chooser = ActionChooser(request.action_space, replace(request.exploration, deterministic=True))
+        self._noise = Noise(request.lanes, self._chooser.normal_count, self._chooser.uniform_count)
+
+    def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
+        self._policy.begin(lane, episode_id, noise_seed)
+        # With the policy's own seed, exploration would draw the very numbers that the policy draws.
+        self._noise.begin(lane, global_generators.derived_seed(noise_seed, "exploration"))
+
+    def forget(self, lanes: np.ndarray) -> None:
+        self._policy.forget(lanes)
+
+    def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
+        own = self._policy.act(lanes, observations)
+        explored = self._chooser.choose(parameters_of_actions(self._action_space, own), *self._noise.draw(lanes))
+        # The chance of an action is known only where the policy has said that its own choice was certain.
+        explored["log_probs"] = np.where(own["log_probs"] == 0, explored["log_probs"], np.nan)
+        return own | explored
+
+
+def _readable(values: np.ndarray) -> Any:
+    return spaces.decoded(values).tolist() if values.dtype.kind == "S" else values
+
+
+def _unpacked(result: Any) -> tuple[Any, Any, float]:
+    if not isinstance(result, tuple) or len(result) not in (2, 3):
+        raise ValueError("it must return (action, state) or (action, state, log_prob)")
+    log_prob = result[2] if len(result) == 3 else np.nan
+    if np.size(log_prob) != 1:
+        raise ValueError("its log_prob is not one number; sum it over the action's dimensions")
+    log_prob = np.asarray(log_prob, float).item()
+    if abs(log_prob) > _LARGEST_FLOAT32:
+        raise ValueError("its log_prob is infinite")
+    return result[0], result[1], log_prob
+
+
+def _checked_action(action: np.ndarray, spec: Spec) -> np.ndarray:
+    if action.shape != spec.shape:
+        raise ValueError(f"its action has shape {action.shape}, not {spec.shape}")
+    if not np.isfinite(action).all():
+        raise ValueError("its action holds NaN or infinity")
+    if not spec.continuous and not (spec.in_bounds(action) and (action == action.astype(spec.dtype)).all()):
+        raise ValueError(f"its action {action} is not in the action space")
+    return action

@@ -1,0 +1,111 @@
+"""Runs the torch module or the function inside a `rollpack.Network`."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rollpack.common import trees
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.spaces import Arrays, Spec
+from rollpack.errors import InputError, one_line, require
+from rollpack.policies.acting.model_outputs import ModelResult, actor_for, misfit
+from rollpack.policies.acting.network_actor import NetworkActor
+from rollpack.policies.base import ActorRequest
+from rollpack.policies.network import Network
+
+
+def is_torch_module(value: Any) -> bool:
+    """No value can be one before torch has been imported, so this never imports it."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def actor_of_network(network: Network, request: ActorRequest) -> NetworkActor:
+    agree = None in (request.outputs, network._outputs) or request.outputs == network._outputs
+    require(agree, f"The recipe says outputs = {request.outputs}, but the Network says {network._outputs}")
+    request = replace(request, outputs=request.outputs or network._outputs)
+    model_class = _ModuleModel if is_torch_module(network._function) else _FunctionModel
+    return actor_for(model_class(network, request), request)
+
+
+class _FunctionModel:
+    def __init__(self, network: Network, request: ActorRequest) -> None:
+        self.state_size = network._state_size
+        name = getattr(network._function, "__name__", type(network._function).__name__)
+        self.description = f"It is a Network around {name}."
+        self._function = network._function
+        self._request = request
+
+    def __call__(self, inputs: Arrays) -> ModelResult:
+        def converted(path: str, spec: Spec) -> Any:
+            return spaces.decoded(inputs[path]) if spec.kind == "Text" else self._argument(inputs[path], spec)
+
+        arguments = [spaces.map_columns(self._request.observation_space, "observations", converted)]
+        if self.state_size:
+            arguments.append(self._argument(inputs["state"], Spec((self.state_size,), inputs["state"].dtype)))
+        try:
+            outputs = {name: _as_array(value) for name, value in _by_name(self._call(arguments)).items()}
+        except Exception as error:
+            raise misfit(f"it failed with {one_line(error)}", self.description, self._request) from error
+        if not self.state_size:
+            return ModelResult(outputs, None)
+        state = outputs.pop("state" if "state" in outputs else list(outputs)[-1])
+        if state.shape != inputs["state"].shape or not outputs:
+            raise InputError(
+                f"With state_size, a Network must also return its next state, of shape (rows, {self.state_size})."
+            )
+        return ModelResult(outputs, state.astype(np.float32))
+
+    def _argument(self, values: np.ndarray, spec: Spec) -> Any:
+        return values.copy()  # The function may change what it is given.
+
+    def _call(self, arguments: list[Any]) -> Any:
+        return self._function(*arguments)
+
+
+class _ModuleModel(_FunctionModel):
+    def __init__(self, network: Network, request: ActorRequest) -> None:
+        import torch
+
+        from rollpack.policies.runtime.torch_network import make_reproducible
+
+        super().__init__(network, request)
+        if request.device != "cpu":
+            make_reproducible(request.tf32)
+        # The caller's own module must stay in its mode, and on its device.
+        module: Any = copy.deepcopy(network._function)
+        self._function = module.to(request.device).eval()
+        self._torch = torch
+        dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+        self._float_dtype = next(dtypes, torch.float32)
+
+    def _argument(self, values: np.ndarray, spec: Spec) -> Any:
+        dtype = self._torch.int64 if spec.kind in ("Discrete", "MultiDiscrete") else self._float_dtype
+        # Frames travel to the device as bytes, and become floats there.
+        return self._torch.from_numpy(values.copy()).to(self._request.device).to(dtype)
+
+    def _call(self, arguments: list[Any]) -> Any:
+        with self._torch.no_grad():
+            return self._function(*arguments)
+
+
+def _by_name(result: Any) -> dict[str, Any]:
+    if isinstance(result, Mapping):
+        return {str(name): value for name, value in result.items()}
+    if hasattr(result, "_asdict"):
+        return dict(result._asdict())
+    return {f"output {position}": value for position, value in enumerate(trees.leaves(result, branches=(tuple,)))}
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() else value).numpy()
+    array = np.array(value)  # This is a copy, as a function may write into the same array at its next call.
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"it returned {value!r:.80}, which is not an array of numbers")
+    return array

@@ -1,0 +1,88 @@
+"""Policies written in Python: `py:MODULE:FACTORY`, an object given to `rollpack.collect`, or a task's expert."""
+
+import inspect
+from contextlib import suppress
+from typing import Any
+
+from rollpack.common.packages import packages_behind
+from rollpack.dataset.schema.gym_spaces import to_gymnasium
+from rollpack.errors import InputError, require
+from rollpack.policies.base import ActorRequest, PolicyActor
+from rollpack.policies.network import Network
+from rollpack.policies.python.actor import PolicyFunction, actor_of_function
+from rollpack.policies.python.copies import PolicyCopier, is_cheap_to_copy
+from rollpack.policies.python.factory import Factory
+from rollpack.policies.python.function_model import actor_of_network, is_torch_module
+
+
+class PythonPolicy:
+    training_env = None
+    training_return = None
+
+    def __init__(self, origin: Factory | Network | PolicyFunction) -> None:
+        self._origin = origin
+        self._latest_function: PolicyFunction | None = None
+        self._libraries = packages_behind([origin.function() if isinstance(origin, Factory) else origin])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_latest_function": None}
+
+    def actor(self, request: ActorRequest) -> PolicyActor:
+        made = self._make(request, seed=0)
+        if isinstance(made, Network):
+            return actor_of_network(made, request)
+        require(callable(made), f"A policy in Python is a callable or a rollpack.Network, not {made!r:.80}")
+        if is_torch_module(made) and not _takes_three_arguments(made):
+            raise InputError("To use a torch module as a policy, wrap it: rollpack.Network(module).")
+        self._latest_function = made
+        if not request.copy_for_each_episode:
+            return actor_of_function(lambda _seed: made, request)
+        with suppress(Exception):
+            return actor_of_function(PolicyCopier(made).copy, request)
+        # It cannot be pickled, so its factory is called for each episode instead.
+        return actor_of_function(lambda seed: self._make(request, seed), request)
+
+    def is_cheap_to_copy(self) -> bool:
+        """It looks at the latest actor's policy. Ask after that has acted, as a policy may load its weights late."""
+        return self._latest_function is not None and is_cheap_to_copy(self._latest_function)
+
+    def libraries(self, device: str) -> list[str]:
+        return self._libraries
+
+    def _make(self, request: ActorRequest, seed: int) -> Any:
+        if not isinstance(self._origin, Factory):
+            return self._origin
+        observation_space, action_space = to_gymnasium(request.observation_space), to_gymnasium(request.action_space)
+        action_space.seed(seed % 2**31)
+        return self._origin.make(observation_space, action_space)
+
+
+def _takes_three_arguments(module: Any) -> bool:
+    has_own_call = not type(module).__call__.__module__.startswith("torch.")
+    function = module if has_own_call else module.forward
+    try:
+        inspect.signature(function).bind(None, None, None)
+    except TypeError:
+        return False
+    except ValueError:  # A compiled function has no signature to go by.
+        pass
+    return True
+
+
+class TaskExpert:
+    """The policy `expert`. It gets its function from the task, once that is known."""
+
+    training_env = None
+    training_return = None
+
+    def __init__(self, function: PolicyFunction | None = None) -> None:
+        self._function = function
+
+    def actor(self, request: ActorRequest) -> PolicyActor:
+        function = self._function
+        if function is None:
+            raise InputError("This task has no expert. Those of Meta-World and BabyAI do; `rollpack list` shows them.")
+        return actor_of_function(lambda _seed: function, request)
+
+    def libraries(self, device: str) -> list[str]:
+        return []  # It comes from the task's own library.

@@ -1,0 +1,71 @@
+"""Makes a recipe's environment, and sees that each of its policies fits it."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from rollpack.collectors.base import Collector
+from rollpack.collectors.families.registry import collector_for
+from rollpack.common.deadline import START_UP_SECONDS, deadline
+from rollpack.common.settings import changed
+from rollpack.dataset.schema.layout import Layout
+from rollpack.envs.factories import newer_versions
+from rollpack.errors import InputError, UnknownEnvironmentError, blaming_input, require
+from rollpack.policies.acting.network_actor import NetworkActor
+from rollpack.policies.base import PolicyActor, TrainingEnv
+from rollpack.policies.locations import references
+from rollpack.policies.python.policy import TaskExpert
+from rollpack.recipes.episode_maker import actor_request
+from rollpack.recipes.loaded_source import LoadedSource
+from rollpack.recipes.schema import Recipe, Source
+from rollpack.recipes.training_env import shared_training_env
+
+log = logging.getLogger(__name__)
+
+
+class Fitted(NamedTuple):
+    collector: Collector
+    layout: Layout  # It has the columns that the policies add.
+    sources: dict[str, LoadedSource]  # What their actors have settled, such as the tile, is filled in.
+
+
+def fit_to_environment(recipe: Recipe, loaded: dict[str, LoadedSource]) -> Fitted:
+    """If Gymnasium has retired the environment, a trained policy gets the nearest newer version that it fits."""
+    training = shared_training_env(recipe.env.id, {name: entry.policy for name, entry in loaded.items()})
+    try:
+        return _fit(recipe, loaded, training)
+    except UnknownEnvironmentError:
+        retired = recipe.env.id or training.id or ""
+        is_trained = any(references.has_files(str(entry.source.policy)) for entry in loaded.values())
+        for newer in newer_versions(retired) if is_trained else []:
+            with suppress(InputError):
+                fitted = _fit(changed(recipe, env=changed(recipe.env, id=newer)), loaded, training)
+                log.warning("Gymnasium has retired %s, so %s is used. Its spaces fit the policy.", retired, newer)
+                return fitted
+        raise
+
+
+def _fit(recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv) -> Fitted:
+    with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
+        collector = collector_for(recipe.env, recipe.record, training)
+    # Making each actor once shows that its policy fits the environment. It also settles its tile and its columns.
+    sources, layouts = {}, []
+    for name, entry in loaded.items():
+        source = entry.source
+        policy = TaskExpert(collector.expert) if isinstance(entry.policy, TaskExpert) else entry.policy
+        with blaming_input(f"The policy {source.policy} does not fit {collector.env.id}"):
+            actor = policy.actor(actor_request(source, recipe.record, collector))
+        sources[name] = replace(entry, source=_settled_by(actor, source), policy=policy)
+        layouts.append(collector.layout.with_columns(actor.columns))
+    if any(other != layouts[0] for other in layouts):
+        raise InputError("The sources' recurrent states differ in size, so record.rnn_state must be off.")
+    return Fitted(collector, layouts[0], sources)
+
+
+def _settled_by(actor: PolicyActor, source: Source) -> Source:
+    network = actor if isinstance(actor, NetworkActor) else None
+    outputs = network.outputs if network else None
+    require(outputs or not source.outputs, f"`outputs` is for an ONNX model or a Network, and not for {source.policy}")
+    noise_before_tanh = source.noise_before_tanh if network and network.squashed else None
+    return changed(source, tile=actor.tile, outputs=outputs, noise_before_tanh=noise_before_tanh)

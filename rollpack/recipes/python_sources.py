@@ -1,0 +1,152 @@
+"""Loads and pins a source whose policy is written in Python, and keeps its files in the dataset.
+
+Such a source has two hashes, which stand in for those of a checkpoint and a config. For a factory, the second covers
+its module's file and its `files`. That one can be checked before any of their code has run.
+"""
+
+import hashlib
+import os
+import pickle
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from rollpack.common.settings import changed
+from rollpack.common.user_modules import module_file
+from rollpack.dataset.storage import files
+from rollpack.errors import InputError, RollpackError, UntrustedCodeError, blaming_input, require
+from rollpack.policies.locations.hub import fetch_file
+from rollpack.policies.locations.references import scheme_of
+from rollpack.policies.network import Network
+from rollpack.policies.python import fingerprints
+from rollpack.policies.python.factory import Factory, KeptFactory, split_factory
+from rollpack.policies.python.policy import PythonPolicy
+from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
+from rollpack.recipes.policy_files import KeptFiles, folder_in_dataset
+from rollpack.recipes.schema import Source
+
+_NETWORK, _NETWORK_CHECKSUM = "network.pkl", "network.sha256"
+
+
+def load_factory(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
+    try:
+        source, factory, contents = _from_originals(source)
+    except RollpackError:
+        # A dataset's copy runs only if it has the hash that the recipe pins.
+        copies = (find_kept_code(dataset, source) for dataset in access.datasets) if source.config_sha256 else ()
+        kept = next(filter(None, copies), None)
+        if kept is None:
+            raise
+        contents = list(kept.values())
+        factory = KeptFactory(str(source.policy), {parts[2:]: content for parts, content in kept.items()})
+        factory.kwargs = source.kwargs_with([str(path) for path in factory.paths[1:]])
+    sha256 = fingerprints.factory_sha256(contents[0], factory.name, factory.function())
+    _require_pinned(source, source.checkpoint_sha256, sha256)
+    source = changed(source, checkpoint_sha256=sha256, config_sha256=fingerprints.files_sha256(contents))
+    if _lacks_second_hash(recorded) and not source.files:
+        return LoadedSource(changed(source, config_sha256=None, checkpoint_file=None), PythonPolicy(factory))
+    return LoadedSource(source, PythonPolicy(factory), dict(zip(_places_in_dataset(source), contents, strict=True)))
+
+
+def find_kept_code(dataset: Path, source: Source) -> KeptFiles | None:
+    """The dataset's copy of a factory's files, if it is whole and has the pinned hash. None of it is run."""
+    with suppress(OSError):
+        kept = {parts: files.inside(dataset, *parts).read_bytes() for parts in _places_in_dataset(source)}
+        if fingerprints.files_sha256(list(kept.values())) == source.config_sha256:
+            return kept
+    return None
+
+
+def _from_originals(source: Source) -> tuple[Source, Factory, list[bytes]]:
+    target, _ = split_factory(str(source.policy))
+    own_file = module_file(target)
+    require(own_file.is_file(), f"Cannot import {target}: there is no such file")
+    listed = source.files or []
+    require(len({str(own_file), *listed}) > len(listed), "`files` names a file twice, or names the policy's own file")
+    paths = [fetch_file(name) if scheme_of(name) == "hf" else Path(name) for name in listed]
+    for path in paths:
+        require(path.is_file(), f"`files` lists {path}, which is not a file")
+    with blaming_input(f"Cannot read the files of {source.policy}"):
+        contents = [path.read_bytes() for path in (own_file, *paths)]
+    _require_pinned(source, source.config_sha256, fingerprints.files_sha256(contents))
+    source = changed(source, checkpoint_file=None if target.endswith(".py") else str(own_file))
+    return source, Factory(str(source.policy), source.kwargs_with([str(path) for path in paths])), contents
+
+
+def _places_in_dataset(source: Source) -> list[tuple[str, ...]]:
+    """For the module's file and then the listed ones. Those on disk keep their places relative to each other."""
+    names = [source.checkpoint_file or split_factory(str(source.policy))[0], *(source.files or [])]
+    on_disk = {name: Path(os.path.abspath(name)) for name in names if scheme_of(name) != "hf"}
+    root = os.path.commonpath([path.parent for path in on_disk.values()])
+    places = []
+    for position, name in enumerate(names):
+        if name in on_disk:
+            places.append(("local", *on_disk[name].relative_to(root).parts))
+        else:
+            places.append(("hub", str(position), Path(name.partition("@")[0]).name))
+    return [(*folder_in_dataset(source), *place) for place in places]
+
+
+def load_object(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
+    """For what was given to `rollpack.collect`. A dataset keeps a pickle of a Network, but of no other object."""
+    policy_object = access.policy_object
+    if policy_object is None:
+        return _load_kept_network(source, access)
+    is_network = isinstance(policy_object, Network)
+    function = policy_object._function if is_network else policy_object
+    sha256, definition_sha256 = fingerprints.object_sha256(function), fingerprints.definition_sha256(function)
+    _require_pinned(source, source.checkpoint_sha256, sha256)
+    _require_pinned(source, source.config_sha256, definition_sha256)
+    config_sha256 = None if _lacks_second_hash(recorded) else definition_sha256
+    source = changed(source, checkpoint_sha256=sha256, config_sha256=config_sha256)
+    if not is_network:
+        return LoadedSource(source, PythonPolicy(policy_object))
+    # Pickles of one network differ from process to process, so a sound copy is not written again.
+    pickled = _kept_pickle(source, access) or cloudpickle.dumps(
+        (function, policy_object._outputs, policy_object._state_size)
+    )
+    return LoadedSource(source, PythonPolicy(policy_object), _network_files(source, pickled))
+
+
+def find_kept_network(dataset: Path, source: Source) -> bytes | None:
+    """The dataset's pickle of a Network, if it is whole. It is not loaded."""
+    with suppress(OSError):
+        pickled = files.inside(dataset, *folder_in_dataset(source), _NETWORK).read_bytes()
+        expected = _network_files(source, pickled)
+        if all(files.inside(dataset, *parts).read_bytes() == content for parts, content in expected.items()):
+            return pickled
+    return None
+
+
+def _kept_pickle(source: Source, access: PolicyAccess) -> bytes | None:
+    return next(filter(None, (find_kept_network(dataset, source) for dataset in access.datasets)), None)
+
+
+def _network_files(source: Source, pickled: bytes) -> KeptFiles:
+    folder, checksum = folder_in_dataset(source), f"{hashlib.sha256(pickled).hexdigest()}  {_NETWORK}\n"
+    return {(*folder, _NETWORK): pickled, (*folder, _NETWORK_CHECKSUM): checksum.encode()}
+
+
+def _load_kept_network(source: Source, access: PolicyAccess) -> LoadedSource:
+    pickled = _kept_pickle(source, access)
+    if pickled is None:
+        raise InputError(f"{source.policy} was an object in Python. Pass it to rollpack.collect again.")
+    if not access.trust:
+        raise UntrustedCodeError(
+            f"The dataset keeps {source.policy} as a pickle, which can run any code. If you trust it, pass --trust."
+        )
+    with blaming_input(f"Cannot load the dataset's copy of {source.policy}"):
+        function, outputs, state_size = pickle.loads(pickled)
+    network = Network(function, outputs, state_size=state_size)
+    return LoadedSource(source, PythonPolicy(network), _network_files(source, pickled))
+
+
+def _require_pinned(source: Source, pinned: Any, found: str) -> None:
+    require(pinned in (None, found), f"{source.policy} has changed since it was pinned")
+
+
+def _lacks_second_hash(recorded: Source | None) -> bool:
+    """A dataset of the first release does. It goes on without one, so that its identity stays the same."""
+    return recorded is not None and recorded.config_sha256 is None

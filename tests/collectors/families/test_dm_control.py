@@ -1,0 +1,44 @@
+"""DeepMind Control, against the library without Shimmy or rollpack."""
+
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = [pytest.mark.current, pytest.mark.slow]
+
+# DeepMind Control chooses how to render when it is imported, so this needs a process of its own.
+SCRIPT = """
+import numpy as np, pytest, rollpack, shimmy
+settings = {"env.frame_skip": 2, "env.max_episode_steps": 3, "record.sim_state": True}
+settings["record.pixels"] = {"camera": "hand", "size": [24, 32]}
+data = rollpack.collect("random", "data", env="dm_control/reacher-easy-v0", episodes=2, workers=1, settings=settings)
+
+from dm_control import suite
+evaluation = data.make_env(pixels=True)
+for episode in data:
+    env = suite.load("reacher", "easy", task_kwargs={"random": episode.seed})
+    env.reset()
+    picture, _ = evaluation.reset(seed=episode.seed)
+    for step, action in enumerate(episode.actions):
+        assert np.array_equal(episode.pixels[step], env.physics.render(24, 32, "hand"))
+        assert np.array_equal(episode.pixels[step], picture) and picture.std() > 0
+        assert np.array_equal(episode.sim_state[step], env.physics.get_state())
+        assert episode.rewards[step] == env.step(action).reward + env.step(action).reward
+        picture, *_ = evaluation.step(action)
+
+seeing = {"render_mode": "rgb_array", "render_kwargs": {"camera_id": "hand", "height": 24, "width": 32}}
+shaped = {"env.kwargs": seeing, "env.wrappers": ["AddRenderObservation"], "env.frame_stack": 2}
+shaped |= {"env.frame_skip": 2, "env.max_episode_steps": 3}
+from_pixels = rollpack.collect("random", "seeing", env="dm_control/reacher-easy-v0", episodes=1, settings=shaped)
+assert np.array_equal(from_pixels[0].observations[:, -1], data[0].pixels)
+
+settings["record.pixels"] = {"camera": 2}
+with pytest.raises(rollpack.InputError, match=r"no camera 2. It has: fixed .0., hand .1."):
+    rollpack.collect("random", "other", env="dm_control/reacher-easy-v0", settings=settings)
+"""
+
+
+def test_pictures_states_and_rewards(tmp_path, opengl):
+    done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
