@@ -16,7 +16,7 @@ import_option = click.option(
 trust_option = click.option(
     "--trust",
     is_flag=True,
-    help="Pass text in the dataset's env.kwargs to the environment. Such text could name any file.",
+    help="Pass text in the dataset's recipe, as in env.kwargs, to the environment. Such text could name any file.",
 )
 workers_option = click.option(
     "--workers", type=int, metavar="W", help="The number of processes. Default: one for each usable core."

@@ -1,5 +1,6 @@
 """Imports the user's modules, which register custom environments and models."""
 
+import importlib.machinery
 import importlib.util
 import os
 import sys
@@ -44,12 +45,17 @@ def module_name(target: str) -> str:
 
 
 def module_file(target: str) -> Path:
-    """Where a module's code is. The module itself is not run."""
+    """Where a module's code is. It is not run, and neither are its packages, unless only they can find it."""
     if target.endswith(".py"):
         return Path(target)
     _search_in(os.getcwd())
     with blaming_input(f"Cannot import {target}"):
-        spec = importlib.util.find_spec(target)
+        top_level, *inner_names = target.split(".")
+        spec = importlib.util.find_spec(top_level)
+        for name in inner_names:
+            folders = list(spec.submodule_search_locations or []) if spec else []
+            spec = importlib.machinery.PathFinder.find_spec(name, folders)
+        spec = spec or importlib.util.find_spec(target)
     if spec is None or not spec.has_location:
         raise InputError(f"Cannot import {target}: there is no such module.")
     return Path(str(spec.origin))

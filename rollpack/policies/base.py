@@ -1,6 +1,7 @@
 """What the rollout loop asks of a policy. tests/policies/test_conformance.py holds every actor to it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -44,6 +45,7 @@ class ActorRequest:
     outputs: OutputKind | None = None
     frame_stack: int = 0  # If it is not 0, the first axis of each array of an observation counts this many frames.
     environment: Callable[[int], Any] = _no_environment  # It gives a lane's environment, once its episode has begun.
+    surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext  # A policy in Python is called inside this.
     has_action_masks: bool = False  # The environments have the method `action_masks`.
 
 
@@ -109,7 +111,7 @@ class Network(Protocol):
     """Maps observations (by column path) and `state` to `parameters`, the next `state` and perhaps `values`.
 
     `parameters` are those of the action distribution; see acting/distributions.py. A network without memory has a
-    `state_size` of 0, and neither takes nor gives a state.
+    `state_size` of 0, and neither takes nor gives a state. One that rules out choices also gives `allowed`.
     """
 
     state_size: int

@@ -21,7 +21,8 @@ from rollpack.policies.locations.hub import fetch_file
 from rollpack.policies.locations.references import scheme_of
 from rollpack.policies.network import Network
 from rollpack.policies.python import fingerprints
-from rollpack.policies.python.factory import Factory, KeptFactory, split_factory
+from rollpack.policies.python.factory import Factory, split_factory
+from rollpack.policies.python.kept_factory import KeptFactory, import_root
 from rollpack.policies.python.policy import PythonPolicy
 from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
 from rollpack.recipes.policy_files import KeptFiles, folder_in_dataset
@@ -40,7 +41,9 @@ def load_factory(source: Source, recorded: Source | None, access: PolicyAccess) 
         if kept is None:
             raise
         contents = list(kept.values())
-        factory = KeptFactory(str(source.policy), {parts[2:]: content for parts, content in kept.items()})
+        originals = zip(source.files or [], contents[1:], strict=True)
+        differing = [os.path.realpath(name) for name, content in originals if _is_another_file(Path(name), content)]
+        factory = KeptFactory(str(source.policy), {parts[2:]: content for parts, content in kept.items()}, differing)
         factory.kwargs = source.kwargs_with([str(path) for path in factory.paths[1:]])
     sha256 = fingerprints.factory_sha256(contents[0], factory.name, factory.function())
     _require_pinned(source, source.checkpoint_sha256, sha256)
@@ -57,6 +60,13 @@ def find_kept_code(dataset: Path, source: Source) -> KeptFiles | None:
         if fingerprints.files_sha256(list(kept.values())) == source.config_sha256:
             return kept
     return None
+
+
+def _is_another_file(path: Path, content: bytes) -> bool:
+    try:
+        return path.read_bytes() != content
+    except OSError:
+        return False
 
 
 def _from_originals(source: Source) -> tuple[Source, Factory, list[bytes]]:
@@ -77,9 +87,11 @@ def _from_originals(source: Source) -> tuple[Source, Factory, list[bytes]]:
 
 def _places_in_dataset(source: Source) -> list[tuple[str, ...]]:
     """For the module's file and then the listed ones. Those on disk keep their places relative to each other."""
-    names = [source.checkpoint_file or split_factory(str(source.policy))[0], *(source.files or [])]
+    target, _ = split_factory(str(source.policy))
+    names = [source.checkpoint_file or target, *(source.files or [])]
     on_disk = {name: Path(os.path.abspath(name)) for name in names if scheme_of(name) != "hf"}
-    root = os.path.commonpath([path.parent for path in on_disk.values()])
+    folders = [import_root(target, Path(os.path.abspath(names[0]))), *(path.parent for path in on_disk.values())]
+    root = os.path.commonpath(folders)
     places = []
     for position, name in enumerate(names):
         if name in on_disk:

@@ -219,14 +219,14 @@ def test_no_success_is_shown_where_none_is_reported_and_a_misspelt_stop_on_is(tm
 
 
 @pytest.mark.slow
-def test_episodes_of_the_first_release_count_neither_way(tmp_path, first_release):
+def test_a_dataset_that_the_first_release_began_has_no_success_rate(tmp_path, first_release):
     job = ["collect", "random", "--env", "Walk-v0", "--import", LAB]
     first_release("-m", "rollpack", *job, "-o", tmp_path / "old", "--episodes", 20)
     for folder in ("old", "new"):
         cli(*job, "-o", tmp_path / folder, "--episodes", 40)
     assert info(tmp_path / "old")["digest"] == info(tmp_path / "new")["digest"]
-    later = open_dataset(tmp_path / "new").episodes["success"][20:]
-    assert 0 < info(tmp_path / "old")["success_rate"] == later.mean()
+    assert open_dataset(tmp_path / "old").success_rate() is None
+    assert open_dataset(tmp_path / "new").success_rate() > 0
     assert "sound" in first_release("-m", "rollpack", "verify", tmp_path / "new")
 
 

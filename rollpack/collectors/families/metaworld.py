@@ -27,6 +27,8 @@ _ENTRY_POINT = "rollpack.envs.metaworld_task:make_task"
 _TIME_LIMIT = 500
 # Each environment holds its own meshes and textures, and a step is too slow for batching to matter.
 _LANES = 4
+# From the free camera, the arm hides the objects. The cameras in the corners are upside down.
+_DEFAULT_CAMERA = "behindGripper"
 
 
 class MetaWorldFamily(TaskFamily[GymnasiumKeys]):
@@ -42,6 +44,8 @@ class MetaWorldFamily(TaskFamily[GymnasiumKeys]):
         name = str(self.canonical_name(str(env.id)))
         spec = EnvSpec(_spec_id(name), _ENTRY_POINT, max_episode_steps=_TIME_LIMIT, kwargs={"task": TASKS[name]})
         factory = factory_for(spec, env)
+        if record.pixels and record.pixels.camera is None:
+            record = changed(record, pixels=changed(record.pixels, camera=_DEFAULT_CAMERA))
         collector = GymnasiumCollector(factory, changed(settled_by(factory, env), id=name), record)
         collector.expert = ScriptedExpert(TASKS[name])
         collector.lanes = _LANES

@@ -77,6 +77,9 @@ class StoredDataset:
 
 
 def _share_succeeded(episodes: np.ndarray) -> float | None:
-    """Some environments report a success only when there is one, so an episode without a report counts as a failure."""
-    known = episodes["success"][episodes["success"] != episode_table.UNKNOWN]
-    return float((known == episode_table.SUCCEEDED).mean()) if len(known) else None
+    """Some environments report a success only when there is one, so an episode without a report counts as a failure.
+
+    The first release did not look for reports. A rate that left its episodes out would pass for that of them all.
+    """
+    is_known = len(episodes) and (episodes["success"] != episode_table.UNKNOWN).all()
+    return float((episodes["success"] == episode_table.SUCCEEDED).mean()) if is_known else None

@@ -21,7 +21,7 @@ _LOG_DEVIATION_RANGE = math.log(1e-4), math.log(1e4)
 IMPOSSIBLE = -1e30
 
 
-def _choice_counts(spec: Spec) -> list[int]:
+def choice_counts(spec: Spec) -> list[int]:
     """How many values each entry of a discrete array can take."""
     low, high = spec.bounds()
     return [int(count) + 1 for count in np.ravel(high - low)]
@@ -34,7 +34,7 @@ class Categorical:
         self._spec = spec
         self._exploration = exploration
         self._lowest = spec.bounds()[0].ravel()
-        self._edges = np.cumsum([0, *_choice_counts(spec)]).tolist()
+        self._edges = np.cumsum([0, *choice_counts(spec)]).tolist()
         self._log_probs: list[np.ndarray] = []
 
     def sample(self, parameters: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
@@ -164,7 +164,7 @@ def parameter_count(space: Space) -> int:
     specs = trees.leaves(space)
     if any(spec.kind == "Box" and not spec.continuous for spec in specs):
         raise InputError(f"This policy cannot act in the space {spaces.describe(space)}, a Box of integers.")
-    return sum(2 * math.prod(spec.shape) if spec.continuous else sum(_choice_counts(spec)) for spec in specs)
+    return sum(2 * math.prod(spec.shape) if spec.continuous else sum(choice_counts(spec)) for spec in specs)
 
 
 def parameters_of_actions(action_space: Space, actions: Arrays) -> np.ndarray:
@@ -175,7 +175,7 @@ def parameters_of_actions(action_space: Space, actions: Arrays) -> np.ndarray:
         if spec.continuous:
             parts += [values, np.zeros_like(values)]
             continue
-        for entry, count in zip((values - spec.bounds()[0].ravel()).T, _choice_counts(spec), strict=True):
+        for entry, count in zip((values - spec.bounds()[0].ravel()).T, choice_counts(spec), strict=True):
             is_chosen = entry[:, None] == np.arange(count)
             if not is_chosen.any(axis=1).all():
                 raise InputError(f"The policy gave an action that is not in {spaces.describe(action_space)}.")
@@ -237,7 +237,7 @@ class ActionChooser:
         random: RandomActions | _AllowedActions | None = self._random
         if allowed is not None:
             parameters = np.where(allowed, parameters, IMPOSSIBLE)
-            random = _AllowedActions(self._action_space, allowed)
+            random = _AllowedActions(self._action_space, allowed) if random else None
         actions: Arrays = {}
         for path, head in self._heads.items():
             numbers = normals if isinstance(head.distribution, Gaussian) else uniforms

@@ -72,7 +72,7 @@ class NetworkActor:
         if self._state.size:
             self._state[lanes] = outputs["state"]
         normals, uniforms = self._noise.draw(lanes)
-        allowed = self._masks(lanes, observations) if self._masks else None
+        allowed = self._masks(lanes, observations) if self._masks else outputs.get("allowed")
         decision = self._chooser.choose(outputs["parameters"], normals, uniforms, allowed)
         if "distribution" in self._extras:
             decision["infos/distribution"] = outputs["parameters"]

@@ -9,10 +9,13 @@ import numpy as np
 
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Space, Spec
-from rollpack.policies.acting.model_outputs import MisfitError
+from rollpack.policies.acting.output_roles import MisfitError
 
 # Without these words, a state's input and its output have the same name, as "h_in" and "h_out" do.
 _DIRECTION_WORDS = {"in", "out", "input", "output", "next", "new", "prev", "previous"}
+_MEMORY_WORDS = {"hidden", "cell", "rnn", "lstm", "gru", "recurrent", "memory"}
+# Recurrent policies often have such inputs too. Feeding one from an output would look right, and be wrong.
+_NOT_A_STATE = re.compile(r"action|mask|reward|time|done|first|start|reset", re.IGNORECASE)
 # These take a batch of images from channels last to channels first, and back.
 _CHANNEL_ORDERS = ((0, 3, 1, 2), (0, 2, 3, 1))
 
@@ -104,11 +107,13 @@ def pair_states(states: list[Feed], rows: int, output_shapes: dict[str, tuple[in
             fitting = [name for name in free if free[name] == shape]
             if by_name:
                 fitting = [name for name in fitting if _stem(name) and _stem(name) == _stem(feed.port.name)]
+            elif math.prod(feed.row_shape) == 1:  # Too many outputs are a single number for that to tell.
+                continue
             if fitting and feed.port.name not in paired:
                 paired[feed.port.name] = fitting[-1]
                 del free[fitting[-1]]
     for feed in states:
-        if feed.port.name not in paired or feed.port.dtype.kind != "f":
+        if feed.port.name not in paired or feed.port.dtype.kind != "f" or _NOT_A_STATE.search(feed.port.name):
             raise MisfitError(f"its input {feed.port} is neither in the observation nor a state that it gives back")
     return [paired[feed.port.name] for feed in states]
 
@@ -127,7 +132,12 @@ def _is_named_after(name: str, keys: tuple[str | int, ...]) -> bool:
     if not keys or not isinstance(keys[-1], str):
         return False
     wanted = [word for key in keys for word in _words(str(key))]
-    return name == keys[-1] or (bool(wanted) and _words(name.removesuffix(":0"))[-len(wanted) :] == wanted)
+    words = _words(name.removesuffix(":0"))
+    in_front = words[: len(words) - len(wanted)]
+    ends_in_key = bool(wanted) and words[len(in_front) :] == wanted
+    return name == keys[-1] or (
+        ends_in_key and not set(in_front) & (_MEMORY_WORDS | _DIRECTION_WORDS - {"in", "input"})
+    )
 
 
 def _open_axis(port: Port) -> int | None:

@@ -10,8 +10,9 @@ from typing import Any
 from rollpack.common import trees
 from rollpack.dataset.schema.spaces import Space
 from rollpack.errors import abridged, require
-from rollpack.policies.acting.model_outputs import MisfitError, actor_for, misfit
+from rollpack.policies.acting.model_outputs import actor_for, misfit
 from rollpack.policies.acting.network_actor import NetworkActor
+from rollpack.policies.acting.output_roles import MisfitError
 from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.onnx.bound_model import Binding, BoundModel, agree

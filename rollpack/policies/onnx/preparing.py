@@ -8,7 +8,8 @@ import numpy as np
 
 from rollpack.dataset.schema.spaces import Space
 from rollpack.errors import blaming_input, one_line
-from rollpack.policies.acting.model_outputs import MisfitError, ModelResult
+from rollpack.policies.acting.model_outputs import ModelResult
+from rollpack.policies.acting.output_roles import MisfitError
 from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.onnx import model_file
 from rollpack.policies.onnx.binding import bind_inputs, pair_states

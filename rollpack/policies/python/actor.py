@@ -49,6 +49,7 @@ class PythonActor:
         self._functions: dict[int, PolicyFunction] = {}
         self._global_states = global_generators.LaneStates()
         self._environment = request.environment
+        self._surroundings = request.surroundings
         self._observation_space = request.observation_space
         self._action_specs = spaces.specs_by_path(request.action_space, "actions")
         self._action_keys = spaces.keys_by_path(request.action_space, "actions")
@@ -72,12 +73,17 @@ class PythonActor:
             return
         try:
             self._global_states.load(lane)
-            self._states[lane] = begin_episode(self._environment(lane))
+            with self._surroundings():
+                self._states[lane] = begin_episode(self._environment(lane))
             self._global_states.save(lane)
         except Exception as error:
             raise LaneError(lane, f"the policy's begin_episode failed with {one_line(error)}") from error
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
+        with self._surroundings():
+            return self._act(lanes, observations)
+
+    def _act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         decision = {path: np.empty((len(lanes), *spec.shape), spec.dtype) for path, spec in self._action_specs.items()}
         decision["log_probs"] = np.empty(len(lanes))
         readable = {path: _readable(values) for path, values in observations.items()}
@@ -124,6 +130,9 @@ class ExploringActor:
         explored = self._chooser.choose(parameters_of_actions(self._action_space, own), *self._noise.draw(lanes))
         # The chance of an action is known only where the policy has said that its own choice was certain.
         explored["log_probs"] = np.where(own["log_probs"] == 0, explored["log_probs"], np.nan)
+        if GAVE_UP in own:  # The step that ends an episode in that way must stay an idle one.
+            for path, values in explored.items():
+                values[own[GAVE_UP]] = own[path][own[GAVE_UP]]
         return own | explored
 
 

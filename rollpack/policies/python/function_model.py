@@ -48,7 +48,9 @@ class _FunctionModel:
         if self.state_size:
             arguments.append(self._argument(inputs["state"], Spec((self.state_size,), inputs["state"].dtype)))
         try:
-            outputs = {name: _as_array(value) for name, value in _by_name(self._call(arguments)).items()}
+            with self._request.surroundings():
+                result = self._call(arguments)
+            outputs = {name: _as_array(value) for name, value in _by_name(result).items()}
         except Exception as error:
             raise misfit(f"it failed with {one_line(error)}", self.description, self._request) from error
         if not self.state_size:

@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from rollpack.common.packages import packages_behind
@@ -29,6 +30,8 @@ class PythonPolicy:
 
     def actor(self, request: ActorRequest) -> PolicyActor:
         made = self._make(request, seed=0)
+        if isinstance(self._origin, Factory):
+            request = replace(request, surroundings=self._origin.surroundings)
         if isinstance(made, Network):
             return actor_of_network(made, request)
         require(callable(made), f"A policy in Python is a callable or a rollpack.Network, not {made!r:.80}")

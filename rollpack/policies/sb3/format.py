@@ -25,8 +25,7 @@ class Sb3Format(PolicyFormat):
     suffixes = (".zip",)
 
     def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:
-        is_final = bool(_final_agents([path.name]))
-        return Sb3Policy(path, content, companions, trust, is_final)
+        return Sb3Policy(path, content, companions, trust)
 
     def checkpoints(self, files: list[str]) -> list[str]:
         return [file for file in super().checkpoints(files) if file not in _NOT_AGENTS]

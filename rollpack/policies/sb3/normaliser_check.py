@@ -13,14 +13,13 @@ from rollpack.policies.sb3.zoo import NORMALISER, UNNAMED_NORMALISER, WHOLE_OBSE
 
 log = logging.getLogger(__name__)
 
-# Statistics that were saved a little after the agent may move an observation by this many deviations.
-_DRIFT = 0.5
+# One explanation of the last observation wins only if it is this many times closer than the other.
+_CLEARLY = 3
 
 
 def own_normalisers(
-    agent: AgentZip, wrappers: Wrappers, path: Path, companions: Mapping[str, Path], is_final: bool
+    agent: AgentZip, wrappers: Wrappers, path: Path, companions: Mapping[str, Path]
 ) -> dict[str | None, Normaliser]:
-    """`is_final` is false for a snapshot or a best model, which may be much older than the statistics."""
     unnamed = companions.get(UNNAMED_NORMALISER)
     if agent.used_vec_normalize and NORMALISER not in companions and unnamed is None:
         log.warning("%s was trained under VecNormalize, but there is no %s beside it.", path, NORMALISER)
@@ -32,22 +31,33 @@ def own_normalisers(
         return wrappers.normalisers
 
     used_one = wrappers.normalised if agent.used_vec_normalize is None else agent.used_vec_normalize
-    matches = _explains_last_observation(agent, wrappers.normalisers) if is_final else None
-    if used_one is False or (used_one is None and matches is False):
+    if used_one is None:
+        used_one = _explains_last_observation(agent, wrappers.normalisers)
+    if used_one is False:
         log.warning("%s was trained without %s, so that file is ignored.", path.name, unnamed.name)
         return {}
+    if used_one is None:
+        log.warning("%s is taken to be the normaliser of %s, which the zip does not confirm.", unnamed.name, path.name)
     return wrappers.normalisers
 
 
 def _explains_last_observation(agent: AgentZip, normalisers: dict[str | None, Normaliser]) -> bool | None:
-    """Whether they turn the zip's last raw observation into what the agent saw. It is None if the zip cannot tell."""
+    """An off-policy agent's zip has what it saw last, and a raw observation. It is None if those do not tell.
+
+    Under VecNormalize, the one is the other normalised. Without it, they are one step apart, and so usually close.
+    """
+    errors_with, errors_without = [], []
     for key, (mean, deviation, clip) in normalisers.items():
         seen, raw = (_part(value, key) for value in (agent.last_observation, agent.last_raw_observation))
         if seen is None or raw is None or seen.shape != raw.shape:
             return None
-        if raw.shape[1:] != mean.shape or np.abs(((raw - mean) / deviation).clip(-clip, clip) - seen).max() > _DRIFT:
-            return False
-    return True
+        if raw.shape[1:] != mean.shape:
+            return None if raw[0].size % mean.size == 0 else False  # Frames may have been stacked.
+        errors_with.append(np.abs(((raw - mean) / deviation).clip(-clip, clip) - seen).mean())
+        errors_without.append(np.abs(raw - seen).mean())
+    if sum(errors_with) * _CLEARLY < sum(errors_without):
+        return True
+    return False if sum(errors_without) * _CLEARLY < sum(errors_with) else None
 
 
 def _part(observation: Any, key: str | None) -> np.ndarray | None:

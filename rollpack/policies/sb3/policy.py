@@ -31,11 +31,11 @@ _ATARI_SCREEN_WIDTH = 160
 
 
 class Sb3Policy:
-    def __init__(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool, is_final: bool) -> None:
+    def __init__(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> None:
         import_extra("stable_baselines3", "sb3", "A Stable-Baselines3 agent")
         self._zip = read_agent_zip(path, content, trust)
         self._wrappers = read_wrappers(companions)
-        self._wrappers.normalisers = own_normalisers(self._zip, self._wrappers, path, companions, is_final)
+        self._wrappers.normalisers = own_normalisers(self._zip, self._wrappers, path, companions)
         self._trained_env_id = self._wrappers.env_id or _env_id_in_name(path)
         self._env_id = _runnable(self._trained_env_id)
         self.training_return = self._zip.training_return

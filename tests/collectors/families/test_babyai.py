@@ -69,9 +69,17 @@ def test_a_bot_that_plans_for_ever_is_truncated_and_marked_and_replays(tmp_path)
 
 def test_the_bot_mends_its_plan_after_a_random_action():
     episodes = first_episodes(resolved_for("expert", env__id="babyai_put_next_local", epsilon=0.2), 20)
-    chances = np.exp(np.concatenate([episode.arrays["log_probs"] for episode in episodes]))
+    chances = np.exp(
+        np.concatenate([episode.arrays["log_probs"][~episode.arrays["infos/gave_up"]] for episode in episodes])
+    )
     np.testing.assert_allclose(np.unique(chances), [0.2 / 7, 0.8 + 0.2 / 7], 1e-6)
     assert np.mean([episode.success for episode in episodes]) >= 0.8
+
+
+def test_exploration_leaves_the_last_step_of_a_stuck_bot_alone():
+    episodes = first_episodes(resolved_for("expert", env__id="babyai_unlock_to_unlock", epsilon=0.5), 12)
+    last_actions = [episode.arrays["actions"][-1] for episode in episodes if episode.arrays["infos/gave_up"][-1]]
+    assert len(last_actions) > 2 and set(last_actions) == {6}
 
 
 def test_the_missions_of_any_minigrid_task_are_text():

@@ -3,6 +3,7 @@
 import shutil
 
 import gymnasium
+import lab_envs  # noqa: F401 - registers them
 import numpy as np
 import onnx
 import pytest
@@ -129,7 +130,7 @@ def test_a_misfit_shows_the_model_beside_the_spaces(tmp_path, overrides, cause, 
         ("agent.onnx", linear_model().SerializeToString()[:60], "not a whole ONNX model"),
         ("agent.onnx", b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
         ("agent.onnx.data", None, "agent.onnx.data, which is missing"),
-        ("agent.onnx.data", b"short", "does not fit|too short"),
+        ("agent.onnx.data", b"short", "cannot load the model|too short"),
     ],
     ids=["empty", "cut", "pointer", "no weights", "short weights"],
 )
@@ -164,3 +165,32 @@ def test_a_public_model_with_a_fixed_batch_runs_in_tiles():
     as_exported = open_session(onnx.load(path).SerializeToString())
     expected = [as_exported.run(None, {"obs": row[None]})[0][0] for row in columns["observations"][:-1]]
     np.testing.assert_allclose(columns["actions"], expected, atol=1e-4)
+
+
+def with_inputs(inputs, outputs):
+    """Each output is a copy of an input. Both go by name, with a size for each input."""
+    graph = helper.make_graph(
+        [helper.make_node("Identity", [source], [name]) for name, source in outputs.items()],
+        "copies",
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, size]) for name, size in inputs.items()],
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, inputs[source]])
+            for name, source in outputs.items()
+        ],
+    )
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+
+
+@pytest.mark.parametrize(("name", "size"), [("masks", 1), ("extra", 1), ("prev_action", 2)])
+def test_an_input_that_is_no_state_is_not_fed_from_an_output(tmp_path, name, size):
+    model = with_inputs({"obs": 4, name: size}, {"features": "obs", "action": name})
+    with pytest.raises(rollpack.InputError, match=f"its input {name} .* is neither in the observation nor a state"):
+        resolved_for(save(model, tmp_path), env__id="CartPole-v1")
+
+
+def test_a_state_is_not_taken_for_the_key_that_its_name_ends_in(tmp_path):
+    inputs = {"hidden_obs": 3, "x_obs": 3, "action_mask": 5}
+    model = with_inputs(inputs, {"logits": "action_mask", "hidden_obs_out": "x_obs"})
+    path = save(model, tmp_path)
+    columns = first_columns(path, env__id="Masked-v0", deterministic=True, record__rnn_state=True)
+    assert columns["infos/rnn_state"][1:].tolist() == columns["observations/obs"][:-2].tolist()

@@ -61,7 +61,11 @@ def test_noise_on_actions():
 
 def test_minus_infinity_rules_an_action_out():
     network = Network(lambda seen: np.where(seen["action_mask"], 0, -np.inf))
-    np.testing.assert_allclose(first_columns(network, env__id="Masked-v0")["log_probs"], np.log(0.5), 1e-6)
+    for epsilon in (0.0, 0.9):
+        columns = first_columns(network, env__id="Masked-v0", epsilon=epsilon)
+        np.testing.assert_allclose(columns["log_probs"], np.log(0.5), 1e-6)
+    with pytest.raises(rollpack.CollectionError, match="NaN or infinity"):
+        first_columns(Network(lambda seen: np.full((len(seen), 2), -np.inf)), **CARTPOLE)
 
 
 def test_a_function_gets_text():
@@ -167,3 +171,34 @@ def test_a_dataset_keeps_a_network_object_for_those_who_trust_it(tmp_path):
     [pickled] = tmp_path.glob("data/policies/*/network.pkl")
     pickled.write_bytes(pickled.read_bytes() + b" ")
     assert "have been altered" in cli("verify", tmp_path / "data", status=1).stdout
+
+
+def constant(**outputs):
+    return lambda seen: {name: np.tile(row, (len(seen), *[1] * np.ndim(row))) for name, row in outputs.items()}
+
+
+@pytest.mark.parametrize(
+    ("env_id", "outputs", "kind", "action", "value"),
+    [
+        ("Pendulum-v1", {"log_std": [-1.0], "mean": [0.5], "value": [7.0]}, "gaussian", [0.5], 7),
+        ("Pendulum-v1", {"std": [1.0], "head": [0.5], "critic": 7.0}, "gaussian", [0.5], 7),
+        ("Pendulum-v1", {"log_prob": -1.0, "action": [0.5], "value_pred": 7.0}, None, [0.5], 7),
+        ("Pendulum-v1", {"first": [0.5], "second": -1.0, "third": 2.0, "fourth": [7.0]}, None, [0.5], 7),
+        ("CartPole-v1", {"action": 1.0, "logp": -3.0, "v": 7.0}, None, 1, 7),
+        ("CartPole-v1", {"features": [9.0, 0], "q_values": [3.0, 7]}, None, 1, 7),
+        ("CartPole-v1", {"values": [3.0, 7]}, "q_values", 1, 7),
+    ],
+)
+def test_outputs_are_told_apart_by_name_and_shape(env_id, outputs, kind, action, value):
+    network = Network(constant(**outputs), kind)
+    columns = first_columns(network, env__id=env_id, env__max_episode_steps=1, deterministic=True, record__values=True)
+    assert (columns["actions"][0].tolist(), columns["infos/values"][0]) == (action, value)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [({"first": 1.0, "second": -3.0}, "set outputs to actions"), ({"action_probs": [0.0, 1]}, "hold probabilities")],
+)
+def test_what_are_not_logits_is_not_read_as_logits(outputs, message):
+    with pytest.raises(rollpack.InputError, match=message):
+        resolved_for(Network(constant(**outputs)), **CARTPOLE)

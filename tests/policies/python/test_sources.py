@@ -176,3 +176,35 @@ def test_expert_needs_a_task_that_has_one_unless_it_is_a_folder_with_a_policy(tm
     assert references.normalise("expert", tmp_path) == "expert"
     shutil.copytree(DEMOS / "hopper", tmp_path / "expert", dirs_exist_ok=True)
     assert references.normalise("expert", tmp_path) == str(tmp_path / "expert")
+
+
+IN_A_PACKAGE = """
+from .first import FIRST
+
+def make(observation_space, action_space):
+    def policy(observation, state, rng):
+        from agents.second import SECOND
+        return [FIRST + SECOND + float(open({gain!r}).read())], None
+    return policy
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_absolute_path", [False, True])
+def test_late_imports_and_reads_get_the_copies_or_are_refused(tmp_path, by_absolute_path):
+    (tmp_path / "agents").mkdir()
+    gain = str(tmp_path / "gain") if by_absolute_path else "gain"
+    (tmp_path / "agents/expert.py").write_text(IN_A_PACKAGE.format(gain=gain))
+    (tmp_path / "agents/__init__.py").touch()
+    listed = {"agents/first.py": "FIRST = {}", "agents/second.py": "SECOND = {}", "gain": "{}"}
+    for name, text in listed.items():
+        (tmp_path / name).write_text(text.format(0.25))
+    job = ["py:agents.expert:make", "--env", "Pendulum-v1", "--episodes", 1, "--set", f"files={list(listed)}"]
+    cli("collect", *job, "-o", "data", cwd=tmp_path)
+    for name, text in listed.items():
+        (tmp_path / name).write_text(text.format(-1))
+    done = cli("collect", "data/recipe.toml", "-o", "again", cwd=tmp_path, status=int(by_absolute_path))
+    if by_absolute_path:
+        assert "gain, which has changed since it was pinned" in done.stderr
+    else:
+        assert (rollpack.load(tmp_path / "again")[0].actions == 0.75).all()

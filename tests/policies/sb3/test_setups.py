@@ -145,6 +145,17 @@ def test_a_normaliser_beside_two_agents_goes_to_the_one_that_used_it(sb3, tmp_pa
     assert "plain.zip was trained without vec_normalize.pkl" in caplog.text
 
 
+def test_a_normaliser_that_has_moved_on_since_the_agent_was_saved_is_still_used(sb3, tmp_path, caplog):
+    env = sb3.common.vec_env.VecNormalize(vectorised(sb3, PENDULUM))
+    model = sb3.TD3("MlpPolicy", env, buffer_size=50, **small()).learn(40)
+    model.save(tmp_path / PENDULUM)
+    env.obs_rms.mean += np.sqrt(env.obs_rms.var)
+    env.training = False
+    env.save(tmp_path / "vecnormalize.pkl")
+    assert_acts_as_in(env, model, tmp_path)
+    assert "is ignored" not in caplog.text
+
+
 def test_snapshots_are_milestones(sb3, tmp_path):
     callback = sb3.common.callbacks.CheckpointCallback(10, tmp_path, name_prefix="run")
     sb3.A2C("MlpPolicy", PENDULUM, **small()).learn(30, callback).save(tmp_path / "final")

@@ -1,0 +1,147 @@
+"""Decides what each output of a network is for, from its name, its size and its place.
+
+Every function takes `example`, which has the network's outputs for a single row, in order.
+"""
+
+import logging
+import math
+import re
+
+import numpy as np
+
+from rollpack.common import trees
+from rollpack.dataset.schema.spaces import Arrays, Space, Spec
+from rollpack.errors import InputError
+from rollpack.policies.acting.distributions import choice_counts, parameter_count
+from rollpack.policies.base import OutputKind
+
+log = logging.getLogger(__name__)
+
+# Each is searched for in a lowercase name.
+_VALUE = r"^vf?$|value|critic|^v_"
+_LOG_PROB = r"log_?p"
+_ENTROPY = r"entropy"
+_PROBABILITIES = r"^(?!.*log).*(prob|softmax)"
+_MEAN = r"mean|(^|_)(mu|loc)($|_)"
+_DEVIATION = r"std|sigma|scale"
+_VARIANCE = r"(^|_|log)var(iance)?s?$"
+_NAME_BY_KIND = {"logits": r"logit", "q_values": r"^qs?$|(^|_)q_?val", "actions": r"^(?!.*(log|prob|std)).*action"}
+
+
+class MisfitError(InputError):
+    """The message is the cause alone. `model_outputs.misfit` puts it beside the model and the spaces."""
+
+
+def is_bits(action_space: Space) -> bool:
+    return isinstance(action_space, Spec) and action_space.kind == "MultiBinary"
+
+
+def is_plain_deviation(name: str) -> bool:
+    return _is(_DEVIATION, name) and not _is("log", name)
+
+
+def default_kind(example: Arrays, action_space: Space) -> OutputKind:
+    candidates = _candidates(example)
+    size = sum(_action_sizes(action_space))
+    fitting = [name for name in candidates if example[name].size == size]
+    continuous = [spec.continuous for spec in trees.leaves(action_space)]
+    if not any(continuous):
+        if any(example[name].dtype.kind in "biu" for name in fitting):
+            return "actions"
+        if any(_is(_NAME_BY_KIND["q_values"], name) for name in candidates):
+            return "q_values"
+        is_named_action = any(_is(_NAME_BY_KIND["actions"], name) for name in fitting)
+        has_logits = any(example[name].size == parameter_count(action_space) for name in candidates)
+        return "actions" if is_named_action and not has_logits else "logits"
+    # Two outputs of the action's size are probably its means and deviations. With one number each, the second may as
+    # well be a value, unless it is named otherwise.
+    has_deviations = (len(fitting) > 1 and size > 1) or any(_is(_DEVIATION, name) for name in fitting)
+    if all(continuous) and fitting and not has_deviations:
+        return "actions"
+    raise MisfitError(
+        f"it has no single output of the action's size, {size}. If it gives means and then the logarithms of "
+        "deviations, set outputs to gaussian or squashed_gaussian"
+    )
+
+
+def action_outputs(example: Arrays, kind: OutputKind, action_space: Space) -> list[str]:
+    """The outputs whose numbers, one after the other, describe the action."""
+    _require_kind_fits(kind, action_space)
+    candidates = _candidates(example)
+    layouts = _layouts(kind, action_space)
+    if kind.endswith("gaussian"):
+        means, deviations = ([name for name in candidates if _is(word, name)] for word in (_MEAN, _DEVIATION))
+        # Whatever order they come in, the deviations go last.
+        named = [*(means or [name for name in candidates if name not in deviations][:1]), *deviations]
+    else:
+        named = [name for name in candidates if _is(_NAME_BY_KIND[kind], name)]
+    whole_numbers = [name for name in candidates if kind == "actions" and example[name].dtype.kind in "biu"]
+    is_discrete = not any(spec.continuous for spec in trees.leaves(action_space))
+    preferred = _first_run(example, named, layouts) or _first_run(
+        example, whole_numbers if is_discrete else [], layouts
+    )
+    names = preferred or _first_run(example, candidates, layouts)
+    if names is None:
+        hint = ". If it gives the action itself, set outputs to actions" if kind == "logits" else ""
+        raise MisfitError(f"as {kind}, it must give {layouts[0][0]} numbers for each step{hint}")
+    for name in names:
+        if _is(_PROBABILITIES, name) or _is(_VARIANCE, name):
+            raise MisfitError(f"{name} seems to hold probabilities or variances. Give logits, or log deviations")
+    if not preferred and any(example[name].size == example[names[0]].size for name in candidates if name not in names):
+        log.warning("The model has several outputs of one size. Its %s are taken from %s.", kind, ", ".join(names))
+    return names
+
+
+def value_output(example: Arrays, action_names: list[str]) -> str | None:
+    single = [name for name, array in example.items() if array.size == 1 and name not in action_names]
+    unnamed = [name for name in single if not _is(f"{_LOG_PROB}|{_ENTROPY}", name)]
+    # A critic's last layer gives a column, while a log-probability or an entropy is a sum, without that axis.
+    columns = [name for name in unnamed if example[name].ndim > 1]
+    likeliest = [name for name in single if _is(_VALUE, name)] or columns or unnamed
+    if len(likeliest) > 1:
+        log.warning("Several outputs could be the value, and %s is taken. Name the right one `value`.", likeliest[0])
+    return likeliest[0] if likeliest else None
+
+
+def _is(pattern: str, name: str) -> bool:
+    return re.search(pattern, name.lower()) is not None
+
+
+def _candidates(example: Arrays) -> list[str]:
+    """The outputs that may describe the action."""
+    other_scalars = f"{_VALUE}|{_LOG_PROB}|{_ENTROPY}"
+    return [name for name, array in example.items() if array.size > 1 or not _is(other_scalars, name)]
+
+
+def _action_sizes(action_space: Space) -> list[int]:
+    return [math.prod(spec.shape) for spec in trees.leaves(action_space)]
+
+
+def _layouts(kind: OutputKind, action_space: Space) -> list[list[int]]:
+    """The sizes of outputs that can hold the numbers. They may be in one output, or in one for each part."""
+    specs = trees.leaves(action_space)
+    if kind == "actions" or (kind == "logits" and is_bits(action_space)):
+        return [[sum(_action_sizes(action_space))], _action_sizes(action_space)]
+    finest = [
+        size for spec in specs for size in ([math.prod(spec.shape)] * 2 if spec.continuous else choice_counts(spec))
+    ]
+    return [[parameter_count(action_space)], [parameter_count(spec) for spec in specs], finest]
+
+
+def _first_run(example: Arrays, names: list[str], layouts: list[list[int]]) -> list[str] | None:
+    for start in range(len(names)):
+        for sizes in layouts:
+            run = names[start : start + len(sizes)]
+            if [example[name].size for name in run] == sizes:
+                return run
+    return None
+
+
+def _require_kind_fits(kind: OutputKind, action_space: Space) -> None:
+    continuous = [spec for spec in trees.leaves(action_space) if spec.continuous]
+    if kind in ("logits", "q_values") and continuous:
+        raise MisfitError(f"outputs = {kind} is for discrete actions")
+    if kind.endswith("gaussian") and not continuous:
+        raise MisfitError(f"outputs = {kind} is for continuous actions")
+    if kind == "squashed_gaussian" and not all(np.isfinite(spec.bounds()).all() for spec in continuous):
+        raise MisfitError("outputs = squashed_gaussian needs actions with bounds")
