@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # Tests start hundreds of processes, which must not each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
-PYTEST = -m pytest -q -n 2 $(ARGS)
+PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 .PHONY: demo test test-slow test-sample-factory test-peers test-metaworld lint benchmark system-packages
 
