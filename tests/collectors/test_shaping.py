@@ -213,7 +213,7 @@ def test_success_is_shown_by_source(tmp_path, key, capsys):
 
 def test_no_success_is_shown_where_none_is_reported_and_a_misspelt_stop_on_is(tmp_path):
     settings = {"env.kwargs.key": "arrived", "env.stop_on": "arived"}
-    data = rollpack.collect(rightwards, tmp_path, env="Walk-v0", episodes=1, settings=settings)
+    data = rollpack.collect(rightwards, tmp_path, env="Walk-v0", episodes=1, workers=1, settings=settings)
     assert open_dataset(data.path).success_rate() is None
     assert any("arived, which ended no episode" in warning for warning in warnings_about(open_dataset(data.path)))
 
