@@ -13,8 +13,9 @@ from local_slurm import running_slurm
 
 import rollpack
 
-# A shell makes its background jobs ignore SIGINT, and the commands under test would inherit that.
+# A shell's background jobs ignore SIGINT, nohup ignores SIGHUP, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
