@@ -116,9 +116,9 @@ def _metadata(dataset: StoredDataset, name: str, size: int) -> dict[str, Any]:
         metadata["env_spec"] = json.dumps(env_spec)
     else:
         log.warning(
-            "%s is not one of Gymnasium's own as it stands, so Minari's recover_environment will not work. "
-            "rollpack.make_env does.",
+            "%s is not one of Gymnasium's own as it stands, so Minari's recover_environment will not work.%s",
             provenance.env_name,
+            " Use rollpack.make_env." if provenance.recipe else "",
         )
     scores = registry.reference_scores(provenance.env_name)
     if scores:
