@@ -5,10 +5,10 @@ import shutil
 
 import gymnasium
 import h5py
-import lab_envs  # noqa: F401 - registers them
 import numpy as np
 import pytest
 from helpers import LAB, assert_same, cli, first_columns, info, resolved_for, shards
+from lab_envs import rightwards
 
 import rollpack
 from rollpack.cli import printing
@@ -20,10 +20,6 @@ from rollpack.recipes.request import read_request
 from rollpack.replay.compare import compare_with_replay
 from rollpack.report.health import warnings_about
 from rollpack.report.page import render_page
-
-
-def rightwards(observation, state, rng):
-    return 2, None
 
 
 def walk(**overrides):
@@ -213,7 +209,7 @@ def test_success_is_shown_by_source(tmp_path, key, capsys):
 
 def test_no_success_is_shown_where_none_is_reported_and_a_misspelt_stop_on_is(tmp_path):
     settings = {"env.kwargs.key": "arrived", "env.stop_on": "arived"}
-    data = rollpack.collect(rightwards, tmp_path, env="Walk-v0", episodes=1, workers=1, settings=settings)
+    data = rollpack.collect(rightwards, tmp_path, env="Walk-v0", episodes=1, settings=settings)
     assert open_dataset(data.path).success_rate() is None
     assert any("arived, which ended no episode" in warning for warning in warnings_about(open_dataset(data.path)))
 

@@ -27,6 +27,11 @@ class Walk(gymnasium.Env):
         return observation, float(self.position), False, False, {self.key: self.position == self.goal}
 
 
+def rightwards(observation, state, rng):
+    """A policy for Walk."""
+    return 2, None
+
+
 class Talk(gymnasium.Env):
     observation_space = spaces.Dict(
         {
