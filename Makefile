@@ -51,8 +51,10 @@ system-packages:
 
 # The stamp is named after the extra. torch goes first, so that no other package chooses its version.
 # Compiling every module of these large libraries would take longer than installing them.
+# The pip that comes with Python 3.11 is much slower than a current one.
 .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers: pyproject.toml
 	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --upgrade pip
 	$(@D)/bin/pip install -q --no-compile '$(TORCH)'
 	$(@D)/bin/pip install -q --no-compile -e '.[$(patsubst .%,%,$(@F))]'
 	touch $@
