@@ -1,5 +1,6 @@
 """Commands that make something from a dataset: replay, report, video, export and push."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -133,6 +134,8 @@ def export(folder: str, format_name: str, output: str) -> None:
     """Write a dataset, or a suite, in another library's format."""
     from rollpack.formats.export import export as write_export
 
+    # On some processors TensorFlow announces oneDNN, whatever its log level. Writing RLDS has no use for oneDNN.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     write_export(user_path(folder), format_name.lower(), user_path(output).absolute())
     click.echo(user_path(output))
 

@@ -180,7 +180,7 @@ def without_tuples(tree):
 @pytest.mark.parametrize("name", ["walker", "kungfu", "nested"])
 def test_rlds(sets, tmp_path, name):
     """In processes of their own, since TensorFlow and torch do not always get along in one."""
-    cli("export", sets[name].path, "--to", "rlds", "-o", tmp_path / "rlds")
+    assert cli("export", sets[name].path, "--to", "rlds", "-o", tmp_path / "rlds").stderr == ""
     subprocess.run([sys.executable, "-c", READ_RLDS, tmp_path / "rlds", tmp_path / "steps"], check=True)
     found = pickle.loads((tmp_path / "steps").read_bytes())
     assert len(found) == len(sets[name])
