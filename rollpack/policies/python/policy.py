@@ -84,7 +84,10 @@ class TaskExpert:
     def actor(self, request: ActorRequest) -> PolicyActor:
         function = self._function
         if function is None:
-            raise InputError("This task has no expert. Those of Meta-World and BabyAI do; `rollpack list` shows them.")
+            raise InputError(
+                "This task has no expert. Meta-World's tasks have one, and so do BabyAI's without env.frame_skip; "
+                "`rollpack list` shows them."
+            )
         return actor_of_function(lambda _seed: function, request)
 
     def libraries(self, device: str) -> list[str]:

@@ -82,6 +82,13 @@ def test_exploration_leaves_the_last_step_of_a_stuck_bot_alone():
     assert len(last_actions) > 2 and set(last_actions) == {6}
 
 
+def test_repeated_actions_are_refused_for_the_bot_alone():
+    with pytest.raises(rollpack.InputError, match=r"BabyAI's without env\.frame_skip"):
+        resolved_for("expert", env__id="babyai_go_to_local", env__frame_skip=2)
+    [episode] = first_episodes(resolved_for("random", env__id="babyai_one_room_s8", env__frame_skip=2), 1)
+    assert 0 < len(episode.arrays["actions"]) <= 32
+
+
 def test_the_missions_of_any_minigrid_task_are_text():
     columns = first_columns("random", env__id="minigrid:MiniGrid-Empty-5x5-v0")
     assert set(columns["observations/mission"]) == {b"get to the green goal square"}

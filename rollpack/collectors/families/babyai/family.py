@@ -38,7 +38,8 @@ class BabyAiFamily(TaskFamily[GymnasiumKeys]):
         factory = factory_for(EnvSpec(_spec_id(name), _ENTRY_POINT, kwargs={"level": LEVELS[name].id}), env)
         collector = BabyAiCollector(factory, changed(settled_by(factory, env), id=name), record)
         collector.layout = collector.layout.with_columns({GAVE_UP: Column(np.dtype(bool))})
-        collector.expert = BotExpert()
+        # The bot expects each of its actions to be taken once. If they are repeated, it loses its way.
+        collector.expert = BotExpert() if (env.frame_skip or 1) == 1 else None
         return collector
 
     def canonical_name(self, name: str) -> str | None:
