@@ -141,6 +141,30 @@ def test_an_episode_that_hangs_in_the_trial_is_named(tmp_path):
     assert "Counter-v0, episode 1: no progress for 1 s" in done.stderr and not (tmp_path / "d").exists()
 
 
+SLOW_TO_START = """
+import time
+
+time.sleep(2.5)
+pauses = [0.4]
+
+
+def make(observation_space, action_space):
+    def policy(observation, state, rng):
+        time.sleep(pauses.pop() if pauses else 0)
+        return 0, state
+
+    return policy
+"""
+
+
+@pytest.mark.slow
+def test_a_slow_start_does_not_count_towards_the_limit_for_a_step(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_TO_START)
+    job = [f"py:{tmp_path}/slow.py:make", "--env", "CartPole-v1", "--episodes", 3, "--workers", 1]
+    cli("collect", *job, "-o", tmp_path / "d", "--set", "run.timeout_seconds=2")
+    assert len(rollpack.load(tmp_path / "d")) == 3
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_policy_that_is_not_finite(tmp_path, value):
     def poison(weights):

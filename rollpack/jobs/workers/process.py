@@ -21,7 +21,7 @@ from typing import IO
 
 import numpy as np
 
-from rollpack.collectors.trace import IDLE, Trace
+from rollpack.collectors.trace import Trace
 from rollpack.common.signals import STOP_SIGNALS
 
 # Slurm sends these to all processes of a job at once. The parent acts on them for its children.
@@ -42,7 +42,7 @@ class ChildProcess:
     def __init__(self, module: str, lanes: int) -> None:
         """The child calls `serve(connection, trace)` of that module."""
         self._silent_seconds = 0.0
-        self._last_seen_lane = IDLE
+        self._last_seen_trace: list[int] = []
         our_socket, its_socket = socket.socketpair()
         with its_socket, _memory_file() as memory:
             memory.write(Trace.for_lanes(lanes).array.tobytes())
@@ -62,10 +62,10 @@ class ChildProcess:
 
     def silent_seconds(self, since_last_call: float) -> float:
         """How long it has shown no sign of life."""
-        # One step of all lanes may take long. A child that has moved on to another lane is alive.
-        lane = int(self.trace.current_lane[0])
-        self._silent_seconds = self._silent_seconds + since_last_call if lane == self._last_seen_lane else 0
-        self._last_seen_lane = lane
+        # Starting up, or one step of all lanes, may take long. A child that is on another lane or episode is alive.
+        trace = self.trace.array.tolist()
+        self._silent_seconds = self._silent_seconds + since_last_call if trace == self._last_seen_trace else 0
+        self._last_seen_trace = trace
         return self._silent_seconds
 
     def has_died_unnoticed(self) -> bool:
