@@ -135,6 +135,7 @@ def export(folder: str, format_name: str, output: str) -> None:
     from rollpack.formats.export import export as write_export
 
     # On some processors TensorFlow announces oneDNN, whatever its log level. Writing RLDS has no use for oneDNN.
+    # This is set here, not in the library, because it would also apply to a caller's own TensorFlow code.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     write_export(user_path(folder), format_name.lower(), user_path(output).absolute())
     click.echo(user_path(output))
