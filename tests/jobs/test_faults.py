@@ -129,9 +129,9 @@ def test_an_environment_that_never_ends_soon_names_the_time_limit(tmp_path):
 def test_in_the_end_it_fails(tmp_path, monkeypatch):
     monkeypatch.setattr("rollpack.jobs.workers.endless._ENDLESS_STEPS", 0)
     with pytest.raises(rollpack.CollectionError, match=r"episode 0 has not ended after .* Set env\.max_episode_steps"):
-        rollpack.collect(
-            "random", tmp_path, env="Planted-v0", imports=UNRULY, steps=10, settings={"env.kwargs.length": -1}
-        )
+        # With more workers, the error would name the episode of whichever reported first.
+        options = {"imports": UNRULY, "steps": 10, "workers": 1, "settings": {"env.kwargs.length": -1}}
+        rollpack.collect("random", tmp_path, env="Planted-v0", **options)
 
 
 @pytest.mark.slow
