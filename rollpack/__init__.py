@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rollpack.api import collect, load, make_env
+from rollpack.api import collect, export, import_dataset, load, make_env, write
 from rollpack.errors import CollectionError, DatasetError, InputError, RollpackError
 from rollpack.version import __version__
 
@@ -22,8 +22,11 @@ __all__ = [
     "RollpackError",
     "__version__",
     "collect",
+    "export",
+    "import_dataset",
     "load",
     "make_env",
+    "write",
 ]
 
 # These are imported on first use, because they need NumPy, and `rollpack --help` should not wait for that.

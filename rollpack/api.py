@@ -2,22 +2,22 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-from rollpack.errors import CollectionError, InputError, abridged, require
+from rollpack.common.paths import PathLike, user_path
+from rollpack.errors import CollectionError, abridged, require
 
 if TYPE_CHECKING:
     from rollpack.dataset.reading.dataset import Dataset
+    from rollpack.dataset.schema.layout import Layout
     from rollpack.dataset.schema.provenance import Provenance
     from rollpack.dataset.storage.stored_dataset import StoredDataset
     from rollpack.policies.network import Network
 
 log = logging.getLogger(__name__)
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def collect(
@@ -112,7 +112,7 @@ def load(path: PathLike, *, memory: int | None = None, checksums: bool = True) -
 
     Args:
         path: The dataset's folder, or "hf:OWNER/NAME" for one on the Hugging Face Hub. The full form there is
-            "hf:OWNER/NAME/TASK@REVISION".
+            "hf:OWNER/NAME/TASK@REVISION". A thin file there is expanded once, into the cache.
         memory: How many bytes of columns samplers may hold in memory. It is 1 GiB by default, of which a column of
             images may take 64 MiB. Columns that do not fit are read from disk as needed.
         checksums: If true, each shard's SHA-256 is compared when the shard is first read. If false, only the
@@ -132,7 +132,12 @@ def load(path: PathLike, *, memory: int | None = None, checksums: bool = True) -
     if os.fspath(path).startswith("hf:"):
         from rollpack.formats.hub.download import download
 
-        path = download(os.fspath(path))
+        downloaded = download(os.fspath(path))
+        if downloaded.is_file():
+            from rollpack.arrivals import expanded_in_cache
+
+            downloaded = expanded_in_cache(downloaded, os.fspath(path))
+        path = downloaded
     folder = user_path(path)
     stored = open_single_dataset(folder)
     if not stored.complete:
@@ -162,20 +167,153 @@ def make_env(path: PathLike, *, imports: Sequence[str] = (), trust: bool = False
     return load(path).make_env(imports=imports, trust=trust, **kwargs)
 
 
-def user_path(path: PathLike) -> Path:
-    if not os.fspath(path):
-        raise InputError("A folder's name cannot be empty.")
-    return Path(os.path.expanduser(path))
+def write(
+    episodes: Iterable[Any],
+    output: PathLike,
+    *,
+    observation_space: Any = None,
+    action_space: Any = None,
+    env: str | None = None,
+    authors: Sequence[str] = (),
+    license: str | None = None,
+    compression: str | None = None,
+) -> "Dataset":
+    """Stores episodes that you have as arrays. They are taken one at a time, so a generator keeps memory small.
+
+    Args:
+        episodes: Dicts or objects with `observations`, `actions`, `rewards`, `terminations` and `truncations`. See
+            docs/imports.md for what else they may have.
+        output: The dataset's folder. It must not exist, or be empty.
+        observation_space: A Gymnasium space. By default it follows from `env`, or else from the first episode.
+        action_space: The same for the actions.
+        env: The id of the environment, for `make_env` and `normalized_score`.
+        authors: Who made the episodes, for the card.
+        license: Their licence, for the card.
+        compression: "gzip" (the default) or "zstd".
+
+    Returns:
+        The `Dataset`.
+
+    Raises:
+        InputError: An episode is malformed. The message names it and the field, and nothing is left behind.
+    """
+    from rollpack.formats.foreign.given import given_dataset
+    from rollpack.formats.importing import ImportOptions, write_foreign
+
+    options = ImportOptions(env, authors=_as_list(authors), license=license, trust=True, compression=compression)
+    folder = user_path(output).absolute()
+    write_foreign(given_dataset(episodes, observation_space, action_space), folder, options)
+    return _with_notes_logged(load(folder))
+
+
+def import_dataset(
+    path: PathLike,
+    output: PathLike,
+    *,
+    env: str | None = None,
+    max_episode_steps: int | None = None,
+    authors: Sequence[str] = (),
+    license: str | None = None,
+    imports: Sequence[str] = (),
+    trust: bool = False,
+    workers: int | None = None,
+    compression: str | None = None,
+    progress: bool = False,
+) -> Any:
+    """Makes a dataset from a thin file, or from one of Minari, D4RL, RLDS or JAT, as `rollpack import` does.
+
+    Args:
+        path: The file or folder. Its content shows which format it has.
+        output: The dataset's folder.
+        env: The id of the environment, where the source names none.
+        max_episode_steps: The time limit, for a source that does not mark truncations.
+        authors: Who made the episodes, for the card. By default it is whoever the source names.
+        license: The same for their licence.
+        imports: Modules or .py files that register a custom environment.
+        trust: Lets text in the environment's arguments, which may name a file, reach the environment.
+        workers: The number of processes that expand a thin file. By default there is one for each usable core.
+        compression: "gzip" (the default) or "zstd".
+        progress: Shows the progress of expanding a thin file on standard error.
+
+    Returns:
+        The `Dataset`. Where the source holds several, it is a dict with a `Dataset` for each task.
+
+    Raises:
+        InputError: The source is malformed, or of no known format.
+        CollectionError: An episode of a thin file has come out otherwise than it was collected.
+    """
+    from rollpack.arrivals import import_path
+    from rollpack.formats.importing import ImportOptions
+    from rollpack.jobs.progress import ProgressDisplay, show_nothing
+
+    options = ImportOptions(env, max_episode_steps, _as_list(authors), license, _as_list(imports), trust, compression)
+    show = ProgressDisplay() if progress else show_nothing
+    results = import_path(user_path(path), user_path(output), options, workers, show)
+    failures = [f"{result.name} ({result.error})" for result in results if result.error]
+    if failures:
+        raise CollectionError(f"{len(failures)} of {len(results)} tasks failed: {abridged(failures)}")
+    datasets = {result.name: _with_notes_logged(load(result.folder)) for result in results}
+    return datasets.get("", datasets)
+
+
+def export(
+    dataset_or_path: "Dataset | PathLike",
+    output: PathLike,
+    to: str = "minari",
+    *,
+    imports: Sequence[str] = (),
+    trust: bool = False,
+) -> None:
+    """Writes a dataset in another format, as `rollpack export` does. The export appears whole or not at all.
+
+    Args:
+        dataset_or_path: A `Dataset`, a view, or the folder of a dataset or a suite.
+        output: The file or folder to make. It must not exist.
+        to: "minari", "d4rl", "jat", "rlds" or "thin".
+        imports: The modules that register a custom environment. A thin file needs them.
+        trust: Lets text in the recorded `env.kwargs`, which may name a file, reach the environment.
+
+    Raises:
+        InputError: The format cannot hold this dataset, or the dataset is unfinished.
+    """
+    from rollpack.dataset.reading.dataset import Dataset
+    from rollpack.formats.export import export as write_export
+
+    data = dataset_or_path
+    if not isinstance(data, Dataset) and os.fspath(data).startswith("hf:"):
+        data = load(data)
+    if isinstance(data, Dataset):
+        require(data.complete, f"{data.path} is unfinished. Finish it, or save the episodes that it has")
+    source = data._as_stored() if isinstance(data, Dataset) else user_path(data)
+    write_export(source, str(to).lower(), user_path(output).absolute(), _as_list(imports), trust)
+
+
+def _as_list(texts: Sequence[str]) -> list[str]:
+    return [os.fspath(text) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+def _with_notes_logged(data: "Dataset") -> "Dataset":
+    origin = data._as_stored().provenance.origin
+    for note in origin.notes if origin else ():
+        log.warning("%s: %s", data.path, note)
+    return data
 
 
 def _dataset(folder: Path, stored: "StoredDataset", memory: int | None) -> "Dataset":
-    from rollpack.dataset.reading.dataset import Dataset
+    from rollpack.dataset.reading.dataset import Dataset, TaskLookups
 
-    # The dataset layer may not import simulators, so it is handed the function that makes an environment.
-    return Dataset(folder, stored, memory, _make_recorded_env)
+    return Dataset(folder, stored, memory, TaskLookups(_make_recorded_env, _reference_scores))
 
 
-def _make_recorded_env(provenance: "Provenance", imports: Sequence[str], trust: bool, kwargs: dict[str, Any]) -> Any:
-    from rollpack.replay.environment import RecordedEnvironment
+def _make_recorded_env(
+    provenance: "Provenance", layout: "Layout", imports: Sequence[str], trust: bool, kwargs: dict[str, Any]
+) -> Any:
+    from rollpack.replay import environment
 
-    return RecordedEnvironment(provenance, imports, trust).make_env(**kwargs)
+    return environment.make_env(provenance, layout, imports, trust, kwargs)
+
+
+def _reference_scores(provenance: "Provenance") -> Any:
+    from rollpack.collectors.families.registry import reference_scores_of
+
+    return reference_scores_of(provenance)

@@ -62,9 +62,10 @@ class GaveUp(Exception):
 class Stopped(KeyboardInterrupt):
     """A signal ended the command. A collection has first written the episodes that it had finished."""
 
-    def __init__(self, signal_number: int) -> None:
+    def __init__(self, signal_number: int, is_resumable: bool = False) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+        self.is_resumable = is_resumable
 
 
 def require(condition: object, message: str) -> None:

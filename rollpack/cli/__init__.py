@@ -12,6 +12,7 @@ import click
 
 from rollpack.cli.collect import collect
 from rollpack.cli.collect_sf import collect_sf
+from rollpack.cli.curate import import_command, select
 from rollpack.cli.derive import export, push, replay, report, video
 from rollpack.cli.inspect import info, verify
 from rollpack.cli.listing import list_command, schema
@@ -22,7 +23,21 @@ from rollpack.version import __version__
 
 
 @click.group(
-    commands=[collect, collect_sf, info, verify, replay, report, video, export, push, list_command, schema],
+    commands=[
+        collect,
+        collect_sf,
+        import_command,
+        select,
+        info,
+        verify,
+        replay,
+        report,
+        video,
+        export,
+        push,
+        list_command,
+        schema,
+    ],
     no_args_is_help=True,
 )
 @click.version_option(__version__, prog_name="rollpack")
@@ -99,7 +114,9 @@ def main() -> None:
         _fail(f"error: {error}", error.exit_status)
     except KeyboardInterrupt as stop:
         number = getattr(stop, "signal_number", signal.SIGINT)
-        resumes = any(command in sys.argv[1:2] for command in _COMMANDS_THAT_RESUME)
+        resumes = getattr(stop, "is_resumable", False) or any(
+            command in sys.argv[1:2] for command in _COMMANDS_THAT_RESUME
+        )
         advice = " Finished episodes are kept, and the same command goes on from them." if resumes else ""
         _fail(f"Stopped.{advice}", 128 + number)
     except BrokenPipeError:

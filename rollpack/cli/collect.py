@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rollpack.api import user_path
 from rollpack.cli import printing
 from rollpack.cli.options import compression_option, help_option, import_option, results_only_on_stdout, workers_option
+from rollpack.common.paths import user_path
 from rollpack.errors import RollpackError, abridged
 
 if TYPE_CHECKING:
@@ -106,21 +106,14 @@ def run_request(
 
 
 def _print_suite_outcome(results: list["TaskResult"]) -> None:
-    rows = [
-        printing.TaskRow(result.name, result.dataset, result.recipe.expected_return, result.error) for result in results
-    ]
+    rows = [printing.TaskRow(result.name, result.dataset, result.expected_return, result.error) for result in results]
     printing.print_suite(rows)
-    for result in results:
-        if result.dataset:
-            printing.print_warnings(result.dataset, prefix=f"{result.name}: ")
+    printing.print_warnings_of_suite(rows)
     slowed = [result for result in results if printing.advice_on_reuse(result.work_done)]
     if slowed:
         advice = printing.advice_on_reuse([progress for result in slowed for progress in result.work_done])
         click.echo(f"{abridged(result.name for result in slowed)}: {advice}")
-    statuses = [result.error.exit_status for result in results if result.error]
-    if statuses:
-        click.echo(f"error: {len(statuses)} of {len(results)} tasks failed.", err=True)
-        raise click.exceptions.Exit(min(statuses))
+    printing.exit_if_any_failed(rows)
 
 
 def _print_plans(request: "CollectRequest", folder: Path) -> None:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rollpack.api import user_path
 from rollpack.cli.collect import run_request
 from rollpack.cli.derive import VIDEO_SIDE, make_video, upload
 from rollpack.cli.options import help_option, import_option
+from rollpack.common.paths import user_path
 from rollpack.errors import InputError, import_extra, require
 
 if TYPE_CHECKING:

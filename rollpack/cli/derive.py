@@ -1,21 +1,22 @@
 """Commands that make something from a dataset: replay, report, video, export and push."""
 
-import os
 import time
 from collections.abc import Sequence
 
 import click
 
-from rollpack.api import user_path
+from rollpack import api
 from rollpack.cli import printing
 from rollpack.cli.options import (
     compression_option,
     help_option,
     import_option,
+    quieten_tensorflow,
     results_only_on_stdout,
     trust_option,
     workers_option,
 )
+from rollpack.common.paths import user_path
 from rollpack.errors import require
 
 VIDEO_SIDE = 480
@@ -51,19 +52,17 @@ def replay(
     The stored seeds and actions are run through the simulator again, so the policy is not needed.
     """
     started = time.monotonic()
-    from rollpack.jobs.job import Job
     from rollpack.jobs.progress import ProgressDisplay
+    from rollpack.jobs.replaying import run_replay
     from rollpack.recipes.overrides import Flags, parse_settings
-    from rollpack.replay.copy import resolve_copy
+    from rollpack.replay.copy import plan_copy
 
     overrides = Flags(workers=workers, compression=compression, settings=parse_settings(settings)).overrides()
     original, copy = user_path(folder), user_path(output)
     require(original.resolve() != copy.resolve(), "A replay makes a copy, so -o must be another folder")
     with results_only_on_stdout():
-        resolved = resolve_copy(original, overrides, imports, trust)
-        job = Job(copy, lambda _recorded: resolved)
-        dataset = job.run(ProgressDisplay())
-    printing.print_summary(copy, dataset, printing.describe_work(job.work_done, started))
+        dataset, work_done = run_replay(plan_copy(original, overrides, imports, trust), copy, ProgressDisplay())
+    printing.print_summary(copy, dataset, printing.describe_work(work_done, started))
 
 
 @click.command()
@@ -78,18 +77,24 @@ def replay(
 @trust_option
 @help_option
 def report(folder: str, output: str, clips: bool, imports: tuple[str, ...], trust: bool) -> None:
-    """Write a web page about a dataset.
+    """Write a web page about a dataset, or a suite.
 
     It shows returns, actions, observations, clips, and warnings about anything that looks wrong.
+    For a suite, it compares the datasets on one page.
     """
     from rollpack.dataset.storage.files import appearing_whole
-    from rollpack.dataset.storage.opening import open_single_dataset
+    from rollpack.dataset.storage.opening import open_dataset, suite_members
     from rollpack.report.page import render_page
+    from rollpack.report.suite_page import render_suite_page
 
     target = user_path(output)
     require(target.suffix.lower() in (".html", ".htm"), f"A report is a web page, so {target} must end in .html")
+    path = user_path(folder).absolute()
     with results_only_on_stdout():
-        page = render_page(open_single_dataset(user_path(folder)), imports, trust, clips)
+        if suite_members(path):
+            page = render_suite_page(path, imports, trust, clips)
+        else:
+            page = render_page(open_dataset(path), imports, trust, clips)
     with appearing_whole(target) as temporary:
         temporary.write_text(page, "utf-8")
     click.echo(target)
@@ -127,17 +132,19 @@ def make_video(folder: str, episode: int, output: str, side: int, imports: Seque
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--to", "format_name", required=True, metavar="minari|d4rl|jat|rlds", help="The format to write.")
+@click.option("--to", "format_name", required=True, metavar="minari|d4rl|jat|rlds|thin", help="The format to write.")
 @click.option("-o", "--output", required=True, metavar="PATH", help="The file or folder to make. It must not exist.")
+@import_option
+@trust_option
 @help_option
-def export(folder: str, format_name: str, output: str) -> None:
-    """Write a dataset, or a suite, in another library's format."""
-    from rollpack.formats.export import export as write_export
+def export(folder: str, format_name: str, output: str, imports: tuple[str, ...], trust: bool) -> None:
+    """Write a dataset, or a suite, in another library's format or as a thin file.
 
-    # On some processors TensorFlow announces oneDNN, whatever its log level. Writing RLDS has no use for oneDNN.
-    # This is set here, not in the library, because it would also apply to a caller's own TensorFlow code.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    write_export(user_path(folder), format_name.lower(), user_path(output).absolute())
+    A thin file leaves out what a replay can make again, such as Atari's frames. `rollpack import` expands it.
+    """
+    quieten_tensorflow()
+    with results_only_on_stdout():
+        api.export(folder, output, format_name, imports=imports, trust=trust)
     click.echo(user_path(output))
 
 
@@ -149,7 +156,8 @@ def export(folder: str, format_name: str, output: str) -> None:
 def push(folder: str, repository: str, public: bool) -> None:
     """Upload a dataset to the Hugging Face Hub.
 
-    DIR may also be a suite or an export. If the upload is interrupted, run it again: it sends only what the Hub lacks.
+    DIR may also be a suite, a thin file or an export.
+    If the upload is interrupted, run it again: it sends only what the Hub lacks.
     """
     upload(folder, repository, public)
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from rollpack.api import user_path
 from rollpack.cli import printing
 from rollpack.cli.options import help_option, import_option, results_only_on_stdout, trust_option
 from rollpack.cli.printing import printable
+from rollpack.common.paths import user_path
 from rollpack.errors import InputError, RollpackError
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def info(folder: str, as_json: bool) -> None:
             click.echo(json.dumps(_facts(dataset), indent=2))
         else:
             printing.print_summary(path, dataset)
+            printing.print_warnings(dataset, prefix="  ")
         return
 
     rows = []
@@ -48,17 +49,20 @@ def info(folder: str, as_json: bool) -> None:
         click.echo(json.dumps(by_task, indent=2))
     else:
         printing.print_suite(rows)
+        printing.print_warnings_of_suite(rows)
     raise click.exceptions.Exit(1 if any(row.error for row in rows) else 0)
 
 
 def _facts(dataset: "StoredDataset") -> dict[str, Any]:
+    from rollpack.report.health import warnings_about
     from rollpack.report.reproducibility import verdict_on
 
-    sources = {}
-    for name in dataset.header.source_names:
+    sources: dict[str, dict[str, Any]] = {}
+    for name, source in dataset.provenance.sources.items():
         episodes = dataset.episodes_of(name)
         mean = float(episodes["return"].mean()) if len(episodes) else None
         sources[name] = {"episodes": len(episodes), "steps": int(episodes["length"].sum()), "return_mean": mean}
+        sources[name]["exploration"] = source.exploration
     for name, rate in dataset.success_rates().items():
         sources[name]["success_rate"] = rate
     success_rate = dataset.success_rate()
@@ -71,6 +75,7 @@ def _facts(dataset: "StoredDataset") -> dict[str, Any]:
         "env": dataset.provenance.env_id,
         "shards": len(dataset.shards),
         "sources": sources,
+        "warnings": warnings_about(dataset),
     }
 
 
@@ -138,7 +143,9 @@ def _verify_one(folder: Path, replay_check: _ReplayCheck | None) -> bool:
     if dataset.not_reproducible:
         notes.append(f"It is not reproducible. {dataset.not_reproducible}")
     if problems:
-        notes.append("Run the same `rollpack collect` again. It makes again only what is affected.")
+        was_collected = dataset.provenance.recipe is not None
+        again = "Run the same `rollpack collect` again. It makes again only what is affected."
+        notes.append(again if was_collected else "It has no recipe. Import or select it again, into a new folder.")
     elif not dataset.complete:
         notes.append("It is unfinished.")
     if replay_check:
@@ -149,6 +156,8 @@ def _verify_one(folder: Path, replay_check: _ReplayCheck | None) -> bool:
         problems += comparison.differences[:_MOST_DIFFERENCES_SHOWN]
         outcome = f"{len(comparison.differences):,} differ" if comparison.differences else "all match"
         notes.append(f"Replayed {comparison.episodes:,} episodes: {outcome}.")
+        if comparison.not_collected:
+            notes.append(f"{comparison.not_collected:,} episodes were imported, and cannot be replayed.")
         notes += [f"Since it was made, {change}." for change in comparison.changes]
     totals = dataset.totals()
     verdict = (

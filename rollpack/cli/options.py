@@ -1,6 +1,7 @@
 """Options that several commands share, and a way to keep their standard output clean."""
 
 import contextlib
+import os
 import sys
 
 import click
@@ -29,3 +30,11 @@ compression_option = click.option(
 def results_only_on_stdout() -> contextlib.AbstractContextManager[object]:
     """Within this, what a custom environment prints goes to standard error."""
     return contextlib.redirect_stdout(sys.stderr)
+
+
+def quieten_tensorflow() -> None:
+    """On some processors TensorFlow announces oneDNN, whatever its log level. RLDS has no use for oneDNN.
+
+    Commands set this, and not the library, because it would also apply to a caller's own TensorFlow code.
+    """
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

@@ -1,5 +1,6 @@
 """Summaries, tables and plans, for standard output."""
 
+import textwrap
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 # Making environments is worth a line of the summary once it takes this long, and this share of the workers' time.
 _COSTLY_SECONDS = 0.5
 _COSTLY_SHARE = 0.2
+_LONGEST_FACT = 300
 
 
 class TaskRow(NamedTuple):
@@ -116,10 +118,16 @@ def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[s
         ("size", f"{size_text(totals.bytes)} in {shards}{per_step}"),
         ("digest", dataset.digest),
         ("reproducible", verdict_on(dataset).text),
+        *(fact for origin in provenance.origins for fact in _shortened(origin.facts())),
         *work,
     ]
     click.echo(f"{printable(folder)}: {_state_of(dataset)}")
     print_table(rows, indent="  ")
+
+
+def _shortened(facts: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """A source's description may run to pages. The card has all of it."""
+    return [(label, textwrap.shorten(text, _LONGEST_FACT, placeholder=" ...")) for label, text in facts]
 
 
 def _state_of(dataset: "StoredDataset | None") -> str:
@@ -131,13 +139,15 @@ def _source_rows(dataset: "StoredDataset") -> list[tuple[str, str]]:
     rows = []
     for name, source in sources.items():
         policy = " ".join(filter(None, [source.policy, source.checkpoint_file])) or "an unknown policy"
+        exploration = source.exploration_text
         if len(sources) == 1:
-            return [("policy", policy)]
+            return [("policy", policy), *([("exploration", exploration)] if exploration else [])]
         episodes = dataset.episodes_of(name)
         facts = [f"{len(episodes):,} episodes", f"return {return_text(episodes['return'])}"]
         if name in success_rates:
             facts.append(f"success {success_rates[name]:.1%}")
-        rows.append(("source", f"{name}: {', '.join(facts)}, from {policy}"))
+        explores = f" (exploration: {exploration})" if exploration else ""
+        rows.append(("source", f"{name}: {', '.join(facts)}, from {policy}{explores}"))
     return rows
 
 
@@ -146,6 +156,26 @@ def print_warnings(dataset: "StoredDataset", prefix: str) -> None:
 
     for warning in warnings_about(dataset):
         click.echo(f"{prefix}warning: {printable(warning)}")
+
+
+def print_warnings_of_suite(tasks: Sequence[TaskRow]) -> None:
+    for task in tasks:
+        if task.dataset:
+            print_warnings(task.dataset, prefix=f"{printable(task.name)}: ")
+
+
+def print_notes_of_suite(tasks: Sequence[TaskRow]) -> None:
+    for task in tasks:
+        origin = task.dataset.provenance.origin if task.dataset else None
+        for note in origin.notes if origin else ():
+            click.echo(f"{printable(task.name)}: note: {printable(note)}")
+
+
+def exit_if_any_failed(tasks: Sequence[TaskRow]) -> None:
+    statuses = [task.error.exit_status for task in tasks if task.error]
+    if statuses:
+        click.echo(f"error: {len(statuses)} of {len(tasks)} tasks failed.", err=True)
+        raise click.exceptions.Exit(min(statuses))
 
 
 def print_suite(tasks: Sequence[TaskRow]) -> None:

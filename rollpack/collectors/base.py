@@ -1,5 +1,6 @@
 """What the rollout loop needs in order to run one task."""
 
+import copy
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol
 
@@ -82,3 +83,10 @@ class Collector(Protocol):
 
     def make_env(self, pixels: bool = False, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """A Gymnasium environment that gives the very observations that the dataset stores, or else its `pixels`."""
+
+
+def with_probes(collector: Collector, probes: dict[str, Probe]) -> Collector:
+    """The same collector, with these probes in the place of its own."""
+    changed = copy.copy(collector)
+    changed.probes = probes
+    return changed

@@ -9,6 +9,7 @@ from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import trees
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays, path_part
+from rollpack.dataset.storage import episode_metadata
 
 INFO_REMEDY = "List the keys to store in record.infos"
 
@@ -32,15 +33,16 @@ class InfoRules:
 class InfoLog:
     """One episode's infos."""
 
-    def __init__(self, rules: InfoRules) -> None:
+    def __init__(self, rules: InfoRules, reset_info: Any = None) -> None:
         self._rules = rules
+        # The reset's info is kept apart from the columns, whose digest must stay what it has always been.
+        kept = self._wanted(reset_info) if isinstance(reset_info, dict) else None
+        self.metadata = episode_metadata.encode({episode_metadata.RESET_INFO: kept} if kept else {})
         self._steps = 0
         self._values: dict[trees.Keys, dict[int, Any]] = {}  # Each nested key has its values here, by step.
 
     def append(self, info: dict[str, Any]) -> None:
-        if self._rules.keys is not None:
-            info = {key: value for key, value in info.items() if key in self._rules.keys}
-        for keys, value in trees.leaves_by_keys(info, branches=(dict,)).items():
+        for keys, value in trees.leaves_by_keys(self._wanted(info), branches=(dict,)).items():
             if value is not None:
                 self._values.setdefault(keys, {})[self._steps] = value
         self._steps += 1
@@ -66,6 +68,10 @@ class InfoLog:
             arrays[mask_path] = np.zeros(self._steps, bool)
             arrays[mask_path][steps] = True
         return arrays, columns
+
+    def _wanted(self, info: dict[str, Any]) -> dict[str, Any]:
+        keys = self._rules.keys
+        return info if keys is None else {key: value for key, value in info.items() if key in keys}
 
     def _stored_name(self, key: Any, top_level: bool) -> str:
         """A mask's name begins with an underscore, as in Gymnasium's vector environments, so no key's name may."""

@@ -58,10 +58,11 @@ class Recorder:
         self._compression = compression
         self._info_rules = info_rules
         self._image_columns = {path: column for path, column in layout.columns.items() if column.image_chunk}
+        # Where info dicts are not recorded, any info keys of the layout are given as columns, like all the others.
         buffered = {
             path: column
             for path, column in layout.columns.items()
-            if not (column.image_chunk or column.mask or path in _END_FLAGS)
+            if not (column.image_chunk or (column.mask and info_rules) or path in _END_FLAGS)
         }
         step_bytes = lanes * sum(column.row_bytes for column in buffered.values())
         self._buffer_rows = max(1, min(_MOST_BUFFER_STEPS, _MOST_BUFFER_BYTES // step_bytes))
@@ -71,18 +72,20 @@ class Recorder:
         self._float_observations = [
             path for path, column in buffered.items() if path.startswith("observations") and column.dtype.kind == "f"
         ]
-        self._wide_paths = [path for path, column in buffered.items() if column.row_bytes > _NARROW_ROW_BYTES]
+        self._wide_paths = [
+            path for path, column in buffered.items() if column.row_bytes > _NARROW_ROW_BYTES and not column.mask
+        ]
         self._next_row = 0
         self._episodes: dict[int, _OpenEpisode] = {}
 
-    def begin(self, lane: int, start: EpisodeStart, first_rows: Arrays) -> None:
+    def begin(self, lane: int, start: EpisodeStart, first_rows: Arrays, reset_info: Any = None) -> None:
         """`first_rows` is what the reset gave: a row for each column that has T+1 rows."""
         pieces = {path: [first_rows[path][None]] if path in first_rows else [] for path in self._buffers}
         spool = Spool(self._bytes_per_lane, self._spool_folder)
         images = {path: ImageEncoder(column, self._compression, spool) for path, column in self._image_columns.items()}
         for path, encoder in images.items():
             encoder.append(first_rows[path])
-        infos = InfoLog(self._info_rules) if self._info_rules else None
+        infos = InfoLog(self._info_rules, reset_info) if self._info_rules else None
         self._episodes[lane] = _OpenEpisode(start, self._next_row, pieces, spool, {}, images, infos)
 
     def record(self, lanes: np.ndarray, columns: Arrays, infos: list[dict[str, Any]] | None) -> None:
@@ -125,6 +128,7 @@ class Recorder:
         start, images = episode.start, episode.images
         encoded = encode_episode(start.id, start.env_seed, arrays, episode.spooled, images, self._columns, info_columns)
         encoded.success = success
+        encoded.metadata = episode.infos.metadata if episode.infos else b""
         return encoded
 
     def _empty_buffers(self) -> None:

@@ -12,7 +12,7 @@ from rollpack.common import global_generators
 from rollpack.dataset.schema.layout import GAVE_UP
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.episode_table import UNKNOWN
-from rollpack.envs.base import Simulator, env_making_seconds
+from rollpack.envs.base import Simulator, env_making_seconds, reset_info
 from rollpack.errors import CollectionError, LaneError, one_line
 from rollpack.policies.base import Actor
 
@@ -126,7 +126,7 @@ class Rollout:
         self._steps[lane] = 0
         try:
             first_rows = self._simulator.reset(lane, episode.env_seed)
-            self._recorder.begin(lane, episode, first_rows)
+            self._recorder.begin(lane, episode, first_rows, reset_info(self._simulator))
             self._actor.begin(lane, episode.id, episode.noise_seed)
         except Exception as error:
             raise self._naming_the_episode(error) from error

@@ -66,3 +66,8 @@ class SimulatorWrapper:
 def env_making_seconds(simulator: Simulator) -> float:
     """The time that it has spent on replacing environment objects. A simulator that keeps them need not count it."""
     return getattr(simulator, "env_making_seconds", 0.0)
+
+
+def reset_info(simulator: Simulator) -> Any:
+    """The info dict of its latest reset. A simulator whose resets give none need not keep one."""
+    return getattr(simulator, "reset_info", None)

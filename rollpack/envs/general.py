@@ -47,6 +47,7 @@ class GymnasiumSimulator:
         }
         self._stability_checks: dict[int, Any] = {}  # It stays empty unless the environment runs on MuJoCo.
         self._success = np.zeros(lanes, np.int8)
+        self.reset_info: Any = None
         self.current_lane = np.zeros(1, np.int64)
 
     @property
@@ -56,7 +57,7 @@ class GymnasiumSimulator:
     def reset(self, lane: int, seed: int) -> Arrays:
         env = self._envs.prepare(lane, seed)
         self._generator_states.begin(lane, seed, "an environment")
-        observation = env.reset(seed=seed)[0]
+        observation, self.reset_info = env.reset(seed=seed)
         self._generator_states.save(lane)
         self._keep_observation(lane, observation)
         self._success[lane] = UNREPORTED

@@ -1,6 +1,7 @@
 """What rollpack asks of a format that it exports to."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -11,6 +12,12 @@ class ExportFormat(ABC):
 
     is_single_file = False  # If false, an export is a folder.
     task_suffix = ""  # In the export of a suite, each task's file or folder has this after the task's name.
+    suite_is_single_file = False
+
+    def __init__(self, imports: Sequence[str] = (), trust: bool = False) -> None:
+        """They are the user's, for a format that looks at the dataset's environment."""
+        self.imports = imports
+        self.trust = trust
 
     @abstractmethod
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:

@@ -1,5 +1,6 @@
 """Exports a dataset or a suite. The export appears whole or not at all."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from rollpack.dataset.storage import files
@@ -7,26 +8,33 @@ from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import require
 from rollpack.formats.base import ExportFormat
-from rollpack.formats.d4rl import D4rlFormat
-from rollpack.formats.jat import JatFormat
-from rollpack.formats.minari import MinariFormat
-from rollpack.formats.rlds import RldsFormat
+from rollpack.formats.d4rl.writer import D4rlFormat
+from rollpack.formats.jat.writer import JatFormat
+from rollpack.formats.minari.writer import MinariFormat
+from rollpack.formats.rlds.writer import RldsFormat
+from rollpack.formats.thin import ThinFormat
 
 # To add a format, list it here under the name that `--to` takes.
-FORMATS: dict[str, ExportFormat] = {
-    "minari": MinariFormat(),
-    "d4rl": D4rlFormat(),
-    "jat": JatFormat(),
-    "rlds": RldsFormat(),
+FORMATS: dict[str, type[ExportFormat]] = {
+    "minari": MinariFormat,
+    "d4rl": D4rlFormat,
+    "jat": JatFormat,
+    "rlds": RldsFormat,
+    "thin": ThinFormat,
 }
 
 
-def export(folder: Path, format_name: str, target: Path) -> None:
+def export(
+    source: Path | StoredDataset, format_name: str, target: Path, imports: Sequence[str] = (), trust: bool = False
+) -> None:
+    """`source` is a dataset, or the folder of a dataset or a suite."""
     require(format_name in FORMATS, f"--to takes one of {', '.join(FORMATS)}, not {format_name}")
     files.require_vacant(target)
-    export_format = FORMATS[format_name]
+    export_format = FORMATS[format_name](imports, trust)
     name = export_format.name_of(target)
-    members = suite_members(folder)
+    members = suite_members(source) if isinstance(source, Path) else []
+    if export_format.suite_is_single_file if members else export_format.is_single_file:
+        require(not target.is_dir(), f"{target} is a folder, and this export is a file. Give -o its name")
     if members:
         datasets = {member.name: _open_complete(member) for member in members}
         for task, dataset in datasets.items():
@@ -34,9 +42,7 @@ def export(folder: Path, format_name: str, target: Path) -> None:
         with files.appearing_whole(target) as temporary:
             export_format.write_suite(datasets, temporary, name)
         return
-    if export_format.is_single_file:
-        require(not target.is_dir(), f"{target} is a folder, and this export is a file. Give -o its name")
-    dataset = _open_complete(folder)
+    dataset = _open_complete(source) if isinstance(source, Path) else source
     export_format.check(dataset, name)
     with files.appearing_whole(target) as temporary:
         export_format.write(dataset, temporary, name)

@@ -15,7 +15,6 @@ from rollpack.jobs.job import Job
 from rollpack.jobs.parts import WHOLE, Part
 from rollpack.jobs.progress import Progress, ShowProgress
 from rollpack.recipes.request import CollectRequest
-from rollpack.recipes.schema import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class TaskResult:
     name: str
-    recipe: Recipe
+    expected_return: float | None
     folder: Path
     dataset: StoredDataset | None = None
     work_done: list[Progress] = field(default_factory=list)  # It covers this machine alone.
@@ -34,14 +33,14 @@ def launch(request: CollectRequest, output: Path, show: ShowProgress, part: Part
     """For a single dataset, a failure is raised. For a suite, it is put in the task's result."""
     if request.is_suite:
         require_fit_for_suite(output, request.recipes)
-    results = [TaskResult(name, recipe, output / name) for name, recipe in request.recipes.items()]
+    results = [TaskResult(name, recipe.expected_return, output / name) for name, recipe in request.recipes.items()]
     # Every task is submitted before any is waited for, so that a cluster can run them side by side.
     submitted: list[tuple[TaskResult, Job, Submission]] = []
     for result in results:
-        with _noting_failure(result, request.is_suite):
-            job = Job.for_recipe(result.recipe, result.folder, request.access)
+        with noting_failure(result, request.is_suite):
+            job = Job.for_recipe(request.recipes[result.name], result.folder, request.access)
             if request.is_suite:
-                _make_task_folders(results)
+                make_task_folders(results)
             if job.recipe.cluster is None or part:
                 result.dataset = job.run(show, part or WHOLE)
                 result.work_done = job.work_done
@@ -52,14 +51,14 @@ def launch(request: CollectRequest, output: Path, show: ShowProgress, part: Part
                 if submission.wants_waiting:
                     submitted.append((result, job, submission))
     for result, job, submission in submitted:
-        with _noting_failure(result, request.is_suite):
+        with noting_failure(result, request.is_suite):
             result.dataset = cluster.wait_for(job, submission, show)
             cluster.require_complete(result.dataset, submission, result.folder)
             result.dataset = job.update_manifest()
     return results
 
 
-def _make_task_folders(results: list[TaskResult]) -> None:
+def make_task_folders(results: list[TaskResult]) -> None:
     """With an empty folder, a task that fails or is never reached shows as missing in `info` and `verify`."""
     for result in results:
         with suppress(OSError):
@@ -67,7 +66,7 @@ def _make_task_folders(results: list[TaskResult]) -> None:
 
 
 @contextmanager
-def _noting_failure(result: TaskResult, carry_on: bool) -> Iterator[None]:
+def noting_failure(result: TaskResult, carry_on: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:

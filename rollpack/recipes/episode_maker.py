@@ -53,6 +53,14 @@ class EpisodeMaker(ABC):
         """Whether its episodes run only code that rollpack vouches for."""
         return self.collector.known_to_repeat and not self.recipe.imports
 
+    def name_of(self, episode_id: int) -> str:
+        """What messages call an episode."""
+        return f"episode {episode_id}"
+
+    def restore(self, episode: EncodedEpisode) -> None:
+        """Gives a finished episode whatever it has that the rollout cannot know."""
+        return None
+
     def fault_of(self, episode: EncodedEpisode) -> str | None:
         """Why a finished episode must not be stored, if there is a reason."""
         return None
@@ -66,6 +74,9 @@ class EpisodeMaker(ABC):
         # A CPU does best with few enough simulators to stay in its cache, and a GPU with at least one whole tile.
         return self.collector.lanes if device == "cpu" else max(self.collector.lanes, self.source.tile or 1)
 
+    def simulator(self, lanes: int) -> Simulator:
+        return self.collector.simulator(lanes)
+
     def rollout(
         self,
         trace: Trace,
@@ -78,7 +89,7 @@ class EpisodeMaker(ABC):
         Large episodes wait in `spool_folder`, or else in the temporary folder. `wrap` is applied to the simulator.
         """
         lanes = len(trace.episode_ids)
-        simulator = self.collector.simulator(lanes)
+        simulator = self.simulator(lanes)
         actor = self.actor(simulator, lanes, device)
         if self.collector.probes:
             simulator = ProbedSimulator(simulator, self.collector.probes)

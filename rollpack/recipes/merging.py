@@ -6,9 +6,10 @@ from typing import Any
 
 from rollpack.common.settings import Settings, Table, changed
 from rollpack.dataset.schema.budget import Budget
+from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.errors import InputError, suggestion
 from rollpack.policies.locations.references import RANDOM
-from rollpack.recipes.schema import DEFAULT_SOURCE, PIN_KEYS, Recipe, Source, Task
+from rollpack.recipes.schema import PIN_KEYS, Recipe, Source, Task
 
 log = logging.getLogger(__name__)
 

@@ -31,6 +31,7 @@ class ResolvedRecipe:
     makers: dict[str, EpisodeMaker]  # There is one for each source, in order of name.
     policy_files: KeptFiles
     not_reproducible: str | None = None  # A copy of a dataset that is marked so has the original's cause here.
+    checks_every_episode: bool = False  # If its makers hold each episode to a known digest, no other check is needed.
 
 
 def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess | None = None) -> ResolvedRecipe:

@@ -22,7 +22,6 @@ from rollpack.envs.shaping import WrapperName
 from rollpack.errors import InputError
 from rollpack.policies.base import Exploration, OutputKind
 
-DEFAULT_SOURCE = "default"
 # rollpack fills in these keys of a source. They tie it to one checkpoint, whatever a trainer saves later.
 PIN_KEYS = ("checkpoint_file", "checkpoint_sha256", "config_sha256", "training_return", "revision")
 # These keys of a source decide its episodes.
@@ -157,7 +156,7 @@ class Recipe(Settings):
     def recorded(cls, provenance: Provenance, origin: str = "the dataset") -> "Recipe":
         """The recipe that a stored dataset was made with. `origin` names the dataset in messages."""
         if provenance.recipe is None:
-            raise InputError(f"This needs a recipe, and {origin} has none: its episodes were written from arrays.")
+            raise InputError(f"This needs a recipe, and {origin} has none: rollpack did not collect it.")
         return validate(Recipe, provenance.recipe, f"the recipe recorded in {origin}")
 
     def header(self, layout: Layout) -> Header:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollpack.collectors.base import Collector
-from rollpack.common import versions
 from rollpack.common.counting import evenly_spaced
+from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.recipes.schema import Recipe
 from rollpack.replay.environment import RecordedEnvironment
-from rollpack.replay.episode_maker import replay_makers
+from rollpack.replay.episode_maker import ReplayEpisodeMaker
+from rollpack.replay.groups import ReplayGroup, replay_groups
 
 
 @dataclass
@@ -19,33 +20,35 @@ class Comparison:
     episodes: int  # This many were replayed.
     differences: list[str]  # There is a line for each episode that differs.
     changes: list[str]  # These are the versions, hardware and ROMs that are not as they were.
+    not_collected: int  # This many episodes of a selection cannot be replayed, since they were imported.
 
 
 def compare_with_replay(
     dataset: StoredDataset, count: int | None, imports: Sequence[str] = (), trust: bool = False
 ) -> Comparison:
     """Replays `count` episodes that are spread evenly over the dataset, or all of them, each in a new environment."""
-    environment = RecordedEnvironment(dataset.provenance, imports, trust)
-    collector = environment.collector()
-    all_rows = np.arange(len(dataset.episodes))
+    groups = replay_groups(dataset, ColumnReader.of(dataset))
+    all_rows = np.sort(np.concatenate([source.rows for group in groups for source in group.sources.values()]))
     rows = evenly_spaced(all_rows, count or len(all_rows))
-    if collector.layout.has_spaces_of(dataset.layout):
-        differences = _differences(dataset, rows, environment.recipe, collector)
-    else:
-        differences = ["the environment's spaces are no longer the stored ones"]
-    now = versions.current(collector.libraries) | collector.assets
-    del now["device"]  # No network runs in a replay.
-    return Comparison(len(rows), differences, versions.changes(dataset.versions, now))
+    differences, changes = [], set()
+    for group in groups:
+        environment = RecordedEnvironment.of(group.provenance, imports, trust)
+        collector = environment.collector()
+        if group.fits(collector):
+            differences += _differences(group, rows, environment.recipe, collector)
+        else:
+            differences.append("the environment's spaces are no longer the stored ones")
+        changes.update(group.changes(collector))
+    return Comparison(len(rows), differences, sorted(changes), len(dataset.episodes) - len(all_rows))
 
 
-def _differences(dataset: StoredDataset, rows: np.ndarray, recipe: Recipe, collector: Collector) -> list[str]:
+def _differences(group: ReplayGroup, rows: np.ndarray, recipe: Recipe, collector: Collector) -> list[str]:
     """Replays these rows of the episode table in this process, and gives a line for each that comes out otherwise."""
     lines = []
-    for name, maker in replay_makers(dataset, recipe, dataset.layout, collector).items():
-        ids = dataset.episodes["id"][np.intersect1d(rows, dataset.rows_of(name))].tolist()
-        if not ids:
-            continue
+    for name, source in group.sources.items():
+        maker = ReplayEpisodeMaker(recipe, name, group.layout_for(collector), collector, source)
+        ids = source.ids[np.isin(source.rows, rows)].tolist()
         # They go last to first, so that state in a class or a module cannot build up as it did in a worker.
         faults = {episode.id: maker.fault_of(episode) for episode in maker.make_here(ids[::-1])}
-        lines += [f"episode {number} of source {name} {faults[number]}" for number in ids if faults[number]]
+        lines += [f"{maker.name_of(number)} {faults[number]}" for number in ids if faults[number]]
     return lines

@@ -1,26 +1,34 @@
 """`rollpack replay`: a copy of a finished dataset with other columns, made from its seeds and actions."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rollpack.collectors.base import Collector
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import module_name, split_reference
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
+from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.recipes.first_release import with_old_noise_noted
 from rollpack.recipes.merging import given
 from rollpack.recipes.overrides import as_task
 from rollpack.recipes.paths import absolute_import
 from rollpack.recipes.policy_files import read_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe
+from rollpack.recipes.schema import Task
 from rollpack.replay.environment import RecordedEnvironment
-from rollpack.replay.episode_maker import replay_makers
+from rollpack.replay.episode_maker import ReplayEpisodeMaker
+from rollpack.replay.groups import ReplayGroup, ReplayPlan, replay_groups, require_all_collected
 
 _CHANGEABLE = ("record.pixels", "record.sim_state", "record.infos", "run.")
 
 
-def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str], trust: bool) -> ResolvedRecipe:
+def plan_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str], trust: bool) -> ReplayPlan:
     """The copy has the identity, and so the digest, that collecting with those columns would have given."""
     for key in overrides:
         require(
@@ -30,20 +38,47 @@ def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[s
     require(changes.run.executor == "local" and changes.run.device == "cpu", "A replay runs on this machine's CPUs")
     original = open_single_dataset(folder)
     require(original.complete, f"{folder} is unfinished. Finish it first")
+    require_all_collected(original)
 
     imports = [absolute_import(reference, Path.cwd()) for reference in imports]
-    environment = RecordedEnvironment(original.provenance, imports, trust)
+    groups = replay_groups(original, ColumnReader.of(original))
+    resolved = [
+        replace(_resolve(group, changes, folder, imports, trust), not_reproducible=original.not_reproducible)
+        for group in groups
+    ]
+    provenance = original.provenance
+    ancestors = [
+        ancestor._replace(provenance=_with_record_of(each, ancestor.provenance))
+        for ancestor, each in zip(provenance.ancestors, resolved, strict=False)
+    ]
+    layout = _with_columns_of(resolved[0].collector, original.layout)
+    return ReplayPlan(original, groups, resolved, replace(provenance, ancestors=tuple(ancestors)), layout)
+
+
+def _resolve(group: ReplayGroup, changes: Task, folder: Path, imports: Sequence[str], trust: bool) -> ResolvedRecipe:
+    environment = RecordedEnvironment.of(group.provenance, imports, trust)
     record = changed(environment.recipe.record, **given(changes.record))
     recipe = changed(with_old_noise_noted(environment.recipe, folder), record=record, run=changes.run)
     collector = environment.collector(record)
-    require(collector.layout.has_spaces_of(original.layout), "The environment's spaces are no longer the stored ones")
-    policy_paths = [f"infos/{name}" for name in sorted(record.policy_extras)]
-    layout = collector.layout.with_columns({path: original.layout.columns[path] for path in policy_paths})
-    makers = replay_makers(original, recipe, layout, collector)
+    require(group.fits(collector), "The environment's spaces are no longer the stored ones")
+    layout = _with_columns_of(collector, group.layout_for(collector))
+    makers: dict[str, EpisodeMaker] = {
+        name: ReplayEpisodeMaker(recipe, name, layout, collector, source) for name, source in group.sources.items()
+    }
     # The copy keeps the weights, and the imports that only the policy needs, so that it can be grown like any dataset.
-    recipe = changed(recipe, imports=_with_recorded_imports(imports, original.provenance.imports))
-    kept_files = read_kept_files(folder)
-    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, kept_files, original.not_reproducible)
+    recipe = changed(recipe, imports=_with_recorded_imports(imports, group.provenance.imports))
+    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, read_kept_files(folder))
+
+
+def _with_columns_of(collector: Collector, layout: Layout) -> Layout:
+    """The layout with the collector's `pixels` and `sim_state`, and without info keys, which show later."""
+    info_keys = [path for path, column in layout.columns.items() if column.mask]
+    probed = {path: probe.column for path, probe in collector.probes.items()}
+    return layout.without(["pixels", "sim_state", *info_keys]).with_columns(probed)
+
+
+def _with_record_of(resolved: ResolvedRecipe, provenance: Provenance) -> Provenance:
+    return Provenance.from_recipe({**(provenance.recipe or {}), "record": resolved.recipe.document()["record"]})
 
 
 def _with_recorded_imports(given: Sequence[str], recorded: Sequence[str]) -> list[str]:

@@ -93,7 +93,7 @@ def compare(
     for path, column in original.columns.items():
         if column.mask and with_infos:
             pairs = _info_pairs(original, again, path)
-        elif column.mask or again.columns.get(path) != column:
+        elif column.mask or not column.widened_for(again.columns.get(path)):
             continue
         elif path == "truncations":
             pairs = _truncation_pairs(original, again, was_cut)

@@ -1,19 +1,26 @@
 """Makes a dataset's environment again, from the recipe that the dataset has recorded."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
 
 from rollpack.collectors.base import Collector, Wrapper
 from rollpack.collectors.families import registry
+from rollpack.collectors.families.base import TaskFamily
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import trees
-from rollpack.common.settings import changed
+from rollpack.common.settings import changed, validate
 from rollpack.common.user_modules import import_modules, module_name, split_reference
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.gym_spaces import from_gymnasium
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.envs.shaping import GYMNASIUM_WRAPPERS, WrapperName
-from rollpack.errors import RefusedError, UnknownEnvironmentError, require
+from rollpack.errors import InputError, RefusedError, UnknownEnvironmentError, require
 from rollpack.policies.base import TrainingEnv
 from rollpack.recipes.merging import overlay
 from rollpack.recipes.overrides import as_task
@@ -26,8 +33,8 @@ class RecordedEnvironment:
     `recipe` is the recorded one, but with the caller's imports and with the default [run] table.
     """
 
-    def __init__(self, provenance: Provenance, imports: Sequence[str], trust: bool) -> None:
-        recorded = Recipe.recorded(provenance)
+    def __init__(self, recorded: Recipe, family: TaskFamily[Any] | None, imports: Sequence[str], trust: bool) -> None:
+        """Without a family, it is the one that has collected the recipe."""
         if not trust:
             _refuse_text_in(recorded.env)
         import_modules(imports)
@@ -37,7 +44,34 @@ class RecordedEnvironment:
         if env.wrappers:
             env = changed(env, wrappers=[_allowed(wrapper, imports) for wrapper in env.wrappers])
         self.recipe = changed(recorded, env=env, imports=list(imports), run=RunSettings.model_construct())
-        self.family = registry.family_of_dataset(env)
+        self.family = family or registry.family_of_dataset(env)
+
+    @classmethod
+    def of(cls, provenance: Provenance, imports: Sequence[str], trust: bool) -> "RecordedEnvironment":
+        """For a collected dataset."""
+        return cls(Recipe.recorded(provenance), None, imports, trust)
+
+    @classmethod
+    def of_origin(
+        cls, origin: Origin, imports: Sequence[str], trust: bool, float64: bool = False
+    ) -> "RecordedEnvironment":
+        """For an imported dataset. `float64` says that its observations have not been narrowed."""
+        require(origin.environment.get("id"), "This dataset names no environment. Import it again with --env")
+        document = {"env": origin.environment, "imports": origin.imports, "record": {"float64": float64}}
+        recipe = validate(Recipe, document, "the environment that the dataset names")
+        import_modules(imports)
+        env = changed(recipe.env, id=str(recipe.env.id).rpartition(":")[2])
+        family = registry.family_for(env, TrainingEnv())
+        with _naming_the_module(str(env.id), [] if imports else origin.imports):
+            registry.require_known(family, env)
+        # Gymnasium's spec of an environment repeats the arguments that it is registered with. Those need no trust.
+        spec = gymnasium.registry.get(str(env.id))
+        if spec and env.kwargs:
+            registered = json.loads(json.dumps(spec.kwargs, default=str))
+            env = changed(
+                env, kwargs={key: value for key, value in env.kwargs.items() if registered.get(key) != value} or None
+            )
+        return cls(changed(recipe, env=env), family, imports, trust)
 
     def collector(self, record: RecordSettings | None = None) -> Collector:
         """`record` replaces the recorded table of that name."""
@@ -52,16 +86,41 @@ class RecordedEnvironment:
         return self._collector(env, self.recipe.record).make_env(**kwargs)
 
     def _collector(self, env: registry.EnvSettings, record: RecordSettings) -> Collector:
-        try:
+        with _naming_the_module(str(env.id), [] if self.recipe.imports else self._recorded_imports):
             return registry.make_collector(self.family, env, record, TrainingEnv())
-        except UnknownEnvironmentError as error:
-            if not self._recorded_imports or self.recipe.imports:
-                raise
-            module, _ = split_reference(self._recorded_imports[0])
-            raise RefusedError(
-                f"{env.id} needs the module {module!s:.200}, and a dataset may not import one by itself. If you trust "
-                "it, pass --import (imports= in Python)."
-            ) from error
+
+
+def make_env(
+    provenance: Provenance, layout: Layout, imports: Sequence[str], trust: bool, kwargs: dict[str, Any]
+) -> gymnasium.Env[Any, Any]:
+    """For a collected or an imported dataset."""
+    if provenance.origin is None:
+        return RecordedEnvironment.of(provenance, imports, trust).make_env(**kwargs)
+    float64 = any(spec.dtype == "float64" for spec in layout.observation_specs.values())
+    env = RecordedEnvironment.of_origin(provenance.origin, imports, trust, float64).make_env(**kwargs)
+    found = from_gymnasium(env.observation_space)
+    shapes = {path: spec.shape for path, spec in spaces.specs_by_path(found, "observations").items()}
+    if any(shapes.get(path) != spec.shape for path, spec in layout.observation_specs.items()):
+        env.close()
+        raise InputError(
+            f"{provenance.env_name} gives {spaces.describe(found)}, but the dataset has "
+            f"{spaces.describe(layout.observation_space)}. Its authors must have changed the observations."
+        )
+    return env
+
+
+@contextmanager
+def _naming_the_module(env_id: str, recorded_imports: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except UnknownEnvironmentError as error:
+        if not recorded_imports:
+            raise
+        module, _ = split_reference(recorded_imports[0])
+        raise RefusedError(
+            f"{env_id} needs the module {module!s:.200}, and a dataset may not import one by itself. If you trust "
+            "it, pass --import (imports= in Python)."
+        ) from error
 
 
 def _allowed(wrapper: Wrapper, imports: Sequence[str]) -> Wrapper:

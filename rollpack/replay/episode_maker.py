@@ -2,32 +2,48 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol, cast
 
 import numpy as np
 
-from rollpack.collectors.base import Collector
 from rollpack.collectors.seeds import EpisodeStart
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.budget import Budget
-from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage.encoding import EncodedEpisode
-from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.base import Simulator
 from rollpack.recipes.episode_maker import EpisodeMaker
-from rollpack.recipes.schema import Recipe
 from rollpack.replay.differences import EpisodeColumns, compare
 
 _FROM_THE_SIMULATOR = ("observations", "rewards", "terminations", "truncations", "sim_state", "pixels")
+
+
+def is_from_the_simulator(path: str, column: Column) -> bool:
+    """Columns such as infos/lives come from it too, but cannot be told from those of a policy."""
+    return bool(column.mask) or path.startswith(_FROM_THE_SIMULATOR)
+
+
+class EpisodeReader(Protocol):
+    """Stored episodes, in shards or in a thin file. `ColumnReader` says what each of these is."""
+
+    layout: Layout
+    table: np.ndarray
+    source_names: list[str]
+
+    def as_stored(self, path: str, row: int) -> np.ndarray: ...
+
+    def metadata(self, row: int) -> bytes: ...
 
 
 @dataclass(frozen=True)
 class StoredSource:
     """One source's episodes in the original dataset."""
 
-    reader: ColumnReader
+    reader: EpisodeReader
+    name: str
     rows: np.ndarray
-    ids: np.ndarray
+    ids: np.ndarray  # The replay knows them by these, which ascend.
 
     def row_of(self, episode_id: int) -> int:
         return int(self.rows[self.ids.searchsorted(episode_id)])
@@ -36,26 +52,29 @@ class StoredSource:
 class StoredSteps:
     """Goes through a stored episode on each lane, a step at a time."""
 
-    def __init__(self, reader: ColumnReader, paths: Iterable[str]) -> None:
+    def __init__(self, reader: EpisodeReader, paths: Iterable[str]) -> None:
         self._reader = reader
         self._paths = list(paths)
         self._episodes: dict[int, Arrays] = {}
         self._next_steps: dict[int, int] = {}
 
-    def begin(self, lane: int, row: int) -> None:
-        self._episodes[lane] = {path: self._reader.as_stored(path, row) for path in self._paths}
+    def begin(self, lane: int, row: int) -> Arrays:
+        """Returns the first row of each column that has T+1 rows."""
+        columns = {path: self._reader.as_stored(path, row) for path in self._paths}
+        first_rows = {path: rows[0] for path, rows in columns.items() if self._reader.layout.columns[path].extra_row}
+        self._episodes[lane] = {path: rows[1:] if path in first_rows else rows for path, rows in columns.items()}
         self._next_steps[lane] = 0
+        return {path: np.asarray(first_row) for path, first_row in first_rows.items()}
 
     def advance(self, lanes: np.ndarray) -> Arrays:
         """The next step of these lanes' episodes, with a row for each lane."""
-        places = [(self._episodes[lane], self._next_steps[lane]) for lane in lanes.tolist()]
+        places = []
         for lane in lanes.tolist():
+            columns = self._episodes[lane]
+            # An episode that fails to end where it did takes its last action once more, and is then cut.
+            places.append((columns, min(self._next_steps[lane], len(columns[self._paths[0]]) - 1)))
             self._next_steps[lane] += 1
-        # An episode that fails to end where it did takes its last action once more, and is then cut.
-        return {
-            path: np.array([columns[path].take(step, axis=0, mode="clip") for columns, step in places])
-            for path in self._paths
-        }
+        return {path: np.array([columns[path][step] for columns, step in places]) for path in self._paths}
 
 
 class ReplayActor:
@@ -69,7 +88,7 @@ class ReplayActor:
         self._original = original
         columns = original.reader.layout.columns
         paths = [
-            path for path, column in columns.items() if not column.mask and not path.startswith(_FROM_THE_SIMULATOR)
+            path for path, column in columns.items() if not (is_from_the_simulator(path, column) or column.extra_row)
         ]
         self._steps = StoredSteps(original.reader, paths)
 
@@ -97,8 +116,12 @@ class ReplayEpisodeMaker(EpisodeMaker):
         max_steps = int(entry["length"]) if entry["truncated"] else int(entry["length"]) + 1
         return EpisodeStart(episode_id, env_seed=int(entry["seed"]), noise_seed=0, max_steps=max_steps)
 
+    def name_of(self, episode_id: int) -> str:
+        stored_id = self.original.reader.table["id"][self.original.row_of(episode_id)]
+        return f"episode {stored_id} of source {self.original.name}"
+
     def fault_of(self, episode: EncodedEpisode) -> str | None:
-        stored = EpisodeColumns.stored(self.original.reader, self.original.row_of(episode.id))
+        stored = EpisodeColumns.stored(cast(ColumnReader, self.original.reader), self.original.row_of(episode.id))
         again = EpisodeColumns.made(episode, self.layout, self.recipe.run.compression)
         # A copy that records other info keys has none of the stored ones in its layout.
         with_infos = any(column.mask for column in self.layout.columns.values())
@@ -106,16 +129,3 @@ class ReplayEpisodeMaker(EpisodeMaker):
             stored, again, was_cut=episode.length == self.start_of(episode.id).max_steps, with_infos=with_infos
         )
         return str(departure) if departure else None
-
-
-def replay_makers(
-    original: StoredDataset, recipe: Recipe, layout: Layout, collector: Collector
-) -> dict[str, EpisodeMaker]:
-    """One for each source. `layout` is that of the replayed episodes, which may have other columns."""
-    reader = ColumnReader.of(original)
-    makers: dict[str, EpisodeMaker] = {}
-    for name in original.header.source_names:
-        rows = original.rows_of(name)
-        source = StoredSource(reader, rows, original.episodes["id"][rows])
-        makers[name] = ReplayEpisodeMaker(recipe, name, layout, collector, source)
-    return makers

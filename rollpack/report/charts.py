@@ -60,3 +60,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str = 
 
     body = "".join(row(cells, "td") for cells in rows)
     return f'<div class="scroll"><table class="{style}">{row(header, "th") if header else ""}{body}</table></div>'
+
+
+def table_of(rows: Sequence[dict[str, str]]) -> str:
+    """Each row has its cells by heading, and may lack some. A heading keeps its place after the one before it."""
+    headings: list[str] = []
+    for row in rows:
+        for position, heading in enumerate(row):
+            if heading not in headings:
+                headings.insert(headings.index(list(row)[position - 1]) + 1 if position else 0, heading)
+    return table(headings, [[row.get(heading, "-") for heading in headings] for row in rows])

@@ -21,9 +21,11 @@ _MOST_FRAMES_PER_SECOND = 50
 
 
 class Film:
-    def __init__(self, dataset: StoredDataset, side: int, imports: Sequence[str], trust: bool) -> None:
+    def __init__(self, dataset: StoredDataset, position: int, side: int, imports: Sequence[str], trust: bool) -> None:
         """`side` is the size of the pictures, for a family that can draw at any size."""
-        environment = RecordedEnvironment(dataset.provenance, imports, trust)
+        self.position = position
+        provenance, _ = dataset.provenance.root_of(dataset.header.source_names[dataset.episodes["source"][position]])
+        environment = RecordedEnvironment.of(provenance, imports, trust)
         record = changed(environment.recipe.record, pixels=environment.family.film_pixels(side), infos=False)
         self._collector = environment.collector(record)
         self._camera = self._collector.probes["pixels"]
@@ -31,9 +33,9 @@ class Film:
         self.playback_rate = self._collector.playback_rate
         self.height, self.width, _ = self._camera.column.shape
 
-    def frames(self, position: int, every: int) -> Iterator[np.ndarray]:
+    def frames(self, every: int) -> Iterator[np.ndarray]:
         """Pictures of the start, of every so many steps, and of the end. Raises if the replay is not as stored."""
-        reader = self._reader
+        reader, position = self._reader, self.position
         actions = {path: reader.as_stored(path, position) for path in reader.layout.action_specs}
         observations = {
             path: itertools.islice(itertools.chain.from_iterable(reader.blocks_as_stored(path, position)), 1, None)
@@ -64,14 +66,14 @@ def write_video(
     require(-count <= position < count, f"There is no episode {position}; the dataset has {count:,}, from 0")
     require(target.suffix.lower() == ".mp4", f"A video is written as MP4, so {target} must end in .mp4")
     ffmpeg = import_extra("imageio_ffmpeg", "video", "Video")
-    film = Film(dataset, side, imports, trust)
+    film = Film(dataset, position % count, side, imports, trust)
     every = math.ceil(film.playback_rate / _MOST_FRAMES_PER_SECOND)
     options = {"fps": film.playback_rate / every, "quality": 8, "macro_block_size": 2, "ffmpeg_log_level": "error"}
     with files.appearing_whole(target) as temporary:
         try:
             with closing(ffmpeg.write_frames(str(temporary), (film.width, film.height), **options)) as encoder:
                 encoder.send(None)  # The encoder is a generator, and this starts it.
-                for frame in film.frames(position % count, every):
+                for frame in film.frames(every):
                     encoder.send(np.ascontiguousarray(frame))
         except OSError as error:
             raise RollpackError(f"ffmpeg could not write {target}: {one_line(error)}") from error

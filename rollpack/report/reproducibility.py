@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
+from rollpack.collectors.families.registry import family_of_dataset
 from rollpack.common import versions
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.policies.locations.references import is_code
+from rollpack.recipes.schema import Recipe
 
 
 class Verdict(NamedTuple):
@@ -14,20 +18,17 @@ class Verdict(NamedTuple):
 def verdict_on(dataset: StoredDataset) -> Verdict:
     if dataset.not_reproducible:
         return Verdict(False, f"no. {dataset.not_reproducible}")
-    if dataset.provenance.recipe is None:
-        return Verdict(False, "no. It has no recipe.")
-    was_never_checked = dataset.versions and all(map(versions.predates_isolation, dataset.versions))
-    if was_never_checked and not _is_vouched_for(dataset):
-        return Verdict(None, "unknown. The version of rollpack that made it did not check.")
-    return Verdict(True, "yes")
+    is_selection = bool(dataset.provenance.ancestors)
+    if any(root.recipe is None for root in dataset.provenance.roots):
+        return Verdict(False, "no. It has episodes without a recipe." if is_selection else "no. It has no recipe.")
+    for _, provenance, made_with in dataset.ancestors:
+        was_never_checked = made_with and all(map(versions.predates_isolation, made_with))
+        if was_never_checked and not _is_vouched_for(provenance):
+            return Verdict(None, "unknown. The version of rollpack that made it did not check.")
+    return Verdict(True, "yes, from the recipes of the datasets that it was taken from" if is_selection else "yes")
 
 
-def _is_vouched_for(dataset: StoredDataset) -> bool:
-    # These imports are slow, and `rollpack info` seldom needs them.
-    from rollpack.collectors.families.registry import family_of_dataset
-    from rollpack.policies.locations.references import is_code
-    from rollpack.recipes.schema import Recipe
-
-    recipe = Recipe.recorded(dataset.provenance)
+def _is_vouched_for(provenance: Provenance) -> bool:
+    recipe = Recipe.recorded(provenance)
     runs_code = recipe.imports or any(is_code(str(source.policy)) for source in recipe.sources.values())
     return not runs_code and family_of_dataset(recipe.env).known_to_repeat

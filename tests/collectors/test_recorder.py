@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.seeds import EpisodeStart
-from rollpack.dataset.storage.from_arrays import EpisodeArrays, encode_arrays
 
 
 @settings(max_examples=40)
@@ -29,7 +28,7 @@ def test_steps_of_several_lanes_become_the_episodes_that_they_came_from(layout, 
             if step == lengths[lane] - 1:
                 arrays = episodes[lane]
                 found = recorder.finish(lane, arrays["terminations"][-1], arrays["truncations"][-1])
-                expected = encode_arrays(layout, lane, EpisodeArrays(arrays, 7), "gzip")
+                expected = synthetic.encoded(layout, lane, arrays, "gzip")
                 assert_same(found.arrays, expected.arrays)
                 assert (found.digest, found.score) == (expected.digest, expected.score)
                 assert found.images.keys() == expected.images.keys()

@@ -1,14 +1,18 @@
 """What envs/base.py promises of a `Simulator`, for every one that rollpack has. Add a new one to `CASES`."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import toy_envs  # noqa: F401 - registers them
 from helpers import assert_same, classes_with_methods, resolved_for
 
+from rollpack.envs.mujoco.poses import pose_probes
 from rollpack.envs.probes import ProbedSimulator
 from rollpack.policies.acting.random_actions import RandomActions
+from rollpack.replay.episode_maker import StoredSource
+from rollpack.replay.thin.stored_simulator import StoredSimulator
 
 # Each is a task whose episodes end within a few hundred random steps.
 CASES = {
@@ -18,6 +22,7 @@ CASES = {
     "GymnasiumSimulator with nested spaces": {"env__id": "Nested-v0", "record__infos": True},
     "StackedSimulator": {"env__id": "Nested-v0", "env__frame_stack": 3},
     "ProbedSimulator": {"env__id": "Walker2d-v4", "record__sim_state": True},
+    "StoredSimulator": {"env__id": "Hopper-v4"},
 }
 ALL_LANES = np.arange(3)
 SEED = 18  # With it, Nested-v0 lasts 20 steps.
@@ -33,9 +38,25 @@ def make_simulator(collector):
     return ProbedSimulator(simulator, collector.probes) if collector.probes else simulator
 
 
+def stored_simulator(collector):
+    """It has the episodes of the real one, for the seeds that these tests use."""
+    scene, seeds = collector.simulator(len(ALL_LANES)), [SEED, SEED + 1, SEED + 20, SEED + 40]
+    probes = pose_probes(scene.backend(0))
+    episodes = [play_alone(ProbedSimulator(scene, probes), collector, 0, seed) for seed in seeds]
+    layout = collector.layout.with_columns({path: probe.column for path, probe in probes.items()})
+
+    def as_stored(path, row):
+        key = {"terminations": "terminated", "truncations": "truncated"}.get(path, path)
+        return np.array([step[key] for step in episodes[row] if key in step])
+
+    reader = SimpleNamespace(layout=layout, table={"seed": np.array(seeds)}, as_stored=as_stored)
+    return StoredSimulator(StoredSource(reader, "default", np.arange(4), np.arange(4)), len(ALL_LANES), scene)
+
+
 @pytest.fixture
-def simulator(collector):
-    with closing(make_simulator(collector)) as simulator:
+def simulator(collector, request):
+    make = stored_simulator if request.node.callspec.id == "StoredSimulator" else make_simulator
+    with closing(make(collector)) as simulator:
         yield simulator
 
 

@@ -10,9 +10,11 @@ import toy_envs  # noqa: F401 - registers them
 from helpers import assert_same, classes_with_methods, resolved_for
 
 import rollpack
+from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.recipes.episode_maker import actor_request
-from rollpack.replay.episode_maker import replay_makers
+from rollpack.replay.episode_maker import ReplayEpisodeMaker
+from rollpack.replay.groups import replay_groups
 
 LANES = 3
 STEPS = 70  # Random numbers are drawn for 64 steps at a time, so this goes past the first block.
@@ -59,7 +61,9 @@ def replay_case(folder):
     settings = {"env.max_episode_steps": STEPS}
     stored = open_dataset(rollpack.collect("demo:hopper", folder, episodes=LANES, workers=1, settings=settings).path)
     maker = maker_for("demo:hopper")
-    return Case(replay_makers(stored, maker.recipe, stored.layout, maker.collector)["default"], wrapped=True)
+    [group] = replay_groups(stored, ColumnReader.of(stored))
+    replay = ReplayEpisodeMaker(maker.recipe, "default", stored.layout, maker.collector, group.sources["default"])
+    return Case(replay, wrapped=True)
 
 
 CASES = {

@@ -1,17 +1,21 @@
 """Datasets of random arrays, written by the real writer, with the arrays kept to compare."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import strategies as st
 
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column, Layout
+from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.schema.spaces import Spec
-from rollpack.dataset.storage.from_arrays import EpisodeArrays, encode_arrays
+from rollpack.dataset.storage.encoding import ImageEncoder, encode_episode
 from rollpack.dataset.storage.manifest import write_manifest
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
 from rollpack.dataset.storage.shard_writer import ShardWriter
+from rollpack.dataset.storage.spool import Spool
 
 _shapes = st.lists(st.integers(1, 4), max_size=3).map(tuple)
 _dtypes = st.sampled_from(["f2", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "?"]).map(np.dtype)
@@ -65,15 +69,30 @@ def as_read(layout, arrays):
     return arrays | {"observations": np.array([padded[step : step + column.stack] for step in range(len(frames))])}
 
 
+def encoded(layout, episode_id, arrays, compression):
+    """Its seed is its id."""
+    images = {
+        path: ImageEncoder(column, compression, Spool())
+        for path, column in layout.columns.items()
+        if column.image_chunk
+    }
+    for path, encoder in images.items():
+        for frame in arrays[path]:
+            encoder.append(frame)
+    packed = {path: rows for path, rows in arrays.items() if path not in images}
+    return encode_episode(episode_id, episode_id, packed, {}, images, layout.columns, {})
+
+
 def write(folder, layout, lengths, per_shard=3, compression="gzip", source="default"):
     """Spreads episodes over shards in a random order, as workers do. Returns them as a reader should give them."""
-    header = Header("synthetic", Provenance.without_recipe({source: len(lengths)}), layout)
+    provenance = Provenance.without_recipe({source: len(lengths)}, None, Origin())
+    header = Header("synthetic", replace(provenance, in_written_order=False), layout)
     random = np.random.default_rng(len(lengths))
     episodes = [random_episode(layout, length, random) for length in lengths]
     (folder / "shards").mkdir(parents=True)
     writer = ShardWriter(folder, header, source, compression, {})
     for count, episode_id in enumerate(random.permutation(len(lengths)).tolist(), 1):
-        writer.add(encode_arrays(layout, episode_id, EpisodeArrays(episodes[episode_id], episode_id), compression))
+        writer.add(encoded(layout, episode_id, episodes[episode_id], compression))
         if count % per_shard == 0:
             writer.seal()
     writer.seal()

@@ -126,3 +126,9 @@ def registered_spec(env_id: str | None, kwargs: dict[str, Any]) -> GymnasiumSpec
     if spec is None or not isinstance(spec.entry_point, str):
         return None
     return GymnasiumSpec(spec.id, spec.entry_point, {**spec.kwargs, **kwargs})
+
+
+def spec_through_module(module: str, env: Any) -> GymnasiumSpec:
+    """For an environment that a module registers. Given MODULE:ID, `gymnasium.make` imports that module first."""
+    kwargs = {"id": f"{module}:{env.id}", "max_episode_steps": env.max_episode_steps, **(env.kwargs or {})}
+    return GymnasiumSpec(str(env.id), "gymnasium:make", kwargs)

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 
 from rollpack.collectors.base import Collector
+from rollpack.collectors.families.base import GymnasiumSpec, spec_through_module
 from rollpack.collectors.families.general import GeneralFamily, GymnasiumKeys, factory_for, settled_by
 from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.collectors.record_settings import Pixels, RecordSettings
@@ -42,6 +43,9 @@ class DmControlFamily(GeneralFamily):
 
     def known_names(self) -> list[str]:
         return []
+
+    def gymnasium_spec(self, env: GymnasiumKeys) -> GymnasiumSpec:
+        return spec_through_module("shimmy", env)
 
     def film_pixels(self, side: int) -> Pixels:
         return Pixels.model_construct(size=[side, side], camera=0)

@@ -16,6 +16,7 @@ from rollpack.collectors.families.mujoco.family import MujocoFamily
 from rollpack.collectors.families.sample_factory import SampleFactoryFamily
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common.settings import changed
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.errors import InputError, UnknownEnvironmentError, suggestion
 from rollpack.policies.base import TrainingEnv
 
@@ -61,8 +62,11 @@ def collector_for(env: EnvSettings, record: RecordSettings, training: TrainingEn
     if not name:
         raise InputError("This policy names no environment. Pass one with --env; `rollpack list` shows the tasks.")
     env = changed(env, id=name)
-    family = next(family for family in _ALL_FAMILIES if family.claims_for(env, training))
-    return make_collector(family, env, record, training)
+    return make_collector(family_for(env, training), env, record, training)
+
+
+def family_for(env: EnvSettings, training: TrainingEnv) -> TaskFamily[Any]:
+    return next(family for family in _ALL_FAMILIES if family.claims_for(env, training))
 
 
 def family_of_dataset(env: EnvSettings) -> TaskFamily[Any]:
@@ -74,6 +78,14 @@ def make_collector(
     family: TaskFamily[Any], env: EnvSettings, record: RecordSettings, training: TrainingEnv
 ) -> Collector:
     # The id is checked before the keys, because with a misspelt id the right keys would look wrong.
+    require_known(family, env)
+    for key, value in env:
+        if value is not None and key not in family.keys.model_fields:
+            raise InputError(f"env.{key} does not apply to {env.id}. Remove it.")
+    return family.collector(env, record, training)
+
+
+def require_known(family: TaskFamily[Any], env: EnvSettings) -> None:
     try:
         family.require_known(env)
     except UnknownEnvironmentError as error:
@@ -82,10 +94,6 @@ def make_collector(
             f"{error}{suggestion(str(env.id).rpartition(':')[2], known)} `rollpack list` shows the built-in tasks; "
             "for one of your own, pass --import MODULE with the module that registers it."
         ) from None
-    for key, value in env:
-        if value is not None and key not in family.keys.model_fields:
-            raise InputError(f"env.{key} does not apply to {env.id}. Remove it.")
-    return family.collector(env, record, training)
 
 
 def canonical_name(name: str) -> str:
@@ -99,6 +107,23 @@ def training_keys(name: str) -> tuple[str, ...]:
 
 def reference_scores(env_id: str) -> ReferenceScores | None:
     return next(filter(None, (family.reference_scores(env_id) for family in _ALL_FAMILIES)), None)
+
+
+def reference_scores_of(provenance: Provenance) -> ReferenceScores | None:
+    """Those that an imported dataset has brought along, or else its task's. A selection's ancestors must agree."""
+    found = []
+    for root in provenance.roots:
+        stated = root.origin.reference_scores if root.origin else []
+        explanation = "0 and 100 are the reference returns that the dataset's source gives."
+        own = ReferenceScores(stated[0], stated[1], "Normalised", explanation) if stated else None
+        found.append(own or reference_scores(root.env_name))
+    return found[0] if len({scores and scores[:2] for scores in found}) == 1 else None
+
+
+def task_called_by_jat(config: str) -> str | None:
+    task_lists = filter(None, (family.task_list() for family in _ALL_FAMILIES))
+    tasks = [(name, gymnasium_id) for task_list in task_lists for name, gymnasium_id in task_list.tasks.items()]
+    return next((each for task in tasks for each in task if jat_name(each) == config), None)
 
 
 def jat_name(env_id: str) -> str | None:

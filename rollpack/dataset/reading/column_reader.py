@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollpack.dataset.schema.layout import Column, Layout, stack_frames
-from rollpack.dataset.schema.spaces import decoded
+from rollpack.dataset.schema.spaces import decoded, describe, widened
 from rollpack.dataset.storage.episode_table import first_rows
 from rollpack.dataset.storage.shard import Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -17,7 +16,7 @@ from rollpack.errors import InputError
 _DEFAULT_MEMORY = 2**30
 # Unless the user has chosen a budget, a column of images is held only if it is no larger than this.
 _DEFAULT_IMAGE_MEMORY = 2**26
-_FRUGAL_MEMORY = 2**26
+FRUGAL_MEMORY = 2**26
 
 
 class JoinedPart(NamedTuple):
@@ -55,7 +54,7 @@ class ColumnReader:
                 self._spare_bytes -= sizes[path]
 
     @classmethod
-    def of(cls, dataset: StoredDataset, memory: int | None = _FRUGAL_MEMORY) -> "ColumnReader":
+    def of(cls, dataset: StoredDataset, memory: int | None = FRUGAL_MEMORY) -> "ColumnReader":
         """The default holds little, which suits a command that reads each row once. None is a sampler's default."""
         return cls(dataset.layout, dataset.shards, dataset.episodes, dataset.header.source_names, memory)
 
@@ -63,24 +62,18 @@ class ColumnReader:
     def joined(cls, parts: Sequence[JoinedPart]) -> "ColumnReader":
         """Reads the parts' episodes in turn, with the columns that all of them have."""
         first = parts[0].reader
-        essential = {path for path in first.layout.columns if path.startswith(("observations", "actions", "rewards"))}
         source_names = sorted({name for part in parts for name in part.source_names})
-        columns = first.layout.columns
+        layout = first.layout
         shards: list[Shard] = []
         tables = []
         for part in parts:
-            layout = part.reader.layout
-            columns = {path: column for path, column in columns.items() if layout.columns.get(path) == column}
-            if not layout.has_spaces_of(first.layout) or not essential <= columns.keys():
-                raise InputError(
-                    "These datasets differ in their spaces or in how they store them, so they cannot be joined."
-                )
+            layout = _shared_layout(layout, part.reader.layout)
             table = part.reader.table[part.rows]
             table["source"] = np.searchsorted(source_names, part.source_names)[table["source"]]
             table["shard"] += len(shards)
             shards += part.reader.shards
             tables.append(table)
-        return cls(replace(first.layout, columns=columns), shards, np.concatenate(tables), source_names, first.memory)
+        return cls(layout, shards, np.concatenate(tables), source_names, first.memory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle leaves out the columns that are in memory."""
@@ -105,6 +98,18 @@ class ColumnReader:
         """The same rows as `as_stored` gives, a few megabytes at a time."""
         entry = self.table[row]
         return self.shards[entry["shard"]].read_episode_blocks(path, self.layout.columns[path], entry)
+
+    def blocks_for_copying(self, path: str, row: int) -> Iterator[np.ndarray]:
+        """The same, but from memory where the column fits there. That is much faster for many short episodes."""
+        column, held = self.layout.columns[path], self.hold(path)
+        if held is None:
+            return self.blocks_as_stored(path, row)
+        start = self._starts(column)[row]
+        return iter([held[start : start + column.row_count(self.lengths[row])]])
+
+    def metadata(self, row: int) -> bytes:
+        entry = self.table[row]
+        return self.shards[entry["shard"]].read_episode_metadata(entry)
 
     def hold(self, path: str) -> np.ndarray | None:
         """The whole column in memory, or None if the memory budget has no room for it."""
@@ -200,6 +205,21 @@ class ColumnReader:
             present = self.gather(column.mask, rows, steps)
             values[~present] = column.nulls(1)[0]
         return values
+
+
+def _shared_layout(first: Layout, second: Layout) -> Layout:
+    observations = widened(first.observation_space, second.observation_space)
+    actions = widened(first.action_space, second.action_space)
+    if observations is None or actions is None:
+        both = [f"{describe(each.observation_space)} -> {describe(each.action_space)}" for each in (first, second)]
+        raise InputError(f"These datasets differ in their spaces ({' and '.join(both)}), so they cannot be joined.")
+    candidates = {path: column.widened_for(second.columns.get(path)) for path, column in first.columns.items()}
+    columns = {path: column for path, column in candidates.items() if column}
+    if not first.observation_specs.keys() <= columns.keys():
+        raise InputError(
+            "These datasets stack or store their observations in different ways, so they cannot be joined."
+        )
+    return Layout(observations, actions, columns)
 
 
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

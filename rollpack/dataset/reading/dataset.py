@@ -4,33 +4,42 @@ import copy
 import logging
 import math
 import operator
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack, overload
 
 import numpy as np
 
 from rollpack.common import trees
-from rollpack.dataset.reading import column_names
+from rollpack.common.paths import user_path
+from rollpack.dataset.reading import column_names, selection
 from rollpack.dataset.reading.column_names import as_list
 from rollpack.dataset.reading.column_reader import ColumnReader, JoinedPart
 from rollpack.dataset.reading.episode import Episode, stored_episode
 from rollpack.dataset.reading.sampling import batch_columns
-from rollpack.dataset.reading.sampling.base import SamplerOptions
+from rollpack.dataset.reading.sampling.base import DEFAULT_GAMMA, SamplerOptions
+from rollpack.dataset.reading.sampling.goals import GoalRule
 from rollpack.dataset.reading.sampling.transitions import TransitionSampler
-from rollpack.dataset.reading.sampling.windows import EpisodeSampler, WindowSampler
+from rollpack.dataset.reading.sampling.windows import EpisodeSampler, WindowSampler, WindowShape
 from rollpack.dataset.reading.statistics import Statistics, column_statistics
 from rollpack.dataset.reading.step_selection import is_mask_of_integers, selected_steps
-from rollpack.dataset.storage import episode_table
+from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
+from rollpack.dataset.storage import episode_metadata, episode_table
+from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.errors import InputError, require, suggestion
+from rollpack.errors import InputError, abridged, require, suggestion
 
 log = logging.getLogger(__name__)
 
 
-class _SourceOrigin(NamedTuple):
-    folder: Path
-    name: str
+class TaskLookups(NamedTuple):
+    """This layer may not import simulators, so it is handed the functions that need them."""
+
+    make_env: Callable[[Provenance, Layout, Sequence[str], bool, dict[str, Any]], Any]
+    reference_scores: Callable[[Provenance], Any]
 
 
 class Dataset:
@@ -42,22 +51,23 @@ class Dataset:
     Attributes:
         path: The dataset's folder.
         complete: False if its collection was interrupted and has not been finished.
-        recipe: The recipe that made it, as a dict with every default filled in.
+        recipe: The recipe that made it, as a dict with every default filled in. It is None if it has none.
     """
 
-    def __init__(self, folder: Path, stored: StoredDataset, memory: int | None, env_maker: Callable[..., Any]) -> None:
+    def __init__(self, folder: Path, stored: StoredDataset, memory: int | None, lookups: TaskLookups) -> None:
         self.path = folder
         self.complete = stored.complete
         self.recipe = stored.provenance.recipe
-        self._env_maker = env_maker
+        self._lookups = lookups
         self._reader = ColumnReader.of(stored, memory)
         self._rows = np.arange(len(stored.episodes))  # These are the reader's episodes that this view has.
         self._column_tree = column_names.column_tree(stored.layout)
         self._selected_names: list[str] = []
         self._digest: str | None = stored.digest
-        # A join has several provenances, and needs the origin of each source to keep namesakes apart.
-        self._provenances = [stored.provenance]
-        self._source_origins = [_SourceOrigin(folder.resolve(), name) for name in self.sources]
+        # A join has several provenances, and needs to know where each source lies to keep namesakes apart.
+        self._provenances = stored.provenance.roots
+        real_folder = folder.resolve()
+        self._parents = [selection.ParentSource(real_folder, name, stored) for name in self.sources]
 
     def __repr__(self) -> str:
         state = "" if self.complete else ", unfinished"
@@ -138,6 +148,7 @@ class Dataset:
         min_length: float = 0,
         max_length: float = math.inf,
         source: str | Sequence[str] | None = None,
+        successful: bool | None = None,
     ) -> "Dataset":
         """Returns a view of the episodes that lie within all the limits. The limits are inclusive.
 
@@ -147,12 +158,15 @@ class Dataset:
             min_length: The fewest steps that an episode may have.
             max_length: The most steps that an episode may have.
             source: The name of the source to keep, or several names.
+            successful: True keeps the episodes that succeeded, and False keeps the others.
         """
         returns, lengths = self.returns, self.lengths
         keep = (returns >= min_return) & (returns <= max_return) & (lengths >= min_length) & (lengths <= max_length)
         if source is not None:
             wanted = [self._source_position(name) for name in as_list(source)]
             keep &= np.isin(self._reader.table["source"][self._rows], wanted)
+        if successful is not None:
+            keep &= self._succeeded(among=keep) == bool(successful)
         return self[keep]
 
     def best(self, percent: float) -> "Dataset":
@@ -187,24 +201,33 @@ class Dataset:
         Where sources of different datasets share a name, each gets its folder's name in front, as in "hopper/default".
 
         Args:
-            others: Datasets or views with the same observation and action spaces as this one.
+            others: Datasets or views with the same spaces as this one. Where floats differ in width, or a Box in its
+                bounds, the join has the wider.
         """
         require(all(isinstance(other, Dataset) for other in others), "join takes datasets, as in a.join(b, c)")
         views = [self, *others]
-        name_of = _distinct_names({origin for view in views for origin in view._source_origins})
+        parents = {parent.place: parent for view in views for parent in view._parents}
+        name_of = selection.distinct_names(set(parents))
         reader = ColumnReader.joined(
-            [
-                JoinedPart(view._reader, view._rows, [name_of[origin] for origin in view._source_origins])
-                for view in views
-            ]
+            [JoinedPart(view._reader, view._rows, [name_of[each.place] for each in view._parents]) for view in views]
         )
         joined = self._view(np.arange(len(reader.table)))
         joined.complete = all(view.complete for view in views)
         joined._reader = reader
         joined._column_tree = column_names.pruned(self._column_tree, set(reader.layout.columns))
         joined._provenances = [provenance for view in views for provenance in view._provenances]
-        joined._source_origins = sorted(name_of, key=lambda origin: name_of[origin])
+        joined._parents = sorted(parents.values(), key=lambda parent: name_of[parent.place])
         return joined
+
+    def save(self, output: str | os.PathLike[str]) -> "Dataset":
+        """Writes these episodes, in this order, as a dataset of their own, and returns that.
+
+        Args:
+            output: The new dataset's folder. It must not exist, or be empty.
+        """
+        folder = user_path(output).absolute()
+        selection.save(self._as_selection(), folder)
+        return Dataset(folder, open_dataset(folder), self._reader.memory, self._lookups)
 
     @property
     def specs(self) -> dict[str, Any]:
@@ -222,8 +245,11 @@ class Dataset:
         specs = self.specs
         for name, values in arrays.items():
             if name not in batch_columns.DERIVED and name not in batch_columns.ADDED_BY_SAMPLERS:
-                stored_name = name.removeprefix("next_").removeprefix("final_")
-                column_names.check_values(column_names.subtree(specs, stored_name), values, name)
+                _, stored_name = batch_columns.split_prefix(name)
+                expected = column_names.subtree(specs, stored_name)
+                if name.startswith("previous_"):  # At the start of an episode it is zero, whatever its bounds.
+                    expected = trees.map_leaves(lambda spec: replace(spec, low=None, high=None), expected)
+                column_names.check_values(expected, values, name)
 
     def observation_statistics(self) -> Statistics:
         """Returns `(mean, std, min, max)` over the observations at which an action was taken, in float64."""
@@ -237,11 +263,23 @@ class Dataset:
 
     def make_env(self, *, imports: Sequence[str] = (), trust: bool = False, **kwargs: Any) -> Any:
         """Returns the Gymnasium environment that the episodes came from. It takes what `rollpack.make_env` takes."""
-        first, *rest = self._provenances
-        require(
-            all(first.has_environment_of(other) for other in rest), "The joined datasets have different environments"
-        )
-        return self._env_maker(first, as_list(imports), trust, kwargs)
+        provenance = with_shared_environment(self._provenances)
+        if provenance is None:
+            raise InputError("The joined datasets have different environments.")
+        return self._lookups.make_env(provenance, self._reader.layout, as_list(imports), trust, kwargs)
+
+    def normalized_score(self, returns: Any) -> Any:
+        """Returns them on the task's usual scale, where 0 is random play and 100 is an expert or a human.
+
+        Args:
+            returns: One return, or an array of them.
+        """
+        names = abridged(dict.fromkeys(provenance.env_name for provenance in self._provenances))
+        known = list(filter(None, map(self._lookups.reference_scores, self._provenances)))
+        require(known, f"There are no reference scores for {names}")
+        is_one_scale = np.allclose([scores[:2] for scores in known], known[0][:2], rtol=1e-6)
+        require(is_one_scale, f"The joined datasets of {names} have different reference scores")
+        return known[0].normalise(np.asarray(returns, np.float64))
 
     def sampler(
         self,
@@ -253,6 +291,8 @@ class Dataset:
         alpha: float = 0.6,
         beta: float = 0.4,
         n_step: int = 1,
+        goals: str | None = None,
+        random_goals: float = 0.0,
         **options: Unpack[SamplerOptions],
     ) -> TransitionSampler:
         """Returns an iterator over batches of random transitions. It has no end unless `batches` is given.
@@ -266,6 +306,9 @@ class Dataset:
             alpha: A step is drawn in proportion to its priority to this power.
             beta: The exponent of the importance weights.
             n_step: Sums up to this many discounted rewards, and moves `next_observations` on as far.
+            goals: Adds a later observation of the same episode to each transition. With "uniform" all are equally
+                likely, and with "geometric" each is `gamma` times as likely as the one before.
+            random_goals: This share of the goals is drawn from all episodes instead.
             options: The options of every sampler, such as `seed`, `batches` and `columns`; see docs/training.md.
         """
         steps = selected_steps(where, self.lengths, self.__getitem__)
@@ -274,9 +317,13 @@ class Dataset:
             also_wanted.append("next_observations")
         if n_step != 1:
             also_wanted.append("discounts")
+        goal_rule = GoalRule.checked(goals, random_goals, options.get("gamma", DEFAULT_GAMMA))
+        if goal_rule:
+            states = [name for name in self._selected_names if name.startswith(("observations", "pixels", "sim_state"))]
+            also_wanted += [f"goal_{name}" for name in (*states, *batch_columns.POSITION)]
         options = self._with_selected_columns(options, also_wanted)
         return TransitionSampler(
-            self._reader, self._rows, batch_size, by, steps, priorities, alpha, beta, n_step, options
+            self._reader, self._rows, batch_size, by, steps, priorities, alpha, beta, n_step, goal_rule, options
         )
 
     def windows(
@@ -286,6 +333,10 @@ class Dataset:
         length: int,
         stride: int | None = None,
         end: str = "drop",
+        pad: str = "right",
+        history: int = 0,
+        by: str = "step",
+        where: Callable[[Any], Any] | Sequence[int] | np.ndarray | str | None = None,
         **options: Unpack[SamplerOptions],
     ) -> WindowSampler:
         """Returns an iterator over batches of windows. A window is a run of consecutive steps of one episode.
@@ -297,10 +348,18 @@ class Dataset:
                 window every so many steps.
             end: What to do at the end of an episode. "drop" leaves out windows that would pass it, "pad" keeps the
                 first of those, and "tile" keeps them all. The batch's `mask` is false past the end.
+            pad: "left" moves the steps of a window that passes the end to the right, so that the padding comes first.
+            history: This many of a window's steps lie before its start. Before step 0 they are padding.
+            by: "step" draws all windows equally often. "episode" draws an episode, and then a window in it.
+            where: Limits the steps at which a window may start. It takes what `sampler` takes.
             options: The options of every sampler; see docs/training.md.
         """
         options = self._with_selected_columns(options)
-        return WindowSampler(self._reader, self._rows, batch_size, length, stride, end, options)
+        shape, steps = (
+            WindowShape(length, stride, end, pad, history),
+            selected_steps(where, self.lengths, self.__getitem__),
+        )
+        return WindowSampler(self._reader, self._rows, batch_size, shape, by, steps, options)
 
     def episode_sampler(
         self, batch_size: int, *, by: str = "episode", **options: Unpack[SamplerOptions]
@@ -320,19 +379,38 @@ class Dataset:
         view._digest = None
         return view
 
+    def _as_selection(self) -> StoredDataset:
+        return selection.as_selection(self._reader, self._rows, set(trees.leaves(self._column_tree)), self._parents)
+
+    def _as_stored(self) -> StoredDataset:
+        """What an export writes. That is the dataset itself, unless this is a view."""
+        stored = self._parents[0].dataset
+        is_whole = self._reader.table is stored.episodes and np.array_equal(self._rows, np.arange(len(stored.episodes)))
+        return stored if is_whole and not self._selected_names else self._as_selection()
+
+    def _succeeded(self, among: np.ndarray) -> np.ndarray:
+        """It refuses unless success is known for the episodes that the mask `among` has."""
+        success = self._reader.table["success"][self._rows]
+        reported = np.isin(self._reader.table["success"], [episode_table.SUCCEEDED, episode_table.FAILED]).any()
+        is_known = reported and not (success[among] == episode_table.UNKNOWN).any()
+        require(is_known, "These episodes do not say whether they succeeded. Filter them by their return instead")
+        return success == episode_table.SUCCEEDED
+
     def _facts(self, row: int) -> dict[str, Any]:
         """The fields of an `Episode` that are not columns."""
         entry = self._reader.table[row]
         return {
             "source": self.sources[entry["source"]],
             "id": int(entry["id"]),
-            "seed": int(entry["seed"]),
+            "seed": episode_table.seed_of(entry),
             "length": int(entry["length"]),
             "score": float(entry["return"]),
         }
 
     def _read(self, name: str, row: int) -> Any:
         """It is None for a column that is not stored, or not selected."""
+        if name == "metadata":
+            return episode_metadata.decode(self._reader.metadata(row))
         if name not in self._column_tree:
             return None
         return trees.map_leaves(lambda path: self._reader.episode(path, row), self._column_tree[name])
@@ -346,18 +424,3 @@ class Dataset:
         if self._selected_names and not options.get("columns"):
             return {**options, "columns": [*self._selected_names, *also_wanted, *batch_columns.POSITION]}
         return options
-
-
-def _distinct_names(origins: set[_SourceOrigin]) -> dict[_SourceOrigin, str]:
-    """Sources that share a name but not a folder get as much of their paths as it takes to tell them apart."""
-    names = {}
-    for origin in origins:
-        namesakes = [other.folder for other in origins if other.name == origin.name and other != origin]
-        if not namesakes:
-            names[origin] = origin.name
-            continue
-        depth = 1
-        while any(folder.parts[-depth:] == origin.folder.parts[-depth:] for folder in namesakes):
-            depth += 1
-        names[origin] = "/".join([*origin.folder.parts[-depth:], origin.name])
-    return names

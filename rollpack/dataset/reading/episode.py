@@ -18,7 +18,7 @@ class Episode:
     Attributes:
         source: The name of the source that made it.
         id: Its number within that source, from 0.
-        seed: The seed that the environment was reset with.
+        seed: The seed that the environment was reset with, or None if that is not known.
         length: Its number of steps, T.
         score: The sum of its rewards.
         observations: T+1 rows. The last is the true final observation.
@@ -30,11 +30,12 @@ class Episode:
         pixels: T+1 RGB pictures, if the recipe set `record.pixels`.
         sim_state: T+1 states of the simulator, if the recipe set `record.sim_state`.
         infos: A dict of further columns with T rows, such as `lives` or `raw_actions`.
+        metadata: A dict of facts about the whole episode, such as `reset_info`.
     """
 
     source: str
     id: int
-    seed: int
+    seed: int | None
     length: int
     score: float
     observations: Any = None
@@ -46,6 +47,7 @@ class Episode:
     pixels: np.ndarray | None = None
     sim_state: np.ndarray | None = None
     infos: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.length
@@ -86,6 +88,7 @@ class _StoredEpisode(Episode):
     pixels = _column()
     sim_state = _column()
     infos = _column()
+    metadata = _column()
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]

@@ -19,6 +19,10 @@ class Numbering:
         episodes = self.ends.searchsorted(items, side="right")
         return episodes, items - self.starts[episodes]
 
+    def tally(self, items: np.ndarray) -> np.ndarray:
+        """How many of these items each episode has."""
+        return np.bincount(self.locate(items)[0], minlength=len(self.counts))
+
     def blocks(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Locates all the items in order, `size` of them at a time."""
         for start in range(0, self.total, size):

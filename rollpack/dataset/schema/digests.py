@@ -55,5 +55,9 @@ def dataset_digest(episodes: Iterable[tuple[str, int, bytes]]) -> str:
     """Takes each episode's source, id and digest, in order."""
     hasher = hashlib.sha256()
     for source, episode_id, digest in episodes:
-        hasher.update(b"%b\t%d\t%b\n" % (source.encode(), episode_id, digest))
+        hasher.update(episode_line(source, episode_id, digest))
     return hasher.hexdigest()
+
+
+def episode_line(source: str, episode_id: int, digest: bytes) -> bytes:
+    return b"%b\t%d\t%b\n" % (source.encode(), episode_id, digest)

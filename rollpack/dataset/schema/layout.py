@@ -5,7 +5,7 @@ chunks that each belong to one episode, so that frames can be compressed while t
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ FRAMES_PER_CHUNK = 16
 GAVE_UP = "infos/gave_up"
 _SMALLEST_IMAGE_BYTES = 1024
 # gzip looks back no further than this, so a larger frame gains nothing from sharing a chunk with its neighbours.
-_LARGEST_GROUPED_IMAGE_BYTES = 2**15
+LARGEST_GROUPED_IMAGE_BYTES = 2**15
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,13 @@ class Column:
             values.fill(np.nan)
         return values
 
+    def widened_for(self, other: "Column | None") -> "Column | None":
+        """A column that holds the values of both. It is None unless they differ at most in the width of their dtype."""
+        dtype = spaces.wider_dtype(self.dtype, other.dtype) if other else None
+        if other is None or dtype is None or replace(other, dtype=self.dtype) != self:
+            return None
+        return replace(self, dtype=dtype)
+
     def to_json(self) -> dict[str, Any]:
         """Fields that are empty, zero or false are left out."""
         return {**{key: value for key, value in vars(self).items() if value}, "dtype": self.dtype.str}
@@ -110,6 +117,9 @@ class Layout:
 
     def has_spaces_of(self, other: "Layout") -> bool:
         return self.spaces_json() == other.spaces_json()
+
+    def without(self, paths: Collection[str]) -> "Layout":
+        return replace(self, columns={path: column for path, column in self.columns.items() if path not in paths})
 
     def with_columns(self, columns: Mapping[str, Column]) -> "Layout":
         """Adds these columns, or replaces those of the same paths."""
@@ -175,7 +185,7 @@ def _is_image(spec: Spec) -> bool:
 def _observation_columns(space: Space) -> dict[str, Column]:
     specs = spaces.specs_by_path(space, "observations")
     # Grouping frames pads every column that begins at `obs_offset`, so it is done only where all are small images.
-    grouped = all(_is_image(spec) and math.prod(spec.shape) <= _LARGEST_GROUPED_IMAGE_BYTES for spec in specs.values())
+    grouped = all(_is_image(spec) and math.prod(spec.shape) <= LARGEST_GROUPED_IMAGE_BYTES for spec in specs.values())
     chunk_rows = FRAMES_PER_CHUNK if grouped else 1
     return {
         path: Column(spec.dtype, spec.shape, extra_row=True, image_chunk=chunk_rows if _is_image(spec) else 0)

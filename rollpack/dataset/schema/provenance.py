@@ -2,15 +2,22 @@
 
 A collected dataset stores its whole recipe as a JSON document. This is the one module that looks inside that
 document. Code that needs more of it, to make the environment again, uses `Recipe.recorded`.
+
+Any other dataset has an `Origin` instead. A selection also has the provenance of each dataset that its episodes were
+first stored in.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from rollpack.dataset.schema.budget import Budget
+from rollpack.dataset.schema.origin import Origin
 
 SOURCE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+DEFAULT_SOURCE = "default"
+# These keys of a source say how it explores. Each is given with the value at which it has no effect.
+_EXPLORATION_DEFAULTS = {"deterministic": False, "epsilon": 0, "noise": 0, "temperature": 1}
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,23 @@ class SourceProvenance:
     checkpoint_sha256: str | None = None
     revision: str | None = None
     training_return: float | None = None
+    exploration: dict[str, float] = field(default_factory=dict)  # It has the keys that differ from their defaults.
+
+    @property
+    def exploration_text(self) -> str:
+        """As in "deterministic, epsilon 0.1". It is empty where the policy is unknown, or acts at random anyway."""
+        if self.policy in (None, "random"):
+            return ""
+        settings = [key if value is True else f"{key} {value:g}" for key, value in self.exploration.items()]
+        return ", ".join(settings) or "the policy's own"
+
+
+class Ancestor(NamedTuple):
+    """A collected or imported dataset, as far as a selection has episodes of it."""
+
+    sources: dict[str, str]  # For each source of the selection that came from it, this has the name that it had there.
+    provenance: "Provenance"
+    versions: list[dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +57,10 @@ class Provenance:
     expected_return: float | None = None
     imports: tuple[str, ...] = ()
     wrappers: tuple[str, ...] = ()
-    recipe: dict[str, Any] | None = None  # It is None where the episodes were written from arrays.
+    recipe: dict[str, Any] | None = None  # Only a collected dataset has one.
+    origin: Origin | None = None  # Every other dataset has this.
+    ancestors: tuple[Ancestor, ...] = ()  # Only a selection has any.
+    in_written_order: bool = False  # If false, episodes are in order of source and id.
 
     @classmethod
     def from_recipe(cls, recipe: dict[str, Any]) -> "Provenance":
@@ -55,26 +82,86 @@ class Provenance:
         )
 
     @classmethod
-    def without_recipe(cls, episode_counts: Mapping[str, int], env_id: str | None = None) -> "Provenance":
+    def without_recipe(cls, episode_counts: Mapping[str, int], env_id: str | None, origin: Origin) -> "Provenance":
         """For episodes that rollpack did not collect. `episode_counts` is by source."""
-        return cls(_read_sources({name: {"episodes": count} for name, count in episode_counts.items()}), env_id)
+        sources = _read_sources({name: {"episodes": count} for name, count in episode_counts.items()})
+        return cls(sources, env_id, imports=tuple(origin.imports), origin=origin, in_written_order=True)
+
+    @classmethod
+    def of_selection(cls, episode_counts: Mapping[str, int], origin: Origin, ancestors: list[Ancestor]) -> "Provenance":
+        provenances = [ancestor.provenance for ancestor in ancestors]
+        bare = cls.without_recipe(episode_counts, _if_shared([each.env_id for each in provenances]), origin)
+        inherited = {
+            name: ancestor.provenance.sources[first_name]
+            for ancestor in ancestors
+            for name, first_name in ancestor.sources.items()
+        }
+        return replace(
+            bare,
+            sources={name: replace(inherited[name], budget=source.budget) for name, source in bare.sources.items()},
+            pipeline=_if_shared([each.pipeline for each in provenances]),
+            actions_clipped=all(each.actions_clipped for each in provenances),
+            ancestors=tuple(ancestors),
+        )
 
     def to_json(self) -> dict[str, Any]:
         """The one entry that it adds to a header."""
-        if self.recipe is not None:
+        if self.origin is None:
             return {"recipe": self.recipe}
         counts = {name: source.budget.episodes for name, source in self.sources.items()}
-        return {"origin": {"env": self.env_id, "episodes": counts}}
+        document: dict[str, Any] = {"env": self.env_id, "episodes": counts, **self.origin.to_json()}
+        if self.in_written_order:
+            document["in_written_order"] = True
+        if self.ancestors:
+            document["ancestors"] = [
+                {"sources": sources, **provenance.to_json(), "versions": versions}
+                for sources, provenance, versions in self.ancestors
+            ]
+        return {"origin": document}
 
     @classmethod
     def from_json(cls, header: dict[str, Any]) -> "Provenance":
-        if "origin" in header:
-            return cls.without_recipe(header["origin"]["episodes"], _text(header["origin"]["env"]))
-        return cls.from_recipe(header["recipe"])
+        if "origin" not in header:
+            return cls.from_recipe(header["recipe"])
+        document = header["origin"]
+        origin = Origin.from_json(document)
+        ancestors = [
+            Ancestor(dict(entry["sources"]), cls.from_json(entry), [dict(each) for each in entry["versions"]])
+            for entry in document.get("ancestors", ())
+        ]
+        if ancestors:
+            return cls.of_selection(document["episodes"], origin, ancestors)
+        provenance = cls.without_recipe(document["episodes"], _text(document["env"]), origin)
+        return replace(provenance, in_written_order=bool(document.get("in_written_order")))
+
+    @property
+    def roots(self) -> list["Provenance"]:
+        """Those of a selection's ancestors. Any other dataset is its own root."""
+        return [ancestor.provenance for ancestor in self.ancestors] or [self]
+
+    def root_of(self, source: str) -> tuple["Provenance", str]:
+        """Where a source's episodes were first stored, and the name that it had there."""
+        for ancestor in self.ancestors:
+            if source in ancestor.sources:
+                return ancestor.provenance, ancestor.sources[source]
+        return self, source
+
+    @property
+    def versions_of_ancestors(self) -> list[dict[str, str]]:
+        every = [versions for ancestor in self.ancestors for versions in ancestor.versions]
+        return [versions for position, versions in enumerate(every) if versions not in every[:position]]
+
+    @property
+    def origins(self) -> list[Origin]:
+        """Its own, and those of the imported datasets that it has episodes of, whose authors keep their credit."""
+        provenances = [self, *(ancestor.provenance for ancestor in self.ancestors)]
+        return [provenance.origin for provenance in provenances if provenance.origin]
 
     @property
     def env_name(self) -> str:
         """The environment's id, or words to show in its place."""
+        if self.env_id is None and self.ancestors:
+            return ", ".join(dict.fromkeys(root.env_name for root in self.roots))
         return "an unnamed environment" if self.env_id is None else self.env_id
 
     @property
@@ -87,11 +174,18 @@ class Provenance:
         return list(dict.fromkeys(filter(None, named)))
 
     def has_environment_of(self, other: "Provenance") -> bool:
-        """Whether both have a recipe, with the same environment and the same settings for it."""
+        """Whether both have the same environment, with the same settings. Neither may be a selection."""
         if self.recipe is None or other.recipe is None:
-            return False
+            # An import knows less than a recipe does, so only what it states can disagree.
+            ours, theirs = self.env_table, other.env_table
+            return self.env_id == other.env_id and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
         ignored = {"reuse": None}
         return bool(self.recipe["env"] | ignored == other.recipe["env"] | ignored)
+
+    @property
+    def env_table(self) -> dict[str, Any]:
+        """The keys of [env], as far as they are known."""
+        return self.origin.environment if self.origin else (self.recipe or {})["env"]
 
     def with_budgets_of(self, later_recipe: dict[str, Any]) -> "Provenance":
         """The same provenance, but with the budgets that a later recipe gives to its sources."""
@@ -104,6 +198,12 @@ class Provenance:
             limits = {key: limit for key, limit in later[name].budget._asdict().items() if limit is not None}
             sources[name] = others | limits
         return Provenance.from_recipe({**self.recipe, "sources": sources})
+
+
+def with_shared_environment(roots: Sequence[Provenance]) -> Provenance | None:
+    """The one that says the most about the environment. It is None unless they all have the same."""
+    first, *rest = sorted(roots, key=lambda root: root.recipe is None)
+    return first if all(first.has_environment_of(other) for other in rest) else None
 
 
 def _read_sources(tables: Mapping[str, Any]) -> dict[str, SourceProvenance]:
@@ -124,7 +224,16 @@ def _read_source(table: dict[str, Any]) -> SourceProvenance:
         checkpoint_sha256=_text(table.get("checkpoint_sha256")),
         revision=_text(table.get("revision")),
         training_return=_number(table.get("training_return")),
+        exploration={
+            key: table[key]
+            for key, default in _EXPLORATION_DEFAULTS.items()
+            if _number(table.get(key)) not in (None, default)
+        },
     )
+
+
+def _if_shared(values: list[str | None]) -> str | None:
+    return values[0] if len(set(values)) == 1 else None
 
 
 def _text(value: Any) -> str | None:

@@ -58,7 +58,7 @@ class Spec:
             raise ValueError(f"{name} has values outside its bounds")
 
 
-Space: TypeAlias = "Spec | dict[str, Space] | tuple[Space, ...]"
+Space: TypeAlias = Spec | dict[str, "Space"] | tuple["Space", ...]
 
 
 def path_part(key: str) -> str:
@@ -112,6 +112,33 @@ def as_float32(space: Space, *, inward: bool = False) -> Space:
         return replace(spec, dtype=np.dtype(np.float32), low=low, high=high)
 
     return trees.map_leaves(narrow, space)
+
+
+def widened(first: Space, second: Space) -> Space | None:
+    """A space that holds the values of both. It is None unless they differ at most in width and in a Box's bounds."""
+    ours, theirs = trees.leaves_by_keys(first), trees.leaves_by_keys(second)
+    if ours.keys() != theirs.keys():
+        return None
+    specs = {keys: _widened_spec(spec, theirs[keys]) for keys, spec in ours.items()}
+    return None if None in specs.values() else trees.fold(first, lambda keys, _spec: specs[keys])
+
+
+def _widened_spec(first: Spec, second: Spec) -> Spec | None:
+    if first == second:
+        return first
+    dtype = wider_dtype(first.dtype, second.dtype)
+    if dtype is None or first.shape != second.shape or first.kind != second.kind or first.kind not in ("Box", "Text"):
+        return None
+    if first.low is None or second.low is None:
+        return Spec(first.shape, dtype, kind=first.kind)
+    (first_low, first_high), (second_low, second_high) = first.bounds(), second.bounds()
+    return Spec(first.shape, dtype, np.minimum(first_low, second_low), np.maximum(first_high, second_high))
+
+
+def wider_dtype(first: np.dtype, second: np.dtype) -> np.dtype | None:
+    """Floats can be widened without changing a value, and so can text. It is None for any other two dtypes."""
+    can_widen = first.kind == second.kind and first.kind in "fS"
+    return np.result_type(first, second) if first == second or can_widen else None
 
 
 def stacked(space: Space, depth: int) -> Space:

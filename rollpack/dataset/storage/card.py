@@ -2,13 +2,17 @@
 
 import json
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tomli_w
 
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import abridged
 
 READER = '''\
 import json
@@ -24,7 +28,8 @@ def read_episode(folder, position):
     with h5py.File(Path(folder, "index.h5")) as index:
         entry = {field: values[position] for field, values in index["episodes"].items()}
     episode = {}
-    with h5py.File(Path(folder, "shards", manifest["shards"][entry["shard"]]["name"])) as shard:
+    name = manifest["shards"][entry["shard"]]["name"]
+    with h5py.File(next(Path(folder, "shards").rglob(name))) as shard:  # it may lie in a subfolder
         for path, column in json.loads(shard.attrs["columns"]).items():
             extra = int(column.get("extra_row", 0))
             start = entry["obs_offset"] if "image_chunk" in column else entry["step_offset"] + extra * entry["row"]
@@ -42,7 +47,14 @@ _AGAIN = (
     "`rollpack collect recipe.toml -o NEW` makes it again, with the same digest on the same hardware and libraries."
 )
 _NOT_AGAIN = "**It is not reproducible.** Collecting its recipe again gives other episodes, for this reason:"
-_NO_RECIPE = "Its episodes were written from arrays. It has no recipe, so rollpack cannot make it again."
+_NO_RECIPE = "It has no recipe, so rollpack cannot make it again."
+_SELECTED = "Its episodes were selected from other datasets. Under `ancestors`, manifest.json has how those were made."
+_ORIGIN = "Where its episodes came from:"
+_NOT_STATED = "not stated by the source"
+# The Hub refuses a card that names a licence by anything but one of its own ids. These are the common ones.
+_HUB_LICENSES = re.compile(
+    r"mit|apache-2\.0|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|l?gpl-3\.0|odc-by|odbl"
+)
 _TOTALS_HEADING = "| Episodes | Steps | Return | Digest |\n|---|---|---|---|"
 _RUNS_CODE = "Collecting its recipe imports and runs this code, so read it first:"
 
@@ -53,6 +65,7 @@ class _Passages(NamedTuple):
     state: str
     totals: str
     columns: str
+    origin: str
     promise: str
     recipe: str
     versions: str
@@ -70,17 +83,56 @@ _PATTERNS = _Passages(
     totals=r"\| *Episodes *\| *Steps *\| *Return *\| *Digest *\|\n[-| ]+\n"
     r"\| *[\d,]+ *\| *[\d,]+ *\|[^|\n]*\| *`[0-9a-f]{64}` *\|",
     columns=_block_pattern("text", r"terminations: T rows of bool"),
-    promise=rf"{re.escape(_AGAIN)}|{re.escape(_NO_RECIPE)}|{re.escape(_NOT_AGAIN)}\n\n{_block_pattern('text')}",
+    origin=rf"{re.escape(_ORIGIN)}\n\n{_block_pattern('text')}",
+    promise="|".join(map(re.escape, [_AGAIN, _NO_RECIPE, _SELECTED, _NOT_AGAIN])) + rf"\n\n{_block_pattern('text')}",
     recipe=rf"(?:{re.escape(_RUNS_CODE)}\n\n{_block_pattern('text')}\n\n)?"
     + _block_pattern("toml", r"\[record\]\ndistribution = "),
     versions=_block_pattern("json", r'(?:\[\]\n|  "rollpack": .*\n  "(?:numerics|cpu)")'),
 )
 
 
-def write_card(folder: Path, dataset: StoredDataset) -> None:
+def write_card(folder: Path, dataset: StoredDataset, owners_card: str | None = None) -> None:
+    """`owners_card` is that of the dataset which this one is a copy of. It is used unless this one's was edited too."""
     path = files.inside(folder, files.CARD)
     old_card = path.read_text("utf-8", "surrogateescape") if path.is_file() else ""
-    files.write_if_changed(path, _updated(old_card, _passages_for(dataset)).encode("utf-8", "surrogateescape"))
+    if owners_card and old_card == new_card(dataset):
+        old_card = owners_card
+    card = _updated(old_card, _passages_for(dataset)) if old_card.strip() else new_card(dataset)
+    files.write_if_changed(path, card.encode("utf-8", "surrogateescape"))
+
+
+def new_card(dataset: StoredDataset) -> str:
+    return with_hub_metadata(_whole_text(_passages_for(dataset)), [dataset.provenance])
+
+
+def with_hub_metadata(card: str, provenances: Sequence[Provenance], **more: Any) -> str:
+    """Puts the YAML that the Hugging Face Hub reads in front of a card, unless the card has some already."""
+    if card.lstrip("\ufeff \r\n").startswith("---"):
+        return card
+    metadata: dict[str, Any] = {
+        "task_categories": ["reinforcement-learning"],
+        "tags": ["rollpack", "offline-rl", "imitation-learning"],
+    }
+    if provenances:
+        metadata["pretty_name"] = f"Episodes of {abridged(dict.fromkeys(each.env_name for each in provenances))}"
+    licenses = {origin.license.lower() for each in provenances for origin in each.origins if origin.license}
+    if licenses:
+        metadata["license"] = sorted({name if _HUB_LICENSES.fullmatch(name) else "other" for name in licenses})
+    # The Hub's viewer shows tables, and would only report an error for anything else.
+    metadata |= more or {"viewer": False}
+    # JSON is valid YAML, and keeps any text on its own line.
+    lines = "".join(f"{key}: {json.dumps(value)}\n" for key, value in metadata.items())
+    return f"---\n{lines}---\n\n{card}"
+
+
+def origin_passage(provenance: Provenance) -> str:
+    """It is empty for a collected dataset."""
+    paragraphs = []
+    for origin in provenance.origins:
+        if not origin.taken_from:
+            origin = replace(origin, authors=origin.authors or [_NOT_STATED], license=origin.license or _NOT_STATED)
+        paragraphs.append("".join(f"{label}: {text}\n" for label, text in origin.facts()))
+    return f"{_ORIGIN}\n\n" + _verbatim("\n".join(paragraphs), "text") if paragraphs else ""
 
 
 def _updated(card: str, passages: _Passages) -> str:
@@ -95,8 +147,8 @@ def _updated(card: str, passages: _Passages) -> str:
     if not missing:
         return card
     is_wholly_the_owners = missing == list(filter(None, passages))
-    addition = _new_card(passages) if is_wholly_the_owners else "\n\n".join(missing) + "\n"
-    return f"{card.rstrip()}\n\n{addition}" if card.strip() else addition
+    addition = _whole_text(passages) if is_wholly_the_owners else "\n\n".join(missing) + "\n"
+    return f"{card.rstrip()}\n\n{addition}"
 
 
 def _passages_for(dataset: StoredDataset) -> _Passages:
@@ -112,6 +164,7 @@ def _passages_for(dataset: StoredDataset) -> _Passages:
         state=f"Whole episodes for offline RL and imitation learning, in format version {version}. It is {state}.",
         totals=f"{_TOTALS_HEADING}\n| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |",
         columns=_verbatim(columns, "text"),
+        origin=origin_passage(dataset.provenance),
         promise=_promise(dataset),
         recipe=_recipe(dataset),
         versions=_verbatim(json.dumps(dataset.versions, indent=1) + "\n", "json"),
@@ -121,6 +174,8 @@ def _passages_for(dataset: StoredDataset) -> _Passages:
 def _promise(dataset: StoredDataset) -> str:
     if dataset.not_reproducible:
         return f"{_NOT_AGAIN}\n\n" + _verbatim(dataset.not_reproducible + "\n", "text")
+    if dataset.provenance.ancestors:
+        return _SELECTED
     return _NO_RECIPE if dataset.provenance.recipe is None else _AGAIN
 
 
@@ -135,8 +190,8 @@ def _recipe(dataset: StoredDataset) -> str:
     return f"{_RUNS_CODE}\n\n{code}\n\n{recipe}"
 
 
-def _new_card(passages: _Passages) -> str:
-    how_it_was_made = "\n\n".join(filter(None, [passages.promise, passages.recipe, passages.versions]))
+def _whole_text(passages: _Passages) -> str:
+    how_it_was_made = "\n\n".join(filter(None, [passages.origin, passages.promise, passages.recipe, passages.versions]))
     return f"""\
 # A rollpack dataset
 

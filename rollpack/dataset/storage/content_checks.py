@@ -27,7 +27,7 @@ def check_content(shard: Shard, metadata: ShardMetadata) -> set[str]:
     bounds = _Bounds(layout, header.provenance.actions_clipped)
     subject = "it"
     try:
-        _check_columns(layout)
+        _check_columns(layout, was_collected=header.provenance.recipe is not None)
         _check_row_counts(shard, layout, table)
         whole = dict(_read_small_columns(shard, layout, table))
         starts = {path: first_rows(layout.columns[path], table).tolist() for path in whole}
@@ -95,9 +95,11 @@ def _require(condition: object, fault: str) -> None:
         raise ValueError(fault)
 
 
-def _check_columns(layout: Layout) -> None:
+def _check_columns(layout: Layout, was_collected: bool) -> None:
     _require("rewards" in layout.columns and layout.columns["rewards"].dtype.kind == "f", "has no rewards")
     expected = Layout.of_spaces(layout.observation_space, layout.action_space, layout.columns["rewards"].dtype)
+    if not was_collected:
+        expected = expected.without(["log_probs"])
     for path, wanted in expected.columns.items():
         _require(path in layout.columns, f"has no column {path}")
         column = layout.columns[path]
@@ -117,6 +119,7 @@ def _check_row_counts(shard: Shard, layout: Layout, table: np.ndarray) -> None:
         rows = int(row_counts.sum())
         array = shard.locate(path, column)
         _require(array is not None and array.shape[0] == rows, f"has the wrong number of rows in {path}")
+        _require(array is not None and array.dtype == column.dtype, f"has {path} in another dtype than it says")
 
 
 def _read_small_columns(shard: Shard, layout: Layout, table: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

@@ -13,6 +13,8 @@ from rollpack.dataset.storage import hdf5
 
 # These are the values of the field `success`. UNKNOWN means that nobody looked for a report.
 SUCCEEDED, FAILED, UNREPORTED, UNKNOWN = 1, 0, -1, -2
+# A seed is stored as a signed integer, so one from 2**63 on wraps around. This value stands for an unknown seed.
+NO_SEED = -1
 
 EPISODE = np.dtype(
     [
@@ -44,6 +46,11 @@ def first_rows(column: Column, episodes: np.ndarray | np.void) -> np.ndarray:
     if column.extra_row:  # Each earlier episode of the shard has one row more than it has steps.
         return episodes["step_offset"] + episodes["row"]
     return episodes["step_offset"]
+
+
+def seed_of(episode: np.void) -> int | None:
+    seed = int(episode["seed"])
+    return None if seed == NO_SEED else seed % 2**64
 
 
 def without_duplicates(table: np.ndarray) -> np.ndarray:
@@ -81,12 +88,12 @@ def write_table(file: h5py.File, table: np.ndarray, source_names: Sequence[str],
     for field in fields:
         if field == "success" and (table[field] == UNKNOWN).all():
             continue
-        values = np.array(source_names, "S")[table[field]] if field == "source" else table[field]
+        values = _encoded(source_names)[table[field]] if field == "source" else table[field]
         hdf5.write_array(file, f"episodes/{field}", values, "gzip")
 
 
 def read_table(file: h5py.File, stream: BinaryIO, source_names: Sequence[str], fields: Sequence[str]) -> np.ndarray:
-    known_names = np.array(source_names, "S")
+    known_names = _encoded(source_names)
     stored_names = hdf5.read_array(file, stream, "episodes/source")
     table = np.zeros(len(stored_names), EPISODE)
     table["source"] = np.searchsorted(known_names, stored_names).clip(max=len(known_names) - 1)
@@ -105,3 +112,7 @@ def read_table(file: h5py.File, stream: BinaryIO, source_names: Sequence[str], f
     if (table["length"] < 1).any() or (table["id"] < 0).any():
         raise ValueError("it has an empty episode or a negative id")
     return table
+
+
+def _encoded(names: Sequence[str]) -> np.ndarray:
+    return np.array([name.encode() for name in names], "S")

@@ -26,6 +26,8 @@ LOGS = "logs"
 # A shard's name begins with its lowest episode id, or with this if it marks the dataset as not reproducible.
 MARK_PREFIX = "not-reproducible"
 SHARD_NAME = re.compile(rf"(\d+|{MARK_PREFIX})-(?P<sha256>[0-9a-f]{{64}})\.h5")
+# Where a folder may not hold them all, as on the Hub, a shard lies in one that is named after its checksum's start.
+_SHARD_SUBFOLDER = re.compile(r"[0-9a-f]{2}")
 
 # Operating systems and file servers leave these in folders, as other tools leave names that begin with a dot.
 _CLUTTER = {"lost+found", "desktop.ini", "thumbs.db", "__macosx", "@eadir", "$recycle.bin", "icon\r"}
@@ -60,7 +62,9 @@ def _may_follow(link: Path, folder: Path, remaining_parts: tuple[str, ...]) -> b
         return True
     # The shards may lie on another disk. Only files that are named as shards are reached there, and never the
     # shards that lie in another dataset's folder.
-    is_for_shards = link == folder / SHARDS and all(map(SHARD_NAME.fullmatch, remaining_parts[1:]))
+    is_for_shards = link == folder / SHARDS and all(
+        SHARD_NAME.fullmatch(part) or _SHARD_SUBFOLDER.fullmatch(part) for part in remaining_parts[1:]
+    )
     return is_for_shards and not (target.name == SHARDS and (target.parent / MANIFEST).exists())
 
 
@@ -83,9 +87,28 @@ def shard_names(folder: Path) -> list[str]:
     if shards.is_symlink() and not shards.exists():
         raise InputError(f"{shards} is a link to {os.readlink(shards)}, which is not there. Is its disk mounted?")
     try:
-        return [name for name in visible_names(shards) if name.endswith(".h5")]
+        entries = visible_names(shards)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    names = {name for name in entries if name.endswith(".h5")}
+    for subfolder in filter(_SHARD_SUBFOLDER.fullmatch, entries):
+        with suppress(NotADirectoryError):
+            found = os.listdir(inside(folder, SHARDS, subfolder))
+            names.update(name for name in found if shard_subfolder(name) == subfolder)
+    return sorted(names)
+
+
+def shard_subfolder(name: str) -> str | None:
+    named = SHARD_NAME.fullmatch(name)
+    return named["sha256"][:2] if named else None
+
+
+def shard_path(folder: Path, name: str) -> Path:
+    path, subfolder = inside(folder, SHARDS, name), shard_subfolder(name)
+    if subfolder is None or path.exists():
+        return path
+    in_subfolder = inside(folder, SHARDS, subfolder, name)
+    return in_subfolder if in_subfolder.exists() else path
 
 
 def is_mark(shard_name: str) -> bool:

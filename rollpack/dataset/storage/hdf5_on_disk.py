@@ -59,16 +59,16 @@ class GrowingFile:
 
 
 @contextmanager
-def writing(path: Path, **options: Any) -> Iterator[GrowingFile]:
-    """Makes a new file. `options` are those of `h5py.File`. The caller removes the file if this raises."""
-    with _FileThatNeverFails(path, "x+") as stream, postponing_stop_signals() as deliver_signals:
+def writing(path: Path, existing: bool = False, **options: Any) -> Iterator[GrowingFile]:
+    """`options` are those of `h5py.File`. The caller removes the file if this raises."""
+    with _FileThatNeverFails(path, "r+" if existing else "x+") as stream, postponing_stop_signals() as deliver_signals:
 
         def raise_if_stopped() -> None:
             deliver_signals()
             stream.raise_any_failure()
 
         try:
-            with h5py.File(stream, "w", **options) as root:
+            with h5py.File(stream, "r+" if existing else "w", **options) as root:
                 yield GrowingFile(root, raise_if_stopped)
         finally:
             # If HDF5 has tripped over something that was dropped, the failed write is the cause to report.

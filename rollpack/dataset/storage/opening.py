@@ -79,7 +79,8 @@ def has_lost_manifest_or_index(folder: Path, manifest: Manifest | None) -> bool:
 def require_header(folder: Path) -> tuple[Header, Manifest | None]:
     """The dataset's header, and its manifest unless that is lost. Raises where the folder holds no dataset."""
     if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder." if folder.exists() else f"{folder} does not exist.")
+        hint = "If it is a thin file, or of another format, `rollpack import` makes a dataset of it."
+        raise InputError(f"{folder} is not a folder. {hint}" if folder.exists() else f"{folder} does not exist.")
     manifest = read_manifest(folder)
     header = find_header(folder, manifest)
     if header is not None:

@@ -73,8 +73,10 @@ class ShardScanner:
         metadata = shard.read_metadata()
         ours, theirs = self._header, metadata.header
         if theirs.identity != ours.identity or theirs.source_names != ours.source_names:
-            if shard.path.parent.is_symlink():  # Setting it aside would take it from that other dataset.
-                raise RefusedError(f"{shard.path.parent} is a link to a folder that holds another dataset's shards.")
+            if (self._folder / files.SHARDS).is_symlink():  # Setting it aside would take it from that other dataset.
+                raise RefusedError(
+                    f"{self._folder / files.SHARDS} is a link to a folder that holds another dataset's shards."
+                )
             raise DamagedShardError(shard.path, "belongs to another dataset")
         if scrutiny >= Scrutiny.CONTENT:
             self.out_of_bounds |= check_content(shard, metadata)
@@ -136,7 +138,15 @@ class ShardScanner:
         for sound in self._sound_by_name():
             if len(sound.table) and sound.versions not in versions:
                 versions.append(sound.versions)
-        episodes, complete = episode_table.within_budgets(self.distinct_episodes(), self._header.budgets)
+        provenance, budgets = self._header.provenance, self._header.budgets
+        if provenance.ancestors:  # What matters is what made the episodes, and not what copied them.
+            versions = provenance.versions_of_ancestors
+        if provenance.in_written_order:
+            episodes = self.all_copies()
+            counts = np.bincount(episodes["source"], minlength=len(budgets))
+            complete = counts.tolist() == [budget.episodes for budget in budgets]
+        else:
+            episodes, complete = episode_table.within_budgets(self.distinct_episodes(), budgets)
         shards = [sound.shard for sound in self._sound_by_name()]
         cause = self.marked_cause() or self._cause_in_manifest
         return StoredDataset(self._header, shards, versions, episodes, complete, cause)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.schema.header import Header, check_format_version
 from rollpack.dataset.schema.layout import Column
-from rollpack.dataset.storage import files, hdf5
+from rollpack.dataset.storage import episode_metadata, files, hdf5
 from rollpack.dataset.storage.episode_table import SHARD_FIELDS, first_rows, read_table
 from rollpack.dataset.storage.hdf5 import ChunkedArray, ReadBytes
 from rollpack.errors import DatasetError, RefusedError
@@ -26,7 +27,8 @@ class DamagedShardError(DatasetError):
         self.reason = reason
 
     def __str__(self) -> str:
-        return f"{self.path} {self.reason}. Run the same `rollpack collect` again to make its episodes anew."
+        remedy = "Run the same `rollpack collect` again to make its episodes anew. If it was imported, import it again."
+        return f"{self.path} {self.reason}. {remedy}"
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class Shard:
     def __init__(self, folder: Path, name: str, size: int | None = None, sha256: str | None = None) -> None:
         """`size` and `sha256` are what the manifest expects, if it lists the shard."""
         self.name = name
-        self.path = files.inside(folder, files.SHARDS, name)
+        self.folder = folder
+        self.path = files.shard_path(folder, name)
         self.size = size
         named = files.SHARD_NAME.fullmatch(name)
         self.sha256 = sha256 or (named["sha256"] if named else None)
@@ -112,9 +115,11 @@ class Shard:
             return column.nulls(stop - start)
         with self.reading() as read:
             values = array.rows(read, start, stop)
-        if values.dtype != column.dtype:
-            # Another shard holds this info key in a wider type, whose null may be NaN where this one's is 0.
-            values = values.astype(column.dtype)
+        if values.dtype == column.dtype:
+            return values
+        # Another shard holds this column in a wider type. An info key's null may be NaN there, where here it is 0.
+        values = values.astype(column.dtype)
+        if column.mask:
             present = self.read_rows(column.mask, Column(np.dtype(bool)), start, stop)
             values[~present] = column.nulls(1)
         return values
@@ -135,6 +140,31 @@ class Shard:
         start = int(first_rows(column, episode))
         return self.read_blocks(path, column, start, start + column.row_count(int(episode["length"])))
 
+    def read_episode_chunks(self, path: str, column: Column, episode: np.void) -> Iterator[bytes]:
+        """The chunks of one episode's images, still compressed."""
+        array = self.locate(path, column)
+        assert array is not None, "only an info key can be absent"
+        first = int(episode["obs_offset"]) // array.chunk_rows
+        count = divide_rounding_up(int(episode["length"]) + 1, array.chunk_rows)
+        with self.reading() as read:
+            for offset, size in array.extents[first : first + count].tolist():
+                yield read(size, offset)
+
+    def read_episode_metadata(self, episode: np.void) -> bytes:
+        """It is empty for an episode that has none."""
+        if episode_metadata.ENDS not in self._located:
+            self.check_checksum()
+            with self._errors_naming_the_shard(), self.path.open("rb") as stream, hdf5.opened(stream) as file:
+                for path in (episode_metadata.TEXT, episode_metadata.ENDS):
+                    self._located[path] = ChunkedArray.locate(file, path) if "metadata" in file else None
+        text, ends = self._located[episode_metadata.TEXT], self._located[episode_metadata.ENDS]
+        if text is None or ends is None:
+            return b""
+        row = int(episode["row"])
+        with self.reading() as read:
+            start, stop = [0, *ends.rows(read, max(row - 1, 0), row + 1).tolist()][-2:]
+            return text.rows(read, start, stop).tobytes()
+
     @contextmanager
     def _errors_naming_the_shard(self) -> Iterator[None]:
         try:
@@ -150,8 +180,9 @@ class Shard:
 
 
 def _checked(array: ChunkedArray, path: str, column: Column) -> ChunkedArray:
-    # One shard may hold an info key in a narrower type than the whole dataset needs.
-    dtype_fits = np.can_cast(array.dtype, column.dtype) if column.mask else array.dtype == column.dtype
+    # One shard may hold an info key in a narrower type than the whole dataset needs, and any column than a join does.
+    is_narrower = array.dtype.kind in "fS" and array.dtype.kind == column.dtype.kind
+    dtype_fits = np.can_cast(array.dtype, column.dtype) if column.mask or is_narrower else array.dtype == column.dtype
     if not dtype_fits or array.shape[1:] != column.shape:
         raise ValueError(f"{path} is {array.dtype}{list(array.shape)}, unlike its description")
     return array

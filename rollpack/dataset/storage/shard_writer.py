@@ -1,4 +1,4 @@
-"""Gathers finished episodes of one source, and seals them into shards. A sealed shard never changes."""
+"""Gathers finished episodes, and seals them into shards. A sealed shard never changes."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 
 from rollpack.dataset.schema.header import Header
-from rollpack.dataset.schema.layout import Column
-from rollpack.dataset.storage import files, hdf5, hdf5_on_disk
+from rollpack.dataset.schema.layout import Column, Layout
+from rollpack.dataset.storage import episode_metadata, files, hdf5, hdf5_on_disk
 from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.episode_table import EPISODE, SHARD_FIELDS, write_table
@@ -29,19 +29,29 @@ _Watch: TypeAlias = Callable[[Iterable[Any]], Iterator[Any]]
 class ShardWriter:
     def __init__(self, folder: Path, header: Header, source: str, compression: str, versions: dict[str, str]) -> None:
         self._folder = folder
-        self._header = header
+        self.header = header  # It gains the columns of info keys as they turn up.
         self._source = source
         self._compression = compression
         self._versions = versions
-        self._layout = header.layout  # It gains the columns of info keys as they turn up.
         self._episodes: list[EncodedEpisode] = []
+        self._sources: list[str] = []  # There is one for each episode.
+        self._sealed_count = 0
         self.pending_bytes = 0
 
-    def add(self, episode: EncodedEpisode) -> None:
-        """Raises ValueError where an info key cannot share a column with its earlier values."""
+    @property
+    def _layout(self) -> Layout:
+        return self.header.layout
+
+    def add(self, episode: EncodedEpisode, source: str | None = None) -> None:
+        """Raises ValueError where an info key cannot share a column with its earlier values.
+
+        Only in a dataset that keeps the order of writing may `source` differ from the writer's own.
+        """
         if episode.info_columns:
-            self._layout = self._layout.with_info_columns(episode.info_columns)
+            self.header = replace(self.header, layout=self._layout.with_info_columns(episode.info_columns))
         self._episodes.append(episode)
+        self._sources.append(source or self._source)
+        self.pending_bytes += len(episode.metadata)
         self.pending_bytes += sum([array.nbytes + _OVERHEAD_BYTES_PER_ARRAY for array in episode.arrays.values()])
         self.pending_bytes += sum(chunks.nbytes for chunks in episode.images.values())
         self.pending_bytes += sum(rows.nbytes for rows in episode.spooled.values())
@@ -63,7 +73,8 @@ class ShardWriter:
             files.write_atomically(self._path_for(hashlib.sha256(content).hexdigest()), content)
         else:
             self._seal_on_disk(on_progress)
-        self._episodes = []
+        self._sealed_count += len(self._episodes)
+        self._episodes, self._sources = [], []
         self.pending_bytes = 0
 
     def seal_mark(self, cause: str) -> None:
@@ -94,18 +105,20 @@ class ShardWriter:
 
     def _path_for(self, sha256: str) -> Path:
         """With its checksum in its name, a shard can be checked even when the manifest is lost."""
-        return files.inside(self._folder, files.SHARDS, f"{self._episodes[0].id:09d}-{sha256}.h5")
+        number = self._sealed_count if self.header.provenance.in_written_order else self._episodes[0].id
+        return files.inside(self._folder, files.SHARDS, f"{number:09d}-{sha256}.h5")
 
     def _fill(self, file: h5py.File, watch: _Watch) -> None:
-        self._episodes.sort(key=lambda episode: episode.id)
-        header = replace(self._header, layout=self._layout).to_json()
-        file.attrs["format_version"] = header.pop("format_version")
-        file.attrs["identity"] = np.bytes_(header.pop("identity"))
-        for name, document in {**header, "versions": self._versions}.items():
-            hdf5.write_attribute(file, name, document)
+        if not self.header.provenance.in_written_order:
+            self._episodes.sort(key=lambda episode: episode.id)
+        write_description(file, self.header)
+        hdf5.write_attribute(file, "columns", self._layout.columns_json())
+        hdf5.write_attribute(file, "versions", self._versions)
 
-        table = self._table()
-        write_table(file, table, self._header.source_names, SHARD_FIELDS)
+        source_names = sorted({self._source, *self._sources})
+        table = self._table(source_names)
+        write_table(file, table, source_names, SHARD_FIELDS)
+        episode_metadata.write(file, [episode.metadata for episode in self._episodes], self._compression)
         for path, column in self._layout.columns.items():
             if column.image_chunk and self._episodes:
                 written = self._write_images(file, path, column, table, watch)
@@ -117,10 +130,10 @@ class ShardWriter:
                 written.attrs["stack"] = column.stack
                 written.attrs["stack_padding"] = np.bytes_(column.stack_padding)
 
-    def _table(self) -> np.ndarray:
+    def _table(self, source_names: list[str]) -> np.ndarray:
         episodes = self._episodes
         table = np.zeros(len(episodes), EPISODE)
-        table["source"] = self._header.source_names.index(self._source)
+        table["source"] = np.searchsorted(source_names, self._sources)
         table["id"] = [episode.id for episode in episodes]
         table["seed"] = [episode.seed for episode in episodes]
         table["length"] = [episode.length for episode in episodes]
@@ -153,6 +166,16 @@ class ShardWriter:
         )
         codec = Codec(self._compression, image=True)
         return hdf5.write_chunks(file, path, (rows, *column.shape), column.dtype, codec, column.image_chunk, chunks)
+
+
+def write_description(file: h5py.File, header: Header) -> None:
+    """All of the header but its columns, which may differ from shard to shard."""
+    documents = header.to_json()
+    del documents["columns"]
+    file.attrs["format_version"] = documents.pop("format_version")
+    file.attrs["identity"] = np.bytes_(documents.pop("identity"))
+    for name, document in documents.items():
+        hdf5.write_attribute(file, name, document)
 
 
 def _row_count(episode: EncodedEpisode, path: str) -> int:

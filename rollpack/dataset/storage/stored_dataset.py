@@ -8,7 +8,7 @@ import numpy as np
 
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
-from rollpack.dataset.schema.provenance import Provenance
+from rollpack.dataset.schema.provenance import Ancestor, Provenance
 from rollpack.dataset.storage import episode_table
 from rollpack.dataset.storage.shard import Shard
 
@@ -28,7 +28,7 @@ class StoredDataset:
     header: Header
     shards: list[Shard]
     versions: list[dict[str, str]]  # There is one entry for each set of libraries and hardware that made a shard.
-    episodes: np.ndarray  # This is an episode table, sorted by source and id.
+    episodes: np.ndarray  # This is an episode table, in the order of the dataset.
     complete: bool
     not_reproducible: str | None = None  # It gives the cause, if its recipe is known not to make it again.
 
@@ -43,6 +43,12 @@ class StoredDataset:
     @cached_property
     def digest(self) -> str:
         return episode_table.digest_of(self.episodes, self.header.source_names)
+
+    @property
+    def ancestors(self) -> list[Ancestor]:
+        """Those of a selection. Any other dataset is its own only ancestor."""
+        itself = Ancestor({name: name for name in self.header.source_names}, self.provenance, self.versions)
+        return list(self.provenance.ancestors) or [itself]
 
     def rows_of(self, source: str) -> np.ndarray:
         """The positions of one source's episodes in `episodes`."""

@@ -1,6 +1,9 @@
-"""Uploads a dataset, a suite or an export."""
+"""Uploads a dataset, a suite, a thin file or an export."""
 
+import logging
+import posixpath
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,16 @@ from rollpack.common import hub
 from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
 from rollpack.dataset.storage import files
 from rollpack.errors import InputError, abridged, require
+from rollpack.formats.hub.download import THIN_FILE
 from rollpack.formats.hub.selection import Upload, select_files
+from rollpack.replay.thin.file import read_thin
+
+log = logging.getLogger(__name__)
+
+# The Hub allows 10,000 entries in a folder. This leaves room for the 256 subfolders that further shards go into.
+MOST_SHARDS_IN_A_FOLDER = 9000
+# A larger commit risks a timeout, and many smaller ones would use up the commits that the Hub allows in an hour.
+_FILES_PER_COMMIT = 1000
 
 
 def check_repository(repository: str) -> str:
@@ -25,17 +37,41 @@ def push(path: Path, repository: str, public: bool) -> str:
     upload = select_files(path)
     with hub.explaining_errors(repository):
         api = hub.client().HfApi()
-        address = api.create_repo(repository, repo_type="dataset", private=not public, exist_ok=True)
-        existing = api.dataset_info(repository)
-        if not public and not existing.private:
+        address = hub.with_retries(
+            lambda: api.create_repo(repository, repo_type="dataset", private=not public, exist_ok=True)
+        )
+        is_private = hub.with_retries(lambda: api.dataset_info(repository, expand=["private"])).private
+        if not public and not is_private:
             raise InputError(f"{repository} exists, and is public. Pass --public, or choose another name.")
-        conflicts = _conflicts(api, repository, [sibling.rfilename for sibling in existing.siblings], upload)
+        if public and is_private:
+            log.warning("%s exists, and stays private in spite of --public. Change that in its settings.", repository)
+        remote_names = hub.with_retries(lambda: api.list_repo_files(repository, repo_type="dataset"))
+        conflicts = hub.with_retries(lambda: _conflicts(api, repository, remote_names, upload))
         if conflicts:
             raise InputError(f"{repository} holds other data ({abridged(conflicts, 2)}). Choose another name.")
-        _upload(api, repository, upload.data, card=None)
+        missing = list(_still_to_send(upload.data, remote_names).items())
+        for start in range(0, len(missing), _FILES_PER_COMMIT):
+            _upload(api, repository, dict(missing[start : start + _FILES_PER_COMMIT]), card=None)
         if upload.descriptions or upload.card:
             _upload(api, repository, upload.descriptions, upload.card)
     return str(address)
+
+
+def _still_to_send(data: dict[str, Path], remote_names: list[str]) -> dict[str, Path]:
+    """Shards go into subfolders where one folder may not hold them all. Those that are there already stay in place."""
+    crowds = Counter(posixpath.dirname(name) for name in {*data, *remote_names})
+    present, to_send = set(remote_names), {}
+    for name, path in data.items():
+        folder, base_name = posixpath.split(name)
+        subfolder = files.shard_subfolder(base_name)
+        if subfolder is None:
+            to_send[name] = path
+            continue
+        # A shard's name has its checksum, so one of that name is the same shard.
+        in_subfolder = f"{folder}/{subfolder}/{base_name}"
+        if name not in present and in_subfolder not in present:
+            to_send[in_subfolder if crowds[folder] > MOST_SHARDS_IN_A_FOLDER else name] = path
+    return to_send
 
 
 def _upload(api: Any, repository: str, paths: dict[str, Path], card: str | None) -> None:
@@ -46,9 +82,11 @@ def _upload(api: Any, repository: str, paths: dict[str, Path], card: str | None)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path.absolute())
         if card:
-            Path(staging, files.CARD).write_text(card)
-        api.upload_folder(
-            repo_id=repository, repo_type="dataset", folder_path=staging, commit_message="Upload with rollpack"
+            Path(staging, files.CARD).write_bytes(card.encode("utf-8", "surrogateescape"))
+        hub.with_retries(
+            lambda: api.upload_folder(
+                repo_id=repository, repo_type="dataset", folder_path=staging, commit_message="Upload with rollpack"
+            )
         )
 
 
@@ -71,8 +109,16 @@ def _conflicts(api: Any, repository: str, remote_names: list[str], upload: Uploa
             theirs = Path(api.hf_hub_download(repository, name, repo_type="dataset", local_dir=scratch))
             if _identity_in(theirs) != _identity_in(manifests[name]):
                 conflicts.append(name)
+        if THIN_FILE in upload.data and THIN_FILE in remote_names:
+            theirs = Path(api.hf_hub_download(repository, THIN_FILE, repo_type="dataset", local_dir=scratch))
+            if not _identities_in_thin(theirs) <= _identities_in_thin(upload.data[THIN_FILE]):
+                conflicts.append(THIN_FILE)
     return conflicts
 
 
 def _identity_in(manifest: Path) -> Any:
     return read_json(manifest, MAX_MANIFEST_BYTES).get("identity")
+
+
+def _identities_in_thin(path: Path) -> set[tuple[str, str]]:
+    return {(task, thin.stored.header.identity) for task, thin in read_thin(path).items()}

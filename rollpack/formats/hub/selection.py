@@ -4,17 +4,26 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage import files
+from rollpack.dataset.storage.card import new_card, origin_passage, with_hub_metadata
 from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.errors import abridged, require
+from rollpack.formats.hub.download import THIN_FILE
+from rollpack.replay.thin.file import ThinDataset, check_checksums, is_thin, read_thin
 
+_READING_A_TASK = '`rollpack.load("hf:OWNER/NAME/TASK")` reads a task.'
+_EXPANDING = (
+    f"`{THIN_FILE}` leaves out what a replay can make again. `rollpack import {THIN_FILE} -o FOLDER` expands it, and "
+    "`rollpack.load` does so by itself."
+)
 _FILE_OF_AN_EXPORT = re.compile(
     r"""
     README\.md | [^/]+\.(hdf5|h5) | namespace_metadata\.json
     | ([^/]+/)?  # A suite has a folder for each task.
       ( data/(main_data\.hdf5|metadata\.json)                          # Minari
       | [^/]+\.parquet                                                 # JAT
-      | dataset_info\.json | features\.json | [^/]+\.tfrecord-[^/]+ )  # RLDS
+      | dataset_info\.json | features\.json | rollpack\.json | [^/]+\.tfrecord-[^/]+ )  # RLDS
     """,
     re.VERBOSE,
 )
@@ -27,7 +36,7 @@ class Upload:
     data: dict[str, Path] = field(default_factory=dict)
     # These describe the data. They are uploaded after it, so that a manifest never lists a shard that is not there.
     descriptions: dict[str, Path] = field(default_factory=dict)
-    card: str | None = None  # It is the text of a README.md to add, where the folder has none.
+    card: str | None = None  # It is the text of the README.md, where the folder has none that the Hub can use.
 
     def names(self) -> set[str]:
         added = {files.CARD} if self.card else set()
@@ -35,27 +44,34 @@ class Upload:
 
 
 def select_files(path: Path) -> Upload:
-    """`path` is a dataset, a suite or an export. A dataset's weights and logs stay behind."""
+    """`path` is a dataset, a suite, a thin file or an export. A dataset's weights and logs stay behind."""
     require(path.exists(), f"{path} does not exist")
     upload = Upload()
     members = suite_members(path)
     if members:
+        provenances = []
         for member in members:
             # In a suite from a stranger, such a link could lead to a dataset that was never meant to be shared.
             leads_out = not member.resolve().is_relative_to(path.resolve())
             require(not leads_out, f"{member} is a link that leads out of the suite. Push that task by its own path")
-            _add_dataset(upload, member, prefix=f"{member.name}/")
-        upload.card = _card('`rollpack.load("hf:OWNER/NAME/TASK")` reads a task.')
+            provenances.append(_add_dataset(upload, member, prefix=f"{member.name}/"))
+        upload.card = _card(_READING_A_TASK, provenances)
     elif (path / files.SHARDS).is_dir():
-        _add_dataset(upload, path, prefix="")
+        provenance = _add_dataset(upload, path, prefix="")
+        card = upload.descriptions.pop(files.CARD).read_bytes().decode("utf-8", "surrogateescape")
+        upload.card = with_hub_metadata(card, [provenance])
+    elif is_thin(path):
+        check_checksums(path)
+        upload.data = {THIN_FILE: path}
+        upload.card = _card_of_thin(read_thin(path))
     else:
         upload.data = _files_of_export(path)
         if files.CARD not in upload.data:
-            upload.card = _card("Made with `rollpack export`.")
+            upload.card = _card("Made with `rollpack export`.", [])
     return upload
 
 
-def _add_dataset(upload: Upload, folder: Path, prefix: str) -> None:
+def _add_dataset(upload: Upload, folder: Path, prefix: str) -> Provenance:
     dataset = open_dataset(folder)
     require(dataset.complete, f"{folder} is unfinished. Finish it first")
     for shard in dataset.shards:
@@ -67,6 +83,7 @@ def _add_dataset(upload: Upload, folder: Path, prefix: str) -> None:
     for name in names:
         require((folder / name).is_file(), f"{folder} has lost its {name}. Run the same `rollpack collect` again")
         upload.descriptions[prefix + name] = files.inside(folder, name)
+    return dataset.provenance
 
 
 def _files_of_export(path: Path) -> dict[str, Path]:
@@ -83,5 +100,14 @@ def _files_of_export(path: Path) -> dict[str, Path]:
     return found
 
 
-def _card(text: str) -> str:
-    return f"# Episodes collected with rollpack\n\n{text}\n"
+def _card(text: str, provenances: list[Provenance]) -> str:
+    paragraphs = ["# Episodes stored with rollpack", text, *filter(None, map(origin_passage, provenances))]
+    return with_hub_metadata("\n\n".join(paragraphs) + "\n", provenances)
+
+
+def _card_of_thin(datasets: dict[str, ThinDataset]) -> str:
+    provenances = [thin.stored.provenance for thin in datasets.values()]
+    if "" not in datasets:
+        return _card(f"{_EXPANDING} {_READING_A_TASK}", provenances)
+    card = datasets[""].card or new_card(datasets[""].stored)
+    return with_hub_metadata(f"{card.rstrip()}\n\n## The thin file\n\n{_EXPANDING}\n", provenances)

@@ -30,7 +30,7 @@ class GrowthCheck:
         self._checker = checker
         self._maker = maker
         self._sample = sample
-        self._folder = self._sample.shards[0].path.parents[1]
+        self._folder = self._sample.shards[0].folder
         self._versions_then = [shard.read_metadata().versions for shard in self._sample.shards]
         self._predates_isolation = any(map(versions.predates_isolation, self._versions_then))
         # rollpack's own version says nothing about how a simulator rounds.

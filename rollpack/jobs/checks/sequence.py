@@ -24,14 +24,17 @@ class CheckSequence:
     def __init__(self, resolved: ResolvedRecipe, device: str) -> None:
         self._checker = Checker(device)
         self._earlier_shards: set[str] = set()
+        self._are_needed = not resolved.checks_every_episode
         self.have_begun = False
         self.makers = dict(resolved.makers)  # The trial may find that a source needs to be run in another way.
         self.cause = resolved.not_reproducible  # It says why the dataset is not reproducible, once that is known.
 
     def before_collecting(self, scanner: ShardScanner) -> None:
         """Writes nothing. Raises InputError if new episodes would not be of a kind with the stored ones."""
-        dataset, stored = scanner.dataset(), scanner.distinct_episodes()
         self.have_begun = True
+        if not self._are_needed:
+            return
+        dataset, stored = scanner.dataset(), scanner.distinct_episodes()
         self._earlier_shards = {shard.name for shard in dataset.shards}
         self.cause = self.cause or dataset.not_reproducible
         is_marked = self.cause is not None
@@ -52,7 +55,7 @@ class CheckSequence:
     def after_collecting(self, scanner: ShardScanner, seconds_of_work: float) -> None:
         """Makes some of the new episodes again. It finds leaks that need many episodes, or another process, to show."""
         unproven = {name: maker for name, maker in self.makers.items() if not maker.is_known_to_repeat}
-        if self.cause or not unproven:
+        if self.cause or not unproven or not self._are_needed:
             return
         dataset, stored = scanner.dataset(), scanner.distinct_episodes()
         seconds = float(np.clip(_CLOSING_SHARE * seconds_of_work / len(unproven), *_CLOSING_SECONDS))

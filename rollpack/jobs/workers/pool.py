@@ -101,7 +101,7 @@ class Pool:
             worker.end(patience=deadline - time.monotonic())
 
     def _on_signal(self, number: int, _frame: Any) -> None:
-        self._stop_reason = self._stop_reason or Stopped(number)
+        self._stop_reason = self._stop_reason or Stopped(number, is_resumable=True)
 
     def _fill_slots(self) -> None:
         for slot in range(self._size):

@@ -130,7 +130,8 @@ class Worker:
     def _store(self, episode: EncodedEpisode) -> None:
         fault = self._maker.fault_of(episode)
         if fault:
-            raise CollectionError(f"episode {episode.id} {fault}")
+            raise CollectionError(f"{self._maker.name_of(episode.id)} {fault}")
+        self._maker.restore(episode)
         try:
             self._writer.add(episode)
         except ValueError as error:

@@ -1,5 +1,6 @@
 """A policy on the Hugging Face Hub. Only the files that are asked for are downloaded."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -38,21 +39,27 @@ class HubLocation:
 
     def fetch(self, file: str) -> Path:
         with hub.explaining_errors(self.name):
-            path = Path(self._client.hf_hub_download(self._repository, file, revision=self.revision))
+            download = functools.partial(self._client.hf_hub_download, self._repository, file, revision=self.revision)
+            path = Path(hub.with_retries(download))
         # The cache keeps files in a folder named after their commit. Later files are taken from the same commit, so
         # that a push in the meantime cannot mix two versions.
         self.revision = path.parents[file.count("/")].name
         return path
 
     def _list(self) -> list[str]:
+        # Unlike list_repo_files, this does not retry for half a minute where there is no network.
+        ask = functools.partial(
+            self._client.model_info, self._repository, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS
+        )
         try:
-            # Unlike list_repo_files, this does not retry for half a minute where there is no network.
-            info = self._client.model_info(self._repository, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS)
+            info = ask()
         except Exception as error:
-            cached = [] if hub.is_refusal(error) else self._cached_files()
-            if not cached:
+            if hub.is_refusal(error):
                 raise
-            return cached
+            cached = self._cached_files()
+            if cached:
+                return cached
+            info = hub.with_retries(ask)
         return [sibling.rfilename for sibling in info.siblings]
 
     def _cached_files(self) -> list[str]:

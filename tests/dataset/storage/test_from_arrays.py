@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import synthetic
 from helpers import assert_same, cli, info, shards, snapshot
+from rollpack.dataset.storage.from_arrays import NO_SEED, EpisodeArrays, write_dataset
 
 import rollpack
 from rollpack.dataset.schema.spaces import Spec
-from rollpack.dataset.storage.from_arrays import NO_SEED, EpisodeArrays, write_dataset
 from rollpack.dataset.storage.opening import open_dataset
 
 CHOICE = Spec((), np.dtype("i8"), np.array(0), np.array(99), "Discrete")

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypedDict
 
 import numpy as np
@@ -10,9 +10,12 @@ import numpy as np
 from rollpack.common import trees
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.sampling.batch_columns import BatchColumns, RewardOptions
+from rollpack.dataset.reading.sampling.choice import SourceWeights
 from rollpack.errors import import_extra, require, suggestion
 
 Batch: TypeAlias = dict[str, Any]
+
+DEFAULT_GAMMA = 0.99
 
 # Small batches are drawn many at a time, up to this size, which spreads the fixed cost of NumPy calls and transfers.
 _DRAW_BYTES = 2**20
@@ -32,16 +35,12 @@ class SamplerOptions(TypedDict, total=False):
     gamma: float
     clip_rewards: bool
     life_loss_terminal: bool
+    source_weights: Mapping[str, float] | None
 
 
 def require_integer(name: str, value: Any, least: int = 1) -> None:
     fits = isinstance(value, int | np.integer) and value >= least
     require(fits, f"{name} must be an integer of at least {least}, not {value!r}")
-
-
-def integers_below(limits: Any, uniforms: np.ndarray) -> np.ndarray:
-    """Turns uniform numbers in [0, 1) into uniform integers from 0 up to, but not including, the limits."""
-    return (uniforms * limits).astype(np.int64)
 
 
 class Sampler(ABC):
@@ -65,6 +64,7 @@ class Sampler(ABC):
         batch_size: int,
         default_columns: Sequence[str],
         options: SamplerOptions,
+        has_goals: bool = False,
     ) -> None:
         for key in options:
             if key not in SamplerOptions.__annotations__:
@@ -83,11 +83,15 @@ class Sampler(ABC):
         require_integer("batches", self._batches_per_loop or 0, least=0)
         require(self._rank < self._world_size, f"rank must be below world_size, {self._world_size}")
         reward_options = RewardOptions(
-            gamma=options.get("gamma", 0.99),
+            gamma=options.get("gamma", DEFAULT_GAMMA),
             clip_rewards=options.get("clip_rewards", False),
             life_loss_terminal=options.get("life_loss_terminal", False),
         )
-        self._columns = BatchColumns(reader, rows, options.get("columns") or default_columns, reward_options)
+        self._columns = BatchColumns(reader, rows, options.get("columns") or default_columns, reward_options, has_goals)
+        weights = options.get("source_weights")
+        self._source_weights: SourceWeights | None = None
+        if weights is not None:
+            self._source_weights = SourceWeights(weights, reader.source_names, reader.table["source"][rows])
         self._device = options.get("device")
         if self._device is not None:
             torch = _torch()
@@ -107,12 +111,13 @@ class Sampler(ABC):
         """For all ranks together. It is None for a random stream, which has no end."""
         return None
 
-    def _uniforms(self, numbers: range, per_item: int) -> np.ndarray:
+    def _uniforms(self, numbers: range, per_item: int, stream: int = 0) -> np.ndarray:
         """The uniform numbers in [0, 1) for these batches, in an array of shape (per_item, items).
 
-        They come from PCG64's raw output, because NumPy promises never to change that, and it can skip ahead.
+        They come from PCG64's raw output, because NumPy promises never to change that, and it can skip ahead. Each
+        `stream` has numbers of its own.
         """
-        generator = np.random.PCG64(self._seed)
+        generator = np.random.PCG64(np.random.SeedSequence(self._seed, spawn_key=[stream] if stream else []))
         per_batch = self.batch_size * per_item
         generator.advance(numbers.start * per_batch)
         if numbers.step == 1:

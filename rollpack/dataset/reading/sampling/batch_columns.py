@@ -1,5 +1,6 @@
 """Fills a batch's columns, stored and derived, for given steps of given episodes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +13,16 @@ from rollpack.errors import require
 
 TRANSITION = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 POSITION = ("episode_index", "timestep")
-DERIVED = (*POSITION, "source", "discounts", "returns_to_go", "tail_discounts")
+_GOAL_POSITION = ("goal_episode_index", "goal_timestep")
+GOAL = ("goal_observations", *_GOAL_POSITION)
+DERIVED = (*POSITION, *_GOAL_POSITION, "source", "discounts", "returns_to_go", "tail_discounts")
 # The samplers that have these columns always add them, whether they are asked for or not.
 ADDED_BY_SAMPLERS = ("mask", "index", "weights")
 
 # These depend on `n_step` and on the reward options, so they are not simply read.
 _OUTCOME = ("rewards", "terminations", "truncations", "discounts")
-# A prefix says when a column is read: at the step, after it, or at the end of the episode.
-_AT_STEP, _NEXT, _FINAL = "", "next_", "final_"
+# A prefix says when a column is read: at the step, before or after it, at the end of the episode, or at the goal.
+_AT_STEP, _PREVIOUS, _NEXT, _FINAL, _AT_GOAL = "", "previous_", "next_", "final_", "goal_"
 _FLAG, _NUMBER = np.dtype(bool), np.dtype(np.float32)
 
 
@@ -29,8 +32,16 @@ class RewardOptions(NamedTuple):
     life_loss_terminal: bool
 
 
+def split_prefix(name: str) -> tuple[str, str]:
+    """When a column of a batch is read, and the name of the stored column that it is read from."""
+    prefix = next((prefix for prefix in (_PREVIOUS, _NEXT, _FINAL, _AT_GOAL) if name.startswith(prefix)), _AT_STEP)
+    return prefix, name.removeprefix(prefix)
+
+
 class BatchColumns:
-    def __init__(self, reader: ColumnReader, rows: np.ndarray, names: Sequence[str], options: RewardOptions) -> None:
+    def __init__(
+        self, reader: ColumnReader, rows: np.ndarray, names: Sequence[str], options: RewardOptions, has_goals: bool
+    ) -> None:
         """`rows` are the reader's episodes that the view has, and `names` are the columns that batches will have."""
         require(0 <= options.gamma <= 1, f"gamma must be from 0 to 1, not {options.gamma}")
         if options.life_loss_terminal:
@@ -43,6 +54,7 @@ class BatchColumns:
         self._prefixes_by_path: dict[str, list[str]] = {}
         tree = column_names.column_tree(reader.layout)
         for name in self._names:
+            require(has_goals or not name.startswith(_AT_GOAL), f"{name} needs a sampler of transitions with goals=")
             if name not in DERIVED and name not in _OUTCOME:
                 self._plan_reading(name, tree)
 
@@ -53,35 +65,54 @@ class BatchColumns:
             reader.hold("infos/lives")
 
     def _plan_reading(self, name: str, tree: dict[str, Any]) -> None:
-        prefix = next((prefix for prefix in (_NEXT, _FINAL) if name.startswith(prefix)), _AT_STEP)
-        branch = column_names.subtree(tree, name.removeprefix(prefix), ["next_observations", *DERIVED])
+        prefix, stored_name = split_prefix(name)
+        branch = column_names.subtree(tree, stored_name, ["next_observations", *DERIVED])
         self._stored[name] = prefix, branch
         for path in trees.leaves(branch):
-            require(prefix == _AT_STEP or self._reader.layout.columns[path].extra_row, f"Only a state has a {name}")
+            is_state = self._reader.layout.columns[path].extra_row
+            require(prefix in (_AT_STEP, _PREVIOUS) or is_state, f"Only a state has a {name}")
             prefixes = self._prefixes_by_path.setdefault(path, [])
             if prefix not in prefixes:
                 prefixes.append(prefix)
 
-    def fill(self, episodes: np.ndarray, steps: np.ndarray, n_step: int = 1) -> dict[str, Any]:
-        """`episodes` are positions in the view, in an array that broadcasts to the shape of `steps`."""
+    def fill(
+        self, episodes: np.ndarray, steps: np.ndarray, n_step: int = 1, goals: tuple[np.ndarray, ...] | None = None
+    ) -> dict[str, Any]:
+        """`episodes` are positions in the view, in an array that broadcasts to the shape of `steps`.
+
+        `goals` has an episode and a timestep for each step.
+        """
         rows = self._rows[episodes]
         if n_step == 1:
             values, next_steps = self._outcome_of_one_step(rows, steps), steps + 1
         else:
             values, next_steps = self._outcome_of_several_steps(rows, steps, n_step)
-        values |= self._read_stored(rows, steps, next_steps)
+        if goals:
+            values |= dict(zip(_GOAL_POSITION, goals, strict=True))
+        values |= self._read_stored(rows, steps, next_steps, goals)
         return {name: values[name] if name in values else self._derived(name, episodes, steps) for name in self._names}
 
-    def _read_stored(self, rows: np.ndarray, steps: np.ndarray, next_steps: np.ndarray) -> dict[str, Any]:
+    def _read_stored(
+        self, rows: np.ndarray, steps: np.ndarray, next_steps: np.ndarray, goals: tuple[np.ndarray, ...] | None
+    ) -> dict[str, Any]:
         steps_for = {_AT_STEP: steps, _NEXT: next_steps}
-        arrays: dict[str, dict[str, np.ndarray]] = {_AT_STEP: {}, _NEXT: {}, _FINAL: {}}
+        arrays: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         for path, prefixes in self._prefixes_by_path.items():
             if _FINAL in prefixes:
                 steps_for[_FINAL] = np.broadcast_to(self._reader.lengths[rows], steps.shape)
-            # One call reads them all, because the rows before and after a step mostly share a chunk.
-            gathered = self._reader.gather(path, rows, np.stack([steps_for[prefix] for prefix in prefixes]))
-            for prefix, array in zip(prefixes, gathered, strict=True):
-                arrays[prefix][path] = array
+            if _PREVIOUS in prefixes:
+                steps_for[_PREVIOUS] = np.maximum(steps - 1, 0)
+            if goals and _AT_GOAL in prefixes:
+                arrays[_AT_GOAL][path] = self._reader.gather(path, self._rows[goals[0]], goals[1])
+            # One call reads these, because the rows before and after a step mostly share a chunk.
+            nearby = [prefix for prefix in prefixes if prefix != _AT_GOAL]
+            if nearby:
+                gathered = self._reader.gather(path, rows, np.stack([steps_for[prefix] for prefix in nearby]))
+                for prefix, array in zip(nearby, gathered, strict=True):
+                    arrays[prefix][path] = array
+        for path, array in arrays[_PREVIOUS].items():
+            array[steps == 0] = np.zeros((), array.dtype)
+            arrays[_PREVIOUS][path] = self._clipped(array) if path == "rewards" else array
         return {name: trees.map_leaves(arrays[prefix].get, branch) for name, (prefix, branch) in self._stored.items()}
 
     def _outcome_of_one_step(self, rows: np.ndarray, steps: np.ndarray) -> dict[str, Any]:

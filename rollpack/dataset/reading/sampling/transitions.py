@@ -7,8 +7,10 @@ import numpy as np
 
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.numbering import Numbering
-from rollpack.dataset.reading.sampling.base import Batch, Sampler, SamplerOptions, integers_below, require_integer
-from rollpack.dataset.reading.sampling.batch_columns import POSITION, TRANSITION
+from rollpack.dataset.reading.sampling.base import Batch, Sampler, SamplerOptions, require_integer
+from rollpack.dataset.reading.sampling.batch_columns import GOAL, POSITION, TRANSITION
+from rollpack.dataset.reading.sampling.choice import Choice
+from rollpack.dataset.reading.sampling.goals import UNIFORMS_PER_GOAL, GoalRule
 from rollpack.dataset.reading.sampling.priorities import WeightTree
 from rollpack.errors import InputError, require
 
@@ -31,29 +33,31 @@ class TransitionSampler(Sampler):
         alpha: float,
         beta: float,
         n_step: int,
+        goals: GoalRule | None,
         options: SamplerOptions,
     ) -> None:
         """Steps are numbered through the whole view. A "candidate" is a position among the allowed steps."""
         require_integer("n_step", n_step)
-        require(by in ("step", "episode"), f"by takes 'step' or 'episode', not {by!r}")
         default_columns = [*TRANSITION, "discounts", *POSITION] if n_step > 1 else [*TRANSITION, *POSITION]
-        super().__init__(reader, rows, batch_size, default_columns, options)
+        if goals:
+            default_columns += GOAL
+        super().__init__(reader, rows, batch_size, default_columns, options, has_goals=goals is not None)
+        self._goals = goals
         self._n_step = n_step
         self._steps = Numbering(reader.lengths[rows])
         self._allowed_steps = allowed_steps
         self._candidate_count = self._steps.total if allowed_steps is None else len(allowed_steps)
         require(self._candidate_count, "where leaves no steps to sample")
 
-        self._candidates_by_episode: Numbering | None = None
-        if by == "episode":
-            counts = self._steps.counts if allowed_steps is None else np.bincount(self._steps.locate(allowed_steps)[0])
-            self._candidates_by_episode = Numbering(counts[counts > 0])
+        counts = self._steps.counts if allowed_steps is None else self._steps.tally(allowed_steps)
+        self._choice = Choice(counts, by, self._source_weights)
 
         self.beta = beta
         self._alpha = alpha
         self._tree: WeightTree | None = None
         if priorities is not False and priorities is not None:
             require(by == "step", "priorities cannot be combined with by='episode'")
+            require(not self._source_weights, "priorities cannot be combined with source_weights")
             require(alpha >= 0 and beta >= 0, "alpha and beta cannot be negative")
             given = np.ones(self._steps.total) if priorities is True else np.asarray(priorities)
             require(
@@ -103,23 +107,22 @@ class TransitionSampler(Sampler):
         candidates = self._draw_candidates(numbers)
         steps = self._steps_of(candidates)
         episodes, timesteps = self._steps.locate(steps)
-        batch = self._columns.fill(episodes, timesteps, self._n_step)
+        goals = None
+        if self._goals:  # They have a stream of their own, so that asking for goals does not change the transitions.
+            uniforms = self._uniforms(numbers, UNIFORMS_PER_GOAL, stream=1)
+            goals = self._goals.draw(self._steps, episodes, timesteps, uniforms)
+        batch = self._columns.fill(episodes, timesteps, self._n_step, goals)
         if self._tree:
             batch["index"] = steps
             batch["weights"] = ((self._tree.least / self._tree.weights(candidates)) ** self.beta).astype(np.float32)
         return batch
 
     def _draw_candidates(self, numbers: range) -> np.ndarray:
-        by_episode = self._candidates_by_episode
-        if by_episode:
-            for_episode, for_step = self._uniforms(numbers, 2)
-            episodes = integers_below(len(by_episode.counts), for_episode)
-            return by_episode.starts[episodes] + integers_below(by_episode.counts[episodes], for_step)
-        [uniforms] = self._uniforms(numbers, 1)
+        uniforms = self._uniforms(numbers, self._choice.uniforms_per_item)
         if self._tree:
             require(self._tree.total > 0, "All priorities are zero")
-            return self._tree.draw(uniforms)
-        return integers_below(self._candidate_count, uniforms)
+            return self._tree.draw(uniforms[0])
+        return self._choice.draw(uniforms)
 
 
 def _in_data_loader_worker() -> bool:

@@ -13,10 +13,12 @@ from rollpack.collectors.families.registry import jat_name
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Spec, describe
+from rollpack.dataset.storage.card import origin_passage, with_hub_metadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import import_extra, require
 from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_episode_blocks
+from rollpack.formats.own_exports import OWN_KEY, description_for
 
 _ROW_GROUP_BYTES = 2**25
 _FILE_BYTES = 2**29
@@ -46,14 +48,19 @@ class JatFormat(ExportFormat):
             reader = ColumnReader.of(dataset)
             splits = _split(len(dataset.episodes))
             for split, rows in splits.items():
-                _write_split(reader, rows, path / config, split)
+                _write_split(reader, rows, path / config, split, description_for(dataset.provenance))
             data_files = [{"split": split, "path": f"{config}/{split}-*.parquet"} for split in splits]
             configs.append({"config_name": config, "data_files": data_files})
             digest_lines.append(f"- {config}: `{dataset.digest}`\n")
-        (path / "README.md").write_text(
-            f"---\nconfigs: {json.dumps(configs)}\n---\n\n# Episodes in the layout of the JAT dataset\n\n"
-            f"Collected with rollpack; rewards are not clipped. The originals' digests:\n\n{''.join(digest_lines)}"
-        )
+        provenances = [dataset.provenance for dataset in datasets.values()]
+        paragraphs = [
+            "# Episodes in the layout of the JAT dataset",
+            "Exported with rollpack, which does not clip rewards. The originals' digests:",
+            "".join(digest_lines).rstrip(),
+            *filter(None, map(origin_passage, provenances)),
+        ]
+        card = with_hub_metadata("\n\n".join(paragraphs) + "\n", provenances, configs=configs)
+        (path / "README.md").write_text(card, "utf-8")
 
 
 def _import(module: str) -> Any:
@@ -90,7 +97,7 @@ def _observation_columns(layout: Layout) -> list[str]:
         return ["text_observations", "discrete_observations"] if is_minigrid and not is_stacked else []
     if space.kind == "Text":
         return ["text_observations"]
-    if layout.columns["observations"].stack == 4 and space.dtype == np.uint8 and len(space.shape) == 3:
+    if space.dtype == np.uint8 and len(space.shape) == 3 and space.shape[0] == 4:
         return ["image_observations"]
     return ["continuous_observations"] if len(space.shape) == 1 else []
 
@@ -105,11 +112,11 @@ def _split(episode_count: int) -> dict[str, np.ndarray]:
     return {split: own_rows for split, own_rows in splits.items() if len(own_rows)}
 
 
-def _write_split(reader: ColumnReader, rows: np.ndarray, folder: Path, split: str) -> None:
+def _write_split(reader: ColumnReader, rows: np.ndarray, folder: Path, split: str, description: str) -> None:
     parquet = _import("pyarrow.parquet")
     writer = None
     file_number = bytes_in_file = 0
-    for row_group in _row_groups(reader, rows):
+    for row_group in _row_groups(reader, rows, description):
         if writer is None:
             writer = parquet.ParquetWriter(folder / f"{split}-{file_number:05d}.parquet", row_group.schema)
         writer.write_table(row_group)
@@ -123,12 +130,12 @@ def _write_split(reader: ColumnReader, rows: np.ndarray, folder: Path, split: st
         writer.close()
 
 
-def _row_groups(reader: ColumnReader, rows: np.ndarray) -> Iterator[Any]:
+def _row_groups(reader: ColumnReader, rows: np.ndarray, description: str) -> Iterator[Any]:
     arrow = _import("pyarrow")
     column_names = _column_names(reader.layout)
     # The `datasets` library reads the types of the columns from here.
     features = {name: _feature(name) for name in column_names}
-    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}}), OWN_KEY: description}
     pending, pending_bytes = [], 0
     for row in rows.tolist():
         cells = [_episode_cell(reader, row, name) for name in column_names]

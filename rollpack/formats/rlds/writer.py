@@ -1,7 +1,5 @@
 """RLDS, written through TensorFlow Datasets. An episode of T actions has T+1 steps."""
 
-import logging
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +13,9 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.errors import import_extra
 from rollpack.formats.base import ExportFormat
+from rollpack.formats.own_exports import OWN_KEY, description_for, summary_of
+from rollpack.formats.rlds.library import tensorflow, tensorflow_datasets
 
 # Each file holds about this much, counted before compression.
 _FILE_BYTES = 2**30
@@ -24,10 +23,10 @@ _FILE_BYTES = 2**30
 
 class RldsFormat(ExportFormat):
     def check(self, dataset: StoredDataset, name: str) -> None:
-        _tfds()
+        tensorflow_datasets()
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
-        tfds, reader = _tfds(), ColumnReader.of(dataset)
+        tfds, reader = tensorflow_datasets(), ColumnReader.of(dataset)
         plain_name = re.sub(r"\W", "_", name.rpartition("/")[2].lower(), flags=re.ASCII)
         identity = tfds.core.DatasetIdentity(
             name=f"rollpack_{plain_name}",
@@ -35,17 +34,17 @@ class RldsFormat(ExportFormat):
             data_dir=str(path),
             module_name="rollpack",
         )
-        description = f"Collected with rollpack. The original's digest is {dataset.digest}."
         info = tfds.core.DatasetInfo(
-            builder=identity, features=_features(tfds, dataset.layout), description=description
+            builder=identity, features=_features(tfds, dataset.layout), description=summary_of(dataset)
         )
         path.mkdir()
+        (path / f"{OWN_KEY}.json").write_text(description_for(dataset.provenance))
         step_bytes = sum(column.stacked_row_bytes for column in dataset.layout.columns.values())
         episodes_per_file = max(1, int(_FILE_BYTES / step_bytes / reader.lengths.mean()))
         writer = tfds.core.SequentialWriter(info, episodes_per_file)
         try:
             _write_episodes(writer, reader)
-        except import_extra("tensorflow", "rlds", "--to rlds").errors.OpError as error:
+        except tensorflow().errors.OpError as error:
             # TensorFlow has errors of its own for a failed write. Their text is the file, a semicolon and the cause.
             raise OSError(error.message.rpartition("; ")[2]) from error
 
@@ -56,16 +55,6 @@ def _write_episodes(writer: Any, reader: ColumnReader) -> None:
         facts = {"episode_id": entry["id"], "seed": entry["seed"], "source": reader.source_names[entry["source"]]}
         writer.add_examples({"train": [{"steps": _steps(reader, row), **facts}]})
     writer.close_all()
-
-
-def _tfds() -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    import_extra("tensorflow", "rlds", "--to rlds")
-    library = import_extra("tensorflow_datasets", "rlds", "--to rlds")
-    # Some versions ask Google's servers whether they have a dataset of this name, and have no public switch for that.
-    library.core.utils.gcs_utils._is_gcs_disabled = True
-    return library
 
 
 def _map_columns_to_dicts(space: Space, root: str, function: Callable[[str, Spec], Any]) -> Any:

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-import string
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,25 @@ import numpy as np
 
 from rollpack.collectors.base import shaping_of
 from rollpack.collectors.families import registry
-from rollpack.common import trees
+from rollpack.collectors.families.base import GymnasiumSpec, spec_through_module
+from rollpack.common.settings import changed, validate
+from rollpack.common.user_modules import import_modules
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import Layout
-from rollpack.dataset.schema.provenance import Provenance
-from rollpack.dataset.schema.spaces import Space, Spec
-from rollpack.dataset.storage import hdf5_on_disk
+from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
+from rollpack.dataset.schema.spaces import decoded
+from rollpack.dataset.storage import episode_metadata, hdf5_on_disk
+from rollpack.dataset.storage.episode_table import seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.shaping import Shaping
-from rollpack.errors import require
+from rollpack.errors import InputError, require
 from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_episode_blocks, write_blocks
-from rollpack.recipes.schema import Recipe
+from rollpack.formats.minari import spaces as minari_spaces
+from rollpack.formats.minari.episode_facts import attributes_for, reset_rows
+from rollpack.formats.own_exports import OWN_KEY, authors_of, description_for, license_of, summary_of
+from rollpack.replay.environment import RecordedEnvironment
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +53,7 @@ class MinariFormat(ExportFormat):
         require(not any("%" in path for path in paths), "Minari cannot store a Dict key with / or % in it")
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
+        import_modules(self.imports)
         reader = ColumnReader.of(dataset)
         main_names = _main_column_names(dataset.layout)
         data_folder = path / "data"
@@ -76,7 +83,6 @@ def _write_episode(reader: ColumnReader, row: int, file: hdf5_on_disk.GrowingFil
     group.attrs.update(
         {
             "id": row,
-            "seed": entry["seed"],
             "total_steps": length,
             "source": reader.source_names[entry["source"]],
             "rewards_sum": rewards.sum(),
@@ -86,13 +92,20 @@ def _write_episode(reader: ColumnReader, row: int, file: hdf5_on_disk.GrowingFil
             "rewards_max": rewards.max(),
         }
     )
+    if seed_of(entry) is not None:
+        group.attrs["seed"] = seed_of(entry)
+    metadata = episode_metadata.decode(reader.metadata(row))
+    first_rows = reset_rows(metadata.pop(episode_metadata.RESET_INFO, {}), reader.layout)
+    group.attrs.update(attributes_for(metadata, first_rows, reader.layout))
     for path, column in reader.layout.columns.items():
         rows = column.row_count(length)
         blocks = file.watching(read_episode_blocks(reader, path, row, rows))
         if path not in main_names and not column.extra_row:
-            # Minari's infos begin with that of the reset. rollpack does not store it, so a null row stands for it.
-            null_row = column.nulls(1).astype(str) if column.is_text else column.nulls(1)
-            blocks = itertools.chain([null_row], blocks)
+            # Minari's infos begin with that of the reset. Where that was not recorded, a null row stands for it.
+            first_row = first_rows.get(path, decoded(column.nulls(1)))
+            if not column.is_text:
+                column = replace(column, dtype=first_row.dtype)
+            blocks = itertools.chain([first_row], blocks)
             rows += 1
         write_blocks(group, main_names.get(path, "infos/" + path.removeprefix("infos/")), column, rows, blocks)
 
@@ -105,63 +118,60 @@ def _metadata(dataset: StoredDataset, name: str, size: int) -> dict[str, Any]:
         "total_steps": totals.steps,
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "observation_space": json.dumps(_space_json(dataset.layout.observation_space)),
-        "action_space": json.dumps(_space_json(dataset.layout.action_space)),
+        "observation_space": json.dumps(minari_spaces.to_json(dataset.layout.observation_space)),
+        "action_space": json.dumps(minari_spaces.to_json(dataset.layout.action_space)),
         "dataset_size": round(size / 1e6, 1),
-        "description": f"Collected with rollpack in {provenance.env_name}. The original's digest is {dataset.digest}.",
+        "description": summary_of(dataset),
         "minari_version": _STORAGE_VERSION,
+        OWN_KEY: description_for(provenance),
     }
-    env_spec = _env_spec(provenance)
-    if env_spec:
-        metadata["env_spec"] = json.dumps(env_spec)
-    else:
+    known = {"author": authors_of(provenance), "license": license_of(provenance), "env_spec": _env_spec(provenance)}
+    metadata |= {key: value for key, value in known.items() if value}
+    if not known["env_spec"]:
+        remedy = " Use rollpack.make_env." if provenance.env_id else ""
+        if len(provenance.imports) > 1:
+            remedy += " If another package registers it, export it again with --import and that package."
         log.warning(
-            "%s is not one of Gymnasium's own as it stands, so Minari's recover_environment will not work.%s",
+            "Gymnasium cannot make %s by itself as it stands, so Minari's recover_environment will not work.%s",
             provenance.env_name,
-            " Use rollpack.make_env." if provenance.recipe else "",
+            remedy,
         )
-    scores = registry.reference_scores(provenance.env_name)
+    scores = registry.reference_scores_of(provenance)
     if scores:
         metadata |= {"ref_min_score": scores.low, "ref_max_score": scores.high}
     return metadata
 
 
-def _space_json(space: Space) -> dict[str, Any]:
-    return trees.fold(
-        space,
-        _spec_json,
-        on_dict=lambda children: {"type": "Dict", "subspaces": children},
-        on_sequence=lambda children: {"type": "Tuple", "subspaces": children},
-    )
-
-
-def _spec_json(_keys: trees.Keys, spec: Spec) -> dict[str, Any]:
-    if spec.kind == "Text":
-        return {"type": "Text", "max_length": spec.dtype.itemsize, "min_length": 0, "charset": string.printable}
-    low, high = spec.bounds()
-    if spec.kind == "Box":
-        details = {"shape": list(spec.shape), "low": low.tolist(), "high": high.tolist()}
-    elif spec.kind == "MultiBinary":
-        details = {"n": spec.shape[0] if len(spec.shape) == 1 else list(spec.shape)}
-    else:
-        count_key = "n" if spec.kind == "Discrete" else "nvec"
-        details = {count_key: (high - low + 1).tolist(), "start": low.tolist()}
-    return {"type": spec.kind, "dtype": spec.dtype.name, **details}
-
-
-def _env_spec(provenance: Provenance) -> dict[str, Any] | None:
-    if provenance.recipe is None:
+def _env_spec(provenance: Provenance) -> str | None:
+    root = with_shared_environment(provenance.roots)
+    if root is None or not root.env_table.get("id"):
         return None
-    env = Recipe.recorded(provenance).env
+    if root.origin and root.origin.minari_env_spec:
+        return root.origin.minari_env_spec
+    env = validate(registry.EnvSettings, root.env_table, "the dataset's environment")
+    if root.origin:
+        try:
+            env = changed(env, **dict(RecordedEnvironment.of_origin(root.origin, (), trust=False).collector().env))
+        except InputError:
+            return None
     family = registry.family_of_dataset(env)
-    how_to_make = family.gymnasium_spec(env)
+    how_to_make = family.gymnasium_spec(env) or _through_its_module(root, env)
     is_reshaped = env.frame_stack or shaping_of(env) != Shaping()
     if how_to_make is None or (is_reshaped and not family.spec_covers_frames):
         return None
-    return {
+    spec: dict[str, Any] = {
         "id": how_to_make.id,
         "entry_point": how_to_make.entry_point,
         "max_episode_steps": env.max_episode_steps,
         "kwargs": how_to_make.kwargs,
         "additional_wrappers": [],
     }
+    return json.dumps(spec)
+
+
+def _through_its_module(root: Provenance, env: registry.EnvSettings) -> GymnasiumSpec | None:
+    """For an environment that another package registers. Gymnasium imports that when it is given MODULE:ID."""
+    modules = [module for module in root.imports if re.fullmatch(r"[\w.]+", module) and not module.endswith(".py")]
+    if len(modules) != 1 or len(root.imports) != 1:
+        return None
+    return spec_through_module(modules[0], env)

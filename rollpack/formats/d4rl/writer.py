@@ -10,6 +10,7 @@ from rollpack.dataset.storage import hdf5_on_disk
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_blocks, write_blocks
+from rollpack.formats.own_exports import OWN_KEY, description_for
 
 # Other columns keep their names.
 _D4RL_NAMES = {
@@ -47,4 +48,5 @@ class D4rlFormat(ExportFormat):
                     write_blocks(file, f"next_{column_path}", column, total_steps, blocks(column_path, first_step=1))
             if dataset.provenance.env_id is not None:
                 file["metadata/env"] = dataset.provenance.env_id
+            file[f"metadata/{OWN_KEY}"] = description_for(dataset.provenance)
             file["metadata/rollpack_digest"] = dataset.digest

@@ -1,0 +1,42 @@
+"""What is known of episodes that were imported, written from arrays or selected, and so have no recipe of their own."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The names of these fields are part of the file format."""
+
+    description: str = ""  # It is a sentence on where the episodes came from.
+    authors: list[str] = field(default_factory=list)
+    license: str = ""
+    citation: str = ""
+    notes: list[str] = field(default_factory=list)  # Each says what rollpack had to decide, or leave out.
+    environment: dict[str, Any] = field(default_factory=dict)  # These are keys of a recipe's [env] table.
+    imports: list[str] = field(default_factory=list)  # These modules register the environment.
+    reference_scores: list[float] = field(default_factory=list)  # The two returns normalise to 0 and to 100.
+    minari_env_spec: str = ""  # It is kept as it came, for an export back to Minari.
+    taken_from: list[dict[str, str]] = field(default_factory=list)  # Each dataset has its `name` and `digest` here.
+
+    def to_json(self) -> dict[str, Any]:
+        """Fields that are empty are left out."""
+        return {key: value for key, value in asdict(self).items() if value}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Origin":
+        """A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
+        texts = {key: str(document.get(key, "")) for key in ("description", "license", "citation", "minari_env_spec")}
+        lists = {key: [str(item) for item in document.get(key, ())] for key in ("authors", "notes", "imports")}
+        scores = [float(score) for score in document.get("reference_scores", ())]
+        parents = [{key: str(entry[key]) for key in ("name", "digest")} for entry in document.get("taken_from", ())]
+        fields: dict[str, Any] = {**texts, **lists, "environment": dict(document.get("environment", {}))}
+        return cls(**fields, reference_scores=scores if len(scores) == 2 else [], taken_from=parents)
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Labelled lines for a summary, a card or a report."""
+        lines = [("origin", self.description)]
+        lines += [("taken from", f"{parent['name']}, with the digest {parent['digest']}") for parent in self.taken_from]
+        lines += [("authors", ", ".join(self.authors)), ("license", self.license), ("citation", self.citation)]
+        lines += [("note", note) for note in self.notes]
+        return [(label, text) for label, text in lines if text]

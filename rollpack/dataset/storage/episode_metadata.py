@@ -1,0 +1,40 @@
+"""Facts about a whole episode, such as the info of its reset. They are stored as JSON, and are in no digest."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from rollpack.common.documents import parse_json
+from rollpack.dataset.storage import hdf5
+
+RESET_INFO = "reset_info"
+# The first array holds the JSON of a shard's episodes, one after the other. The second says where each one's ends.
+TEXT, ENDS = "metadata/text", "metadata/ends"
+
+
+def encode(metadata: dict[str, Any]) -> bytes:
+    """Arrays become lists. A value that JSON cannot hold, such as an environment's own object, becomes null."""
+    if not metadata:
+        return b""
+    return json.dumps(metadata, default=_plain, skipkeys=True, separators=(",", ":")).encode()
+
+
+def decode(text: bytes) -> dict[str, Any]:
+    return parse_json(text, "an episode's metadata") if text else {}
+
+
+def write(file: h5py.File, texts: Sequence[bytes], compression: str) -> None:
+    if any(texts):
+        hdf5.write_array(file, TEXT, np.frombuffer(b"".join(texts), np.uint8), compression)
+        hdf5.write_array(file, ENDS, np.cumsum([len(text) for text in texts], dtype=np.int64), compression)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, np.floating):  # `tolist` would leave a long double as it is.
+        return float(value)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else None

@@ -1,0 +1,34 @@
+"""Opens the HDF5 files of other formats, without letting them lead to any other file."""
+
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from rollpack.common.documents import MAX_DEPTH
+
+
+def opened(path: Path) -> h5py.File:
+    # Reading needs no lock, and network file systems may have none.
+    return h5py.File(path, "r", locking=False)
+
+
+def member(group: h5py.Group, name: str) -> Any:
+    """Raises ValueError, with the rest of a sentence about the file or the episode."""
+    link = group.get(name, getlink=True)
+    if link is None:
+        raise ValueError(f"lacks {name}")
+    node = group[name] if isinstance(link, h5py.HardLink) else None
+    if node is None or (isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)):
+        raise ValueError(f"has {name} as a link to other data, which is not followed")
+    return node
+
+
+def tree(group: h5py.Group, name: str, above: tuple[h5py.Group, ...] = ()) -> Any:
+    """The array of that name, or a nested dict of the arrays under it. Nothing is read yet."""
+    node = member(group, name)
+    if not isinstance(node, h5py.Group):
+        return node
+    if node in above or len(above) > MAX_DEPTH:
+        raise ValueError(f"has {name} nested within itself, or more than {MAX_DEPTH} deep")
+    return {key: tree(node, key, (*above, node)) for key in node}

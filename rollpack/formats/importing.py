@@ -1,0 +1,123 @@
+"""Imports a dataset of another format, or a folder of them as a suite. The result appears whole or not at all."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rollpack.common.documents import refuse_lfs_pointer
+from rollpack.dataset.storage import files
+from rollpack.dataset.storage.codec import COMPRESSION_FILTERS
+from rollpack.dataset.storage.opening import is_dataset
+from rollpack.errors import InputError, blaming_input, require
+from rollpack.formats.d4rl import reader as d4rl
+from rollpack.formats.foreign.episodes import ForeignDataset
+from rollpack.formats.foreign.writing import Import
+from rollpack.formats.jat import reader as jat
+from rollpack.formats.minari import reader as minari
+from rollpack.formats.rlds import reader as rlds
+from rollpack.replay.environment import RecordedEnvironment
+
+# To add a format, list the function here that recognises one by its content. The first to do so gets it.
+FINDERS: list[Callable[[Path], ForeignDataset | None]] = [minari.find, d4rl.find, rlds.find, jat.find]
+# TensorFlow Datasets keeps a dataset this far down, in NAME/CONFIG/VERSION.
+_DEEPEST_SEARCH = 3
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    """What the user says about a dataset. It wins over what the source says."""
+
+    env: str | None = None
+    max_episode_steps: int | None = None
+    authors: Sequence[str] = ()
+    license: str | None = None
+    imports: Sequence[str] = ()
+    trust: bool = False
+    compression: str | None = None
+
+
+def import_foreign(path: Path, target: Path, options: ImportOptions) -> None:
+    require(path.exists(), f"{path} does not exist")
+    require(not is_dataset(path), f"{path} is a rollpack dataset already. `rollpack select` can copy it")
+    found = _find_all(path, depth=0)
+    if not found and path.is_file():
+        with path.open("rb") as file:
+            refuse_lfs_pointer(file.read(100), path)
+    require(found, f"{path} is neither a thin file nor a dataset of Minari, D4RL, RLDS or JAT")
+    if len(found) == 1:
+        write_foreign(next(iter(found.values())), target, options)
+        return
+    require(not options.env, f"{path} holds {len(found)} datasets, and --env is for one. Import each by its own path")
+    files.require_vacant(target)
+    with files.appearing_whole(target) as folder:
+        for task, dataset in found.items():
+            _prepared(dataset, options).write(folder / task)
+
+
+def write_foreign(dataset: ForeignDataset, target: Path, options: ImportOptions) -> None:
+    files.require_vacant(target)
+    prepared = _prepared(dataset, options)
+    with files.appearing_whole(target) as folder:
+        prepared.write(folder)
+
+
+def _find_all(path: Path, depth: int) -> dict[str, ForeignDataset]:
+    """By the name that each would have in a suite."""
+    with blaming_input(f"Cannot read {path}"):
+        dataset = next(filter(None, (find(path) for find in FINDERS)), None)
+    if dataset:
+        return {"": dataset}
+    if not path.is_dir() or is_dataset(path) or depth == _DEEPEST_SEARCH:
+        return {}
+    found: dict[str, ForeignDataset] = {}
+    for name in files.visible_names(path):
+        inner = _find_all(path / name, depth + 1)
+        stem = name if (path / name).is_dir() else Path(name).stem
+        for inner_name, each in inner.items():
+            task = stem if len(inner) == 1 else f"{stem}-{inner_name}"
+            require(
+                task not in found, f"Two datasets in {path} would both be called {task}. Import each by its own path"
+            )
+            found[task] = each
+    return found
+
+
+def _prepared(dataset: ForeignDataset, options: ImportOptions) -> Import:
+    compression = (options.compression or "gzip").lower()
+    require(compression in COMPRESSION_FILTERS, f"compression takes gzip or zstd, not {options.compression}")
+    limit = options.max_episode_steps
+    require(
+        limit is None or (isinstance(limit, int) and limit > 0), f"max_episode_steps must be at least 1, not {limit}"
+    )
+    origin = dataset.origin
+    origin = replace(origin, authors=list(options.authors) or origin.authors, license=options.license or origin.license)
+
+    module, _, given_id = (options.env or "").rpartition(":")
+    imports = [*options.imports, module] if module else list(options.imports)
+    is_another_env = bool(given_id) and given_id != dataset.env_id
+    env_id = given_id or dataset.env_id
+    table = {} if is_another_env else dict(origin.environment)
+    table |= {key: value for key, value in (("id", env_id), ("max_episode_steps", limit)) if value}
+    origin = replace(origin, environment=table, imports=imports or ([] if is_another_env else origin.imports))
+    if is_another_env:
+        origin = replace(origin, minari_env_spec="")
+
+    # The environment is made only if the user has named it, or if it can say what the source does not.
+    collector = None
+    if given_id:
+        collector = RecordedEnvironment.of_origin(origin, imports, options.trust).collector()
+    elif env_id and dataset.observation_space is None:
+        with suppress(InputError):
+            collector = RecordedEnvironment.of_origin(origin, imports, options.trust).collector()
+    if collector:
+        env_id = collector.env.id
+        settled = collector.env.model_dump(include={"id", "max_episode_steps", "pipeline"}, exclude_none=True)
+        origin = replace(origin, environment=table | settled)
+    return Import(
+        replace(dataset, origin=origin, env_id=env_id),
+        compression,
+        origin.environment.get("max_episode_steps"),
+        collector.layout if collector else None,
+        env_must_fit=bool(given_id),
+    )

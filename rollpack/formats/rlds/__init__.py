@@ -1,0 +1,1 @@
+"""RLDS, through TensorFlow Datasets."""

@@ -1,0 +1,153 @@
+"""Imports RLDS. An episode is held as its file has it, and its pictures are decoded a few at a time."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollpack.common import trees
+from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
+from rollpack.dataset.schema.origin import Origin
+from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
+from rollpack.dataset.storage import files
+from rollpack.errors import RefusedError, require
+from rollpack.formats.foreign import rows
+from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Notes, Reading, naming_faults
+from rollpack.formats.foreign.steps import DROPPED_STEP
+from rollpack.formats.own_exports import OWN_KEY, origin_of_own_export
+from rollpack.formats.rlds.library import tensorflow, tensorflow_datasets
+
+_INFO, _FEATURES = "dataset_info.json", "features.json"
+_NO_REWARDS = "The source has no rewards, so all are 0."
+_LAST_STEP = (
+    "In EPISODES, the last step has an action or a reward, but nothing follows it. Its observation is the final one, "
+    f"and the rest of it has moved to the episode's metadata, as {DROPPED_STEP}."
+)
+_EARLY_TERMINAL = "In EPISODES, is_terminal is set on several steps at the end. Only the last of them terminates."
+
+
+def find(path: Path) -> ForeignDataset | None:
+    if not (path / _INFO).is_file() or not (path / _FEATURES).is_file():
+        return None
+    info = read_json(files.inside(path, _INFO), MAX_MANIFEST_BYTES)
+    _refuse_what_leads_elsewhere(path, [info, read_json(files.inside(path, _FEATURES), MAX_MANIFEST_BYTES)])
+    name = "/".join(str(info[key]) for key in ("name", "configName", "version") if info.get(key))
+    origin = Origin(
+        description=f"Imported from the RLDS dataset {name}. {info.get('description', '')}".strip(),
+        license=str(info.get("redistributionInfo", {}).get("license", "")),
+        citation=str(info.get("citation", "")).strip(),
+    )
+    own_file = files.inside(path, f"{OWN_KEY}.json")
+    origin = origin_of_own_export(own_file.read_bytes() if own_file.is_file() else None, origin)
+    is_own_export = info.get("moduleName") == "rollpack"
+
+    def episodes(reading: Reading) -> Iterator[ForeignEpisode]:
+        return _episodes(path, is_own_export, reading.notes)
+
+    return ForeignDataset(str(path), episodes, origin, origin.environment.get("id"))
+
+
+def _refuse_what_leads_elsewhere(path: Path, documents: list[dict[str, Any]]) -> None:
+    """TensorFlow Datasets imports the module of any class that a feature names, and opens any path."""
+    for keys, value in trees.leaves_by_keys(documents, branches=(dict, list)).items():
+        names_code = keys[-1] in ("pythonClassName", "type") and not str(value).startswith("tensorflow_datasets.")
+        is_path = keys[-1] in ("filepathTemplate", "name") and keys[0] == 0
+        leads_out = is_path and (str(value).startswith(("/", "~")) or ".." in str(value) or ":" in str(value))
+        if names_code or leads_out:
+            raise RefusedError(f"{path} refers to {value!s:.100}, which is outside it. rollpack will not open it.")
+
+
+def _episodes(path: Path, is_own_export: bool, notes: Notes) -> Iterator[ForeignEpisode]:
+    tfds = tensorflow_datasets()
+    builder = tfds.builder_from_directory(str(path))
+    require("steps" in builder.info.features.keys(), f"{path} is not in RLDS's form: it has no steps")  # noqa: SIM118
+    step_features = builder.info.features["steps"].feature
+    # Files are read one after the other, and nothing is read ahead, since an episode can be very large.
+    config = tfds.ReadConfig(
+        interleave_cycle_length=1, try_autocache=False, skip_prefetch=True, num_parallel_calls_for_decode=1
+    )
+    for split in builder.info.splits:
+        stream = builder.as_dataset(split=split, decoders={"steps": tfds.decode.SkipDecoding()}, read_config=config)
+        records = stream.as_numpy_iterator()
+        for number in itertools.count():
+            name = f"episode {number} of the split {split}"
+            with naming_faults(path, name):
+                record = next(records, None)
+                if record is None:
+                    break
+                steps = _decoded(tfds, step_features, record.pop("steps"), "")
+                episode = _episode(name, steps, record, is_own_export, notes)
+            if not is_own_export:
+                episode.source = split if len(builder.info.splits) > 1 else DEFAULT_SOURCE
+            yield episode
+
+
+def _decoded(tfds: Any, feature: Any, values: Any, field: str) -> Any:
+    """One feature of all the steps. What is stored as bytes for each step is decoded only when it is read."""
+    if isinstance(feature, tfds.features.FeaturesDict):
+        return {key: _decoded(tfds, feature[key], values[key], f"{field}/{key}".lstrip("/")) for key in values}
+    if not isinstance(values, np.ndarray):
+        raise ValueError(f"has {field} whose shape changes from step to step")
+    if values.dtype != object or feature.np_dtype in (np.str_, np.object_):
+        return rows.as_rows(values, field)
+    if isinstance(feature, tfds.features.Tensor):
+        return rows.decoded(values, lambda content: np.asarray(feature.decode_example_np(content)), field)
+    # Pictures go through TensorFlow, since another JPEG decoder would give other values than its users see.
+    return rows.decoded(values, lambda content: feature.decode_example(tensorflow().constant(content)).numpy(), field)
+
+
+def _episode(
+    name: str, steps: dict[str, Any], facts: dict[str, Any], is_own_export: bool, notes: Notes
+) -> ForeignEpisode:
+    for field in ("observation", "action"):
+        if field not in steps:
+            raise ValueError(f"lacks {field}")
+    observations = steps.pop("observation")
+    count = len(trees.leaves(observations)[0])
+    if not count:
+        raise ValueError("has no steps")
+    terminated = _terminated(steps, count, notes)
+    if "reward" not in steps:
+        notes.add(_NO_REWARDS)
+        steps["reward"] = np.zeros(count, np.float32)
+    if is_own_export:
+        del steps["discount"]
+
+    # By the rules of RLDS, the last step has only an observation. But many sets give their one reward there.
+    last_reward = rows.read(steps["reward"], count - 1, count, "reward")
+    length = count if count == 1 or (terminated and np.isfinite(last_reward).all() and last_reward.any()) else count - 1
+    last_step = {
+        field: trees.map_leaves(lambda values: values[count - 1 : count][0], steps[field])
+        for field in ("action", "reward")
+    }
+    if length < count and any(np.any(values) for values in trees.leaves(last_step)):
+        notes.add(_LAST_STEP)
+        facts[DROPPED_STEP] = {"actions": last_step["action"], "rewards": last_step["reward"]}
+
+    steps = trees.map_leaves(lambda values: rows.sliced(values, 0, length), steps)
+    is_last = np.arange(length) == length - 1
+    actions, rewards = steps.pop("action"), steps.pop("reward")
+    episode = ForeignEpisode(name, observations, actions, rewards, is_last & terminated, is_last & (not terminated))
+    episode.infos, episode.metadata = steps, facts
+    if is_own_export:
+        seed = int(facts.pop("seed"))
+        episode.source, episode.seed = facts.pop("source").decode(), None if seed == -1 else seed % 2**64
+    return episode
+
+
+def _terminated(steps: dict[str, Any], count: int, notes: Notes) -> bool:
+    """It takes the three flags out of the steps, and checks them."""
+    is_first, is_last, is_terminal = (
+        np.asarray(steps.pop(field, np.zeros(count)), bool).ravel() for field in ("is_first", "is_last", "is_terminal")
+    )
+    if is_first[1:].any():
+        raise ValueError(f"has is_first set at step {1 + is_first[1:].argmax()}")
+    if is_last[:-1].any():
+        raise ValueError(f"has is_last set at step {is_last.argmax()}, but goes on until step {count - 1}")
+    if is_terminal.any() and not is_terminal[is_terminal.argmax() :].all():
+        raise ValueError(f"has is_terminal set at step {is_terminal.argmax()}, but goes on until step {count - 1}")
+    if is_terminal[:-1].any():
+        notes.add(_EARLY_TERMINAL)
+    return bool(is_terminal[-1])

@@ -1,0 +1,21 @@
+"""The thin file as an export. replay/thin/ does the work, since it takes a simulator."""
+
+from pathlib import Path
+
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.formats.base import ExportFormat
+from rollpack.replay.thin.thinning import require_thinnable, write_thin
+
+
+class ThinFormat(ExportFormat):
+    is_single_file = True
+    suite_is_single_file = True
+
+    def check(self, dataset: StoredDataset, name: str) -> None:
+        require_thinnable(dataset)
+
+    def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
+        self.write_suite({"": dataset}, path, name)
+
+    def write_suite(self, datasets: dict[str, StoredDataset], path: Path, name: str) -> None:
+        write_thin(datasets, path, self.imports, self.trust)

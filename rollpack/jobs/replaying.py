@@ -1,0 +1,110 @@
+"""Makes a dataset by replay, on all cores and resumably: a copy with other columns, or what a thin file stands for."""
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from rollpack.dataset.reading import selection
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema.header import Header
+from rollpack.dataset.storage import episode_table, files
+from rollpack.dataset.storage.card import write_card
+from rollpack.dataset.storage.opening import is_dataset, open_dataset
+from rollpack.dataset.storage.scanner import Scrutiny
+from rollpack.dataset.storage.shard import Shard
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.errors import CollectionError, InputError
+from rollpack.jobs.job import Job
+from rollpack.jobs.progress import Progress, ShowProgress
+from rollpack.recipes.resolve import ResolvedRecipe
+from rollpack.recipes.schema import RunSettings
+from rollpack.replay.groups import ReplayPlan
+from rollpack.replay.thin.expanding import plan_expansion
+from rollpack.replay.thin.file import ThinDataset
+
+
+def run_replay(plan: ReplayPlan, folder: Path, show: ShowProgress) -> tuple[StoredDataset, list[Progress]]:
+    """Returns the dataset, and the work that it took."""
+    if plan.original.provenance.ancestors:
+        return _replay_selection(plan, folder.absolute(), show)
+    [resolved] = plan.resolved
+    job = _job_for(resolved, folder)
+    if resolved.checks_every_episode:
+        _require_no_other_episodes(job.scan(Scrutiny.CHECKSUMS), plan.original, folder)
+    return job.run(show), job.work_done
+
+
+def expand(
+    thin: ThinDataset, folder: Path, run: RunSettings, imports: Sequence[str], trust: bool, show: ShowProgress
+) -> tuple[StoredDataset, list[Progress]]:
+    if thin.stored.provenance.ancestors and is_dataset(folder) and open_dataset(folder).digest == thin.stored.digest:
+        return open_dataset(folder), []
+    dataset, work_done = run_replay(plan_expansion(thin, run, imports, trust), folder, show)
+    if dataset.digest != thin.stored.digest:
+        raise CollectionError(f"{folder} has the digest {dataset.digest}, but {thin.path} is of {thin.stored.digest}.")
+    if thin.card and work_done:
+        write_card(folder, dataset, owners_card=thin.card)
+    return dataset, work_done
+
+
+def _job_for(resolved: ResolvedRecipe, folder: Path) -> Job:
+    return Job(folder, lambda _recorded: resolved)
+
+
+def _require_no_other_episodes(found: StoredDataset, wanted: StoredDataset, folder: Path) -> None:
+    """The same recipe gives other last bits on another machine, and such episodes must not be taken for these."""
+    for name in found.header.source_names:
+        ours, theirs = found.episodes_of(name), wanted.episodes_of(name)
+        ours = ours[ours["id"] < len(theirs)]
+        differing = ours["id"][ours["digest"] != theirs["digest"][ours["id"]]]
+        if len(differing):
+            raise InputError(
+                f"{folder} holds another episode {differing[0]} of source {name} than the thin file does. "
+                "Choose another folder."
+            )
+
+
+def _replay_selection(plan: ReplayPlan, folder: Path, show: ShowProgress) -> tuple[StoredDataset, list[Progress]]:
+    """Each group is made as a dataset of its own, in a folder that stays until all of them are saved as one."""
+    files.require_vacant(folder)
+    identities = [plan.original.digest, *(resolved.header.identity for resolved in plan.resolved)]
+    scratch = folder.with_name(
+        f".{folder.name}.{hashlib.sha256(' '.join(identities).encode()).hexdigest()[:12]}.partial"
+    )
+    made, work_done = [], []
+    for number, resolved in enumerate(plan.resolved):
+        job = _job_for(resolved, scratch / str(number))
+        made.append(job.run(show))
+        work_done += job.work_done
+    selection.save(_assembled(plan, made), folder)
+    with suppress(OSError):
+        shutil.rmtree(scratch)
+    return open_dataset(folder), work_done
+
+
+def _assembled(plan: ReplayPlan, made: list[StoredDataset]) -> StoredDataset:
+    """The new episodes, with the order, sources and ids that they have in the original."""
+    original, layout = plan.original, plan.layout
+    table = np.zeros_like(original.episodes)
+    shards: list[Shard] = []
+    for group, dataset in zip(plan.groups, made, strict=True):
+        for name, source in group.sources.items():
+            table[source.rows] = dataset.episodes_of(name)
+            table["shard"][source.rows] += len(shards)
+        shards += dataset.shards
+        try:
+            layout = layout.with_info_columns(
+                {path: each for path, each in dataset.layout.columns.items() if each.mask}
+            )
+        except ValueError as error:
+            raise CollectionError(f"Between the sources, {error}. List the keys to store in record.infos.") from error
+    table["source"], table["id"] = original.episodes["source"], original.episodes["id"]
+    names = original.header.source_names
+    if any(dataset.layout.columns != layout.columns for dataset in made):
+        table["digest"] = selection.episode_digests(ColumnReader(layout, shards, table, names, memory=0))
+    header = Header(episode_table.digest_of(table, names), plan.provenance, layout)
+    return StoredDataset(header, shards, original.versions, table, True, original.not_reproducible)

@@ -1,0 +1,1 @@
+"""Thin files, which leave out whatever a replay can make again."""

@@ -1,0 +1,89 @@
+"""Plans how the episodes of a thin file are made again. Each is held to the digest that the file has for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollpack.collectors.base import with_probes
+from rollpack.common.settings import changed
+from rollpack.dataset.storage.encoding import EncodedEpisode
+from rollpack.envs.base import Simulator
+from rollpack.errors import require
+from rollpack.recipes.episode_maker import EpisodeMaker
+from rollpack.recipes.resolve import ResolvedRecipe
+from rollpack.recipes.schema import Recipe, RunSettings
+from rollpack.replay.environment import RecordedEnvironment
+from rollpack.replay.episode_maker import ReplayEpisodeMaker
+from rollpack.replay.groups import ReplayGroup, ReplayPlan, replay_groups, require_all_collected
+from rollpack.replay.thin.file import ThinDataset, ThinReader
+from rollpack.replay.thin.stored_simulator import StoredSimulator
+
+
+@dataclass(frozen=True)
+class ExpandingMaker(ReplayEpisodeMaker):
+    has_states: bool
+    versions_then: dict[str, str]
+    changes: list[str]  # These are the versions and ROMs that are not as they were.
+
+    def simulator(self, lanes: int) -> Simulator:
+        if not self.has_states:
+            return super().simulator(lanes)
+        scene = super().simulator(lanes) if "pixels" in self.layout.columns else None
+        return StoredSimulator(self.original, lanes, scene)
+
+    def versions(self, device: str) -> dict[str, str]:
+        """An episode that has its digest is to the bit what those versions made, wherever it was expanded."""
+        return self.versions_then
+
+    def restore(self, episode: EncodedEpisode) -> None:
+        row = self.original.row_of(episode.id)
+        episode.success = int(self.original.reader.table["success"][row])
+        episode.metadata = self.original.reader.metadata(row)
+
+    def fault_of(self, episode: EncodedEpisode) -> str | None:
+        entry = self.original.reader.table[self.original.row_of(episode.id)]
+        if episode.digest.encode() == entry["digest"]:
+            return None
+        fault = "does not come out with the digest that it had"
+        if (episode.length, episode.score) != (entry["length"], entry["return"]):
+            fault += (
+                f": it had {entry['length']:,} steps and a return of {entry['return']:g}, "
+                f"and now has {episode.length:,} and {episode.score:g}"
+            )
+        if self.changes:
+            return f"{fault}. Since it was collected, {'; '.join(self.changes)}"
+        return f"{fault}. No recorded version differs, but the environment's code or a system library may"
+
+
+def plan_expansion(thin: ThinDataset, run: RunSettings, imports: Sequence[str], trust: bool) -> ReplayPlan:
+    """`run` has what the user has chosen, such as the number of workers."""
+    original = thin.stored
+    require_all_collected(original)
+    groups = replay_groups(original, ThinReader(thin))
+    resolved = [_resolve(thin, group, run, imports, trust) for group in groups]
+    return ReplayPlan(original, groups, resolved, original.provenance, original.layout)
+
+
+def _resolve(
+    thin: ThinDataset, group: ReplayGroup, run: RunSettings, imports: Sequence[str], trust: bool
+) -> ResolvedRecipe:
+    environment = RecordedEnvironment.of(group.provenance, imports, trust)
+    collector = environment.collector()
+    changes = group.changes(collector)
+    since = f" Since it was collected, {'; '.join(changes)}" if changes else " Check the environment's code"
+    require(group.fits(collector), f"The environment's spaces are no longer those in {thin.path}.{since}")
+    if "compression" not in run.model_fields_set:
+        run = changed(run, compression=Recipe.recorded(group.provenance).run.compression)
+    recipe = for_makers = changed(environment.recipe, run=run)
+    layout = group.layout_for(collector)
+    if thin.has_states:  # The infos and `sim_state` come from the file, and only pictures from the simulator.
+        for_makers = changed(recipe, record=changed(recipe.record, infos=False))
+        collector = with_probes(
+            collector, {path: probe for path, probe in collector.probes.items() if path == "pixels"}
+        )
+        layout = group.layout
+    makers: dict[str, EpisodeMaker] = {}
+    for name, source in group.sources.items():
+        then = thin.versions_by_source[source.name]
+        makers[name] = ExpandingMaker(for_makers, name, layout, collector, source, thin.has_states, then, changes)
+    header = recipe.header(layout) if group.is_selection else thin.stored.header
+    return ResolvedRecipe(recipe, header, collector, makers, {}, checks_every_episode=True)

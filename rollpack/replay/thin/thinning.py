@@ -1,0 +1,156 @@
+"""Writes a thin file."""
+
+import logging
+import zipfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rollpack.collectors.base import with_probes
+from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema.layout import Column
+from rollpack.dataset.schema.spaces import Arrays
+from rollpack.dataset.storage import files
+from rollpack.dataset.storage.card import new_card
+from rollpack.dataset.storage.manifest import read_manifest
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.envs.mujoco.poses import POSE_PATHS, data_of, pose_probes
+from rollpack.errors import InputError, require
+from rollpack.recipes.schema import RunSettings
+from rollpack.replay.environment import RecordedEnvironment
+from rollpack.replay.episode_maker import ReplayEpisodeMaker, is_from_the_simulator
+from rollpack.replay.groups import ReplayGroup, replay_groups, require_all_collected
+from rollpack.replay.thin.expanding import plan_expansion
+from rollpack.replay.thin.file import ThinDataset, ThinWriter, read_thin
+
+log = logging.getLogger(__name__)
+
+_BLOCK_BYTES = 2**22
+
+
+def require_thinnable(dataset: StoredDataset) -> None:
+    if dataset.not_reproducible:
+        reason = "A thin file is expanded by replay, and this dataset is marked as not reproducible."
+        raise InputError(f"{reason} {dataset.not_reproducible}")
+    require_all_collected(dataset)
+    replay_groups(dataset, ColumnReader.of(dataset))
+
+
+def write_thin(datasets: dict[str, StoredDataset], path: Path, imports: Sequence[str], trust: bool) -> None:
+    """`datasets` go by task, and a single one is the task "". The path is a temporary one."""
+    with zipfile.ZipFile(path, "x") as archive:
+        writer = ThinWriter(archive, list(datasets))
+        for number, dataset in enumerate(datasets.values()):
+            _add_dataset(writer, path, number, dataset, imports, trust)
+    for thin in read_thin(path).values():
+        _try_expanding(thin, imports, trust)
+
+
+def _add_dataset(
+    writer: ThinWriter, path: Path, number: int, dataset: StoredDataset, imports: Sequence[str], trust: bool
+) -> None:
+    reader, columns = ColumnReader.of(dataset), dataset.layout.columns
+    poses = None
+    if any("mujoco" in made_with for made_with in dataset.versions):
+        copied = {path: column for path, column in columns.items() if path != "pixels"}
+        poses = _PoseReplay(replay_groups(dataset, reader), imports, trust) if "pixels" in columns else None
+    else:
+        copied = {path: column for path, column in columns.items() if not is_from_the_simulator(path, column)}
+        if any(spec.continuous for spec in dataset.layout.observation_specs.values()):
+            log.warning(
+                "%s computes with floats, which another machine may round otherwise. The thin file would then refuse "
+                "to expand there, so keep the dataset too.",
+                dataset.provenance.env_name,
+            )
+    kept = copied | (poses.columns if poses else {})
+
+    table = dataset.episodes.copy()
+    sizes = table["length"] * sum(column.row_bytes for column in kept.values())
+    _, table["shard"] = np.unique((np.cumsum(sizes) - sizes) // _BLOCK_BYTES, return_inverse=True)
+    for block, rows in enumerate(np.split(np.arange(len(table)), np.flatnonzero(np.diff(table["shard"])) + 1)):
+        arrays = {
+            path: np.concatenate([piece for row in rows for piece in reader.blocks_for_copying(path, row)])
+            for path in copied
+        }
+        arrays |= poses.of(rows) if poses else {}
+        writer.add_block(number, block, arrays, [reader.metadata(row) for row in rows])
+    described = replace(dataset, episodes=table)
+    writer.add_description(
+        ThinDataset(path, number, described, kept, _versions_by_source(dataset), _owners_card(dataset))
+    )
+
+
+class _PoseReplay:
+    """Gets the poses that each stored picture shows, by a replay that draws nothing."""
+
+    def __init__(self, groups: list[ReplayGroup], imports: Sequence[str], trust: bool) -> None:
+        self._makers: list[tuple[ReplayEpisodeMaker, list[str]]] = []
+        self.columns: dict[str, Column] = {}
+        for group in groups:
+            environment = RecordedEnvironment.of(group.provenance, imports, trust)
+            collector = environment.collector()
+            require(group.fits(collector), "The environment's spaces are no longer the stored ones")
+            with closing(collector.simulator(1)) as simulator:
+                simulator.reset(0, seed=0)
+                require(data_of(simulator.backend(0)), f"The pictures of {collector.env.id} cannot be drawn again")
+                probes = pose_probes(simulator.backend(0))
+            columns = {path: probe.column for path, probe in probes.items()}
+            require(self.columns in ({}, columns), "These episodes show different MuJoCo models. Thin each by itself")
+            self.columns = columns
+            layout = group.layout_for(collector).without(["pixels", "sim_state"]).with_columns(columns)
+            for name, source in group.sources.items():
+                maker = ReplayEpisodeMaker(environment.recipe, name, layout, with_probes(collector, probes), source)
+                self._makers.append((maker, group.changes(collector)))
+
+    def of(self, rows: np.ndarray) -> Arrays:
+        """The pose columns of these episodes, one after the other."""
+        by_row: dict[int, Arrays] = {}
+        for maker, changes in self._makers:
+            ids = maker.original.ids[np.isin(maker.original.rows, rows)].tolist()
+            for episode in maker.make_here(ids):
+                fault = maker.fault_of(episode)
+                if fault:
+                    since = f" Since it was collected, {'; '.join(changes)}." if changes else ""
+                    raise InputError(
+                        f"Thinning pictures takes a replay, in which {maker.name_of(episode.id)} {fault}.{since} "
+                        "Thin the dataset on a machine like the one that collected it."
+                    )
+                by_row[maker.original.row_of(episode.id)] = {
+                    path: np.concatenate(list(episode.blocks(path, self.columns[path], ""))) for path in POSE_PATHS
+                }
+        return {path: np.concatenate([by_row[row][path] for row in rows.tolist()]) for path in POSE_PATHS}
+
+
+def _versions_by_source(dataset: StoredDataset) -> dict[str, dict[str, str]]:
+    """Those that made each source's first episode."""
+    found = {}
+    for ancestor in dataset.ancestors:
+        for name in ancestor.sources:
+            first_shard = dataset.shards[dataset.episodes_of(name)["shard"][0]]
+            is_selection = bool(dataset.provenance.ancestors)
+            found[name] = ancestor.versions[0] if is_selection else first_shard.read_metadata().versions
+    return found
+
+
+def _owners_card(dataset: StoredDataset) -> str | None:
+    """The dataset's card, if it says more than expanding would write anyway, such as a licence."""
+    folder = dataset.shards[0].folder
+    manifest, path = read_manifest(folder), files.inside(folder, files.CARD)
+    is_its_own = manifest is not None and manifest.header.identity == dataset.header.identity
+    card = path.read_text("utf-8", "surrogateescape") if is_its_own and path.is_file() else None
+    return None if card == new_card(dataset) else card
+
+
+def _try_expanding(thin: ThinDataset, imports: Sequence[str], trust: bool) -> None:
+    """Makes the shortest episode of each recipe from the file, so that one which cannot work is never written."""
+    plan = plan_expansion(thin, RunSettings.model_construct(), imports, trust)
+    lengths = thin.stored.episodes["length"]
+    for group, resolved in zip(plan.groups, plan.resolved, strict=True):
+        name, source = min(group.sources.items(), key=lambda item: lengths[item[1].rows].min())
+        maker = resolved.makers[name]
+        [episode] = maker.make_here([int(source.ids[lengths[source.rows].argmin()])])
+        fault = maker.fault_of(episode)
+        require(not fault, f"This dataset cannot be thinned. In a trial, {maker.name_of(episode.id)} {fault}")
