@@ -4,21 +4,23 @@ TORCH ?= torch==2.13.0
 # Tests start hundreds of processes, which must not each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
+# These use every library of the base install, and the Hub's client. They need no torch.
+OLDEST_TESTS = tests/project/test_oldest.py tests/project/test_reverb.py tests/formats/hub
 
-.PHONY: demo test test-slow test-sample-factory test-peers test-metaworld lint benchmark system-packages
+.PHONY: demo test test-slow test-sample-factory test-peers test-metaworld test-oldest lint benchmark system-packages
 
 demo: .venv/.base
 	.venv/bin/rollpack collect demo:pong -o datasets/pong --episodes 8
 	.venv/bin/rollpack collect demo:hopper -o datasets/hopper --episodes 200
 
 test: .venv/.dev system-packages
-	.venv/bin/python $(PYTEST) -m "not slow and not sample_factory and not peers and not metaworld"
+	.venv/bin/python $(PYTEST) -m "not slow and not sample_factory and not peers and not metaworld and not oldest"
 
 test-slow: .venv/.dev system-packages
-	.venv/bin/python $(PYTEST) -m "slow and not sample_factory and not peers and not metaworld"
+	.venv/bin/python $(PYTEST) -m "slow and not sample_factory and not peers and not metaworld and not oldest"
 
 test-sample-factory: .venv-sf/.dev-sample-factory system-packages
-	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers and not metaworld" \
+	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers and not metaworld and not oldest" \
 		--ignore tests/jobs --ignore tests/formats --ignore tests/report
 
 test-peers: .venv-peers/.dev-peers
@@ -26,6 +28,9 @@ test-peers: .venv-peers/.dev-peers
 
 test-metaworld: .venv-metaworld/.dev-metaworld system-packages
 	.venv-metaworld/bin/python $(PYTEST) -m metaworld tests/collectors/families/test_metaworld.py tests/project/test_docs.py
+
+test-oldest: .venv-oldest/.dev-oldest system-packages
+	.venv-oldest/bin/python $(PYTEST) -m "not slow and not peers" $(OLDEST_TESTS)
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
@@ -39,6 +44,7 @@ benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
 	.venv/bin/python scripts/benchmark/fast_path.py
 	.venv/bin/python scripts/benchmark/networks.py
 	.venv/bin/python scripts/benchmark/resources.py
+	.venv/bin/python scripts/benchmark/thin.py
 	.venv-peers/bin/python scripts/benchmark/sampling.py
 
 system-packages:
@@ -63,4 +69,12 @@ system-packages:
 .venv-metaworld/.dev-metaworld: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --no-compile -e '.[dev-metaworld]'
+	touch $@
+
+# Every dependency is as old as pyproject.toml allows, which also suits Reverb.
+.venv-oldest/.dev-oldest: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --upgrade pip
+	$(PYTHON) scripts/oldest_versions.py > $(@D)/constraints.txt
+	$(@D)/bin/pip install -q --no-compile -c $(@D)/constraints.txt -e '.[dev-oldest]'
 	touch $@

@@ -10,7 +10,7 @@ from rollpack.cli import printing
 from rollpack.cli.options import help_option, import_option, results_only_on_stdout, trust_option
 from rollpack.cli.printing import printable
 from rollpack.common.paths import user_path
-from rollpack.errors import InputError, RollpackError
+from rollpack.errors import InputError, RollpackError, abridged
 
 if TYPE_CHECKING:
     from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -156,8 +156,9 @@ def _verify_one(folder: Path, replay_check: _ReplayCheck | None) -> bool:
         problems += comparison.differences[:_MOST_DIFFERENCES_SHOWN]
         outcome = f"{len(comparison.differences):,} differ" if comparison.differences else "all match"
         notes.append(f"Replayed {comparison.episodes:,} episodes: {outcome}.")
-        if comparison.not_collected:
-            notes.append(f"{comparison.not_collected:,} episodes were imported, and cannot be replayed.")
+        imported = [name for each in dataset.ancestors if each.provenance.recipe is None for name in each.sources]
+        if imported:
+            notes.append(f"The episodes of {abridged(imported)} were not collected, so they cannot be replayed.")
         notes += [f"Since it was made, {change}." for change in comparison.changes]
     totals = dataset.totals()
     verdict = (

@@ -20,7 +20,6 @@ class Comparison:
     episodes: int  # This many were replayed.
     differences: list[str]  # There is a line for each episode that differs.
     changes: list[str]  # These are the versions, hardware and ROMs that are not as they were.
-    not_collected: int  # This many episodes of a selection cannot be replayed, since they were imported.
 
 
 def compare_with_replay(
@@ -39,7 +38,7 @@ def compare_with_replay(
         else:
             differences.append("the environment's spaces are no longer the stored ones")
         changes.update(group.changes(collector))
-    return Comparison(len(rows), differences, sorted(changes), len(dataset.episodes) - len(all_rows))
+    return Comparison(len(rows), differences, sorted(changes))
 
 
 def _differences(group: ReplayGroup, rows: np.ndarray, recipe: Recipe, collector: Collector) -> list[str]:
@@ -50,5 +49,5 @@ def _differences(group: ReplayGroup, rows: np.ndarray, recipe: Recipe, collector
         ids = source.ids[np.isin(source.rows, rows)].tolist()
         # They go last to first, so that state in a class or a module cannot build up as it did in a worker.
         faults = {episode.id: maker.fault_of(episode) for episode in maker.make_here(ids[::-1])}
-        lines += [f"{maker.name_of(number)} {faults[number]}" for number in ids if faults[number]]
+        lines += [f"{source.name_of(number)} {faults[number]}" for number in ids if faults[number]]
     return lines

@@ -45,6 +45,11 @@ class StoredSource:
     rows: np.ndarray
     ids: np.ndarray  # The replay knows them by these, which ascend.
 
+    def name_of(self, episode_id: int, with_source: bool = True) -> str:
+        """As the original dataset knows the episode."""
+        name = f"episode {self.reader.table['id'][self.row_of(episode_id)]}"
+        return f"{name} of source {self.name}" if with_source else name
+
     def row_of(self, episode_id: int) -> int:
         return int(self.rows[self.ids.searchsorted(episode_id)])
 
@@ -117,8 +122,7 @@ class ReplayEpisodeMaker(EpisodeMaker):
         return EpisodeStart(episode_id, env_seed=int(entry["seed"]), noise_seed=0, max_steps=max_steps)
 
     def name_of(self, episode_id: int) -> str:
-        stored_id = self.original.reader.table["id"][self.original.row_of(episode_id)]
-        return f"episode {stored_id} of source {self.original.name}"
+        return self.original.name_of(episode_id, with_source=False)
 
     def fault_of(self, episode: EncodedEpisode) -> str | None:
         stored = EpisodeColumns.stored(cast(ColumnReader, self.original.reader), self.original.row_of(episode.id))

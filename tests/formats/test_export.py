@@ -234,3 +234,38 @@ def test_missions_reach_every_consumer(tmp_path, minari_root, monkeypatch):
     subprocess.run([sys.executable, "-c", READ_RLDS, tmp_path / "rlds", tmp_path / "steps"], check=True)
     steps = pickle.loads((tmp_path / "steps").read_bytes())[0]
     assert [text.decode() for text in steps["observation"]["mission"]] == missions
+
+
+RECOVER = """
+import sys, minari
+data = minari.load_dataset("maze-v0")
+env, episode, [facts] = data.recover_environment(), data[1], data.storage.get_episode_metadata([1])
+_, info = env.reset(seed=facts["seed"])
+seen, *_, truncated, _ = [env.step(action) for action in episode.actions][-1]
+assert truncated and (seen["observation"].astype("f4") == episode.observations["observation"][-1]).all()
+assert episode.infos["_success"][0] and episode.infos["success"][0] == info["success"]
+"""
+
+
+@pytest.mark.current
+def test_minari_recovers_an_environment_of_another_package(tmp_path, minari_root):
+    settings = ["env.max_episode_steps=7", "env.kwargs.reward_type=dense", "record.infos=true"]
+    job = ["random", "--env", "gymnasium_robotics:PointMaze_UMaze-v3", "--episodes", 2, "--workers", 1]
+    cli("collect", *job, *(word for setting in settings for word in ("--set", setting)), "-o", tmp_path / "maze")
+    assert cli("export", tmp_path / "maze", "--to", "minari", "-o", minari_root / "maze-v0").stderr == ""
+    subprocess.run([sys.executable, "-c", RECOVER], check=True)
+
+
+def test_minari_gets_the_info_of_the_reset(tmp_path):
+    data = rollpack.collect(
+        "random", tmp_path / "data", env="Taxi", episodes=2, workers=1, settings={"record.infos": True}
+    )
+    _, info = data.make_env().reset(seed=data[1].seed)
+    assert data[1].metadata == {"reset_info": {"prob": info["prob"], "action_mask": info["action_mask"].tolist()}}
+    export(data.path, "minari", tmp_path / "taxi-v0")
+    with h5py.File(tmp_path / "taxi-v0/data/main_data.hdf5") as file:
+        infos = file["episode_1/infos"]
+        assert_same(infos["action_mask"][:], np.concatenate([[info["action_mask"]], data[1].infos["action_mask"]]))
+        assert infos["_action_mask"][:].all() and np.isnan(infos["log_probs"][0])
+    again = rollpack.import_dataset(tmp_path / "taxi-v0", tmp_path / "again")
+    assert (again.digest, again[1].metadata) == (data.digest, data[1].metadata)

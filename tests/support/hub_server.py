@@ -6,10 +6,15 @@ import json
 import os
 import re
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+# These are the Hub's own words.
+FULL_QUOTA = "Private repository storage limit reached, please upgrade your plan to increase your private storage limit"
+TOO_MANY_FILES = "Your push was rejected because it contains too many files per directory."
 
 
 @dataclass
@@ -39,15 +44,26 @@ def git_hash(content):
 
 
 def is_large(name):
-    return name.endswith((".h5", ".hdf5", ".parquet"))
+    return name.endswith((".h5", ".hdf5", ".parquet", ".thin"))
+
+
+def crowded_folders(names, hub):
+    entries = {tuple(parts[:end]) for parts in (name.split("/") for name in names) for end in range(1, len(parts) + 1)}
+    counts = Counter("/".join(entry[:-1]) for entry in entries)
+    return [folder for folder, count in counts.items() if count > hub.most_entries_in_a_folder]
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 64  # The client opens several connections at once.
+
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repositories, self.blobs = {}, {}
         self.downloads, self.uploads = [], []
         self.uploads_until_failure = None
+        self.most_entries_in_a_folder = 10_000
+        self.quota_bytes = None
+        self.busy = []  # Each entry is a part of a path and a status. It answers one request whose path has that part.
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         self.environment |= {"HF_ENDPOINT": self.url, "HF_HOME": str(cache), "HF_TOKEN": "hf_test"}
@@ -82,6 +98,10 @@ class Handler(BaseHTTPRequestHandler):
     def route(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        for part, status in list(hub.busy):
+            if part in path:
+                hub.busy.remove((part, status))
+                return self.reply({"error": "We had to rate limit you"}, status, Retry_After=0)
         if path == "/api/repos/create":
             request = json.loads(body)
             name = f"{request['organization']}/{request['name']}"
@@ -104,6 +124,9 @@ class Handler(BaseHTTPRequestHandler):
         name, action, revision, rest = match.groups()
         repository = hub.repositories[name]
         if action == "info":
+            wanted = sum(each["size"] for each in json.loads(body)["objects"] if each["oid"] not in hub.blobs)
+            if hub.quota_bytes is not None and wanted + sum(map(len, hub.blobs.values())) > hub.quota_bytes:
+                return self.reply({"error": FULL_QUOTA}, 403, X_Error_Message=FULL_QUOTA)
             return self.reply({"objects": [self.upload_action(each) for each in json.loads(body)["objects"]]})
         sha = list(repository.commits)[-1] if revision in (None, "main") else revision
         if sha not in repository.commits:
@@ -147,6 +170,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def on_commit(self, name, repository, _sha, _rest, body):
         values = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] in ("file", "lfsFile")]
+        crowded = crowded_folders([*repository.files, *(each["path"] for each in values)], self.server)
+        if crowded:
+            return self.reply({"error": f"{TOO_MANY_FILES} Offending directories: /{crowded[0]}/"}, 400)
         sha = repository.commit(
             {
                 each["path"]: self.server.blobs[each["oid"]] if "oid" in each else base64.b64decode(each["content"])

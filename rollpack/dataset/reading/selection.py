@@ -65,8 +65,12 @@ def as_selection(
         table["digest"] = episode_digests(ColumnReader(layout, reader.shards, table, list(used), FRUGAL_MEMORY))
 
     unfinished = [folder.name for folder, dataset in datasets.items() if not dataset.complete]
+    notes = [f"{name} was unfinished, so short episodes may be overrepresented." for name in unfinished]
+    for dataset in datasets.values():
+        # An import's notes stay with it as an ancestor. Those of a selection would be lost.
+        notes += dataset.provenance.origins[0].notes if dataset.provenance.ancestors else []
     origin = Origin(
-        notes=[f"{name} was unfinished, so short episodes may be overrepresented." for name in unfinished],
+        notes=list(dict.fromkeys(notes)),
         taken_from=[{"name": folder.name, "digest": dataset.digest} for folder, dataset in datasets.items()],
     )
     provenance = Provenance.of_selection(dict(zip(used, counts.tolist(), strict=True)), origin, _ancestors(used))

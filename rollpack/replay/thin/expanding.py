@@ -17,6 +17,9 @@ from rollpack.replay.groups import ReplayGroup, ReplayPlan, replay_groups, requi
 from rollpack.replay.thin.file import ThinDataset, ThinReader
 from rollpack.replay.thin.stored_simulator import StoredSimulator
 
+# These keys of [run] suit the episodes, where the others suit the machine that collected them.
+_AS_RECORDED = ("compression", "shard_mb", "shard_seconds", "timeout_seconds")
+
 
 @dataclass(frozen=True)
 class ExpandingMaker(ReplayEpisodeMaker):
@@ -71,9 +74,9 @@ def _resolve(
     changes = group.changes(collector)
     since = f" Since it was collected, {'; '.join(changes)}" if changes else " Check the environment's code"
     require(group.fits(collector), f"The environment's spaces are no longer those in {thin.path}.{since}")
-    if "compression" not in run.model_fields_set:
-        run = changed(run, compression=Recipe.recorded(group.provenance).run.compression)
-    recipe = for_makers = changed(environment.recipe, run=run)
+    recorded_run = Recipe.recorded(group.provenance).run
+    as_recorded = {key: getattr(recorded_run, key) for key in _AS_RECORDED if key not in run.model_fields_set}
+    recipe = for_makers = changed(environment.recipe, run=changed(run, **as_recorded))
     layout = group.layout_for(collector)
     if thin.has_states:  # The infos and `sim_state` come from the file, and only pictures from the simulator.
         for_makers = changed(recipe, record=changed(recipe.record, infos=False))

@@ -21,7 +21,8 @@ class StoredSimulator:
         self._steps = StoredSteps(reader, paths)
         self._scene = scene
         self._observations = {
-            path: np.zeros((lanes, *columns[path].shape), columns[path].dtype) for path in reader.layout.observation_specs
+            path: np.zeros((lanes, *columns[path].shape), columns[path].dtype)
+            for path in reader.layout.observation_specs
         }
         self.current_lane = np.zeros(1, np.int64)
 

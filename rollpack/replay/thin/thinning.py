@@ -115,8 +115,8 @@ class _PoseReplay:
                 if fault:
                     since = f" Since it was collected, {'; '.join(changes)}." if changes else ""
                     raise InputError(
-                        f"Thinning pictures takes a replay, in which {maker.name_of(episode.id)} {fault}.{since} "
-                        "Thin the dataset on a machine like the one that collected it."
+                        f"Thinning pictures takes a replay, in which {maker.original.name_of(episode.id)} {fault}."
+                        f"{since} Thin the dataset on a machine like the one that collected it."
                     )
                 by_row[maker.original.row_of(episode.id)] = {
                     path: np.concatenate(list(episode.blocks(path, self.columns[path], ""))) for path in POSE_PATHS
@@ -153,4 +153,4 @@ def _try_expanding(thin: ThinDataset, imports: Sequence[str], trust: bool) -> No
         maker = resolved.makers[name]
         [episode] = maker.make_here([int(source.ids[lengths[source.rows].argmin()])])
         fault = maker.fault_of(episode)
-        require(not fault, f"This dataset cannot be thinned. In a trial, {maker.name_of(episode.id)} {fault}")
+        require(not fault, f"This dataset cannot be thinned. In a trial, {source.name_of(episode.id)} {fault}")

@@ -1,10 +1,14 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from helpers import cli, shards
-from hub_server import files_of
+from helpers import ROOT, cli, shards, snapshot
+from hub_server import FULL_QUOTA, files_of
+
+import rollpack
 
 pytestmark = pytest.mark.current
 
@@ -67,3 +71,87 @@ def test_a_dataset_may_grow_in_its_repository_but_nothing_may_replace_it(hub, ho
     summary = cli("collect", grown / "recipe.toml", "-o", grown, "--episodes", 9).stdout
     cli("push", grown, "lab/data", env=hub.environment)
     assert loaded_digest("hf:lab/data", hub.environment) in summary
+
+
+def test_a_thin_file_is_expanded_once(hub, hopper, breakout, tmp_path):
+    shutil.copytree(breakout.path, tmp_path / "suite/breakout")
+    hopper[::-2].save(tmp_path / "suite/hopper")
+    rollpack.export(tmp_path / "suite", tmp_path / "suite.thin", "thin")
+    cli("push", tmp_path / "suite.thin", "lab/suite", env=hub.environment)
+    assert hub.repositories["lab/suite"].files.keys() == {"episodes.thin", "README.md"}
+    assert loaded_digest("hf:lab/suite/breakout", hub.environment) == breakout.digest
+    expanded = snapshot(Path(hub.environment["HF_HOME"], "rollpack/lab--suite@main.expanded"))
+    assert loaded_digest("hf:lab/suite/breakout", hub.environment | {"HF_HUB_OFFLINE": "1"}) == breakout.digest
+    assert expanded and expanded == snapshot(Path(hub.environment["HF_HOME"], "rollpack/lab--suite@main.expanded"))
+
+
+@pytest.mark.slow
+def test_a_thin_file_may_grow_in_its_repository_and_load_in_several_ranks(hub, hopper, breakout, tmp_path):
+    grown = shutil.copytree(hopper.path, tmp_path / "grown")
+    rollpack.collect(grown / "recipe.toml", grown, episodes=9)
+    for name, folder in {"first": hopper.path, "grown": grown}.items():
+        rollpack.export(folder, tmp_path / f"{name}.thin", "thin")
+        cli("push", tmp_path / f"{name}.thin", "lab/data", env=hub.environment)
+        with ThreadPoolExecutor() as ranks:
+            digests = set(ranks.map(loaded_digest, ["hf:lab/data"] * 3, [hub.environment] * 3))
+        assert digests == {rollpack.load(folder).digest}
+    rollpack.export(breakout, tmp_path / "other.thin", "thin")
+    for other in (tmp_path / "other.thin", grown):
+        assert "holds other data" in cli("push", other, "lab/data", status=2, env=hub.environment).stderr
+
+
+def push_with_room_for(shard_count, folder, hub):
+    script = (
+        "import sys; from pathlib import Path; from rollpack.formats.hub import push;"
+        f"push.MOST_SHARDS_IN_A_FOLDER = {shard_count}; push.push(Path(sys.argv[1]), 'lab/data', False)"
+    )
+    return subprocess.run([sys.executable, "-c", script, folder], env=hub.environment, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_more_shards_than_a_folder_may_hold(hub, tmp_path):
+    """The limits are scaled down. scripts/push_many_shards.py does the same at full size."""
+    hub.most_entries_in_a_folder = 20 + 256
+    settings = {"run.shard_mb": 1e-6, "env.max_episode_steps": 2}
+    folder = rollpack.collect("random", tmp_path / "data", env="CartPole-v1", episodes=15, settings=settings).path
+    assert push_with_room_for(20, folder, hub).returncode == 0
+    data = rollpack.collect(folder / "recipe.toml", folder, episodes=300)
+    assert "too many files per directory" in push_with_room_for(1000, folder, hub).stderr
+    assert push_with_room_for(20, folder, hub).returncode == 0
+    assert sum(name.startswith("shards/") for name in hub.repositories["lab/data"].files) == 300
+    assert loaded_digest("hf:lab/data", hub.environment) == data.digest
+
+    copy = Path(hub.environment["HF_HOME"], "rollpack/lab--data@main")
+    assert len(shards(copy)) == 15 and "sound" in cli("verify", copy).stdout
+    assert (
+        rollpack.collect(copy / "recipe.toml", copy, episodes=301)[:300].digest == data.digest
+        and len(shards(copy)) == 16
+    )
+
+
+def test_a_busy_hub_is_tried_again(hub, hopper):
+    hub.busy = [("/api/repos/create", 429), ("/tree/", 503), ("/preupload/", 429), ("/commit/", 429), ("/commit/", 504)]
+    warnings = cli("push", hopper.path, "lab/data", env=hub.environment).stderr
+    assert "The Hub is busy (status 429: We had to rate limit you)" in warnings and not hub.busy
+    hub.busy = [("/revision/", 429), ("/resolve/", 429)]
+    assert loaded_digest("hf:lab/data", hub.environment) == hopper.digest and not hub.busy
+
+
+def test_the_hubs_own_reason_is_printed(hub, hopper):
+    hub.busy = [("/api/repos/create", 429)] * 20
+    error = cli("push", hopper.path, "lab/data", status=1, env=hub.environment).stderr.splitlines()[-1]
+    assert "We had to rate limit you" in error and "again later" in error and "network" not in error
+    hub.busy, hub.quota_bytes = [], 1000
+    [error] = cli("push", hopper.path, "lab/data", status=2, env=hub.environment).stderr.splitlines()
+    assert FULL_QUOTA in error and "login" not in error
+
+
+def test_a_card_gets_the_hubs_metadata_and_a_private_repository_a_warning(hub):
+    from huggingface_hub import DatasetCard
+
+    hub.add("lab/old", {}, private=True)
+    old = ROOT / "tests/dataset/frozen/v1/hopper"
+    assert "stays private in spite of --public" in cli("push", old, "lab/old", "--public", env=hub.environment).stderr
+    card = DatasetCard(hub.repositories["lab/old"].files["README.md"].decode())
+    assert card.data.task_categories == ["reinforcement-learning"] and card.data.pretty_name == "Episodes of Hopper-v4"
+    assert card.text.strip() == (old / "README.md").read_text().strip()

@@ -1,0 +1,159 @@
+"""Flat files, written with h5py in the forms that D4RL's have."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+from helpers import assert_same, cli
+
+import rollpack
+from rollpack.dataset.storage.opening import open_dataset
+from rollpack.formats.foreign import rows
+
+# Each is a length, and whether the episode terminates. The time limit is 6, and the last episode is simply cut off.
+EPISODES = [(6, False), (3, True), (6, True), (6, False), (1, True), (4, False)]
+
+
+def true_episodes():
+    random = np.random.default_rng(0)
+    return [
+        {
+            "observations": random.normal(size=(length + 1, 11)).astype("f4"),
+            "actions": random.uniform(-1, 1, (length, 3)).astype("f4"),
+            "rewards": random.normal(size=length).astype("f4"),
+            "terminals": (np.arange(length) == length - 1) & terminated,
+            "timeouts": (np.arange(length) == 5) & (not terminated),
+            "infos/qpos": random.normal(size=(length, 6)),
+            "infos/action_log_probs": random.normal(size=length).astype("f4"),
+        }
+        for length, terminated in EPISODES
+    ]
+
+
+def flat_file(path, without=(), **changes):
+    episodes = true_episodes()
+    arrays = {key: np.concatenate([each[key] for each in episodes]) for key in episodes[0]}
+    arrays["observations"] = np.concatenate([each["observations"][:-1] for each in episodes])
+    arrays["next_observations"] = np.concatenate([each["observations"][1:] for each in episodes])
+    with h5py.File(path, "w") as file:
+        for key, values in arrays.items():
+            if key not in without:
+                file.create_dataset(key, data=changes.get(key, lambda same: same)(values), compression="gzip")
+        file["metadata/algorithm"] = np.bytes_("SAC")
+        file["metadata/policy/fc0/weight"] = np.zeros((4, 11))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(rows, "_BLOCK_BYTES", 200)
+
+
+def assert_without_finals(data):
+    for found, true, (length, terminated) in zip(data, true_episodes(), EPISODES, strict=True):
+        kept = length if terminated else length - 1
+        assert_same(found.observations, true["observations"][np.arange(kept + 1).clip(max=length - 1)])
+        assert_same(found.rewards, true["rewards"][:kept])
+        assert (found.terminations[-1], found.truncations[-1]) == (terminated, not terminated)
+
+
+@pytest.mark.parametrize("without", [(), ("timeouts",)])
+def test_with_next_observations_every_step_is_kept(tmp_path, without):
+    data = rollpack.import_dataset(flat_file(tmp_path / "any name", without), tmp_path / "data")
+    for found, true, (_, terminated) in zip(data, true_episodes(), EPISODES, strict=True):
+        for name in ("observations", "actions", "rewards"):
+            assert_same(getattr(found, name), true[name])
+        assert_same((found.infos, found.log_probs), ({"qpos": true["infos/qpos"]}, true["infos/action_log_probs"]))
+        assert (found.terminations[-1], found.truncations[-1], found.seed) == (terminated, not terminated, None)
+    assert "Its algorithm is SAC" in (data.path / "README.md").read_text()
+
+
+@pytest.mark.parametrize("without", [("next_observations",), ("next_observations", "timeouts")])
+def test_without_them_no_observation_is_borrowed(tmp_path, without):
+    old_forms = {"rewards": lambda values: values[:, None], "terminals": lambda values: values.astype("f4")}
+    flat = flat_file(tmp_path / "flat.hdf5", without, **old_forms)
+    assert_without_finals(rollpack.import_dataset(flat, tmp_path / "data", max_episode_steps=6))
+
+
+def test_next_observations_that_were_borrowed_from_the_next_episode_are_not_used(tmp_path, caplog):
+    observations = np.concatenate([each["observations"][:-1] for each in true_episodes()])
+    flat = flat_file(tmp_path / "flat.hdf5", next_observations=lambda _: np.roll(observations, -1, axis=0))
+    assert_without_finals(rollpack.import_dataset(flat, tmp_path / "data"))
+    assert "only observations moved up a row" in caplog.text
+
+
+def test_the_environment_gives_the_time_limit_the_bounds_and_a_join(tmp_path, hopper):
+    with h5py.File(tmp_path / "flat.hdf5", "w") as file:
+        file.update(observations=np.ones((2500, 11)), actions=np.zeros((2500, 3), "f4"), rewards=np.ones(2500))
+        file["terminals"] = np.arange(2500) == 99
+    error = cli("import", tmp_path / "flat.hdf5", "-o", tmp_path / "data", status=2).stderr
+    assert "2,400 steps in a row without a terminal" in error and "--max-episode-steps" in error
+    summary = cli("import", tmp_path / "flat.hdf5", "-o", tmp_path / "data", "--env", "mujoco_hopper").stdout
+    assert "2 episodes got a truncation at the time limit" in summary
+    data = rollpack.load(tmp_path / "data")
+    assert (
+        data.lengths.tolist() == [100, 999, 999, 399]
+        and open_dataset(data.path).layout.action_space.high.tolist() == [1] * 3
+    )
+    assert data.make_env().reset(seed=0)[0].dtype == np.float64 and data.normalized_score(3234.3) == pytest.approx(100)
+
+    mixed = hopper[:2].join(data[:1]).save(tmp_path / "mixed")
+    assert_same(mixed[0].observations, hopper[0].observations.astype("f8"))
+    assert_same(
+        next(mixed.sampler(8, where="last", source_weights=dict(zip(mixed.sources, [0, 1], strict=True))))["rewards"],
+        np.ones(8),
+    )
+    report = cli("verify", mixed.path, "--replay", "all").stdout
+    assert "sound" in report and "Replayed 2 episodes: all match" in report and "were not collected" in report
+
+
+def with_a_nan(values):
+    return np.where(np.arange(len(values)) == 7, np.nan, values.T).T
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"without": ["terminals"]}, "the file lacks terminals"),
+        ({"actions": lambda values: values[1:]}, r"has actions of shape \(25, 3\), where there are 26 rewards"),
+        ({"next_observations": lambda values: values[:, 1:]}, "next_observations of another shape"),
+        ({"terminals": lambda values: values * 3}, "terminals that are not one flag"),
+        ({"rewards": with_a_nan}, r"episode 1 \(rows 6 to 8\) has rewards that are NaN or infinite, first at step 1"),
+        ({"actions": with_a_nan}, r"episode 1 \(rows 6 to 8\) has actions that are NaN"),
+    ],
+)
+def test_a_malformed_file(tmp_path, options, message):
+    with pytest.raises(rollpack.InputError, match=message):
+        rollpack.import_dataset(flat_file(tmp_path / "flat.hdf5", **options), tmp_path / "data")
+    assert os.listdir(tmp_path) == ["flat.hdf5"]
+
+
+def test_a_file_leads_to_no_other(tmp_path):
+    with h5py.File(flat_file(tmp_path / "flat.hdf5", without=["actions"]), "a") as file:
+        file["actions"] = h5py.ExternalLink(flat_file(tmp_path / "private.hdf5"), "actions")
+    with pytest.raises(rollpack.InputError, match="has actions as a link"):
+        rollpack.import_dataset(tmp_path / "flat.hdf5", tmp_path / "data")
+
+
+def test_what_is_of_no_known_format(tmp_path, hopper):
+    (tmp_path / "notes.txt").write_text("PK and more")
+    (tmp_path / "pointer.hdf5").write_text("version https://git-lfs.github.com/spec/v1")
+    (tmp_path / "half.hdf5").write_bytes(flat_file(tmp_path / "half.hdf5").read_bytes()[:3000])
+    for path, message in [
+        (tmp_path / "notes.txt", "neither a thin file nor"),
+        (tmp_path / "pointer.hdf5", "Git LFS pointer"),
+        (tmp_path / "half.hdf5", "truncated file"),
+        (tmp_path / "nothing", "does not exist"),
+        (hopper.path, "a rollpack dataset already"),
+    ]:
+        with pytest.raises(rollpack.InputError, match=message):
+            rollpack.import_dataset(path, tmp_path / "data")
+
+
+def test_a_folder_of_files_becomes_a_suite(tmp_path):
+    (tmp_path / "files").mkdir()
+    for name in ("medium", "expert"):
+        flat_file(tmp_path / "files" / f"{name}.hdf5")
+    suite = rollpack.import_dataset(tmp_path / "files", tmp_path / "suite")
+    assert {task: data.total_steps for task, data in suite.items()} == {"expert": 26, "medium": 26}

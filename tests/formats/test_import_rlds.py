@@ -1,0 +1,135 @@
+"""RLDS that TensorFlow Datasets has written. TensorFlow runs in processes of its own, as it may clash with torch."""
+
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import assert_same, cli
+
+import rollpack
+
+pytestmark = pytest.mark.peers
+
+# It writes robot episodes as Open X-Embodiment's are, and saves what TensorFlow Datasets reads back.
+WRITE = """
+import pickle, sys
+import numpy as np
+import tensorflow_datasets as tfds
+tfds.core.utils.gcs_utils._is_gcs_disabled = True
+F, random = tfds.features, np.random.default_rng(0)
+step = {
+    "observation": {
+        "front": F.Image(shape=(48, 64, 3), encoding_format="jpeg"),
+        "wrist": F.Image(shape=(32, 32, 3), encoding_format="png"),
+        "depth": F.Image(shape=(32, 32, 1), dtype=np.uint16, encoding_format="png"),
+        "state": F.Tensor(shape=(7,), dtype=np.float64, encoding="bytes"),
+        "instruction": F.Text(),
+    },
+    "action": {"world_vector": F.Tensor(shape=(3,), dtype=np.float32), "open_gripper": np.bool_},
+    "reward": F.Scalar(np.float32), "discount": np.float32, "language_instruction": F.Text(),
+    "is_first": np.bool_, "is_last": np.bool_, "is_terminal": np.bool_,
+}
+features = F.FeaturesDict({"steps": F.Dataset(step), "episode_metadata": {"file_path": F.Text(), "success": np.bool_}})
+
+def episode(count, terminal, last_reward, text, last=None):
+    is_last = np.arange(count) == count - 1
+    steps = {
+        "observation": {
+            "front": random.integers(256, size=(count, 48, 64, 3), dtype="u1"),
+            "wrist": random.integers(256, size=(count, 32, 32, 3), dtype="u1"),
+            "depth": random.integers(60000, size=(count, 32, 32, 1), dtype="u2"),
+            "state": random.normal(size=(count, 7)),
+            "instruction": [text] * count,
+        },
+        "action": {"world_vector": random.normal(size=(count, 3)).astype("f4"), "open_gripper": ~is_last},
+        "reward": np.where(is_last, last_reward, 0.5).astype("f4"), "discount": np.ones(count, "f4"),
+        "language_instruction": [text] * count,
+        "is_first": is_last[::-1], "is_last": is_last if last is None else last, "is_terminal": is_last & terminal,
+    }
+    return {"steps": steps, "episode_metadata": {"file_path": f"run_{count}.npy", "success": bool(last_reward)}}
+
+def write(folder, splits):
+    identity = tfds.core.DatasetIdentity("robot", tfds.core.Version("1.0.0"), folder, "robot")
+    info = tfds.core.DatasetInfo(builder=identity, features=features, citation="@misc{robot}", license="CC-BY-4.0")
+    tfds.core.Path(folder).mkdir(parents=True)
+    writer = tfds.core.SequentialWriter(info, 2)
+    writer.initialize_splits(list(splits))
+    writer.add_examples(splits)
+    writer.close_all()
+
+good = sys.argv[1] + "/robot/1.0.0"
+write(good, {
+    "train": [episode(4, True, 1, "pick up"), episode(5, True, 0, "püt down"), episode(6, False, 0, "wait " * 200)],
+    "val": [episode(3, True, 1, "")],
+})
+write(sys.argv[1] + "/bad", {"train": [episode(3, True, 1, ""), episode(3, True, 1, "", last=[True] * 3)]})
+builder = tfds.builder_from_directory(good)
+found = [next(each["steps"].batch(100).as_numpy_iterator()) for each in builder.as_dataset("train+val")]
+pickle.dump({len(each["reward"]): each for each in found}, open(sys.argv[1] + "/read", "wb"))
+"""
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rlds")
+    subprocess.run([sys.executable, "-c", WRITE, folder], check=True)
+    return folder
+
+
+def as_text(values):
+    return np.array([text.decode() for text in values]) if values.dtype == object else values
+
+
+def test_cameras_text_and_metadata(written, tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # Another test's library may have set it.
+    done = cli("import", written / "robot", "-o", tmp_path)
+    assert done.stderr == "" and "In 2 episodes, the last step has an action or a reward" in done.stdout
+    data, by_count = rollpack.load(tmp_path), pickle.loads((written / "read").read_bytes())
+    # A reward on a terminal last step makes that a real step. Any other last step gives only its observation.
+    expected = [("train", 4, 4, True), ("train", 5, 4, True), ("train", 6, 5, False), ("val", 3, 3, True)]
+    for episode, (source, count, length, terminated) in zip(data, expected, strict=True):
+        steps = by_count[count]
+        assert (episode.source, len(episode), episode.terminations[-1]) == (source, length, terminated)
+        for key, values in steps["observation"].items():
+            assert (
+                episode.observations[key].tolist()
+                == as_text(values)[np.arange(length + 1).clip(max=count - 1)].tolist()
+            )
+            assert values.dtype == object or episode.observations[key].dtype == values.dtype
+        assert_same(episode.actions, {key: values[:length] for key, values in steps["action"].items()})
+        assert_same(episode.rewards, steps["reward"][:length])
+        assert (
+            episode.infos["language_instruction"].tolist() == as_text(steps["language_instruction"])[:length].tolist()
+        )
+        assert episode.metadata["episode_metadata"]["file_path"] == f"run_{count}.npy"
+    assert (
+        data[1].metadata["dropped_step"]["actions"]["world_vector"]
+        == by_count[5]["action"]["world_vector"][-1].tolist()
+    )
+    assert data.filter(successful=True).lengths.tolist() == [4, 3]
+    card = (tmp_path / "README.md").read_text()
+    assert "license: CC-BY-4.0" in card and "citation: @misc{robot}" in card
+    assert "sound" in cli("verify", tmp_path).stdout
+    cli("report", tmp_path, "-o", tmp_path / "page.html")
+
+
+def test_what_is_malformed_or_names_code(written, tmp_path):
+    error = cli("import", written / "bad", "-o", tmp_path / "data", status=2).stderr
+    assert "episode 1 of the split train has is_last set at step 0" in error
+    features = shutil.copytree(written / "bad", tmp_path / "trap") / "features.json"
+    features.write_text(features.read_text().replace("tensorflow_datasets.core.features.text_feature", "trap"))
+    assert "refers to trap.Text" in cli("import", tmp_path / "trap", "-o", tmp_path / "data", status=2).stderr
+    assert not (tmp_path / "data").exists()
+
+
+def test_an_export_comes_back(breakout, tmp_path):
+    cli("export", breakout.path, "--to", "rlds", "-o", tmp_path / "rlds")
+    cli("import", tmp_path / "rlds", "-o", tmp_path / "data")
+    data = rollpack.load(tmp_path / "data")
+    for found, expected in zip(data, breakout, strict=True):
+        for name in ("seed", "observations", "actions", "rewards", "terminations", "truncations"):
+            assert_same(getattr(found, name), getattr(expected, name))
+    assert data.specs["actions"] == breakout.specs["actions"]
