@@ -8,6 +8,7 @@ import pytest
 import synthetic
 from helpers import ROLLPACK, cli, start_cli, wait_for, with_mounts
 
+import rollpack
 from rollpack.common.signals import handling_stop_signals, postponing_stop_signals
 from rollpack.dataset.schema.spaces import Spec
 
@@ -39,6 +40,17 @@ def test_a_full_disk(many, tmp_path, name):
     done = with_mounts(f'mount -t tmpfs -o size=300k none "$0" && {export} -o "$0/x-v0"; echo $?; ls -A "$0"', tmp_path)
     [line] = done.stderr.splitlines()
     assert done.stdout == "1\n" and "No space left on device" in line
+
+
+@pytest.mark.parametrize("command", ["import", "select"])
+def test_a_full_disk_while_a_dataset_is_made(many, tmp_path, tmp_path_factory, command):
+    source = tmp_path_factory.mktemp("source") / "flat.hdf5" if command == "import" else many
+    if command == "import":
+        rollpack.export(many, source, "d4rl")
+    line = shlex.join([*ROLLPACK, command, str(source)])
+    done = with_mounts(f'mount -t tmpfs -o size=300k none "$0" && {line} -o "$0/x"; echo $?; ls -A "$0"', tmp_path)
+    [error] = done.stderr.splitlines()
+    assert done.stdout == "1\n" and "No space left on device. Nothing was left behind" in error
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

@@ -55,6 +55,8 @@ def test_every_command(tmp_path, images):
     assert (tmp_path / "page.html").read_text().count("<img") == 3
     for export in ("minari", "d4rl"):
         succeeds(*ROLLPACK, "export", data, "--to", export, "-o", tmp_path / f"{export}-v0")
+        succeeds(*ROLLPACK, "import", tmp_path / f"{export}-v0", "-o", tmp_path / export, "--compression", "zstd")
+    succeeds(*ROLLPACK, "select", data, "-o", tmp_path / "selection")
     succeeds(sys.executable, "-c", READ, data)
     whole_episode = run_capped(sys.executable, "-c", READ + "data[0].observations", data)
     assert "MemoryError" in whole_episode.stderr, "the cap does not work"

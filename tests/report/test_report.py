@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import cli, needs, untrained_experiment
+from helpers import cli, info, needs, shards, untrained_experiment
 
 import rollpack
 from rollpack.collectors.families.registry import reference_scores
@@ -51,6 +51,43 @@ def test_the_page(browser, opengl, tmp_path):
     assert not browser.get_log("browser")
     card = (data.path / "README.md").read_text()
     assert card.index("````toml") < card.index("<img") < card.rindex("\n````\n")
+
+
+@pytest.mark.current
+def test_the_page_of_a_suite(browser, opengl, hopper, breakout, tmp_path):
+    suite = tmp_path / HOSTILE
+    shutil.copytree(breakout.path, suite / "breakout")
+    breakout[[0, 0]].save(suite / f"twice {HOSTILE}")
+    shutil.copytree(hopper.path, suite / "damaged")
+    shards(suite / "damaged")[0].unlink()
+    (tmp_path / "two.toml").write_text("policy = 'demo:hopper'\nepisodes = 1\nsources.a.noise = 0.5\nsources.b = {}")
+    rollpack.collect(tmp_path / "two.toml", suite / "hopper", workers=1, settings={"env.max_episode_steps": 5})
+    cli("report", suite, "-o", tmp_path / "page.html")
+    browser.get((tmp_path / "page.html").as_uri())
+    text = browser.execute_script("return document.body.innerText")
+    assert browser.title == f"{HOSTILE}: a rollpack suite" and breakout.digest in text
+    assert f"twice {HOSTILE}: 1 of 2 episodes are exact copies" in text and "damaged is left out" in text
+    headings, *rows = browser.execute_script(
+        "return [...document.querySelector('table').rows].map(row => [...row.cells].map(cell => cell.innerText))"
+    )
+    table = {(row[0], row[1]): dict(zip(headings, row, strict=True)) for row in rows}
+    scores = breakout.normalized_score([breakout.returns.mean(), breakout.returns[0]])
+    assert table["breakout", "default"]["Human-normalised"] == f"{scores[0]:.1f}"
+    assert f"Over its 2 tasks, the median is {scores.mean():.1f}" in text
+    assert [table["hopper", name]["Exploration"] for name in "ab"] == ["noise 0.5", "the policy's own"]
+    assert browser.execute_script("return [...document.images].filter(image => image.naturalWidth).length") == 3
+    assert not browser.get_log("browser")
+
+
+def test_info_shows_exploration_and_repeats_the_warnings(tmp_path):
+    settings = {"env.noop_max": 0, "env.max_episode_steps": 5, "run.lanes": 1, "epsilon": 1e-9}
+    rollpack.collect("demo:pong", tmp_path / "pong", episodes=2, deterministic=True, workers=1, settings=settings)
+    summary, warning = cli("info", tmp_path / "pong").stdout, "1 of 2 episodes are exact copies of others."
+    assert "exploration   deterministic, epsilon 1e-09\n" in summary and f"  warning: {warning}" in summary
+    assert f"pong: warning: {warning}" in cli("info", tmp_path).stdout
+    facts = info(tmp_path / "pong")
+    assert facts["sources"]["default"]["exploration"] == {"deterministic": True, "epsilon": 1e-9}
+    assert [text[: len(warning)] for text in facts["warnings"]] == [warning]
 
 
 def test_an_atari_page(breakout, tmp_path):

@@ -178,7 +178,10 @@ def test_a_custom_environment_needs_its_module_and_must_still_replay(tmp_path):
 def test_other_physics_gets_a_warning(tmp_path, caplog):
     data = rollpack.collect("random", tmp_path / "data", env="Pendulum-v1", episodes=1, workers=1)
     rollpack.export(data, tmp_path / "file", "thin")
-    assert "Pendulum-v1 computes with floats" in caplog.text and "observations" not in read_thin(tmp_path / "file")[""].kept
+    assert (
+        "Pendulum-v1 computes with floats" in caplog.text
+        and "observations" not in read_thin(tmp_path / "file")[""].kept
+    )
 
 
 def test_a_suite_with_a_selection_of_mixed_recipes(hopper, breakout, tmp_path):
