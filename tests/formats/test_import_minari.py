@@ -116,6 +116,8 @@ def test_old_versions(folder, tmp_path):
 
 @pytest.mark.current
 def test_a_public_dataset(tmp_path):
+    import minari
+
     folder = os.environ.get("ROLLPACK_PUBLIC_DATASETS")
     if not folder:
         pytest.skip("ROLLPACK_PUBLIC_DATASETS is not set")
@@ -124,11 +126,14 @@ def test_a_public_dataset(tmp_path):
     data = rollpack.load(tmp_path / "door")
     assert (len(data), data.total_steps, info(data.path)["success_rate"]) == (25, 6729, 8 / 25)
     assert data.normalized_score([-45.80706024169922, 2940.578369140625]).tolist() == [0, 100]
+    for ours, theirs in zip(data, minari.MinariDataset(source / "data"), strict=True):
+        for name in ("observations", "actions", "rewards", "terminations", "truncations"):
+            assert_same(getattr(ours, name), getattr(theirs, name))
+        assert_same(ours.infos, {key: values[1:] for key, values in theirs.infos.items()})
     rollpack.export(data, tmp_path / "door-v0")
     with h5py.File(source / "data/main_data.hdf5") as file, h5py.File(tmp_path / "door-v0/data/main_data.hdf5") as back:
         for episode in data:
             group = file[f"episode_{episode.id}"]
-            assert_same((episode.observations, episode.rewards), (group["observations"][:], group["rewards"][:]))
             assert episode.seed == group.attrs["seed"]
             assert_same(back[group.name]["infos/success"][:], group["infos/success"][:])
             key = "options/initial_state_dict/qpos"
