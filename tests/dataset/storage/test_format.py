@@ -112,6 +112,20 @@ def test_the_frozen_dataset_with_text_and_stacks_replays_and_grows(tmp_path):
     assert rollpack.collect(folder / "recipe.toml", folder, episodes=4, workers=1)[:3].digest == before
 
 
+def test_the_frozen_selection_keeps_its_order_and_replays():
+    folder = FROZEN / "v2/selection"
+    assert [each.id for each in rollpack.load(folder)] == [2, 0]
+    assert rollpack.load(folder).digest == rollpack.load(FROZEN / "v1/pong")[[2, 0]].digest
+    assert not compare_with_replay(open_dataset(folder), None).differences
+
+
+def test_the_frozen_import_keeps_its_origin_and_metadata():
+    data = rollpack.load(FROZEN / "v2/imported")
+    assert [each.metadata for each in data] == [{}, {"dropped_step": {"actions": [1.0], "rewards": 6.0}}]
+    origin = open_dataset(data.path).provenance.origin
+    assert (origin.authors, origin.license, data[0].seed) == (["The rollpack tests"], "MIT", None)
+
+
 def test_each_format_version_is_frozen():
     for version in range(1, NEWEST_FORMAT_VERSION + 1):
         manifests = [json.loads(path.read_text()) for path in FROZEN.glob(f"v{version}/*/manifest.json")]
