@@ -23,6 +23,14 @@ _CLIP_SIDE = 240
 _LARGEST_CLIP_SIDE = 400
 
 
+def worst_first(dataset: StoredDataset) -> list[int]:
+    """The positions of the episodes, by return. Imported ones cannot be filmed, so they count only if all are."""
+    has_recipe = [dataset.provenance.root_of(source)[0].recipe is not None for source in dataset.header.source_names]
+    order = np.argsort(dataset.episodes["return"], kind="stable")
+    collected = order[np.array(has_recipe)[dataset.episodes["source"][order]]]
+    return list(map(int, collected if len(collected) else order))
+
+
 def clips_of(
     dataset: StoredDataset, positions: dict[str, int], imports: Sequence[str], trust: bool
 ) -> tuple[list[str], str]:

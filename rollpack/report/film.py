@@ -24,7 +24,12 @@ class Film:
     def __init__(self, dataset: StoredDataset, position: int, side: int, imports: Sequence[str], trust: bool) -> None:
         """`side` is the size of the pictures, for a family that can draw at any size."""
         self.position = position
-        provenance, _ = dataset.provenance.root_of(dataset.header.source_names[dataset.episodes["source"][position]])
+        source = dataset.header.source_names[dataset.episodes["source"][position]]
+        provenance, _ = dataset.provenance.root_of(source)
+        require(
+            provenance.recipe is not None,
+            f"Episode {position} cannot be replayed, since rollpack did not collect its source, {source}",
+        )
         environment = RecordedEnvironment.of(provenance, imports, trust)
         record = changed(environment.recipe.record, pixels=environment.family.film_pixels(side), infos=False)
         self._collector = environment.collector(record)

@@ -15,7 +15,7 @@ from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import require
 from rollpack.report import charts
 from rollpack.report.charts import number
-from rollpack.report.clips import clips_of
+from rollpack.report.clips import clips_of, worst_first
 from rollpack.report.document import document, grid, note
 from rollpack.report.health import warnings_about
 from rollpack.report.reproducibility import verdict_on
@@ -96,10 +96,13 @@ def _sources(dataset: StoredDataset) -> str:
 
 
 def _clips(dataset: StoredDataset, imports: Sequence[str], trust: bool) -> str:
-    worst_first = np.argsort(dataset.episodes["return"], kind="stable").tolist()
-    positions = {"Worst": worst_first[0], "Median": worst_first[len(worst_first) // 2], "Best": worst_first[-1]}
+    order = worst_first(dataset)
+    positions = {"Worst": order[0], "Median": order[len(order) // 2], "Best": order[-1]}
     figures, reason = clips_of(dataset, positions, imports, trust)
-    return grid(figures) if figures else note(f"There are none. {reason}")
+    remark = (
+        "" if len(order) == len(dataset.episodes) else note("Imported episodes cannot be filmed, and do not count.")
+    )
+    return remark + grid(figures) if figures else note(f"There are none. {reason}")
 
 
 def _sample(reader: ColumnReader, steps: int) -> tuple[np.ndarray, str]:

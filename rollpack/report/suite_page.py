@@ -10,7 +10,7 @@ from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import RollpackError, require
 from rollpack.report import charts
-from rollpack.report.clips import clips_of
+from rollpack.report.clips import clips_of, worst_first
 from rollpack.report.document import document, grid, note
 from rollpack.report.page import all_warnings_about, source_rows
 from rollpack.report.reproducibility import verdict_on
@@ -79,8 +79,8 @@ def _histograms(datasets: dict[str, StoredDataset], field: str, label: str) -> s
 def _median_clips(datasets: dict[str, StoredDataset], imports: Sequence[str], trust: bool) -> str:
     figures, reasons = [], []
     for task, dataset in datasets.items():
-        median = int(np.argsort(dataset.episodes["return"], kind="stable")[len(dataset.episodes) // 2])
-        own, reason = clips_of(dataset, {task: median}, imports, trust)
+        order = worst_first(dataset)
+        own, reason = clips_of(dataset, {task: order[len(order) // 2]}, imports, trust)
         figures += own
         reasons += [f"There is none of {task}. {reason}"] if reason else []
     return note("Each shows the episode with its task's median return.") + grid(figures) + "".join(map(note, reasons))

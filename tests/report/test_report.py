@@ -175,3 +175,10 @@ def test_video(breakout, tmp_path):
     env.reset(seed=breakout[1].seed)
     assert np.abs(np.frombuffer(frames[0], np.uint8).reshape(210, 160, 3) - env.render().astype(int)).mean() < 5
     assert "no episode 3" in cli("video", breakout.path, "--episode", 3, "-o", tmp_path / "x.mp4", status=2).stderr
+
+
+def test_the_clips_of_a_mixture_are_of_its_collected_episodes(breakout, tmp_path):
+    mixed = rollpack.write(breakout[:2], tmp_path / "written").join(breakout[:1]).save(tmp_path / "mixed")
+    cli("report", mixed.path, "-o", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "Best: episode 2" in page and "Imported episodes cannot be filmed" in page
