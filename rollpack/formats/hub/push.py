@@ -111,7 +111,7 @@ def _conflicts(api: Any, repository: str, remote_names: list[str], upload: Uploa
                 conflicts.append(name)
         if THIN_FILE in upload.data and THIN_FILE in remote_names:
             theirs = Path(api.hf_hub_download(repository, THIN_FILE, repo_type="dataset", local_dir=scratch))
-            if not _identities_in_thin(theirs) <= _identities_in_thin(upload.data[THIN_FILE]):
+            if not _episodes_in_thin(theirs) <= _episodes_in_thin(upload.data[THIN_FILE]):
                 conflicts.append(THIN_FILE)
     return conflicts
 
@@ -120,5 +120,6 @@ def _identity_in(manifest: Path) -> Any:
     return read_json(manifest, MAX_MANIFEST_BYTES).get("identity")
 
 
-def _identities_in_thin(path: Path) -> set[tuple[str, str]]:
-    return {(task, thin.stored.header.identity) for task, thin in read_thin(path).items()}
+def _episodes_in_thin(path: Path) -> set[tuple[str, bytes]]:
+    """A push replaces the whole file, so it must lose none of these."""
+    return {(task, digest) for task, thin in read_thin(path).items() for digest in thin.stored.episodes["digest"]}

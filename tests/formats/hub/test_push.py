@@ -96,7 +96,7 @@ def test_a_thin_file_may_grow_in_its_repository_and_load_in_several_ranks(hub, h
             digests = set(ranks.map(loaded_digest, ["hf:lab/data"] * 3, [hub.environment] * 3))
         assert digests == {rollpack.load(folder).digest}
     rollpack.export(breakout, tmp_path / "other.thin", "thin")
-    for other in (tmp_path / "other.thin", grown):
+    for other in (tmp_path / "other.thin", tmp_path / "first.thin", grown):
         assert "holds other data" in cli("push", other, "lab/data", status=2, env=hub.environment).stderr
 
 
