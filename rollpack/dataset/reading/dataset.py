@@ -277,6 +277,9 @@ class Dataset:
         names = abridged(dict.fromkeys(provenance.env_name for provenance in self._provenances))
         known = list(filter(None, map(self._lookups.reference_scores, self._provenances)))
         require(known, f"There are no reference scores for {names}")
+        env_ids = {provenance.env_id for provenance in self._provenances}
+        is_one_task = len(env_ids) == 1 and None not in env_ids
+        require(is_one_task or len(known) == len(self._provenances), f"Not all of {names} have reference scores")
         is_one_scale = np.allclose([scores[:2] for scores in known], known[0][:2], rtol=1e-6)
         require(is_one_scale, f"The joined datasets of {names} have different reference scores")
         return known[0].normalise(np.asarray(returns, np.float64))

@@ -225,3 +225,9 @@ def test_normalized_score(hopper, breakout, data):
     assert breakout.normalized_score(16.1) == pytest.approx(50)  # Random play scores 1.7, and the human 30.5.
     with pytest.raises(rollpack.InputError, match="no reference scores for an unnamed environment"):
         data.normalized_score(1)
+
+
+def test_a_join_is_not_scored_by_a_scale_that_only_a_part_of_it_has(hopper, tmp_path):
+    unnamed = rollpack.write(hopper[:1], tmp_path)
+    with pytest.raises(rollpack.InputError, match="Not all of Hopper-v4, an unnamed environment have"):
+        hopper.join(unnamed).normalized_score(1)
