@@ -38,6 +38,10 @@ class ImportOptions:
 
 
 def import_foreign(path: Path, target: Path, options: ImportOptions) -> None:
+    require(
+        path.exists() or not str(path).startswith("hf:"),
+        f"Only files on this machine can be imported. Fetch {path} first, with `hf download --repo-type dataset`",
+    )
     require(path.exists(), f"{path} does not exist")
     require(not is_dataset(path), f"{path} is a rollpack dataset already. `rollpack select` can copy it")
     found = _find_all(path, depth=0)
@@ -111,9 +115,12 @@ def _prepared(dataset: ForeignDataset, options: ImportOptions) -> Import:
         with suppress(InputError):
             collector = RecordedEnvironment.of_origin(origin, imports, options.trust).collector()
     if collector:
-        env_id = collector.env.id
-        settled = collector.env.model_dump(include={"id", "max_episode_steps", "pipeline"}, exclude_none=True)
-        origin = replace(origin, environment=table | settled)
+        # Where a newer version runs in the place of a retired one, the data is still that of the retired one.
+        task, has_version, _ = str(env_id).rpartition("-v")
+        is_same_task = has_version and str(collector.env.id).startswith(f"{task}-v")
+        env_id = env_id if is_same_task else collector.env.id
+        settled = collector.env.model_dump(include={"max_episode_steps", "pipeline"}, exclude_none=True)
+        origin = replace(origin, environment=table | settled | {"id": env_id})
     return Import(
         replace(dataset, origin=origin, env_id=env_id),
         compression,

@@ -3,26 +3,39 @@
 import json
 from dataclasses import replace
 from typing import Any
+from urllib.parse import unquote
 
+from rollpack.collectors.families.registry import reference_scores_of
+from rollpack.common import trees
 from rollpack.common.documents import parse_json
 from rollpack.common.user_modules import module_name, split_reference
+from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
+from rollpack.dataset.storage import episode_metadata
+from rollpack.dataset.storage.episode_table import seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.formats.foreign.episodes import ForeignEpisode
 
 # The description goes under this name, as JSON, wherever the format keeps metadata.
 OWN_KEY = "rollpack"
+# These columns have a row for the final observation too.
+STATE_COLUMNS = ("pixels", "sim_state")
 
 
-def description_for(provenance: Provenance) -> str:
+def description_for(provenance: Provenance, **more: Any) -> str:
     root = with_shared_environment(provenance.roots)
+    scores = reference_scores_of(provenance)
+    has_stated_scores = any(origin.reference_scores for origin in provenance.origins)
     known = Origin(
         authors=authors_of(provenance),
         license=license_of(provenance),
+        citation="\n".join(dict.fromkeys(origin.citation for origin in provenance.origins if origin.citation)),
+        reference_scores=[scores.low, scores.high] if scores and has_stated_scores else [],
         environment=root.env_table if root else {},
         imports=[module_name(split_reference(reference)[0]) for reference in root.imports] if root else [],
     )
-    return json.dumps(known.to_json())
+    return json.dumps(known.to_json() | more)
 
 
 def origin_of_own_export(description: Any, origin: Origin) -> Origin:
@@ -31,6 +44,33 @@ def origin_of_own_export(description: Any, origin: Origin) -> Origin:
         return origin
     known = Origin.from_json(parse_json(description, "The description that rollpack left in it"))
     return replace(origin, **known.to_json())
+
+
+def facts_of_episode(reader: ColumnReader, row: int) -> str:
+    """As JSON, for a format that has no place for them, and cannot mark a terminal step as truncated too."""
+    entry = reader.table[row]
+    facts = {
+        "source": reader.source_names[entry["source"]],
+        "seed": seed_of(entry),
+        "truncated": bool(entry["truncated"]),
+        "metadata": episode_metadata.decode(reader.metadata(row)),
+    }
+    return json.dumps(facts, separators=(",", ":"))
+
+
+def restore_facts(episode: ForeignEpisode, text: bytes) -> None:
+    facts = json.loads(text)
+    episode.source, episode.seed, episode.metadata = facts["source"], facts["seed"], dict(facts["metadata"])
+    episode.truncations[-1] |= facts["truncated"]
+
+
+def with_keys_as_given(tree: Any) -> Any:
+    """An export names its fields after the columns, where a / or % in a key is quoted."""
+    return trees.fold(
+        tree,
+        lambda _keys, values: values,
+        on_dict=lambda children: {unquote(key): child for key, child in children.items()},
+    )
 
 
 def authors_of(provenance: Provenance) -> list[str]:

@@ -12,7 +12,7 @@ from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
 from rollpack.dataset.storage.opening import find_header, suite_members
-from rollpack.errors import InputError, abridged
+from rollpack.errors import InputError, abridged, require
 from rollpack.jobs import presence
 from rollpack.policies.locations.references import scheme_of
 from rollpack.recipes import recipe_file
@@ -45,6 +45,10 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
     has_episodes = _has_episodes(folder, manifest)
     header = find_header(folder, manifest) if has_episodes else None
     if header:
+        require(
+            header.provenance.recipe is not None,
+            f"{folder} holds episodes that were imported or selected, so it cannot grow. Choose another folder",
+        )
         recipe = Recipe.recorded(header.provenance, str(folder))
         return EarlierRun(with_old_noise_noted(recipe, folder), header, manifest)
     if recipe_file.was_written_by_rollpack(folder):

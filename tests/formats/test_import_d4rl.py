@@ -83,6 +83,31 @@ def test_next_observations_that_were_borrowed_from_the_next_episode_are_not_used
     assert "only observations moved up a row" in caplog.text
 
 
+def test_borrowed_observations_are_told_from_true_ones_at_each_end(tmp_path):
+    """As in D4RL's qlearning_dataset, which has no timeouts, and borrows only after a terminal."""
+    episodes = true_episodes()
+    for episode, following, (_, terminated) in zip(episodes, episodes[1:], EPISODES, strict=False):
+        if terminated:
+            episode["observations"][-1] = following["observations"][0]
+    mixed = np.concatenate([each["observations"][1:] for each in episodes])
+    flat = flat_file(tmp_path / "flat.hdf5", ["timeouts"], next_observations=lambda _: mixed)
+    data = rollpack.import_dataset(flat, tmp_path / "data")
+    for found, true, (_, terminated) in zip(data[:-1], episodes, EPISODES, strict=False):
+        assert_same(found.rewards, true["rewards"])
+        assert_same(found.observations[-1], true["observations"][-2 if terminated else -1])
+
+
+def test_next_observations_of_fewer_bits_make_no_jumps(tmp_path):
+    flat = flat_file(tmp_path / "flat.hdf5", observations=lambda values: values.astype("f8") * (1 + 1e-12))
+    assert rollpack.import_dataset(flat, tmp_path / "data").lengths.tolist() == [length for length, _ in EPISODES]
+
+
+def test_terminals_in_a_row_get_a_note(tmp_path, caplog):
+    flat = flat_file(tmp_path / "flat.hdf5", terminals=lambda flags: flags | np.isin(np.arange(26), (6, 7)))
+    assert rollpack.import_dataset(flat, tmp_path / "data").lengths.tolist()[:4] == [6, 1, 1, 1]
+    assert "2 episodes began with a terminal step, right after another" in caplog.text
+
+
 def test_the_environment_gives_the_time_limit_the_bounds_and_a_join(tmp_path, hopper):
     with h5py.File(tmp_path / "flat.hdf5", "w") as file:
         file.update(observations=np.ones((2500, 11)), actions=np.zeros((2500, 3), "f4"), rewards=np.ones(2500))
@@ -106,6 +131,10 @@ def test_the_environment_gives_the_time_limit_the_bounds_and_a_join(tmp_path, ho
     )
     report = cli("verify", mixed.path, "--replay", "all").stdout
     assert "sound" in report and "Replayed 2 episodes: all match" in report and "were not collected" in report
+    assert (
+        "did not collect its source"
+        in cli("video", mixed.path, "--episode", 2, "-o", tmp_path / "a.mp4", status=2).stderr
+    )
 
 
 def with_a_nan(values):
@@ -145,6 +174,7 @@ def test_what_is_of_no_known_format(tmp_path, hopper):
         (tmp_path / "pointer.hdf5", "Git LFS pointer"),
         (tmp_path / "half.hdf5", "truncated file"),
         (tmp_path / "nothing", "does not exist"),
+        ("hf:lab/data", "Fetch hf:lab/data first"),
         (hopper.path, "a rollpack dataset already"),
     ]:
         with pytest.raises(rollpack.InputError, match=message):
@@ -157,3 +187,18 @@ def test_a_folder_of_files_becomes_a_suite(tmp_path):
         flat_file(tmp_path / "files" / f"{name}.hdf5")
     suite = rollpack.import_dataset(tmp_path / "files", tmp_path / "suite")
     assert {task: data.total_steps for task, data in suite.items()} == {"expert": 26, "medium": 26}
+
+
+def test_actions_have_the_bounds_of_their_space_only_if_they_keep_to_them(tmp_path):
+    for scale, high in ((1, [1, 1, 1]), (3, None)):
+        flat = flat_file(tmp_path / "flat.hdf5", actions=lambda values: values * scale)  # noqa: B023
+        data = rollpack.import_dataset(flat, tmp_path / f"times {scale}", env="Hopper-v4")
+        assert np.array(data.specs["actions"].high).tolist() == high
+        assert "sound" in cli("verify", data.path).stdout
+
+
+def test_the_data_of_a_retired_version_is_not_recorded_as_the_newer_one(tmp_path):
+    with h5py.File(tmp_path / "flat.hdf5", "w") as file:
+        file.update(observations=np.ones((9, 23)), actions=np.zeros((9, 7)), rewards=np.ones(9), terminals=np.zeros(9))
+    data = rollpack.import_dataset(tmp_path / "flat.hdf5", tmp_path / "data", env="Pusher-v4")
+    assert open_dataset(data.path).provenance.env_id == "Pusher-v4"

@@ -86,7 +86,7 @@ def as_text(values):
 def test_cameras_text_and_metadata(written, tmp_path, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # Another test's library may have set it.
     done = cli("import", written / "robot", "-o", tmp_path)
-    assert done.stderr == "" and "In 2 episodes, the last step has an action or a reward" in done.stdout
+    assert done.stderr == "" and "In 2 episodes, the last step has more than an observation" in done.stdout
     data, by_count = rollpack.load(tmp_path), pickle.loads((written / "read").read_bytes())
     # A reward on a terminal last step makes that a real step. Any other last step gives only its observation.
     expected = [("train", 4, 4, True), ("train", 5, 4, True), ("train", 6, 5, False), ("val", 3, 3, True)]
@@ -109,6 +109,7 @@ def test_cameras_text_and_metadata(written, tmp_path, monkeypatch):
         data[1].metadata["dropped_step"]["actions"]["world_vector"]
         == by_count[5]["action"]["world_vector"][-1].tolist()
     )
+    assert data[1].metadata["dropped_step"]["infos"] == {"discount": 1, "language_instruction": "püt down"}
     assert data.filter(successful=True).lengths.tolist() == [4, 3]
     card = (tmp_path / "README.md").read_text()
     assert "license: CC-BY-4.0" in card and "citation: @misc{robot}" in card

@@ -110,8 +110,8 @@ def test_the_commands_that_only_read_work(folder, tmp_path):
 
 def test_whatever_needs_a_recipe_says_so_and_changes_nothing(folder, tmp_path):
     before = snapshot(folder)
+    assert "cannot grow" in cli("collect", "random", "--env", "CartPole-v1", "-o", folder, status=2).stderr
     for command in (
-        ["collect", "random", "--env", "CartPole-v1", "-o", folder],
         ["verify", folder, "--replay", "all"],
         ["replay", folder, "-o", tmp_path / "copy"],
         ["export", folder, "--to", "thin", "-o", tmp_path / "thin"],
@@ -141,6 +141,32 @@ def test_a_loop_over_an_environment_needs_no_arrays(tmp_path):
         rollpack.InputError, match=r"Acrobot-v1 does not fit .* float32\[4\], where the space is float32\[6\]"
     ):
         rollpack.write([given], tmp_path / "other", env="Acrobot-v1")
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Blackjack-v1"])
+@pytest.mark.parametrize("sequence", [tuple, list])
+def test_columns_that_were_zipped_from_transitions(tmp_path, env_id, sequence):
+    env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make(env_id))
+    states, steps = [env.reset(seed=1)[0]], []
+    while not steps or not steps[-1][4]:
+        steps.append((states[-1], 1, *env.step(1)))
+        states.append(steps[-1][2])
+    keys = ("observations", "actions", "next_observations", "rewards", "terminations", "truncations", "infos")
+    given = dict(zip(keys, map(sequence, zip(*steps, strict=True)), strict=True))
+    [found] = rollpack.write([given], tmp_path, observation_space=env.observation_space, action_space=env.action_space)
+    observations = np.stack(found.observations, axis=1) if env_id == "Blackjack-v1" else found.observations
+    assert_same(observations, np.array(states))
+    assert found.infos["episode"]["_l"].tolist() == found.terminations.tolist()
+    assert found.infos["episode"]["l"][-1] == len(steps)
+
+
+def test_a_success_on_a_dropped_step_still_counts(tmp_path):
+    given = [
+        episode(3, False, observations=np.zeros((3, 3)), infos={"success": [False, False, succeeded]})
+        for succeeded in (False, True)
+    ]
+    [found] = rollpack.write(given, tmp_path).filter(successful=True)
+    assert found.id == 1 and found.metadata["dropped_step"]["infos"] == {"success": True}
 
 
 @pytest.mark.current
@@ -232,15 +258,25 @@ def test_without_a_final_observation_none_is_borrowed_and_a_terminal_reward_stay
         ({"log_probs": np.zeros(3)}, "has log_probs, unlike the first"),
         ({"infos": {"cost": np.zeros(9)}}, "has 9 rows of infos/cost"),
         ({"infos": {"cost": [None] * 3}}, "has infos/cost that holds neither numbers alone nor text alone"),
+        ({"observations": [{"x": 0}] * 3 + [{"y": 0}]}, "has observations whose keys change"),
+        ({"next_observations": np.zeros((3, 3), "f4")}, "has next_observations that are not the observations"),
+        ({"metadata": {"robots": {1, 2}}}, r"has metadata that JSON cannot hold \(it has a set\)"),
         ({"seed": -5}, "has the seed -5"),
+        ({"seed": 2**64 - 1}, "has the seed 18446744073709551615"),
         ({"source": "a\nb"}, "has the source"),
     ],
 )
 def test_a_bad_episode_is_named_and_nothing_is_left_behind(tmp_path, monkeypatch, changes, message):
     monkeypatch.setattr(ordered_writer, "SHARD_BYTES", 1)
     with pytest.raises(rollpack.InputError, match=f"episode 1 {message}"):
-        rollpack.write([episode(2), episode(3, **changes)], tmp_path / "data", **SPACES)
+        rollpack.write(iter([episode(2), episode(3, **changes)]), tmp_path / "data", **SPACES)
     assert not os.listdir(tmp_path)
+
+
+def test_a_list_is_read_again_when_a_later_episode_needs_a_wider_dtype(tmp_path):
+    data = rollpack.write([episode(2), episode(3, observations=np.full((4, 3), 0.1))], tmp_path / "data", **SPACES)
+    assert_same(data[0].observations, episode(2)["observations"].astype("f8"))
+    assert_same(data[1].observations, np.full((4, 3), 0.1))
 
 
 @pytest.mark.parametrize(
@@ -249,3 +285,12 @@ def test_a_bad_episode_is_named_and_nothing_is_left_behind(tmp_path, monkeypatch
 def test_what_is_no_list_of_episodes(tmp_path, given, message):
     with pytest.raises(rollpack.InputError, match=message):
         rollpack.write(given, tmp_path / "data")
+
+
+def test_stacks_that_were_written_join_those_that_were_collected(breakout, tmp_path):
+    once = rollpack.write(iter(breakout), tmp_path / "once")
+    with pytest.raises(rollpack.InputError, match="stack or store their observations in different ways"):
+        once.join(breakout)
+    for name, episodes in {"list": list(breakout), "twice": once}.items():
+        joined = rollpack.write(episodes, tmp_path / name).join(breakout)
+        assert_same(joined[0].observations, joined[len(breakout)].observations)

@@ -16,6 +16,7 @@ class Origin:
     environment: dict[str, Any] = field(default_factory=dict)  # These are keys of a recipe's [env] table.
     imports: list[str] = field(default_factory=list)  # These modules register the environment.
     reference_scores: list[float] = field(default_factory=list)  # The two returns normalise to 0 and to 100.
+    actions_in_bounds: bool = False  # If true, no action lies outside its space.
     minari_env_spec: str = ""  # It is kept as it came, for an export back to Minari.
     taken_from: list[dict[str, str]] = field(default_factory=list)  # Each dataset has its `name` and `digest` here.
 
@@ -31,6 +32,7 @@ class Origin:
         scores = [float(score) for score in document.get("reference_scores", ())]
         parents = [{key: str(entry[key]) for key in ("name", "digest")} for entry in document.get("taken_from", ())]
         fields: dict[str, Any] = {**texts, **lists, "environment": dict(document.get("environment", {}))}
+        fields["actions_in_bounds"] = document.get("actions_in_bounds") is True
         return cls(**fields, reference_scores=scores if len(scores) == 2 else [], taken_from=parents)
 
     def facts(self) -> list[tuple[str, str]]:

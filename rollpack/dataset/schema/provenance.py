@@ -85,7 +85,14 @@ class Provenance:
     def without_recipe(cls, episode_counts: Mapping[str, int], env_id: str | None, origin: Origin) -> "Provenance":
         """For episodes that rollpack did not collect. `episode_counts` is by source."""
         sources = _read_sources({name: {"episodes": count} for name, count in episode_counts.items()})
-        return cls(sources, env_id, imports=tuple(origin.imports), origin=origin, in_written_order=True)
+        return cls(
+            sources,
+            env_id,
+            actions_clipped=origin.actions_in_bounds,
+            imports=tuple(origin.imports),
+            origin=origin,
+            in_written_order=True,
+        )
 
     @classmethod
     def of_selection(cls, episode_counts: Mapping[str, int], origin: Origin, ancestors: list[Ancestor]) -> "Provenance":

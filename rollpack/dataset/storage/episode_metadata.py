@@ -22,6 +22,20 @@ def encode(metadata: dict[str, Any]) -> bytes:
     return json.dumps(metadata, default=_plain, skipkeys=True, separators=(",", ":")).encode()
 
 
+def require_storable(metadata: Any) -> None:
+    """Raises ValueError, with the rest of a sentence about the episode, where `encode` would lose something."""
+
+    def plain(value: Any) -> Any:
+        if _plain(value) is None:
+            raise TypeError(f"it has a {type(value).__name__}")
+        return _plain(value)
+
+    try:
+        json.dumps(metadata, default=plain)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"has metadata that JSON cannot hold ({error})") from None
+
+
 def decode(text: bytes) -> dict[str, Any]:
     return parse_json(text, "an episode's metadata") if text else {}
 

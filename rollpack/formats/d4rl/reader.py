@@ -12,17 +12,23 @@ from rollpack.common import trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.origin import Origin
 from rollpack.errors import require
+from rollpack.formats.d4rl.writer import EPISODE_FACTS, FINAL_STATES
 from rollpack.formats.foreign import hdf5_files, rows
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Reading, naming_faults
 from rollpack.formats.foreign.rows import LazyRows
-from rollpack.formats.own_exports import OWN_KEY, origin_of_own_export
+from rollpack.formats.own_exports import OWN_KEY, STATE_COLUMNS, origin_of_own_export, restore_facts, with_keys_as_given
 
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _OPTIONAL = ("next_observations", "timeouts", "infos")
 # D4RL's locomotion tasks have this time limit. A longer run without a flag is most likely several episodes.
 _USUAL_TIME_LIMIT = 1000
 _SHIFTED = (
-    "next_observations is only observations moved up a row, even across the end of an episode, so it is not used."
+    "At the end of EPISODES, next_observations is only observations moved up a row, which is the start of the next "
+    "episode. It is not used there."
+)
+_TERMINALS_IN_A_ROW = (
+    "EPISODES began with a terminal step, right after another. The source may flag every step at a goal without a "
+    "reset, as D4RL's AntMaze does, and each such step is an episode here."
 )
 _AT_JUMPS = (
     "EPISODES had no flag at the end, which shows only as a jump in the observations and counts as a truncation."
@@ -51,7 +57,7 @@ def find(path: Path) -> ForeignDataset | None:
 
 class _Ends(NamedTuple):
     stops: np.ndarray  # Each episode ends before this row.
-    has_final_observations: bool
+    has_final_observation: np.ndarray  # It has a flag for each episode.
 
 
 def _episodes(path: Path, is_own_export: bool, reading: Reading) -> Iterator[ForeignEpisode]:
@@ -60,12 +66,16 @@ def _episodes(path: Path, is_own_export: bool, reading: Reading) -> Iterator[For
             arrays = _arrays_in(file, reading)
             if not len(arrays["rewards"]):
                 return
+            if is_own_export:
+                arrays = with_keys_as_given(arrays)
             ends = _ends(arrays, is_own_export, reading, path)
-        arrays = trees.map_leaves(_buffered, arrays)
+            extras = _own_extras(file, len(ends.stops))
+        arrays, extras = trees.map_leaves(_buffered, (arrays, extras))
         for number, (start, stop) in enumerate(itertools.pairwise([0, *ends.stops.tolist()])):
             name = f"episode {number} (rows {start:,} to {stop - 1:,})"
             with naming_faults(path, name):
-                episode = _episode(name, arrays, start, stop, ends.has_final_observations)
+                episode = _episode(name, arrays, start, stop, ends.has_final_observation[number])
+                _add_own_extras(episode, extras, slice(number, number + 1))
             yield episode
 
 
@@ -92,11 +102,15 @@ def _shapes(tree: Any) -> Any:
 
 def _ends(arrays: dict[str, Any], is_own_export: bool, reading: Reading, path: Path) -> _Ends:
     total = len(arrays["rewards"])
-    flagged = [_rows_where_set(arrays[name], name) + 1 for name in ("terminals", "timeouts") if name in arrays]
-    stops = np.unique(np.concatenate([*flagged, [total]]))
+    flagged = {name: _rows_where_set(arrays[name], name) + 1 for name in ("terminals", "timeouts") if name in arrays}
+    stops = np.unique(np.concatenate([*flagged.values(), [total]]))
+    if not is_own_export:
+        for _ in np.flatnonzero(np.diff(flagged["terminals"]) == 1):
+            reading.notes.add(_TERMINALS_IN_A_ROW)
     has_next = "next_observations" in arrays
     jumps = _jumps(arrays["observations"], arrays["next_observations"]) if has_next else np.zeros(0, np.int64)
-    for _ in np.setdiff1d(jumps, stops):
+    unflagged_jumps = np.setdiff1d(jumps, stops)
+    for _ in unflagged_jumps:
         reading.notes.add(_AT_JUMPS)
     stops = np.union1d(stops, jumps)
 
@@ -108,10 +122,15 @@ def _ends(arrays: dict[str, Any], is_own_export: bool, reading: Reading, path: P
             "episodes. Give the time limit, with --env or --max-episode-steps",
         )
         stops = _cut_at_limit(stops, reading)
-    is_only_shifted = has_next and not len(jumps) and len(stops) > 1 and not is_own_export
-    if is_only_shifted:
+    if is_own_export or not has_next:
+        return _Ends(stops, np.full(len(stops), has_next))
+
+    is_borrowed = ~np.isin(stops, jumps) & (stops < total)
+    for _ in stops[is_borrowed]:
         reading.notes.add(_SHIFTED)
-    return _Ends(stops, has_next and not is_only_shifted)
+    # Whoever moved the rows up had to make up the last one of the file, and of each file that was joined into it.
+    is_shifted_file = 2 * is_borrowed.sum() > len(stops) - 1 - len(unflagged_jumps)
+    return _Ends(stops, np.isin(stops, unflagged_jumps) if is_shifted_file else ~is_borrowed)
 
 
 def _rows_where_set(flags: h5py.Dataset, name: str) -> np.ndarray:
@@ -132,7 +151,10 @@ def _jumps(observations: Any, next_observations: Any) -> np.ndarray:
         step = rows.rows_per_block(values)
         for start in range(1, len(values), step):
             now = rows.read(values, start, start + step, path)
-            expected = rows.read(followers[path], start - 1, start - 1 + len(now), f"next_{path}").astype(now.dtype)
+            expected = rows.read(followers[path], start - 1, start - 1 + len(now), f"next_{path}")
+            if now.dtype.kind == expected.dtype.kind == "f":  # One of the two may have been rounded to fewer bits.
+                narrower = min(now.dtype, expected.dtype, key=lambda dtype: dtype.itemsize)
+                now, expected = now.astype(narrower, copy=False), expected.astype(narrower, copy=False)
             both_nan = (now != now) & (expected != expected)
             found.append(start + np.flatnonzero(((now != expected) & ~both_nan).reshape(len(now), -1).any(axis=1)))
     return np.unique(np.concatenate(found))
@@ -179,3 +201,18 @@ def _episode(name: str, arrays: dict[str, Any], start: int, stop: int, has_final
     return ForeignEpisode(
         name, observations, own["actions"], own["rewards"], own["terminals"], truncations, log_probs, infos=infos
     )
+
+
+def _own_extras(file: h5py.File, episode_count: int) -> dict[str, Any]:
+    """What rollpack's export adds, with a row for each episode. It is not used if someone has since cut the file."""
+    metadata = hdf5_files.tree(file, "metadata") if "metadata" in file else {}
+    extras = {name: metadata[name] for name in (EPISODE_FACTS, FINAL_STATES) if name in metadata}
+    return extras if all(len(values) == episode_count for values in trees.leaves(extras)) else {}
+
+
+def _add_own_extras(episode: ForeignEpisode, extras: dict[str, Any], own_row: slice) -> None:
+    if EPISODE_FACTS in extras:
+        restore_facts(episode, extras[EPISODE_FACTS][own_row][0])
+    for name in STATE_COLUMNS:
+        if name in extras.get(FINAL_STATES, {}) and name in episode.infos:
+            setattr(episode, name, rows.followed_by(episode.infos.pop(name), extras[FINAL_STATES][name][own_row]))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 from rollpack.dataset.reading.column_reader import ColumnReader
@@ -10,8 +11,11 @@ from rollpack.dataset.storage import hdf5_on_disk
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_blocks, write_blocks
-from rollpack.formats.own_exports import OWN_KEY, description_for
+from rollpack.formats.own_exports import OWN_KEY, STATE_COLUMNS, description_for, facts_of_episode
 
+# The first holds the JSON of each episode's facts. The second has each one's last row of the STATE_COLUMNS.
+EPISODE_FACTS, FINAL_STATES = "rollpack_episodes", "rollpack_final"
+_FACTS_PER_BLOCK = 2**10
 # Other columns keep their names.
 _D4RL_NAMES = {
     "terminations": "terminals",
@@ -27,13 +31,13 @@ class D4rlFormat(ExportFormat):
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
         reader = ColumnReader.of(dataset)
-        total_steps = int(reader.lengths.sum())
+        episode_count, total_steps = len(reader.table), int(reader.lengths.sum())
 
         with hdf5_on_disk.writing(path) as growing:
             file = growing.root
 
             def blocks(column_path: str, first_step: int = 0) -> Iterator[np.ndarray]:
-                all_rows = np.arange(len(reader.table))
+                all_rows = np.arange(episode_count)
                 return growing.watching(read_blocks(reader, column_path, all_rows, reader.lengths, first_step))
 
             for column_path, column in dataset.layout.columns.items():
@@ -46,6 +50,17 @@ class D4rlFormat(ExportFormat):
                 write_blocks(file, _D4RL_NAMES.get(column_path, column_path), column, total_steps, blocks(column_path))
                 if column_path.startswith("observations"):
                     write_blocks(file, f"next_{column_path}", column, total_steps, blocks(column_path, first_step=1))
+                if column_path in STATE_COLUMNS:
+                    finals = (
+                        reader.gather(column_path, np.array([row]), reader.lengths[row : row + 1])
+                        for row in range(episode_count)
+                    )
+                    name_in_file = f"metadata/{FINAL_STATES}/{column_path}"
+                    write_blocks(file, name_in_file, column, episode_count, growing.watching(finals))
+            facts = file.create_dataset(f"metadata/{EPISODE_FACTS}", (episode_count,), h5py.string_dtype())
+            for start in growing.watching(range(0, episode_count, _FACTS_PER_BLOCK)):
+                rows = range(episode_count)[start : start + _FACTS_PER_BLOCK]
+                facts[start : rows.stop] = [facts_of_episode(reader, row) for row in rows]
             if dataset.provenance.env_id is not None:
                 file["metadata/env"] = dataset.provenance.env_id
             file[f"metadata/{OWN_KEY}"] = description_for(dataset.provenance)

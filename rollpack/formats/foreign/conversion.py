@@ -10,7 +10,7 @@ from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.encoding import EncodedEpisode, ImageEncoder, encode_episode
-from rollpack.dataset.storage.episode_table import NO_SEED, UNKNOWN, UNREPORTED
+from rollpack.dataset.storage.episode_table import NO_SEED, SUCCEEDED, UNKNOWN, UNREPORTED
 from rollpack.dataset.storage.spool import Spool, SpooledRows
 from rollpack.envs.success import AT_END_KEY, EVER_KEY, success_after
 from rollpack.errors import abridged
@@ -18,7 +18,7 @@ from rollpack.formats.foreign import layouts
 from rollpack.formats.foreign import rows as foreign_rows
 from rollpack.formats.foreign.episodes import Notes
 from rollpack.formats.foreign.layouts import Leeway, MisfitError
-from rollpack.formats.foreign.steps import Span, Steps
+from rollpack.formats.foreign.steps import DROPPED_STEP, Span, Steps
 
 _LARGEST_HELD_COLUMN_BYTES = 2**24
 
@@ -33,6 +33,7 @@ class Converter:
         self._compression = compression
         self._notes = notes
         self.discrete_ranges: dict[str, tuple[int, int]] = {}  # It covers the actions whose space gives no bounds.
+        self.actions_in_bounds = True
 
     def encode(self, steps: Steps, episode_id: int, seed: int | None, spool: Spool) -> EncodedEpisode:
         plain_infos = layouts.plain_infos(steps, self._leeway)
@@ -112,6 +113,7 @@ class Converter:
         elif spec.continuous:
             if not np.isfinite(block).all():
                 raise ValueError(f"has {path} that are NaN or infinite")
+            self.actions_in_bounds &= spec.in_bounds(block)
         elif spec.low is None:
             low, high = self.discrete_ranges.get(path, (0, 0))
             self.discrete_ranges[path] = min(low, int(block.min())), max(high, int(block.max()))
@@ -149,13 +151,17 @@ def _add_with_mask(
 def _as_stored(seed: int | None) -> int:
     if seed is None:
         return NO_SEED
-    if not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:
-        raise ValueError(f"has the seed {seed!r:.40}, which is not an integer from 0 to 2**64 - 1")
+    # The bits of 2**64 - 1 are those of NO_SEED.
+    if not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64 - 1:
+        raise ValueError(f"has the seed {seed!r:.40}, which is not an integer from 0 to 2**64 - 2")
     return int(np.uint64(seed).astype(np.int64))
 
 
 def _success_of(steps: Steps, arrays: Arrays) -> int:
     """By the rule that holds for a collected episode. Without such an info key, the episode's metadata may say."""
+    dropped_step = steps.metadata.get(DROPPED_STEP)
+    if isinstance(dropped_step, dict) and success_after(dropped_step.get("infos"), UNKNOWN) == SUCCEEDED:
+        return SUCCEEDED  # A failure there would say nothing, since RLDS may fill its last step with zeros.
     summary = {}
     for key in (EVER_KEY, AT_END_KEY):
         values = arrays.get(f"infos/{key}")

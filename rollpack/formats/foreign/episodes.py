@@ -64,6 +64,7 @@ class ForeignDataset:
     observation_space: Space | None = None  # Without one, it follows from the environment, or else from the data.
     action_space: Space | None = None
     can_be_read_again: bool = True
+    masks_all_infos: bool = False
 
 
 def malformed(dataset_name: object, episode_name: str, fault: ValueError) -> InputError:

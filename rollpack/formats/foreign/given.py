@@ -1,18 +1,23 @@
 """Episodes that a program hands to `rollpack.write`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from rollpack.common import trees
+from rollpack.dataset.reading.dataset import Dataset
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.spaces import Space, Spec
+from rollpack.dataset.storage import episode_metadata
 from rollpack.errors import InputError, require, suggestion
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Reading, naming_faults
 from rollpack.formats.foreign.layouts import text_dtype
+from rollpack.formats.foreign.rows import as_rows
 
 _NAME = "what was given to write"
-_KEYS = [field.name for field in fields(ForeignEpisode) if field.name != "name"]
+_KEYS = [field.name for field in fields(ForeignEpisode) if field.name != "name"] + ["next_observations"]
 _REQUIRED = ("observations", "actions", "rewards")
 # Episodes of rollpack and of Minari have these too. They follow from the rest.
 _IGNORED = ("id", "length", "score")
@@ -22,16 +27,22 @@ def given_dataset(episodes: Iterable[Any], observation_space: Any, action_space:
     is_one_episode = isinstance(episodes, Mapping) or hasattr(episodes, "rewards")
     can_be_iterated = hasattr(episodes, "__iter__") or hasattr(episodes, "__getitem__")
     require(can_be_iterated and not is_one_episode, "write takes an iterable of episodes, such as a list of dicts")
+    observation_space = _space(observation_space, "observation_space")
+    action_space = _space(action_space, "action_space")
+    spaces = {"observations": observation_space, "next_observations": observation_space, "actions": action_space}
 
     def read(_reading: Reading) -> Iterator[ForeignEpisode]:
         for position, given in enumerate(episodes):
             with naming_faults(_NAME, f"episode {position}"):
-                episode = _episode(f"episode {position}", given)
+                episode = _episode(f"episode {position}", given, spaces)
             yield episode
 
     origin = Origin("Written from arrays, with rollpack.write.")
-    spaces = _space(observation_space, "observation_space"), _space(action_space, "action_space")
-    return ForeignDataset(_NAME, read, origin, None, *spaces, can_be_read_again=False)
+    # Any other iterable may be spent after one reading, or give other episodes the second time.
+    can_be_read_again = isinstance(episodes, Sequence | Dataset)
+    return ForeignDataset(
+        _NAME, read, origin, None, observation_space, action_space, can_be_read_again, masks_all_infos=True
+    )
 
 
 def _space(given: Any, name: str) -> Space | None:
@@ -54,7 +65,7 @@ def _storable(spec: Spec) -> Spec:
     return Spec(spec.shape, text_dtype(0, ""), kind="Text") if spec.kind == "Text" else spec
 
 
-def _episode(name: str, given: Any) -> ForeignEpisode:
+def _episode(name: str, given: Any, spaces: dict[str, Space | None]) -> ForeignEpisode:
     if isinstance(given, Mapping):
         for key in given.keys() - {*_KEYS, *_IGNORED}:
             raise ValueError(f"has the unknown key {key}.{suggestion(str(key), _KEYS)} Other columns go in infos")
@@ -66,26 +77,73 @@ def _episode(name: str, given: Any) -> ForeignEpisode:
             raise ValueError(f"lacks {key}")
     if values["terminations"] is None and values["truncations"] is None:
         raise ValueError("lacks terminations and truncations. It needs one of them, to say how it ended")
-    values |= {key: _by_key(values[key]) for key in ("observations", "actions", "infos")}
+    if isinstance(values["rewards"], tuple):  # `zip(*steps)` gives every column as a tuple of its steps.
+        values = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+    values |= {key: _as_columns(values[key], space, key) for key, space in spaces.items()}
+    values["infos"] = _as_info_columns(values["infos"])
     for key in ("infos", "metadata"):
         if not isinstance(values[key], dict | None):
             raise ValueError(f"has {key} that are not a dict")
+    episode_metadata.require_storable(values["metadata"])
+    next_observations = values.pop("next_observations")
+    if next_observations is not None:
+        values["observations"] = _with_final(values["observations"], next_observations)
     return ForeignEpisode(name, **{key: value for key, value in values.items() if value is not None})
 
 
-def _by_key(values: Any) -> Any:
-    """A list with a dict for each step, as a loop over an environment gives, becomes a dict of lists."""
+def _has_for_each_step(values: Any, kind: Any) -> bool:
+    return isinstance(values, list | tuple) and bool(values) and all(isinstance(step, kind) for step in values)
+
+
+def _as_columns(values: Any, space: Any, name: str) -> Any:
+    """A list with a dict or a tuple for each step, as a loop over an environment gives, becomes one of lists."""
+    if isinstance(values, tuple) and not isinstance(space, tuple | None):
+        values = list(values)
+    if isinstance(values, list) and _has_for_each_step(values, Mapping):
+        if any(step.keys() != values[0].keys() for step in values):
+            raise ValueError(f"has {name} whose keys change from step to step")
+        values = {key: [step[key] for step in values] for key in values[0]}
+    elif isinstance(values, list) and isinstance(space, tuple) and _has_for_each_step(values, tuple):
+        if any(len(step) != len(space) for step in values):
+            raise ValueError(f"has {name} that are not tuples of {len(space)}, as their space is")
+        values = tuple(map(list, zip(*values, strict=True)))
+    parts = space if isinstance(space, dict) else dict(enumerate(space)) if isinstance(space, tuple) else {}
     if isinstance(values, Mapping):
-        return {key: _by_key(child) for key, child in values.items()}
-    if not isinstance(values, list) or not values or not all(isinstance(step, Mapping) for step in values):
-        return values
+        return {key: _as_columns(child, parts.get(key), name) for key, child in values.items()}
+    if isinstance(values, tuple):
+        return tuple(_as_columns(child, parts.get(position), name) for position, child in enumerate(values))
+    return values
+
+
+def _as_info_columns(infos: Any) -> Any:
+    """The same for infos, where a key that only some steps have gets a mask."""
+    if isinstance(infos, Mapping):
+        return {key: _as_info_columns(child) for key, child in infos.items()}
+    if not _has_for_each_step(infos, Mapping):
+        return infos
     columns: dict[Any, Any] = {}
-    for key in dict.fromkeys(key for step in values for key in step):
-        present = [key in step for step in values]
-        stand_in = values[present.index(True)][key]
-        columns[key] = _by_key([step.get(key, stand_in) for step in values])
-        if not all(present):
-            if isinstance(stand_in, Mapping):
-                raise ValueError(f"has the dict {key} in only some of its steps")
+    for key in dict.fromkeys(key for step in infos for key in step):
+        present = [key in step for step in infos]
+        first = infos[present.index(True)][key]
+        stand_in = {} if isinstance(first, Mapping) else first
+        columns[key] = _as_info_columns([step.get(key, stand_in) for step in infos])
+        if not all(present) and not isinstance(first, Mapping):
             columns[f"_{key}"] = present
     return columns
+
+
+def _with_final(observations: Any, next_observations: Any) -> Any:
+    """Only the last of the next observations is new. The others must repeat the observations."""
+    followers = trees.leaves_by_keys(next_observations)
+    if followers.keys() != trees.leaves_by_keys(observations).keys():
+        raise ValueError("has next_observations with other keys than its observations")
+
+    def extended(keys: trees.Keys, values: Any) -> np.ndarray:
+        states, following = as_rows(values, "observations")[:], as_rows(followers[keys], "next_observations")[:]
+        if states.shape == following.shape:
+            states = np.concatenate([states, following[-1:]])
+        if not np.array_equal(states[1:], following, equal_nan=following.dtype.kind == "f"):
+            raise ValueError("has next_observations that are not the observations of the steps that follow")
+        return states
+
+    return trees.fold(observations, extended)

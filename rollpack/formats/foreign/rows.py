@@ -101,12 +101,16 @@ def followed_by(rows: Rows, last_row: np.ndarray) -> LazyRows:
 def decoded(items: Any, decode: Callable[[Any], np.ndarray], name: str) -> Rows:
     """A row for each encoded item of a sequence, such as a JPEG. The first is decoded at once, to see its shape."""
 
-    def read_slice(start: int, stop: int) -> np.ndarray:
-        return np.stack([decode(items[position]) for position in range(start, stop)])
-
     if not len(items):
         return np.zeros(0)
-    first = read(LazyRows((1,), np.dtype(object), read_slice), 0, 1, name)
+    first = read(LazyRows((1,), np.dtype(object), lambda *_: decode(items[0])[None]), 0, 1, name)
+
+    def read_slice(start: int, stop: int) -> np.ndarray:
+        found = [decode(items[position]) for position in range(start, stop)]
+        if any(row.shape != first.shape[1:] for row in found):
+            raise ValueError("its shape changes from step to step")
+        return np.stack(found)
+
     return LazyRows((len(items), *first.shape[1:]), first.dtype, read_slice)
 
 

@@ -19,12 +19,12 @@ _REPEATED = (
 )
 _DROPPED = (
     "The source has no final observation for EPISODES that did not terminate. There the last step's observation "
-    f"is the final one, and that step's action and reward have moved to the episode's metadata, as {DROPPED_STEP}."
+    f"is the final one, and the rest of that step has moved to the episode's metadata, as {DROPPED_STEP}."
 )
 _LEFT_OUT = "EPISODES had one step, no termination and no final observation, and so no transition to keep."
 _UNFLAGGED = "EPISODES had neither a termination nor a truncation at the end, which counts as a truncation."
-# A reset's info of more bytes than this, such as a picture, is too large for an episode's metadata.
-_LARGEST_RESET_INFO_BYTES = 2**16
+# An info of more bytes than this, such as a picture, is too large for an episode's metadata.
+_LARGEST_INFO_IN_METADATA = 2**16
 
 
 class Span(NamedTuple):
@@ -84,7 +84,7 @@ def steps_of(episode: ForeignEpisode, notes: Notes) -> Steps | None:
         notes.add(_DROPPED if length else _LEFT_OUT)
         if not length:
             return None
-        metadata[DROPPED_STEP] = {path: Span(rows, length, given).whole(path)[0] for path, rows in per_step.items()}
+        metadata[DROPPED_STEP] = {path: last_row(rows, path) for path, rows in per_step.items()}
     is_last = np.arange(length) == length - 1
     per_step |= {"terminations": is_last & terminated, "truncations": is_last & truncated}
 
@@ -99,7 +99,31 @@ def steps_of(episode: ForeignEpisode, notes: Notes) -> Steps | None:
     reset_info = _add_infos(steps, episode.infos, "infos", given, notes)
     if reset_info:
         metadata[RESET_INFO] = reset_info
+    if length < given and (dropped_infos := last_infos(episode.infos)):
+        metadata[DROPPED_STEP]["infos"] = dropped_infos
     return steps
+
+
+def last_row(values: Any, name: str) -> Any:
+    rows = as_rows(values, name)
+    return foreign_rows.read(rows, len(rows) - 1, len(rows), name)[0]
+
+
+def last_infos(infos: dict[str, Any]) -> dict[str, Any]:
+    """What they say of the last step, as far as an episode's metadata has room for it."""
+    found: dict[str, Any] = {}
+    for key, values in infos.items():
+        if isinstance(values, dict):
+            found |= {key: inner} if (inner := last_infos(values)) else {}
+        elif not _is_mask(key, infos) and (f"_{key}" not in infos or last_row(infos[f"_{key}"], f"_{key}")):
+            value = last_row(values, key)
+            found |= {key: value} if value.nbytes <= _LARGEST_INFO_IN_METADATA else {}
+    return found
+
+
+def _is_mask(key: Any, infos: dict[str, Any]) -> bool:
+    """As in Gymnasium's vector environments, `_cost` says which steps have `cost`."""
+    return str(key).startswith("_") and str(key)[1:] in infos and not isinstance(infos[key], dict)
 
 
 def _by_path(tree: Any, root: str) -> dict[str, Rows]:
@@ -147,9 +171,9 @@ def _add_infos(steps: Steps, infos: dict[str, Any], parent: str, given: int, not
     """Returns what they say of the reset. `given` is the number of steps that the source has."""
     reset_info: dict[str, Any] = {}
     for key, values in infos.items():
+        if _is_mask(key, infos):
+            continue
         name = spaces.path_part(str(key))
-        if name.startswith("_") and str(key)[1:] in infos and not isinstance(values, dict):
-            continue  # It is the mask of that other key, as in Gymnasium's vector environments.
         path = f"{parent}/env_{name}" if not name or name.startswith("_") else f"{parent}/{name}"
         if isinstance(values, dict):
             inner = _add_infos(steps, values, path, given, notes)
@@ -166,7 +190,7 @@ def _add_infos(steps: Steps, infos: dict[str, Any], parent: str, given: int, not
         if f"_{key}" in infos:
             present = _numbers(infos[f"_{key}"], f"{parent}/_{name}", len(rows)).astype(bool)
             steps.masks[path] = present[start : start + steps.length]
-        if start and present[0] and foreign_rows.row_bytes(rows) > _LARGEST_RESET_INFO_BYTES:
+        if start and present[0] and foreign_rows.row_bytes(rows) > _LARGEST_INFO_IN_METADATA:
             notes.add(f"The value that {path} had at each reset is left out, since it is too large for metadata.")
         elif start and present[0]:
             reset_info[key] = foreign_rows.read(rows, 0, 1, path)[0]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.schema.spaces import Space
 from rollpack.dataset.storage import files
@@ -38,7 +39,7 @@ class Import:
 
     def write(self, folder: Path) -> None:
         """The folder is a temporary one."""
-        leeway = Leeway() if self.dataset.can_be_read_again else Leeway(whole_stacks=True, masked_infos=True)
+        leeway = Leeway(whole_stacks=not self.dataset.can_be_read_again, masked_infos=self.dataset.masks_all_infos)
         while True:
             try:
                 return self._write_with(leeway, folder)
@@ -56,7 +57,8 @@ class Import:
             layout = self._layout_for(*first, leeway)
         converter = Converter(layout, leeway, self.compression, notes)
         # These counts and this identity stand in until the last episode has been seen.
-        writer = OrderedWriter(folder, self._header("", Counter([first[0].source]), layout, []), self.compression)
+        stand_in = self._header("", Counter([first[0].source]), layout, self.dataset.origin)
+        writer = OrderedWriter(folder, stand_in, self.compression)
         counts: Counter[str] = Counter()
         for episode, steps in itertools.chain([first], episodes):
             with self._naming(episode, leeway):
@@ -70,7 +72,9 @@ class Import:
         for path in converter.discrete_ranges:
             notes.add(f"The source does not say how many {path} there are, so their space ends at the highest it has.")
         layout = layouts.with_discrete_sizes(layout, converter.discrete_ranges)
-        writer.finish(self._header(writer.digest, counts, layout, notes.sentences()))
+        all_notes = [*self.dataset.origin.notes, *notes.sentences()]
+        origin = replace(self.dataset.origin, notes=all_notes, actions_in_bounds=converter.actions_in_bounds)
+        writer.finish(self._header(writer.digest, counts, layout, origin))
 
     def _checked_episodes(self, leeway: Leeway, notes: Notes) -> Iterator[tuple[ForeignEpisode, Steps]]:
         with blaming_input(f"Cannot read {self.dataset.name}"):
@@ -107,8 +111,7 @@ class Import:
             raise InputError(f"{self.dataset.env_id} does not fit {self.dataset.name}, which {misfit}.")
         return None if misfit else of_env
 
-    def _header(self, identity: str, counts: Counter[str], layout: Layout, notes: list[str]) -> Header:
-        origin = replace(self.dataset.origin, notes=[*self.dataset.origin.notes, *notes])
+    def _header(self, identity: str, counts: Counter[str], layout: Layout, origin: Origin) -> Header:
         return Header(identity, Provenance.without_recipe(counts, self.dataset.env_id, origin), layout)
 
     @contextmanager

@@ -1,7 +1,8 @@
 """Imports one config of the JAT dataset. Its rows have no final observation, and do not say how an episode ended."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from rollpack.dataset.storage import files
 from rollpack.errors import import_extra
 from rollpack.formats.foreign import rows
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Reading, naming_faults
+from rollpack.formats.jat.writer import TRUNCATED_AT
 from rollpack.formats.own_exports import OWN_KEY, origin_of_own_export
 
 _SPLIT = re.compile(r"(train|test|validation)\b")
@@ -22,7 +24,12 @@ _BUFFER_BYTES = 2**20
 _GRID_SHAPE = (7, 7, 3)
 _ALL_TRUNCATED = "JAT does not say how an episode ended. Meta-World's never terminate, so all count as truncated."
 _BY_LENGTH = (
-    "JAT does not say how an episode ended. One of {limit:,} steps counts as truncated, and any other as terminated."
+    "JAT does not say how an episode ended. An episode of {limit:,} steps counts as truncated, and a shorter one as "
+    "terminated."
+)
+_AS_EXPORTED = (
+    "JAT does not say how an episode ended. Each is taken to end as most of its length did in the dataset that "
+    "rollpack exported."
 )
 _ALL_TERMINATED = "JAT does not say how an episode ended, and no time limit was given. So all count as terminated."
 
@@ -38,11 +45,15 @@ def find(path: Path) -> ForeignDataset | None:
         return None
     folder = paths[0].absolute().parent
     origin = Origin(f"Imported from {folder.name}, in the layout of the JAT dataset.", license=_license_for(folder))
-    origin = origin_of_own_export((schema.metadata or {}).get(OWN_KEY.encode()), origin)
+    description = (schema.metadata or {}).get(OWN_KEY.encode())
+    origin = origin_of_own_export(description, origin)
+    truncated_at = json.loads(description).get(TRUNCATED_AT) if description else None
     env_id = origin.environment.get("id") or task_called_by_jat(folder.name)
 
     def episodes(reading: Reading) -> Iterator[ForeignEpisode]:
-        return _episodes(path, paths, reading, never_terminates=str(env_id).startswith("metaworld"))
+        is_truncated, note = _rule_for_ends(truncated_at, str(env_id), reading.time_limit)
+        reading.notes.add(note)
+        return _episodes(path, paths, is_truncated)
 
     return ForeignDataset(str(path), episodes, origin, env_id)
 
@@ -69,24 +80,29 @@ def _license_for(folder: Path) -> str:
     return ""
 
 
-def _episodes(name: Path, paths: list[Path], reading: Reading, never_terminates: bool) -> Iterator[ForeignEpisode]:
-    limit = reading.time_limit
-    if never_terminates:
-        limit, note = 1, _ALL_TRUNCATED
-    else:
-        note = _BY_LENGTH.format(limit=limit) if limit else _ALL_TERMINATED
-    reading.notes.add(note)
+def _rule_for_ends(truncated_at: list[int] | None, env_id: str, limit: int | None) -> tuple[Callable[[int], bool], str]:
+    """A function that says whether an episode of some length is truncated, and the note that states it."""
+    if truncated_at is not None:
+        return set(truncated_at).__contains__, _AS_EXPORTED
+    if env_id.startswith("metaworld"):
+        return lambda _length: True, _ALL_TRUNCATED
+    if limit:
+        return lambda length: length >= limit, _BY_LENGTH.format(limit=limit)
+    return lambda _length: False, _ALL_TERMINATED
+
+
+def _episodes(name: Path, paths: list[Path], is_truncated: Callable[[int], bool]) -> Iterator[ForeignEpisode]:
     for path in sorted(paths, key=lambda path: (not path.name.startswith("train"), path.name)):
         split = _SPLIT.match(path.name)
         with naming_faults(name, path.name), _opened(path) as file:
             for number, row in enumerate(file.iter_batches(batch_size=1, use_threads=False)):
                 with naming_faults(name, f"episode {number} of {path.name}"):
-                    episode = _episode(f"episode {number} of {path.name}", row, limit)
+                    episode = _episode(f"episode {number} of {path.name}", row, is_truncated)
                 episode.source = split[1] if split else DEFAULT_SOURCE
                 yield episode
 
 
-def _episode(name: str, row: Any, time_limit: int | None) -> ForeignEpisode:
+def _episode(name: str, row: Any, is_truncated: Callable[[int], bool]) -> ForeignEpisode:
     # A config may have columns that it does not use, which are null.
     cells = {column: row[column][0].values for column in row.schema.names if row[column][0].is_valid}
     by_kind: dict[str, dict[str, Any]] = {"observations": {}, "actions": {}}
@@ -99,7 +115,7 @@ def _episode(name: str, row: Any, time_limit: int | None) -> ForeignEpisode:
     rewards = _array(cells["rewards"], "rewards")
     observations, actions = (_unless_single(by_kind[root]) for root in ("observations", "actions"))
     is_last = np.arange(len(rewards)) == len(rewards) - 1
-    truncated = time_limit is not None and len(rewards) >= time_limit
+    truncated = is_truncated(len(rewards))
     return ForeignEpisode(
         name, _as_minigrid(observations), actions, rewards, is_last & (not truncated), is_last & truncated
     )

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_episode_blocks
 from rollpack.formats.own_exports import OWN_KEY, description_for
 
+log = logging.getLogger(__name__)
+
+# JAT has no end flags. Under this key, the description lists the lengths at which most episodes were truncated.
+TRUNCATED_AT = "truncated_at"
 _ROW_GROUP_BYTES = 2**25
 _FILE_BYTES = 2**29
 # Arrow spends about this much on holding any table, which is most of the memory of a very short episode.
@@ -34,6 +39,12 @@ class JatFormat(ExportFormat):
     def check(self, dataset: StoredDataset, name: str) -> None:
         _import("pyarrow.parquet")
         _column_names(dataset.layout)
+        columns = dataset.layout.columns
+        rounded = [
+            path for path in ("observations", "actions", "rewards") if path in columns and columns[path].dtype == "f8"
+        ]
+        if rounded:
+            log.warning("JAT's columns are float32, so these are rounded from float64: %s.", ", ".join(rounded))
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
         self.write_suite({name: dataset}, path, name)
@@ -47,8 +58,9 @@ class JatFormat(ExportFormat):
             (path / config).mkdir(parents=True)
             reader = ColumnReader.of(dataset)
             splits = _split(len(dataset.episodes))
+            description = description_for(dataset.provenance, **{TRUNCATED_AT: _truncated_at(dataset.episodes)})
             for split, rows in splits.items():
-                _write_split(reader, rows, path / config, split, description_for(dataset.provenance))
+                _write_split(reader, rows, path / config, split, description)
             data_files = [{"split": split, "path": f"{config}/{split}-*.parquet"} for split in splits]
             configs.append({"config_name": config, "data_files": data_files})
             digest_lines.append(f"- {config}: `{dataset.digest}`\n")
@@ -100,6 +112,12 @@ def _observation_columns(layout: Layout) -> list[str]:
     if space.dtype == np.uint8 and len(space.shape) == 3 and space.shape[0] == 4:
         return ["image_observations"]
     return ["continuous_observations"] if len(space.shape) == 1 else []
+
+
+def _truncated_at(episodes: np.ndarray) -> list[int]:
+    lengths, positions = np.unique(episodes["length"], return_inverse=True)
+    votes = np.bincount(positions, weights=np.where(episodes["terminated"], -1, 1))
+    return lengths[votes >= 0].tolist()
 
 
 def _split(episode_count: int) -> dict[str, np.ndarray]:

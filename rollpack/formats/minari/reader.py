@@ -22,7 +22,7 @@ from rollpack.formats.minari import spaces as minari_spaces
 from rollpack.formats.minari import storages
 from rollpack.formats.minari.episode_facts import HAS_RESET_ROW
 from rollpack.formats.minari.storages import MinariEpisode
-from rollpack.formats.own_exports import OWN_KEY, origin_of_own_export
+from rollpack.formats.own_exports import OWN_KEY, STATE_COLUMNS, origin_of_own_export
 
 _DATA_FILE = "main_data.hdf5"
 _METADATA_FILE = "metadata.json"
@@ -118,7 +118,7 @@ def _undo_export(episode: ForeignEpisode) -> None:
     episode.source = str(episode.metadata.pop("source", episode.source))
     episode.metadata |= json.loads(episode.metadata.pop(OWN_KEY, "{}"))
     with_reset_row = episode.metadata.pop(HAS_RESET_ROW, ())
-    for name in ("pixels", "sim_state"):
+    for name in STATE_COLUMNS:
         if name in episode.infos and f"_{name}" not in episode.infos:
             setattr(episode, name, episode.infos.pop(name))
     episode.infos = trees.fold(episode.infos, without_null_row)

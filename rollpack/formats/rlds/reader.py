@@ -15,15 +15,15 @@ from rollpack.dataset.storage import files
 from rollpack.errors import RefusedError, require
 from rollpack.formats.foreign import rows
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Notes, Reading, naming_faults
-from rollpack.formats.foreign.steps import DROPPED_STEP
-from rollpack.formats.own_exports import OWN_KEY, origin_of_own_export
+from rollpack.formats.foreign.steps import DROPPED_STEP, last_infos, last_row
+from rollpack.formats.own_exports import OWN_KEY, STATE_COLUMNS, origin_of_own_export, restore_facts, with_keys_as_given
 from rollpack.formats.rlds.library import tensorflow, tensorflow_datasets
 
 _INFO, _FEATURES = "dataset_info.json", "features.json"
 _NO_REWARDS = "The source has no rewards, so all are 0."
 _LAST_STEP = (
-    "In EPISODES, the last step has an action or a reward, but nothing follows it. Its observation is the final one, "
-    f"and the rest of it has moved to the episode's metadata, as {DROPPED_STEP}."
+    "In EPISODES, the last step has more than an observation, but nothing follows it. Its observation is the final "
+    f"one, and the rest of it has moved to the episode's metadata, as {DROPPED_STEP}."
 )
 _EARLY_TERMINAL = "In EPISODES, is_terminal is set on several steps at the end. Only the last of them terminates."
 
@@ -112,29 +112,50 @@ def _episode(
     if "reward" not in steps:
         notes.add(_NO_REWARDS)
         steps["reward"] = np.zeros(count, np.float32)
+    states = {}
     if is_own_export:
         del steps["discount"]
+        states = {name: steps.pop(name) for name in STATE_COLUMNS if name in steps}
 
     # By the rules of RLDS, the last step has only an observation. But many sets give their one reward there.
     last_reward = rows.read(steps["reward"], count - 1, count, "reward")
     length = count if count == 1 or (terminated and np.isfinite(last_reward).all() and last_reward.any()) else count - 1
-    last_step = {
-        field: trees.map_leaves(lambda values: values[count - 1 : count][0], steps[field])
-        for field in ("action", "reward")
-    }
-    if length < count and any(np.any(values) for values in trees.leaves(last_step)):
-        notes.add(_LAST_STEP)
-        facts[DROPPED_STEP] = {"actions": last_step["action"], "rewards": last_step["reward"]}
+    if length < count:
+        _keep_last_step(steps, facts, notes)
 
     steps = trees.map_leaves(lambda values: rows.sliced(values, 0, length), steps)
     is_last = np.arange(length) == length - 1
     actions, rewards = steps.pop("action"), steps.pop("reward")
-    episode = ForeignEpisode(name, observations, actions, rewards, is_last & terminated, is_last & (not terminated))
+    terminations, truncations = is_last & terminated, is_last & (not terminated)
+    episode = ForeignEpisode(name, observations, actions, rewards, terminations, truncations, **states)
     episode.infos, episode.metadata = steps, facts
     if is_own_export:
-        seed = int(facts.pop("seed"))
-        episode.source, episode.seed = facts.pop("source").decode(), None if seed == -1 else seed % 2**64
+        _undo_export(episode)
     return episode
+
+
+def _keep_last_step(steps: dict[str, Any], facts: dict[str, Any], notes: Notes) -> None:
+    """It goes into the episode's facts, unless it is all zeros."""
+    last_step = {
+        "actions": trees.map_leaves(lambda values: last_row(values, "action"), steps["action"]),
+        "rewards": last_row(steps["reward"], "reward"),
+    }
+    infos = last_infos({field: values for field, values in steps.items() if field not in ("action", "reward")})
+    if any(any(value.tobytes()) for value in trees.leaves((last_step, infos))):
+        notes.add(_LAST_STEP)
+        facts[DROPPED_STEP] = last_step | ({"infos": infos} if infos else {})
+
+
+def _undo_export(episode: ForeignEpisode) -> None:
+    fields, facts = episode.infos, episode.metadata
+    episode.log_probs = fields.get("log_probs")
+    episode.observations, episode.actions, episode.infos = with_keys_as_given(
+        (episode.observations, episode.actions, fields.get("infos", {}))
+    )
+    if OWN_KEY in facts:
+        restore_facts(episode, facts[OWN_KEY])
+    else:  # Exports of the first release have only these two facts.
+        episode.source, episode.seed = facts.pop("source").decode(), int(facts.pop("seed")) % 2**64
 
 
 def _terminated(steps: dict[str, Any], count: int, notes: Notes) -> bool:

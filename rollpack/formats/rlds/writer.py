@@ -1,5 +1,6 @@
 """RLDS, written through TensorFlow Datasets. An episode of T actions has T+1 steps."""
 
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +15,12 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.formats.base import ExportFormat
-from rollpack.formats.own_exports import OWN_KEY, description_for, summary_of
+from rollpack.formats.own_exports import OWN_KEY, description_for, facts_of_episode, summary_of
 from rollpack.formats.rlds.library import tensorflow, tensorflow_datasets
 
 # Each file holds about this much, counted before compression.
 _FILE_BYTES = 2**30
+_NAMED_BY_RLDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
 class RldsFormat(ExportFormat):
@@ -53,6 +55,7 @@ def _write_episodes(writer: Any, reader: ColumnReader) -> None:
     writer.initialize_splits(["train"])
     for row, entry in enumerate(reader.table):
         facts = {"episode_id": entry["id"], "seed": entry["seed"], "source": reader.source_names[entry["source"]]}
+        facts[OWN_KEY] = facts_of_episode(reader, row)
         writer.add_examples({"train": [{"steps": _steps(reader, row), **facts}]})
     writer.close_all()
 
@@ -67,50 +70,65 @@ def _map_columns_to_dicts(space: Space, root: str, function: Callable[[str, Spec
     )
 
 
+def _map_other_columns(layout: Layout, function: Callable[[str], Any]) -> dict[str, Any]:
+    """The columns that RLDS has no name for keep their own. Infos are nested, as their paths say."""
+    tree: dict[str, Any] = {}
+    for path in layout.columns:
+        if path.partition("/")[0] not in _NAMED_BY_RLDS:
+            *parents, name = path.split("/")
+            functools.reduce(lambda branch, key: branch.setdefault(key, {}), parents, tree)[name] = function(path)
+    return tree
+
+
 def _features(tfds: Any, layout: Layout) -> Any:
-    def tensor(path: str, spec: Spec) -> Any:
-        if spec.kind == "Text":
-            return tfds.features.Text()
+    def tensor(path: str, _spec: Spec | None = None) -> Any:
+        column = layout.columns[path]
+        shape = column.stacked_shape
+        if column.is_text:
+            return tfds.features.Tensor(shape=shape, dtype=np.str_) if shape else tfds.features.Text()
         # Without an encoding, TFDS would store each pixel as an int64, and float64 as float32.
-        if layout.columns[path].image_chunk:
+        if column.holds_images:
             encoding = "zlib"
-        elif spec.dtype == np.float64:
+        elif column.dtype == np.float64:
             encoding = "bytes"
         else:
             encoding = "none"
-        return tfds.features.Tensor(shape=spec.shape, dtype=spec.dtype.type, encoding=encoding)
+        return tfds.features.Tensor(shape=shape, dtype=column.dtype.type, encoding=encoding)
 
     step = {
         "observation": _map_columns_to_dicts(layout.observation_space, "observations", tensor),
         "action": _map_columns_to_dicts(layout.action_space, "actions", tensor),
-        "reward": tensor("rewards", Spec((), layout.columns["rewards"].dtype)),
+        "reward": tensor("rewards"),
         "discount": np.float32,
         "is_first": np.bool_,
         "is_last": np.bool_,
         "is_terminal": np.bool_,
+        **_map_other_columns(layout, tensor),
     }
     episode = {"steps": tfds.features.Dataset(step), "episode_id": np.int64, "seed": np.int64, "source": np.str_}
-    return tfds.features.FeaturesDict(episode)
+    return tfds.features.FeaturesDict(episode | {OWN_KEY: np.str_})
 
 
 def _steps(reader: ColumnReader, row: int) -> dict[str, Any]:
-    """The last step holds the final observation. Its action, reward and discount mean nothing, and are zero."""
-
-    def read(path: str, _spec: Spec | None = None) -> np.ndarray:
-        return reader.episode(path, row)
+    """The last step holds the final observation. What a column has no row for there means nothing, and is zero."""
+    layout = reader.layout
 
     def with_zero_row(values: np.ndarray) -> np.ndarray:
         return np.concatenate([values, np.zeros_like(values[:1])])
 
-    layout = reader.layout
+    def read(path: str, _spec: Spec | None = None) -> np.ndarray:
+        values = reader.episode(path, row)
+        return values if layout.columns[path].extra_row else with_zero_row(values)
+
     steps = np.arange(reader.lengths[row] + 1)
     is_last = steps == steps[-1]
     return {
         "observation": _map_columns_to_dicts(layout.observation_space, "observations", read),
-        "action": trees.map_leaves(with_zero_row, _map_columns_to_dicts(layout.action_space, "actions", read)),
-        "reward": with_zero_row(read("rewards")),
-        "discount": with_zero_row((~read("terminations")).astype(np.float32)),
+        "action": _map_columns_to_dicts(layout.action_space, "actions", read),
+        "reward": read("rewards"),
+        "discount": with_zero_row((~reader.episode("terminations", row)).astype(np.float32)),
         "is_first": steps == 0,
         "is_last": is_last,
         "is_terminal": is_last & reader.table["terminated"][row],
+        **_map_other_columns(layout, read),
     }

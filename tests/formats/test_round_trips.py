@@ -1,0 +1,82 @@
+"""An export, imported again, has the digest of the original, and so all of its arrays."""
+
+import h5py
+import numpy as np
+import pytest
+from helpers import assert_same, cli
+
+import rollpack
+
+FORMATS = ["minari", "d4rl", pytest.param("rlds", marks=pytest.mark.peers)]
+
+
+def through(to, data, folder):
+    """In processes of their own, since TensorFlow and torch do not always get along in one."""
+    cli("export", data.path, "--to", to, "-o", folder / "export-v0")
+    cli("import", folder / "export-v0", "-o", folder / "again")
+    return rollpack.load(folder / "again")
+
+
+def episode_of_every_kind_of_column(length, key):
+    random, is_last = np.random.default_rng(length), np.arange(length) == length - 1
+    return {
+        "observations": {key: random.normal(size=(length + 1, 2)), "task": ["gö"] * (length + 1)},
+        "actions": random.normal(size=(length, 2)).astype("f4"),
+        "rewards": random.normal(size=length),
+        "terminations": is_last & (length > 2),
+        "truncations": is_last & (length < 4),
+        "log_probs": random.normal(size=length).astype("f4"),
+        "pixels": random.integers(256, size=(length + 1, 40, 40, 3), dtype="u1"),
+        "sim_state": random.normal(size=(length + 1, 5)),
+        "infos": [{"hint": "left", "forces": np.float32([1, 2])}] * (length - 1) + [{"episode": {"l": length}}],
+        "source": "robot" if length % 2 else "human",
+        "seed": 2**63 + length if length > 2 else None,
+        "metadata": {"operator": length},
+    }
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_every_kind_of_column_and_of_ending(tmp_path, to):
+    key = "arm" if to == "minari" else "arm/5%"  # The export to Minari refuses such a key.
+    data = rollpack.write([episode_of_every_kind_of_column(length, key) for length in (3, 2, 5)], tmp_path / "data")
+    again = through(to, data, tmp_path)
+    for found, expected in zip(again, data, strict=True):
+        assert (found.source, found.seed, found.metadata) == (expected.source, expected.seed, expected.metadata)
+        for name in ("observations", "truncations", "log_probs", "pixels", "sim_state", "infos"):
+            assert_same(getattr(found, name), getattr(expected, name))
+    assert again.digest == data.digest
+
+
+@pytest.mark.parametrize("to", FORMATS[1:])
+def test_a_collected_dataset_keeps_its_digest_and_its_specs(tmp_path, to):
+    settings = {"env.max_episode_steps": 30, "record.infos": True, "record.sim_state": True}
+    data = rollpack.collect("random", tmp_path / "data", env="mujoco_hopper", episodes=6, workers=1, settings=settings)
+    again = through(to, data, tmp_path)
+    assert again.digest == data.digest and again.specs["actions"] == data.specs["actions"]
+    assert [each.metadata for each in again] == [each.metadata for each in data]
+
+
+def test_a_flat_file_that_has_been_cut_since_gets_no_facts_of_other_episodes(tmp_path, hopper):
+    rollpack.export(hopper, tmp_path / "flat.hdf5", "d4rl")
+    with h5py.File(tmp_path / "flat.hdf5", "a") as file:
+        for name in (*(file.keys() - {"infos", "metadata"}), *(f"infos/{key}" for key in file["infos"])):
+            rest = file[name][hopper.lengths[0] :]
+            del file[name]
+            file[name] = rest
+    again = rollpack.import_dataset(tmp_path / "flat.hdf5", tmp_path / "again")
+    assert [each.seed for each in again] == [None] * (len(hopper) - 1)
+    assert_same(again[0].observations, hopper[1].observations)
+
+
+@pytest.mark.peers
+def test_jat_gives_no_truncation_back_as_a_termination_and_says_what_it_rounds(tmp_path, caplog):
+    ends = {4: "truncations", 6: "terminations", 9: "truncations"}
+    given = [
+        {"observations": np.ones((length + 1, 2)), "actions": [1] * length, "rewards": np.ones(length, "f4")}
+        | {flag: np.arange(length) == length - 1}
+        for length, flag in ends.items()
+    ]
+    rollpack.export(rollpack.write(given, tmp_path / "data"), tmp_path / "jat", "jat")
+    assert "rounded from float64: observations." in caplog.text
+    again = rollpack.import_dataset(tmp_path / "jat", tmp_path / "again")
+    assert [(len(each), each.terminations[-1]) for each in again] == [(3, False), (6, True), (8, False)]
