@@ -125,7 +125,7 @@ def test_previous_actions_and_rewards(data):
     data.check(batch)
     for row, (index, step) in enumerate(pairs(batch["episode_index"], batch["timestep"])):
         episode = data[index]
-        expected = episode.actions[step - 1], episode.rewards[step - 1].clip(-1, 1), episode.observations["x"][step - 1]
+        expected = episode.actions[step - 1], episode.rewards.clip(-1, 1)[step - 1], episode.observations["x"][step - 1]
         found = batch["previous_actions"][row], batch["previous_rewards"][row], batch["previous_observations"]["x"][row]
         assert_same(found, expected if step else map_leaves(np.zeros_like, expected))
         assert_same(batch["observations"]["x"][row], episode.observations["x"][step])
