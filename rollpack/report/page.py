@@ -99,10 +99,11 @@ def _clips(dataset: StoredDataset, imports: Sequence[str], trust: bool) -> str:
     order = worst_first(dataset)
     positions = {"Worst": order[0], "Median": order[len(order) // 2], "Best": order[-1]}
     figures, reason = clips_of(dataset, positions, imports, trust)
-    remark = (
-        "" if len(order) == len(dataset.episodes) else note("Imported episodes cannot be filmed, and do not count.")
-    )
-    return remark + grid(figures) if figures else note(f"There are none. {reason}")
+    if not figures:
+        return note(f"There are none. {reason}")
+    if len(order) < len(dataset.episodes):
+        return note("Imported episodes cannot be filmed, and do not count.") + grid(figures)
+    return grid(figures)
 
 
 def _sample(reader: ColumnReader, steps: int) -> tuple[np.ndarray, str]:

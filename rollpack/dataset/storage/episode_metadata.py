@@ -26,9 +26,10 @@ def require_storable(metadata: Any) -> None:
     """Raises ValueError, with the rest of a sentence about the episode, where `encode` would lose something."""
 
     def plain(value: Any) -> Any:
-        if _plain(value) is None:
+        converted = _plain(value)
+        if converted is None:
             raise TypeError(f"it has a {type(value).__name__}")
-        return _plain(value)
+        return converted
 
     try:
         json.dumps(metadata, default=plain)

@@ -69,7 +69,7 @@ def _episodes(path: Path, is_own_export: bool, reading: Reading) -> Iterator[For
             if is_own_export:
                 arrays = with_keys_as_given(arrays)
             ends = _ends(arrays, is_own_export, reading, path)
-            extras = _own_extras(file, len(ends.stops))
+            extras = _own_extras(file, len(ends.stops)) if is_own_export else {}
         arrays, extras = trees.map_leaves(_buffered, (arrays, extras))
         for number, (start, stop) in enumerate(itertools.pairwise([0, *ends.stops.tolist()])):
             name = f"episode {number} (rows {start:,} to {stop - 1:,})"
@@ -205,7 +205,7 @@ def _episode(name: str, arrays: dict[str, Any], start: int, stop: int, has_final
 
 def _own_extras(file: h5py.File, episode_count: int) -> dict[str, Any]:
     """What rollpack's export adds, with a row for each episode. It is not used if someone has since cut the file."""
-    metadata = hdf5_files.tree(file, "metadata") if "metadata" in file else {}
+    metadata = hdf5_files.tree(file, "metadata")
     extras = {name: metadata[name] for name in (EPISODE_FACTS, FINAL_STATES) if name in metadata}
     return extras if all(len(values) == episode_count for values in trees.leaves(extras)) else {}
 

@@ -114,10 +114,12 @@ def last_infos(infos: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, values in infos.items():
         if isinstance(values, dict):
-            found |= {key: inner} if (inner := last_infos(values)) else {}
+            if inner := last_infos(values):
+                found[key] = inner
         elif not _is_mask(key, infos) and (f"_{key}" not in infos or last_row(infos[f"_{key}"], f"_{key}")):
             value = last_row(values, key)
-            found |= {key: value} if value.nbytes <= _LARGEST_INFO_IN_METADATA else {}
+            if value.nbytes <= _LARGEST_INFO_IN_METADATA:
+                found[key] = value
     return found
 
 

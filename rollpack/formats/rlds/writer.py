@@ -1,6 +1,5 @@
 """RLDS, written through TensorFlow Datasets. An episode of T actions has T+1 steps."""
 
-import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollpack.common import trees
+from rollpack.dataset.reading.column_names import column_tree
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import Layout
@@ -70,14 +70,14 @@ def _map_columns_to_dicts(space: Space, root: str, function: Callable[[str, Spec
     )
 
 
-def _map_other_columns(layout: Layout, function: Callable[[str], Any]) -> dict[str, Any]:
+def _map_other_columns(layout: Layout, function: Callable[[str], Any]) -> Any:
     """The columns that RLDS has no name for keep their own. Infos are nested, as their paths say."""
-    tree: dict[str, Any] = {}
-    for path in layout.columns:
-        if path.partition("/")[0] not in _NAMED_BY_RLDS:
-            *parents, name = path.split("/")
-            functools.reduce(lambda branch, key: branch.setdefault(key, {}), parents, tree)[name] = function(path)
-    return tree
+    others = {name: paths for name, paths in column_tree(layout).items() if paths and name not in _NAMED_BY_RLDS}
+    return trees.fold(
+        others,
+        lambda _keys, path: function(path),
+        on_dict=lambda children: {spaces.path_part(key): child for key, child in children.items()},
+    )
 
 
 def _features(tfds: Any, layout: Layout) -> Any:
