@@ -246,7 +246,6 @@ def test_without_a_final_observation_none_is_borrowed_and_a_terminal_reward_stay
         ({"observations": np.zeros((6, 3), "f4")}, "has 6 rows of observations, where its 3 rewards call for 4"),
         ({"observations": np.zeros((4, 2), "f4")}, r"has observations as float32\[2\], where the first step had"),
         ({"observations": [[0.0] * 3] * 3 + [[0.0]]}, "has observations whose shape changes"),
-        ({"observations": np.full((4, 3), 0.1)}, "has observations with values that float32 cannot hold"),
         ({"observations": {"x": np.zeros((4, 3), "f4")}}, "lacks observations, unlike the first"),
         ({"rewards": np.float32([0, np.inf, 0])}, "has rewards that are NaN or infinite, first at step 1"),
         ({"rewards": np.zeros(0, "f4")}, "has no steps"),
@@ -266,15 +265,21 @@ def test_without_a_final_observation_none_is_borrowed_and_a_terminal_reward_stay
         ({"source": "a\nb"}, "has the source"),
     ],
 )
-def test_a_bad_episode_is_named_and_nothing_is_left_behind(tmp_path, monkeypatch, changes, message):
+@pytest.mark.parametrize("iterable", [list, iter])
+def test_a_bad_episode_is_named_and_nothing_is_left_behind(tmp_path, monkeypatch, iterable, changes, message):
     monkeypatch.setattr(ordered_writer, "SHARD_BYTES", 1)
     with pytest.raises(rollpack.InputError, match=f"episode 1 {message}"):
-        rollpack.write(iter([episode(2), episode(3, **changes)]), tmp_path / "data", **SPACES)
+        rollpack.write(iterable([episode(2), episode(3, **changes)]), tmp_path / "data", **SPACES)
     assert not os.listdir(tmp_path)
 
 
-def test_a_list_is_read_again_when_a_later_episode_needs_a_wider_dtype(tmp_path):
-    data = rollpack.write([episode(2), episode(3, observations=np.full((4, 3), 0.1))], tmp_path / "data", **SPACES)
+def test_a_later_episode_that_needs_a_wider_dtype_is_refused_unless_it_can_be_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(ordered_writer, "SHARD_BYTES", 1)
+    given = [episode(2), episode(3, observations=np.full((4, 3), 0.1))]
+    with pytest.raises(rollpack.InputError, match="episode 1 has observations with values that float32 cannot hold"):
+        rollpack.write(iter(given), tmp_path / "data", **SPACES)
+    assert not os.listdir(tmp_path)
+    data = rollpack.write(given, tmp_path / "data", **SPACES)
     assert_same(data[0].observations, episode(2)["observations"].astype("f8"))
     assert_same(data[1].observations, np.full((4, 3), 0.1))
 
