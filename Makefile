@@ -43,6 +43,7 @@ benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
 	.venv/bin/python scripts/benchmark/breakdown.py
 	.venv/bin/python scripts/benchmark/fast_path.py
 	.venv/bin/python scripts/benchmark/networks.py
+	.venv/bin/python scripts/benchmark/portable.py
 	.venv/bin/python scripts/benchmark/resources.py
 	.venv/bin/python scripts/benchmark/thin.py
 	.venv-peers/bin/python scripts/benchmark/sampling.py

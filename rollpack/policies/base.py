@@ -41,6 +41,7 @@ class ActorRequest:
     lanes: int = 1
     device: str = "cpu"
     tf32: bool = False
+    portable: bool = False  # It is set only for `random`, and for a format that says it `can_be_portable`.
     copy_for_each_episode: bool = False  # This is for a policy written in Python, which may keep state in itself.
     outputs: OutputKind | None = None
     frame_stack: int = 0  # If it is not 0, the first axis of each array of an observation counts this many frames.

@@ -29,6 +29,7 @@ class PolicyFormat(ABC):
     # Its checkpoints have these. If other files may too, as with .json, also override `checkpoints` to leave those out.
     suffixes: tuple[str, ...]
     nested_folders: tuple[str, ...] = ()  # A listing goes one folder deep, and two into folders of these names.
+    can_be_portable = False  # If true, its policies must honour `ActorRequest.portable`, or refuse it.
 
     @abstractmethod
     def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:

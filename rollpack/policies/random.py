@@ -5,6 +5,7 @@ import numpy as np
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import InputError
+from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.noise import Noise
 from rollpack.policies.acting.random_actions import RandomActions
 from rollpack.policies.base import ActorRequest, Exploration
@@ -15,8 +16,9 @@ class RandomActor:
 
     def __init__(self, request: ActorRequest) -> None:
         self.columns: dict[str, Column] = {}
-        self._actions = RandomActions(request.action_space)
-        self._noise = Noise(request.lanes, self._actions.size, self._actions.size)
+        self._maths = maths = maths_for(request.portable)
+        self._actions = RandomActions(request.action_space, maths)
+        self._noise = Noise(request.lanes, self._actions.size, self._actions.size, maths)
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
         self._noise.begin(lane, noise_seed)
@@ -27,7 +29,7 @@ class RandomActor:
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         normals, uniforms = self._noise.draw(lanes)
         actions = self._actions.sample(normals, uniforms)
-        return {**actions, "log_probs": self._actions.log_prob(actions)}
+        return {**actions, "log_probs": self._maths.as_stored(self._actions.log_prob(actions))}
 
 
 class RandomPolicy:

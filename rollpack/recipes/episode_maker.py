@@ -146,6 +146,7 @@ def actor_request(source: Source, record: RecordSettings, collector: Collector) 
         extras=record.policy_extras,
         tile=source.tile,
         tf32=source.tf32,
+        portable=bool(source.portable),
         outputs=source.outputs,
         frame_stack=collector.env.frame_stack or 0,
         has_action_masks=collector.has_action_masks,

@@ -68,4 +68,6 @@ def _settled_by(actor: PolicyActor, source: Source) -> Source:
     outputs = network.outputs if network else None
     require(outputs or not source.outputs, f"`outputs` is for an ONNX model or a Network, and not for {source.policy}")
     noise_before_tanh = source.noise_before_tanh if network and network.squashed else None
-    return changed(source, tile=actor.tile, outputs=outputs, noise_before_tanh=noise_before_tanh)
+    # A `portable` that is off stays out of the recorded recipe, which earlier releases can then still read.
+    portable = source.portable or None
+    return changed(source, tile=actor.tile, outputs=outputs, noise_before_tanh=noise_before_tanh, portable=portable)

@@ -80,7 +80,7 @@ def _merge_source(name: str, written: Task, flags: Task, where: str) -> Source:
         raise InputError(f"{where}: {subject} has no `policy`.")
     # In a mixture, keys such as `epsilon` at the top are meant for the trained policies, and not for the random one.
     is_random_in_mixture = policy == RANDOM and len(written.sources) > 1
-    shared_keys = ["policy", *Budget._fields] if is_random_in_mixture else None
+    shared_keys = ["policy", "portable", *Budget._fields] if is_random_in_mixture else None
 
     as_written = overlay(narrowed(written, Source, shared_keys), own)
     source = overlay(overlay(as_written, narrowed(flags, Source, shared_keys)), own_flags)

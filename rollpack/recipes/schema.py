@@ -60,6 +60,7 @@ class Source(Settings):
     temperature: float = Field(1.0, gt=0, description="Divides logits and multiplies standard deviations.")
     tile: int | None = Field(None, ge=1, le=4096, description="The batch size at which the network runs.")
     tf32: bool = Field(False, description="Let a GPU multiply in TF32, which is faster and less exact.")
+    portable: bool | None = Field(None, description="Use arithmetic that gives the same bits on any processor.")
     checkpoint_file: str | None = Field(None, description="Filled in: the file that `checkpoint` turned out to be.")
     checkpoint_sha256: Sha256 | None = Field(None, description="Filled in: the hash that the checkpoint must have.")
     config_sha256: Sha256 | None = Field(None, description="Filled in: the hash of the network's settings.")
@@ -80,6 +81,8 @@ class Source(Settings):
         """Why its keys cannot be used together. Merging two valid tables can bring that about."""
         if self.deterministic and self.temperature != 1:
             return "temperature has no effect on deterministic actions; remove one of the two"
+        if self.portable and self.tf32:
+            return "tf32 has no effect on portable arithmetic; remove one of the two"
         return None
 
     @property
@@ -179,6 +182,7 @@ class Recipe(Settings):
         keys |= {f"record.{key}": value for key, value in self.record.model_dump().items()}
         for name, source in self.sources.items():
             keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _SOURCE_IDENTITY_KEYS}
+            keys[f"sources.{name}.portable"] = bool(source.portable)
             positions = [f"files[{position}]" for position in range(len(source.files or []))]
             keys[f"sources.{name}.kwargs"] = source.kwargs_with(positions) or None
         return keys

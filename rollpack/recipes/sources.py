@@ -71,10 +71,21 @@ def _load_without_files(source: Source, recorded: Source | None, access: PolicyA
     require(not source.checkpoint and not source.policy_index, f"{source.policy} has no checkpoints to choose from")
     if source.policy == references.RANDOM:
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), RandomPolicy())
+    _refuse_portable(
+        source, "a scripted expert" if source.policy == references.EXPERT else "a policy written in Python"
+    )
     if source.policy == references.EXPERT:
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), TaskExpert())
     load = load_factory if references.scheme_of(str(source.policy)) == "py" else load_object
     return load(source, recorded, access)
+
+
+def _refuse_portable(source: Source, kind: str) -> None:
+    require(
+        not source.portable,
+        f"`portable` does not cover {source.policy}, which is {kind}. It covers Sample Factory's built-in "
+        "architectures, ONNX models and `random`. Export the network to ONNX, or set portable = false",
+    )
 
 
 def _load_original(source: Source, access: PolicyAccess) -> LoadedSource:
@@ -106,6 +117,8 @@ def _load(
     companions: dict[str, Path],
     access: PolicyAccess,
 ) -> LoadedSource:
+    if not policy_format.can_be_portable:
+        _refuse_portable(source, policy_format.description)
     policy = policy_format.load(checkpoint.path, checkpoint.content, companions, access.trust)
     config_sha256 = policy.config_sha256
     if source.config_sha256 not in (None, config_sha256):

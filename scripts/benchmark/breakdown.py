@@ -21,7 +21,7 @@ from rollpack.collectors.trace import Trace
 from rollpack.envs.atari.frames import FrameMaker
 from rollpack.envs.atari.game import Game
 from rollpack.policies.acting.tiles import TiledNetwork
-from rollpack.policies.runtime.incremental import cpu_network
+from rollpack.policies.runtime.devices import cpu_network
 from rollpack.policies.runtime.onnx_network import OnnxNetwork
 from rollpack.policies.sample_factory.builtin import build_graph
 from rollpack.recipes.request import ONLY_TASK, read_request

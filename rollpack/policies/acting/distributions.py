@@ -12,11 +12,13 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.errors import InputError
 from rollpack.policies.acting import noisy_tanh
-from rollpack.policies.acting.random_actions import LOG_SQRT_2PI, RandomActions, joint_log_prob
+from rollpack.policies.acting.maths import LOG_SQRT_2PI, NATIVE, Maths
+from rollpack.policies.acting.random_actions import RandomActions, joint_log_prob
 from rollpack.policies.base import Exploration
+from rollpack.policies.runtime.portable.functions import LOG_2
 
-# Sample Factory clamps the logarithm of a deviation to this range.
-_LOG_DEVIATION_RANGE = math.log(1e-4), math.log(1e4)
+# Sample Factory clamps a deviation between 1e-4 and 1e4. These are the logarithms of those.
+_LOG_DEVIATION_RANGE = -9.210340371976182, 9.210340371976184
 # A logit this low gives a probability of exactly 0, and is still finite.
 IMPOSSIBLE = -1e30
 
@@ -30,9 +32,10 @@ def choice_counts(spec: Spec) -> list[int]:
 class Categorical:
     """A choice for each entry of an array. Its parameters are each entry's logits in turn."""
 
-    def __init__(self, spec: Spec, exploration: Exploration) -> None:
+    def __init__(self, spec: Spec, exploration: Exploration, maths: Maths) -> None:
         self._spec = spec
         self._exploration = exploration
+        self._maths = maths
         self._lowest = spec.bounds()[0].ravel()
         self._edges = np.cumsum([0, *choice_counts(spec)]).tolist()
         self._log_probs: list[np.ndarray] = []
@@ -43,7 +46,7 @@ class Categorical:
         ]
         chosen = np.empty(uniforms.shape, self._spec.dtype)
         for entry, log_probs in enumerate(self._log_probs):
-            cumulative = np.exp(log_probs).cumsum(axis=1)
+            cumulative = self._maths.exp(log_probs).cumsum(axis=1)
             thresholds = uniforms[:, entry, None] * cumulative[:, -1:]
             chosen[:, entry] = (cumulative[:, :-1] <= thresholds).sum(axis=1)
         return (chosen + self._lowest).reshape(len(chosen), *self._spec.shape)
@@ -53,7 +56,7 @@ class Categorical:
             is_best = np.arange(logits.shape[1]) == logits.argmax(axis=1)[:, None]
             return np.where(is_best, 0, -np.inf)
         shifted = (logits - logits.max(axis=1, keepdims=True)) / self._exploration.temperature
-        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+        return shifted - self._maths.log(self._maths.row_sums(self._maths.exp(shifted)))[:, None]
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
         """It uses the parameters that `sample` was given last."""
@@ -65,9 +68,10 @@ class Categorical:
 class Gaussian:
     """Its parameters are the means, then the logarithms of the deviations."""
 
-    def __init__(self, spec: Spec, exploration: Exploration) -> None:
+    def __init__(self, spec: Spec, exploration: Exploration, maths: Maths) -> None:
         self._spec = spec
         self._exploration = exploration
+        self._maths = maths
         self._size = math.prod(spec.shape)
         self.normal_count = self._size  # One step takes this many random numbers.
         self._means = np.zeros(0)
@@ -83,9 +87,9 @@ class Gaussian:
             self._deviations = np.full(self._means.shape, noise) if noise else None
         else:
             low, high = _LOG_DEVIATION_RANGE
-            deviations = np.exp(np.minimum(np.maximum(parameters[:, self._size :], low), high))
+            deviations = self._maths.exp(np.minimum(np.maximum(parameters[:, self._size :], low), high))
             deviations *= self._exploration.temperature
-            self._deviations = np.hypot(deviations, noise) if noise else deviations
+            self._deviations = self._maths.hypot(deviations, noise) if noise else deviations
         return self._means if self._deviations is None else self._means + self._deviations * normals
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
@@ -93,39 +97,41 @@ class Gaussian:
         if self._deviations is None:  # The action is the mean, which has no density.
             return np.full(len(actions), np.nan)
         scaled = (actions.reshape(self._means.shape) - self._means) / self._deviations
-        return (-0.5 * scaled * scaled - np.log(self._deviations)).sum(axis=1) - LOG_SQRT_2PI * self._size
+        log_densities = -0.5 * scaled * scaled - self._maths.log(self._deviations)
+        return self._maths.row_sums(log_densities) - LOG_SQRT_2PI * self._size
 
 
 class SquashedGaussian(Gaussian):
     """A Gaussian through tanh, stretched over the action's bounds."""
 
-    def __init__(self, spec: Spec, exploration: Exploration) -> None:
-        super().__init__(spec, exploration)
+    def __init__(self, spec: Spec, exploration: Exploration, maths: Maths) -> None:
+        super().__init__(spec, exploration, maths)
         low, high = (bound.astype(np.float64).ravel() for bound in spec.bounds())
         self._centre = (high + low) / 2
         self._radius = (high - low) / 2
+        self._log_radius = maths.log(self._radius)
         self._unsquashed = self._drawn = np.zeros(0)
 
     def _draw(self, parameters: np.ndarray, normals: np.ndarray) -> np.ndarray:
         self._unsquashed = np.ascontiguousarray(super()._draw(parameters, normals))
-        self._drawn = (self._centre + self._radius * np.tanh(self._unsquashed)).astype(self._spec.dtype)
+        self._drawn = (self._centre + self._radius * self._maths.tanh(self._unsquashed)).astype(self._spec.dtype)
         return self._drawn
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
         actions = actions.reshape(self._drawn.shape)
         # Near the bounds tanh cannot be inverted accurately. So for an action that was drawn here, and not swapped for
         # a random one, the value from before the tanh is used.
-        inverted = np.arctanh(((actions - self._centre) / self._radius).clip(-1 + 1e-7, 1 - 1e-7))
+        inverted = self._maths.arctanh(((actions - self._centre) / self._radius).clip(-1 + 1e-7, 1 - 1e-7))
         values = np.where(actions == self._drawn, self._unsquashed, inverted)
-        log_slopes = 2 * (math.log(2) - values - np.logaddexp(0, -2 * values)) + np.log(self._radius)
-        return super().log_prob(values) - log_slopes.sum(axis=1)
+        log_slopes = 2 * (LOG_2 - values - self._maths.logaddexp(0, -2 * values)) + self._log_radius
+        return super().log_prob(values) - self._maths.row_sums(log_slopes)
 
 
 class NoisySquashedGaussian(SquashedGaussian):
     """Adds the noise to the action. Before the tanh it would hardly move an action that is near its bounds."""
 
-    def __init__(self, spec: Spec, exploration: Exploration) -> None:
-        super().__init__(spec, replace(exploration, noise=0.0))
+    def __init__(self, spec: Spec, exploration: Exploration, maths: Maths) -> None:
+        super().__init__(spec, replace(exploration, noise=0.0), maths)
         self._noise = exploration.noise
         self.normal_count = 2 * self._size
 
@@ -137,19 +143,19 @@ class NoisySquashedGaussian(SquashedGaussian):
         values = (actions.reshape(self._means.shape) - self._centre) / self._radius
         noise = self._noise / self._radius
         if self._deviations is None:
-            scaled = (values - np.tanh(self._unsquashed)) / noise
-            log_densities = -0.5 * scaled * scaled - np.log(noise) - LOG_SQRT_2PI
+            scaled = (values - self._maths.tanh(self._unsquashed)) / noise
+            log_densities = -0.5 * scaled * scaled - self._maths.log(noise) - LOG_SQRT_2PI
         else:
-            log_densities = noisy_tanh.log_density(values, self._means, self._deviations, noise)
-        return (log_densities - np.log(self._radius)).sum(axis=1)
+            log_densities = noisy_tanh.log_density(values, self._means, self._deviations, noise, self._maths)
+        return self._maths.row_sums(log_densities - self._log_radius)
 
 
-def _gaussian_for(spec: Spec, exploration: Exploration, squashed: bool) -> Gaussian:
+def _gaussian_for(spec: Spec, exploration: Exploration, squashed: bool, maths: Maths) -> Gaussian:
     if not squashed:
-        return Gaussian(spec, exploration)
+        return Gaussian(spec, exploration, maths)
     if exploration.noise and not exploration.noise_before_tanh:
-        return NoisySquashedGaussian(spec, exploration)
-    return SquashedGaussian(spec, exploration)
+        return NoisySquashedGaussian(spec, exploration, maths)
+    return SquashedGaussian(spec, exploration, maths)
 
 
 class _Head(NamedTuple):
@@ -186,9 +192,9 @@ def parameters_of_actions(action_space: Space, actions: Arrays) -> np.ndarray:
 class _AllowedActions:
     """Random actions among those that a mask allows. It can take the place of `RandomActions`."""
 
-    def __init__(self, action_space: Space, allowed: np.ndarray) -> None:
+    def __init__(self, action_space: Space, allowed: np.ndarray, maths: Maths) -> None:
         assert isinstance(action_space, Spec), "only a single array of choices has a mask"
-        self._choice = Categorical(action_space, Exploration())
+        self._choice = Categorical(action_space, Exploration(), maths)
         self._logits = np.where(allowed, 0, IMPOSSIBLE)
 
     def sample(self, _normals: np.ndarray, uniforms: np.ndarray) -> Arrays:
@@ -201,7 +207,10 @@ class _AllowedActions:
 class ActionChooser:
     """Chooses each array of the action independently. With the chance epsilon, the whole action is random instead."""
 
-    def __init__(self, action_space: Space, exploration: Exploration, squashed: bool = False) -> None:
+    def __init__(
+        self, action_space: Space, exploration: Exploration, squashed: bool = False, maths: Maths = NATIVE
+    ) -> None:
+        self._maths = maths
         self._action_space = action_space
         self._epsilon = exploration.epsilon
         self._heads: dict[str, _Head] = {}
@@ -213,17 +222,17 @@ class ActionChooser:
             parameters = slice(self.parameter_count, self.parameter_count + parameter_count(spec))
             self.parameter_count = parameters.stop
             if spec.continuous:
-                gaussian = _gaussian_for(spec, exploration, squashed)
+                gaussian = _gaussian_for(spec, exploration, squashed, maths)
                 noise = slice(self.normal_count, self.normal_count + gaussian.normal_count)
                 self._heads[path] = _Head(gaussian, parameters, noise)
                 self.normal_count = noise.stop
             else:
                 noise = slice(self.uniform_count, self.uniform_count + math.prod(spec.shape))
-                self._heads[path] = _Head(Categorical(spec, exploration), parameters, noise)
+                self._heads[path] = _Head(Categorical(spec, exploration, maths), parameters, noise)
                 self.uniform_count = noise.stop
         if exploration.noise and not self.normal_count:
             raise InputError("noise applies to continuous actions only. For discrete ones, use epsilon or temperature.")
-        self._random = RandomActions(action_space) if self._epsilon else None
+        self._random = RandomActions(action_space, maths) if self._epsilon else None
         if self._random:
             # After the heads' numbers come one that decides whether to explore, and then those of the random action.
             self.normal_count += self._random.size
@@ -237,7 +246,7 @@ class ActionChooser:
         random: RandomActions | _AllowedActions | None = self._random
         if allowed is not None:
             parameters = np.where(allowed, parameters, IMPOSSIBLE)
-            random = _AllowedActions(self._action_space, allowed) if random else None
+            random = _AllowedActions(self._action_space, allowed, self._maths) if random else None
         actions: Arrays = {}
         for path, head in self._heads.items():
             numbers = normals if isinstance(head.distribution, Gaussian) else uniforms
@@ -249,9 +258,9 @@ class ActionChooser:
                 actions[path][explores] = random_actions[explores]
         log_probs = joint_log_prob([head.distribution.log_prob(actions[path]) for path, head in self._heads.items()])
         if self._random and random:
-            from_network = log_probs + math.log1p(-self._epsilon) if self._epsilon < 1 else -np.inf
-            from_chance = random.log_prob(actions) + math.log(self._epsilon)
+            from_network = log_probs + self._maths.log1p_of_number(-self._epsilon) if self._epsilon < 1 else -np.inf
+            from_chance = random.log_prob(actions) + self._maths.log_of_number(self._epsilon)
             # If the network's action is a mean, it has no density, and neither has the mixture. NaN then stays NaN.
             with np.errstate(invalid="ignore"):
-                log_probs = np.logaddexp(from_network, from_chance)
-        return {**actions, "log_probs": log_probs}
+                log_probs = self._maths.logaddexp(from_network, from_chance)
+        return {**actions, "log_probs": self._maths.as_stored(log_probs)}

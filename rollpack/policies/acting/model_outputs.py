@@ -12,6 +12,7 @@ from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, require
 from rollpack.policies.acting import output_roles
 from rollpack.policies.acting.distributions import IMPOSSIBLE, parameters_of_actions
+from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.acting.output_roles import MisfitError
 from rollpack.policies.acting.tiles import random_inputs
@@ -64,6 +65,7 @@ class _InterpretedModel:
         self.state_size = model.state_size
         self._model = model
         self._kind = kind
+        self._maths = maths_for(request.portable)
         self._action_space = action_space = request.action_space
         self._sizes = {name: array.size for name, array in example.items()}
         self._names = output_roles.action_outputs(example, kind, action_space)
@@ -78,7 +80,7 @@ class _InterpretedModel:
         parts = [self._rows_of(result.outputs, name, rows) for name in self._names]
         if self._kind.endswith("gaussian") and len(parts) == 2 and output_roles.is_plain_deviation(self._names[1]):
             with np.errstate(invalid="ignore", divide="ignore"):  # The actor reports what is not finite.
-                parts[1] = np.log(parts[1])
+                parts[1] = self._maths.log(parts[1])
         numbers = np.concatenate(parts, axis=1)
         outputs = {"parameters": self._parameters(numbers)}
         if self._kind in ("logits", "q_values") and isinstance(self._action_space, Spec):

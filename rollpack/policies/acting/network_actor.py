@@ -11,6 +11,7 @@ from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays, describe
 from rollpack.errors import InputError, LaneError
 from rollpack.policies.acting.distributions import ActionChooser
+from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.noise import Noise
 from rollpack.policies.acting.tiles import TiledNetwork, UnstableTileError
 from rollpack.policies.base import ActorRequest, Network, OutputKind
@@ -39,8 +40,9 @@ class NetworkActor:
         self.squashed = squashed
         self.outputs = outputs  # It is set for a network whose files do not say what it gives.
         self._masks = masks
-        self._chooser = chooser = ActionChooser(request.action_space, request.exploration, squashed)
-        self._noise = Noise(request.lanes, chooser.normal_count, chooser.uniform_count)
+        maths = maths_for(request.portable)
+        self._chooser = chooser = ActionChooser(request.action_space, request.exploration, squashed, maths)
+        self._noise = Noise(request.lanes, chooser.normal_count, chooser.uniform_count, maths)
         self._state = np.zeros((request.lanes, network.state_size), np.float32)
         self._extras = request.extras
         self._network = _in_tiles(network, request, always_whole_tiles)

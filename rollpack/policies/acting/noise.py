@@ -2,14 +2,17 @@
 
 import numpy as np
 
+from rollpack.policies.acting.maths import NATIVE, Maths
+
 # Numbers are drawn for this many steps at a time. That decides their order, so changing it changes every dataset.
 _BLOCK_STEPS = 64
 
 
 class Noise:
-    def __init__(self, lanes: int, normal_count: int, uniform_count: int) -> None:
+    def __init__(self, lanes: int, normal_count: int, uniform_count: int, maths: Maths = NATIVE) -> None:
         """The counts say how many numbers of each kind one step takes."""
         self._normal_count = normal_count
+        self._maths = maths
         self._blocks = np.zeros((lanes, _BLOCK_STEPS, normal_count + uniform_count))
         self._positions = np.zeros(lanes, np.intp)
         self._generators: dict[int, np.random.Generator] = {}
@@ -31,7 +34,7 @@ class Noise:
         generator, block = self._generators[lane], self._blocks[lane]
         normals, uniforms = block[:, : self._normal_count], block[:, self._normal_count :]
         if normals.size:
-            normals[:] = generator.standard_normal(normals.shape)
+            normals[:] = self._maths.standard_normal(generator, normals.shape)
         if uniforms.size:
             uniforms[:] = generator.random(uniforms.shape)
         self._positions[lane] = 0

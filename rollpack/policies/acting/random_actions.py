@@ -1,14 +1,12 @@
 """Random actions, for the `random` policy and for epsilon-greedy exploration."""
 
 import functools
-import math
 
 import numpy as np
 
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
-
-LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+from rollpack.policies.acting.maths import LOG_SQRT_2PI, NATIVE, Maths
 
 
 def joint_log_prob(log_probs: list[np.ndarray]) -> np.ndarray:
@@ -19,8 +17,9 @@ def joint_log_prob(log_probs: list[np.ndarray]) -> np.ndarray:
 class _RandomArray:
     """An entry with two bounds is uniform, one with a single bound is exponential, and one with none is normal."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, maths: Maths) -> None:
         self._spec = spec
+        self._maths = maths
         self._low, self._high = (bound.astype(np.float64).ravel() for bound in spec.bounds())
         self.size = len(self._low)
         has_low, has_high = np.isfinite(self._low), np.isfinite(self._high)
@@ -31,11 +30,13 @@ class _RandomArray:
         self._direction = np.where(has_low, 1, -1)
         widths = self._high - self._low if spec.continuous else self._high - self._low + 1
         self._width = np.where(self._has_both_bounds, widths, 1)
+        # An entry whose two bounds are equal has only one possible value, so its probability is 1.
+        self._uniform_log_probs = -maths.log(np.where(self._width > 0, self._width, 1))
 
     def sample(self, normals: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         values = self._origin + self._width * uniforms
         if not self._has_both_bounds.all():
-            exponentials = -np.log1p(-uniforms)
+            exponentials = -self._maths.log1p(-uniforms)
             unbounded = np.where(self._has_any_bound, self._origin + self._direction * exponentials, normals)
             values = np.where(self._has_both_bounds, values, unbounded)
         if not self._spec.continuous:
@@ -44,18 +45,17 @@ class _RandomArray:
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
         values = actions.reshape(len(actions), -1).astype(np.float64)
-        # An entry whose two bounds are equal has only one possible value, so its probability is 1.
-        logs = np.broadcast_to(-np.log(np.where(self._width > 0, self._width, 1)), values.shape)
+        logs = np.broadcast_to(self._uniform_log_probs, values.shape)
         if not self._has_both_bounds.all():
             unbounded = np.where(self._has_any_bound, -abs(values - self._origin), -0.5 * values**2 - LOG_SQRT_2PI)
             logs = np.where(self._has_both_bounds, logs, unbounded)
-        return np.where((values >= self._low) & (values <= self._high), logs, -np.inf).sum(axis=1)
+        return self._maths.row_sums(np.where((values >= self._low) & (values <= self._high), logs, -np.inf))
 
 
 class RandomActions:
-    def __init__(self, action_space: Space) -> None:
+    def __init__(self, action_space: Space, maths: Maths = NATIVE) -> None:
         specs = spaces.specs_by_path(action_space, "actions")
-        self._arrays = {path: _RandomArray(spec) for path, spec in specs.items()}
+        self._arrays = {path: _RandomArray(spec, maths) for path, spec in specs.items()}
         self.size = sum(array.size for array in self._arrays.values())
 
     def sample(self, normals: np.ndarray, uniforms: np.ndarray) -> Arrays:

@@ -13,6 +13,7 @@ from rollpack.policies.format_base import PolicyFormat
 class OnnxFormat(PolicyFormat):
     description = "an ONNX model (a .onnx file)"
     suffixes = (".onnx",)
+    can_be_portable = True
 
     def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:
         from rollpack.policies.onnx import model_file

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rollpack.common import trees
-from rollpack.dataset.schema.spaces import Space
+from rollpack.dataset.schema.spaces import Arrays, Space
 from rollpack.errors import abridged, require
 from rollpack.policies.acting.model_outputs import actor_for, misfit
 from rollpack.policies.acting.network_actor import NetworkActor
@@ -17,12 +19,14 @@ from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.onnx.bound_model import Binding, BoundModel, agree
 from rollpack.policies.runtime import devices
+from rollpack.policies.runtime.graph import Graph
+from rollpack.policies.runtime.portable.network import portable_network
 
 log = logging.getLogger(__name__)
 
 _MOST_PORTS_SHOWN = 12
-_DEVICE_TRIAL_ROWS = 4
-_DEVICE_ROUNDING, _TF32_ROUNDING = 1e-3, 5e-2
+_TRIAL_ROWS = 4
+_ROUNDING, _TF32_ROUNDING = 1e-3, 5e-2
 
 
 class OnnxPolicy:
@@ -41,18 +45,20 @@ class OnnxPolicy:
         self._description = f"{path.name} takes {takes or 'nothing'}, and gives {gives}."
         self._ends_in_tanh = model_file.final_operator(model, outputs[0].name) == "Tanh"
         self._bound: tuple[Space, Binding] | None = None
+        self._portable_graph: Graph | None = None  # It is that of the binding, once a portable actor has needed it.
 
     def __getstate__(self) -> dict[str, Any]:
-        """Workers get the binding alone. So they all run the model in one way, and need not import `onnx`."""
+        """Workers get only the binding and its graph. So they all run it in one way, and need not import `onnx`."""
         return {**self.__dict__, "_model": None}
 
     def actor(self, request: ActorRequest) -> NetworkActor:
-        from rollpack.policies.runtime.onnx_network import open_session
-
         binding = self._binding_for(request)
-        model = BoundModel(binding, open_session(binding.content).run, self._description)
-        if request.device != "cpu":
-            model = self._on_device(binding, model, request)
+        if request.portable:
+            model = self._portable(binding, request)
+        elif request.device == "cpu":
+            model = self._on_onnx_runtime(binding)
+        else:
+            model = self._on_device(binding, request)
         actor = actor_for(model, replace(request, tile=request.tile or binding.fixed_rows))
         if actor.outputs == "actions" and self._ends_in_tanh and not _has_unit_bounds(request.action_space):
             log.warning(
@@ -72,18 +78,49 @@ class OnnxPolicy:
                 self._bound = request.observation_space, bind(self._model, request.observation_space)
             except MisfitError as error:
                 raise misfit(error, self._description, request) from None
+            self._portable_graph = None
         return self._bound[1]
 
-    def _on_device(self, binding: Binding, on_cpu: BoundModel, request: ActorRequest) -> BoundModel:
+    def _on_onnx_runtime(self, binding: Binding) -> BoundModel:
+        from rollpack.policies.runtime.onnx_network import open_session
+
+        return BoundModel(binding, open_session(binding.content).run, self._description)
+
+    def _portable(self, binding: Binding, request: ActorRequest) -> BoundModel:
+        graph = self._portable_graph
+        if graph is None:
+            from rollpack.policies.runtime.onnx_graph import graph_of
+
+            graph = graph_of(binding.content)
+        network = portable_network(graph, request.device)
+
+        def run(names: list[str], inputs: Arrays) -> list[np.ndarray]:
+            outputs = network(inputs)
+            return [outputs[name] for name in names]
+
+        model = BoundModel(binding, run, self._description)
+        if self._portable_graph is None:
+            require(
+                self._agrees_with_onnx_runtime(model, binding, request, _ROUNDING),
+                "With portable arithmetic, the model does not give what ONNX Runtime gives. Set portable = false",
+            )
+            self._portable_graph = graph
+        return model
+
+    def _on_device(self, binding: Binding, request: ActorRequest) -> BoundModel:
         from rollpack.policies.runtime import onnx_on_torch, torch_network
 
         torch_network.make_reproducible(request.tf32)
         model = BoundModel(binding, onnx_on_torch.TorchSession(binding.content, request.device).run, self._description)
-        inputs = random_inputs(request.observation_space, model.state_size, _DEVICE_TRIAL_ROWS)
-        tolerance = _TF32_ROUNDING if request.tf32 else _DEVICE_ROUNDING
-        is_same = agree(model(inputs), on_cpu(inputs), _DEVICE_TRIAL_ROWS, tolerance)
+        is_same = self._agrees_with_onnx_runtime(model, binding, request, _TF32_ROUNDING if request.tf32 else _ROUNDING)
         require(is_same, f"On {request.device}, the model does not give what ONNX Runtime gives. Use --device cpu")
         return model
+
+    def _agrees_with_onnx_runtime(
+        self, model: BoundModel, binding: Binding, request: ActorRequest, tolerance: float
+    ) -> bool:
+        inputs = random_inputs(request.observation_space, model.state_size, _TRIAL_ROWS)
+        return agree(model(inputs), self._on_onnx_runtime(binding)(inputs), _TRIAL_ROWS, tolerance)
 
 
 def _has_unit_bounds(action_space: Space) -> bool:

@@ -8,7 +8,19 @@ import numpy as np
 from rollpack.dataset.schema.spaces import Spec
 
 # These are the numbers by which ONNX knows the dtypes.
-ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int64": 7, "float64": 11}
+ELEMENT_TYPES = {
+    "float32": 1,
+    "uint8": 2,
+    "int8": 3,
+    "int16": 5,
+    "int32": 6,
+    "int64": 7,
+    "bool": 9,
+    "float16": 10,
+    "float64": 11,
+}
+# This operator is not one of ONNX's. It takes one result of a node that has several.
+PICK = "rollpack:Pick"
 
 
 class Node(NamedTuple):

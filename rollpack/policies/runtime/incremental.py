@@ -9,7 +9,9 @@ convolution has a stride of 4, so it then reads whole cells.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,8 +19,8 @@ from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.policies.base import Network
 from rollpack.policies.runtime.graph import Graph, Node
-from rollpack.policies.runtime.onnx_network import OnnxNetwork
-from rollpack.policies.runtime.precision import precise_where_needed
+
+Runtime: TypeAlias = Callable[[Graph], Network]
 
 # A cell is this many pixels wide and high. One row of a cell is then four bytes, which are moved as one uint32.
 _CELL = 4
@@ -29,14 +31,14 @@ _ACTIVATIONS = ("Relu", "Elu", "Tanh")
 _FLOAT = np.dtype(np.float32)
 
 
-def cpu_network(graph: Graph) -> Network:
+def with_incremental_encoders(graph: Graph, runtime: Runtime) -> Network:
     """Runs each image encoder incrementally where its layers allow that, and it is seen to be exact."""
     rest = replace(graph, inputs=dict(graph.inputs), nodes=list(graph.nodes))
     encoders = {}
     for flatten in graph.needed_nodes():
         if flatten.operator != "Flatten":
             continue
-        encoder = _encoder_before(flatten, graph)
+        encoder = _encoder_before(flatten, graph, runtime)
         if encoder is None or not encoder.is_exact():
             continue
         # The rest of the graph takes the encoder's features as a new input, and flattens those instead.
@@ -46,12 +48,12 @@ def cpu_network(graph: Graph) -> Network:
         channels_first = Node("Transpose", (name,), f"{name}:transposed", {"perm": [0, 3, 1, 2]})
         position = rest.nodes.index(flatten)
         rest.nodes[position : position + 1] = [channels_first, flatten._replace(inputs=(channels_first.output,))]
-    network = OnnxNetwork(precise_where_needed(rest))
+    network = runtime(rest)
     return IncrementalNetwork(encoders, network) if encoders else network
 
 
 class IncrementalNetwork:
-    def __init__(self, encoders: dict[str, "_Encoder"], rest: OnnxNetwork) -> None:
+    def __init__(self, encoders: dict[str, "_Encoder"], rest: Network) -> None:
         self._encoders = encoders
         self._rest = rest
         self.state_size = rest.state_size
@@ -62,7 +64,7 @@ class IncrementalNetwork:
 
 
 class _Layer:
-    def __init__(self, network: OnnxNetwork, patches: np.ndarray, shape: tuple[int, int, int]) -> None:
+    def __init__(self, network: Network, patches: np.ndarray, shape: tuple[int, int, int]) -> None:
         self._network = network  # It maps `patches`, and the `places` that they are at, to the `values` there.
         self.patches = patches  # Each place has a row here, which lists the entries of the layer below that it reads.
         self.shape = shape  # This is the height, the width and the number of channels.
@@ -130,7 +132,7 @@ class _Encoder:
         return True
 
 
-def _encoder_before(flatten: Node, graph: Graph) -> _Encoder | None:
+def _encoder_before(flatten: Node, graph: Graph, runtime: Runtime) -> _Encoder | None:
     """None unless unpadded convolutions lead to this node from an image of bytes that divides into cells."""
     input_name, chain = _chain_from_input(flatten.inputs[0], graph)
     normalising = list(itertools.takewhile(lambda node: node.operator in _PER_PIXEL_OPERATORS, chain))
@@ -147,14 +149,14 @@ def _encoder_before(flatten: Node, graph: Graph) -> _Encoder | None:
     if any(side % _CELL for side in (*image.shape[1:], *first_kernel)):
         return None
 
-    layers = [_normalising_layer(image.shape, normalising, graph.constants)]
+    layers = [_normalising_layer(image.shape, normalising, graph.constants, runtime)]
     for convolution, activation in zip(convolutions, activations, strict=True):
         weight, bias = (graph.constants[name] for name in convolution.inputs[1:])
         if convolution is convolutions[0]:
             weight, stride = _as_cells(weight), 1
         else:
             weight, stride = np.moveaxis(weight, 1, -1), convolution.attributes["strides"][0]
-        layers.append(_convolution_layer(layers[-1].shape, weight, bias, stride, activation.operator))
+        layers.append(_convolution_layer(layers[-1].shape, weight, bias, stride, activation.operator, runtime))
     return _Encoder(input_name, image.shape, layers)
 
 
@@ -175,7 +177,7 @@ def _as_cells(array: np.ndarray) -> np.ndarray:
     return split.transpose(0, 2, 4, 1, 3, 5).reshape(*leading, height // _CELL, width // _CELL, -1)
 
 
-def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constants: Arrays) -> _Layer:
+def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constants: Arrays, runtime: Runtime) -> _Layer:
     pixel_numbers = _as_cells(np.arange(np.prod(image_shape)).reshape(image_shape))
     height, width, cell_size = pixel_numbers.shape
     graph = Graph({"patches": Spec((cell_size,), np.dtype(np.uint8)), "places": Spec((), np.dtype(np.int64))})
@@ -191,11 +193,11 @@ def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constant
         value = graph.add(node.operator, value, *operands, **node.attributes)
     graph.outputs["values"] = value
     uint32_numbers = pixel_numbers.reshape(-1, cell_size)[:, ::_CELL] // _CELL
-    return _Layer(OnnxNetwork(graph), uint32_numbers, (height, width, cell_size))
+    return _Layer(runtime(graph), uint32_numbers, (height, width, cell_size))
 
 
 def _convolution_layer(
-    shape_below: tuple[int, ...], weight: np.ndarray, bias: np.ndarray, stride: int, activation: str
+    shape_below: tuple[int, ...], weight: np.ndarray, bias: np.ndarray, stride: int, activation: str, runtime: Runtime
 ) -> _Layer:
     """`weight` has its input channels last."""
     places_below = np.arange(shape_below[0] * shape_below[1]).reshape(shape_below[:2])
@@ -204,4 +206,4 @@ def _convolution_layer(
     product = graph.add("Gemm", "patches", weight.reshape(len(weight), -1), bias, transB=1)
     graph.outputs["values"] = graph.add(activation, product)
     height, width = windows.shape[:2]
-    return _Layer(OnnxNetwork(graph), windows.reshape(height * width, -1).copy(), (height, width, len(weight)))
+    return _Layer(runtime(graph), windows.reshape(height * width, -1).copy(), (height, width, len(weight)))

@@ -28,6 +28,7 @@ _STEPS_IN_NAME = re.compile(r"(?:checkpoint|best)_\d+_(?P<steps>\d+)[^/]*$")
 class SampleFactoryFormat(PolicyFormat):
     description = "a Sample Factory experiment (a folder with config.json or cfg.json), or a checkpoint in one"
     suffixes = (".pth", ".pt")
+    can_be_portable = True
     nested_folders = ("milestones",)
 
     def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:

@@ -77,17 +77,21 @@ class SampleFactoryPolicy:
 
             return custom_network(self.config, self.weights, request, seen_space)
         graph = builtin.build_graph(self.architecture, self.weights, seen_space, request.action_space, request.extras)
-        return devices.network_for(graph, request.device, request.tf32)
+        return devices.network_for(graph, request)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
         """After version 2.1.1, the library keeps an `action_mask` from the model, and applies it to the logits.
 
         Before, that key was like any other. So the mask is applied wherever the model does without it.
         """
+        is_custom = self.architecture is None
+        require(
+            not (is_custom and request.portable),
+            "`portable` covers Sample Factory's built-in architectures, and not a custom model. Export it to ONNX",
+        )
         space = request.observation_space
         if not isinstance(space, dict) or _MASK not in space:
             return NetworkActor(self.network(request), request)
-        is_custom = self.architecture is None
         has_weights_for_it = any(f".{_MASK}." in key for key in self.weights)
         if (is_custom and sample_factory.masks_actions()) or not (is_custom or has_weights_for_it):
             return self._masked_actor(request, space[_MASK])

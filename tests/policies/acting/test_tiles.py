@@ -10,7 +10,7 @@ from rollpack.policies.acting.network_actor import IMAGE_TILE, NetworkActor
 from rollpack.policies.acting.tiles import TiledNetwork
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.runtime import torch_network
-from rollpack.policies.runtime.incremental import cpu_network
+from rollpack.policies.runtime.devices import cpu_network
 from rollpack.policies.runtime.onnx_network import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph

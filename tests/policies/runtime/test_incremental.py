@@ -3,8 +3,8 @@ import pytest
 from helpers import random_weights
 
 from rollpack.dataset.schema.spaces import Spec
-from rollpack.policies.runtime import incremental
-from rollpack.policies.runtime.incremental import IncrementalNetwork, cpu_network
+from rollpack.policies.runtime.devices import cpu_network
+from rollpack.policies.runtime.incremental import IncrementalNetwork, with_incremental_encoders
 from rollpack.policies.runtime.onnx_network import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
@@ -66,10 +66,9 @@ def test_other_encoders_run_whole(options):
     assert isinstance(cpu_network(graph(**options)), OnnxNetwork)
 
 
-def test_a_library_whose_bits_depend_on_the_number_of_rows_is_not_relied_on(monkeypatch):
+def test_a_library_whose_bits_depend_on_the_number_of_rows_is_not_relied_on():
     class Fickle(OnnxNetwork):
         def __call__(self, inputs):
             return {name: each + np.float32(1e-7 * len(each)) for name, each in super().__call__(inputs).items()}
 
-    monkeypatch.setattr(incremental, "OnnxNetwork", Fickle)
-    assert isinstance(cpu_network(graph()), Fickle)
+    assert isinstance(with_incremental_encoders(graph(), Fickle), Fickle)

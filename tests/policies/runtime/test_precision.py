@@ -4,8 +4,8 @@ from helpers import random_weights
 
 from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.acting.tiles import TiledNetwork
+from rollpack.policies.runtime.devices import cpu_network
 from rollpack.policies.runtime.graph import Graph
-from rollpack.policies.runtime.incremental import cpu_network
 from rollpack.policies.runtime.onnx_network import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph

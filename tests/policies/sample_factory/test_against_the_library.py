@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.policies.acting.distributions import ActionChooser
 from rollpack.policies.base import ActorRequest, Exploration
 from rollpack.policies.runtime import torch_network
+from rollpack.policies.runtime.portable.network import PortableTorchNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
 from rollpack.policies.sample_factory.policy import SampleFactoryPolicy
@@ -104,30 +106,43 @@ def load(folder):
     return SampleFactoryPolicy(Path(folder, "config.json"), checkpoint.read_bytes(), checkpoint)
 
 
-def assert_agreement(model, policy, observation_space, action_space):
+def assert_agreement(model, policy, observation_space, action_space, film=None):
+    """`film` has two observations for each step. Without it, they are random."""
     from sample_factory.model.model_utils import get_rnn_size
 
     ours_in, ours_out = from_gymnasium(observation_space), from_gymnasium(action_space)
     graph = build_graph(policy.architecture, policy.weights, ours_in, ours_out, EXTRAS)
-    networks = policy.network(ActorRequest(ours_in, ours_out, extras=EXTRAS)), torch_network.from_graph(graph, "cpu")
-    states = [np.zeros((2, graph.state_size), np.float32) for _ in networks]
+    request = ActorRequest(ours_in, ours_out, extras=EXTRAS)
+    networks = {
+        "default": policy.network(request),
+        "torch": torch_network.from_graph(graph, "cpu"),
+        "portable": policy.network(replace(request, portable=True)),
+        "portable on torch": PortableTorchNetwork(graph, "cpu"),
+    }
+    outputs = {name: {"state": np.zeros((2, graph.state_size), np.float32)} for name in networks}
+    errors = {name: [] for name in networks}
     real_state, random = torch.zeros(2, get_rnn_size(model.cfg)), np.random.default_rng(1)
     model.eval()
-    for _ in range(50):
-        observations = draw(observation_space, 2, random)
+    for step in range(50):
+        observations = draw(observation_space, 2, random) if film is None else {"obs": film[step]}
         with torch.no_grad():
             real = model(model.normalize_obs(tensors(observations)), real_state)
         real_state = real["new_rnn_states"]
+        expected = {"parameters": real["action_logits"], "values": real["values"]}
+        expected |= {"state": real_state} if model.cfg.use_rnn else {}
         flat = spaces.flatten(
             ours_in, "observations", observations if isinstance(ours_in, dict) else observations["obs"]
         )
-        for index, network in enumerate(networks):
-            outputs = network({**flat, "state": states[index]} if graph.state_size else flat)
-            np.testing.assert_allclose(outputs["parameters"], real["action_logits"], rtol=0, atol=1e-5)
-            np.testing.assert_allclose(outputs["values"], real["values"], rtol=0, atol=1e-5)
-            if model.cfg.use_rnn:
-                states[index] = outputs["state"]
-                np.testing.assert_allclose(states[index], real_state, rtol=0, atol=1e-5)
+        for name, network in networks.items():
+            outputs[name] = network({**flat, "state": outputs[name]["state"]} if graph.state_size else flat)
+            for key, tensor in expected.items():
+                assert outputs[name][key].shape == tensor.shape
+                errors[name].append(abs(outputs[name][key] - tensor.numpy()).max())
+        for key in expected:
+            assert outputs["portable"][key].tobytes() == outputs["portable on torch"][key].tobytes()
+    largest = {name: np.max(each) for name, each in errors.items()}
+    print("Largest errors:", ", ".join(f"{name} {error:.1e}" for name, error in largest.items()))
+    assert largest["default"] <= 1e-5 and largest["torch"] <= 1e-5 and largest["portable"] <= 1e-4
     assert real["action_logits"].std(dim=0).max() > 1e-3, "the outputs should depend on the input"
 
 
@@ -158,10 +173,20 @@ def test_architecture_matches_over_50_steps(name, tmp_path):
     ],
 )
 def test_trained_policy_matches(where, observation_space, action_space):
-    policy = load(where())
+    assert_agreement(*trained(where(), observation_space, action_space), observation_space, action_space)
+
+
+def test_the_pong_policy_matches_on_its_own_games(tmp_path):
+    games = rollpack.collect("demo:pong", tmp_path, episodes=2, workers=1, settings={"env.max_episode_steps": 150})
+    film = np.stack([game.observations[-50:] for game in games], axis=1)
+    assert_agreement(*trained(DEMOS / "pong", IMAGE, gym.Discrete(6)), IMAGE, gym.Discrete(6), film)
+
+
+def trained(folder, observation_space, action_space):
+    policy = load(folder)
     model = real_model(policy.config, observation_space, action_space)
     model.load_state_dict({key: torch.tensor(array) for key, array in policy.weights.items()})
-    assert_agreement(model, policy, observation_space, action_space)
+    return model, policy
 
 
 def test_defaults_are_sample_factorys():

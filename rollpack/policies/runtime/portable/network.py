@@ -1,0 +1,71 @@
+"""Runs a graph with portable arithmetic: with NumPy on a CPU, and with torch on a GPU."""
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from rollpack.dataset.schema.spaces import Arrays
+from rollpack.errors import require
+from rollpack.policies.runtime.arrays import Array
+from rollpack.policies.runtime.graph import Graph
+from rollpack.policies.runtime.interpreter import Interpreter, Refusal
+from rollpack.policies.runtime.operators import without_minus_zero
+from rollpack.policies.runtime.portable.operators import portable_operators
+from rollpack.policies.runtime.portable.products import Products
+
+_REFUSAL = Refusal("with portable arithmetic", "Set portable = false, or export the model without it.")
+
+
+class PortableNetwork:
+    def __init__(self, graph: Graph) -> None:
+        # Some libraries that were compiled for speed switch the processor to this mode when they are imported.
+        flushes_to_zero = sys.float_info.min / 2 == 0
+        require(not flushes_to_zero, "`portable` needs IEEE arithmetic, but a library has turned on flush-to-zero")
+        self.state_size = graph.state_size
+        self._input_dtypes = {name: spec.dtype for name, spec in graph.needed_inputs().items()}
+        with np.errstate(all="ignore"):
+            self._interpreter = _interpreter_for(graph, np.asarray)
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        inputs = inputs | {name: np.asarray(inputs[name], dtype) for name, dtype in self._input_dtypes.items()}
+        with np.errstate(all="ignore"):  # The actor reports results that are not finite.
+            return {name: np.asarray(without_minus_zero(array)) for name, array in self._interpreter(inputs).items()}
+
+
+class PortableTorchNetwork:
+    """It compares its first result with NumPy's, since a device or its driver may be set up to depart from IEEE."""
+
+    def __init__(self, graph: Graph, device: str) -> None:
+        import torch
+
+        self.state_size = graph.state_size
+        self._input_names = {name for node in graph.needed_nodes() for name in node.inputs} | {*graph.outputs.values()}
+        self._device = torch.device(device)
+        self._reference: PortableNetwork | None = PortableNetwork(graph)
+        with self._device:
+            self._interpreter = _interpreter_for(graph, torch.tensor)
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        import torch
+
+        with torch.no_grad(), self._device:
+            tensors = {name: torch.tensor(array) for name, array in inputs.items() if name in self._input_names}
+            results = self._interpreter(tensors)
+            outputs = {name: without_minus_zero(tensor).cpu().numpy() for name, tensor in results.items()}
+        if self._reference:
+            expected, self._reference = self._reference(inputs), None
+            is_same = all(np.array_equal(outputs[name], expected[name], equal_nan=True) for name in expected)
+            require(is_same, f"On {self._device}, portable arithmetic gives other bits than on a CPU. Use --device cpu")
+        return outputs
+
+
+def portable_network(graph: Graph, device: str) -> PortableNetwork | PortableTorchNetwork:
+    return PortableNetwork(graph) if device == "cpu" else PortableTorchNetwork(graph, device)
+
+
+def _interpreter_for(graph: Graph, from_numpy: Callable[[np.ndarray], Array]) -> Interpreter:
+    products = Products()
+    interpreter = Interpreter(graph, portable_operators(products), from_numpy, _REFUSAL)
+    products.declare_weights(interpreter.constants.values())
+    return interpreter
