@@ -74,7 +74,8 @@ def collect(
 
     Raises:
         InputError: An argument, the recipe, the policy or the folder cannot be used.
-        CollectionError: Collecting failed after it had begun, or a task of a suite failed.
+        CollectionError: Collecting failed after it had begun, a task of a suite failed, or the digest is not the
+            recipe's `expected_digest`.
     """
     from rollpack.jobs.launch import launch
     from rollpack.jobs.parts import parse_part

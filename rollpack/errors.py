@@ -43,6 +43,10 @@ class CollectionError(RollpackError):
     """A collection failed after it had begun. The episodes that it had finished are kept."""
 
 
+class DigestMismatchError(CollectionError):
+    """A dataset is complete, but its digest is not the one that its recipe expects."""
+
+
 class LaneError(Exception):
     """Something went wrong in one lane. The rollout loop turns this into an error that names the lane's episode."""
 

@@ -101,12 +101,16 @@ def run_request(
         return
     [result] = results
     if result.dataset:
-        printing.print_summary(folder, result.dataset, printing.describe_work(result.work_done, started))
+        work = printing.describe_work(result.work_done, started)
+        printing.print_summary(folder, result.dataset, work, result.expected_digest)
         printing.print_warnings(result.dataset, prefix="  ")
 
 
 def _print_suite_outcome(results: list["TaskResult"]) -> None:
-    rows = [printing.TaskRow(result.name, result.dataset, result.expected_return, result.error) for result in results]
+    rows = [
+        printing.TaskRow(each.name, each.dataset, each.expected_return, each.error, each.expected_digest)
+        for each in results
+    ]
     printing.print_suite(rows)
     printing.print_warnings_of_suite(rows)
     slowed = [result for result in results if printing.advice_on_reuse(result.work_done)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from rollpack.errors import RollpackError
+from rollpack.errors import DigestMismatchError, RollpackError
 
 if TYPE_CHECKING:
     from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -29,6 +29,7 @@ class TaskRow(NamedTuple):
     dataset: "StoredDataset | None"
     expected_return: float | None
     error: RollpackError | None
+    expected_digest: str | None = None
 
 
 def printable(text: object) -> str:
@@ -96,7 +97,9 @@ def advice_on_reuse(work_done: Sequence["Progress"]) -> str | None:
     )
 
 
-def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[str, str]] = ()) -> None:
+def print_summary(
+    folder: Path, dataset: "StoredDataset", work: Sequence[tuple[str, str]] = (), expected_digest: str | None = None
+) -> None:
     from rollpack.dataset.schema.spaces import describe
     from rollpack.report.reproducibility import verdict_on
 
@@ -117,6 +120,7 @@ def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[s
         *([] if success is None else [("success", f"{success:.1%}")]),
         ("size", f"{size_text(totals.bytes)} in {shards}{per_step}"),
         ("digest", dataset.digest),
+        *([("expected digest", _digest_check(dataset, expected_digest))] if expected_digest else []),
         ("reproducible", verdict_on(dataset).text),
         *(fact for origin in provenance.origins for fact in _shortened(origin.facts())),
         *work,
@@ -128,6 +132,14 @@ def print_summary(folder: Path, dataset: "StoredDataset", work: Sequence[tuple[s
 def _shortened(facts: list[tuple[str, str]]) -> list[tuple[str, str]]:
     """A source's description may run to pages. The card has all of it."""
     return [(label, textwrap.shorten(text, _LONGEST_FACT, placeholder=" ...")) for label, text in facts]
+
+
+def _digest_check(dataset: "StoredDataset | None", expected: str | None) -> str:
+    if expected is None:
+        return "-"
+    if dataset is None or not dataset.complete:
+        return "not checked yet"
+    return "confirmed" if dataset.digest == expected else "differs"
 
 
 def _state_of(dataset: "StoredDataset | None") -> str:
@@ -179,21 +191,24 @@ def exit_if_any_failed(tasks: Sequence[TaskRow]) -> None:
 
 
 def print_suite(tasks: Sequence[TaskRow]) -> None:
-    rows = [["task", "episodes", "steps", "return", "expected", "success", "size", "state"]]
-    for name, dataset, expected_return, error in tasks:
+    rows = [["task", "episodes", "steps", "return", "expected", "success", "size", "digest", "state"]]
+    for name, dataset, expected_return, error, expected_digest in tasks:
         expected = "-" if expected_return is None else f"{expected_return:,.{_decimals_for(abs(expected_return))}f}"
-        state = f"failed: {error!s:.100}" if error else _state_of(dataset)
+        has_failed = error and not isinstance(error, DigestMismatchError)  # That error has a column of its own.
+        state = f"failed: {error!s:.100}" if has_failed else _state_of(dataset)
+        check = _digest_check(dataset, expected_digest)
         if dataset and dataset.not_reproducible:
             state += ", not reproducible"
         if dataset is None:
-            rows.append([name, "-", "-", "-", expected, "-", "-", state])
+            rows.append([name, "-", "-", "-", expected, "-", "-", check, state])
             continue
         totals, score = dataset.totals(), return_text(dataset.episodes["return"])
         counts = f"{totals.episodes:,}", f"{totals.steps:,}"
-        rows.append([name, *counts, score, expected, _success_cell(dataset), size_text(totals.bytes), state])
-    success_column = rows[0].index("success")
-    if all(row[success_column] == "-" for row in rows[1:]):
-        rows = [row[:success_column] + row[success_column + 1 :] for row in rows]
+        rows.append([name, *counts, score, expected, _success_cell(dataset), size_text(totals.bytes), check, state])
+    for optional in ("success", "digest"):
+        column = rows[0].index(optional)
+        if all(row[column] == "-" for row in rows[1:]):
+            rows = [row[:column] + row[column + 1 :] for row in rows]
     print_table(rows, right_aligned=range(1, len(rows[0]) - 1))
 
 
@@ -207,7 +222,8 @@ def print_plan(folder: Path, recipe: "Recipe", estimates: dict[str, "Estimate"])
     """The plan is TOML with comments, so that it can be saved as a recipe."""
     import tomli_w
 
-    click.echo(f"# The plan for {folder}\n{tomli_w.dumps(recipe.document())}")
+    check = {"expected_digest": recipe.expected_digest} if recipe.expected_digest else {}
+    click.echo(f"# The plan for {folder}\n{tomli_w.dumps(check | recipe.document())}")
     for name, estimate in estimates.items():
         stored = f"has {estimate.stored_episodes:,} episodes and {estimate.stored_steps:,} steps"
         click.echo(f"# {name}: {stored}; {_what_is_missing(estimate)}")

@@ -65,6 +65,7 @@ class Collector(Protocol):
     lanes: int  # This many lanes suit one CPU core.
     libraries: list[str]  # The versions of these packages can change an episode.
     assets: dict[str, str]  # These are other things that can change an episode, such as the hash of a ROM.
+    indifferent_to: frozenset[str]  # These entries of a shard's versions, such as "cpu", cannot change an episode.
     playback_rate: float  # A video that shows this many steps a second runs at natural speed.
     probes: dict[str, Probe]  # They read the columns `sim_state` and `pixels`, where those are recorded.
     known_to_repeat: bool  # If false, episodes are made twice before and after collecting, to see that they repeat.

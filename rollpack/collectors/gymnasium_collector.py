@@ -37,6 +37,7 @@ class GymnasiumCollector:
     """Each episode gets a new environment object, unless `env.reuse` or a subclass vouches for the environment."""
 
     known_to_repeat = False
+    indifferent_to: frozenset[str] = frozenset()
     expert: Callable[..., Any] | None = None
 
     def __init__(self, factory: Callable[..., gymnasium.Env[Any, Any]], env: EnvKeys, record: RecordSettings) -> None:

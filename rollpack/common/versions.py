@@ -5,15 +5,27 @@ import platform
 from collections.abc import Iterable
 from contextlib import suppress
 
+from rollpack.common import libm
 from rollpack.version import NUMERICS_REVISION, __version__
 
 # These entries describe rollpack itself.
 OWN_KEYS = ("rollpack", "numerics")
+HARDWARE = frozenset({"cpu", "device"})
+# Each other entry is the name of a package.
+DESCRIPTIONS = {
+    "numerics": "The revision of rollpack's arithmetic (numerics)",
+    "cpu": "The processor (cpu)",
+    "device": "Where the network ran (device)",
+    "libm": "The C library's maths (libm)",
+    "rom_sha256": "The game's ROM (rom_sha256)",
+    "renderer": "What drew the pictures (renderer)",
+}
 
 
 def current(libraries: Iterable[str], device: str = "cpu") -> dict[str, str]:
     """Libraries that are not installed are left out."""
     found = {"rollpack": __version__, "numerics": str(NUMERICS_REVISION), "cpu": _cpu_model()}
+    found["libm"] = libm.fingerprint()
     for library in sorted({"numpy", *libraries}):
         with suppress(importlib.metadata.PackageNotFoundError):
             found[library] = importlib.metadata.version(library)

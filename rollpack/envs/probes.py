@@ -9,6 +9,7 @@ import numpy as np
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.envs.base import Outcome, Simulator, SimulatorWrapper
+from rollpack.envs.resizing import Resize, resize_with_opencv
 
 
 class Probe(NamedTuple):
@@ -16,19 +17,22 @@ class Probe(NamedTuple):
     read: Callable[[Any], np.ndarray]  # It takes what `Simulator.backend` gives, and returns one row.
 
 
-def picture_probe(take: Callable[[Any], np.ndarray], native_size: Sequence[int], size: Sequence[int] | None) -> Probe:
+def picture_probe(
+    take: Callable[[Any], np.ndarray],
+    native_size: Sequence[int],
+    size: Sequence[int] | None,
+    resize: Resize = resize_with_opencv,
+) -> Probe:
     """A probe for the RGB pictures that `take` gives, resized if a `size` is asked for."""
     height, width = size or native_size
     column = Column(np.dtype(np.uint8), (height, width, 3), extra_row=True, image_chunk=1)
     if (height, width) == tuple(native_size):
         return Probe(column, take)
-    return Probe(column, functools.partial(_resized, take, height, width))
+    return Probe(column, functools.partial(_resized, resize, take, height, width))
 
 
-def _resized(take: Callable[[Any], np.ndarray], height: int, width: int, backend: Any) -> np.ndarray:
-    import cv2
-
-    return cv2.resize(take(backend), (width, height), interpolation=cv2.INTER_AREA)
+def _resized(resize: Resize, take: Callable[[Any], np.ndarray], height: int, width: int, backend: Any) -> np.ndarray:
+    return resize(take(backend), height, width)
 
 
 class ProbedSimulator(SimulatorWrapper):

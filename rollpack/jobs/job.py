@@ -242,7 +242,7 @@ class Job:
             return
         now: dict[str, str] = {}
         for maker in self.resolved.makers.values():
-            now |= maker.versions(device)
+            now |= maker.versions_that_matter(device)
         changes = versions.changes(dataset.versions, now)
         if changes:
             log.warning(

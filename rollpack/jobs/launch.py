@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import RollpackError, one_line
+from rollpack.jobs.digest_check import require_expected_digest
 from rollpack.jobs.executors import cluster
 from rollpack.jobs.executors.base import Submission
 from rollpack.jobs.folder import require_fit_for_suite
@@ -27,13 +28,17 @@ class TaskResult:
     dataset: StoredDataset | None = None
     work_done: list[Progress] = field(default_factory=list)  # It covers this machine alone.
     error: RollpackError | None = None
+    expected_digest: str | None = None
 
 
 def launch(request: CollectRequest, output: Path, show: ShowProgress, part: Part | None = None) -> list[TaskResult]:
     """For a single dataset, a failure is raised. For a suite, it is put in the task's result."""
     if request.is_suite:
         require_fit_for_suite(output, request.recipes)
-    results = [TaskResult(name, recipe.expected_return, output / name) for name, recipe in request.recipes.items()]
+    results = [
+        TaskResult(name, recipe.expected_return, output / name, expected_digest=recipe.expected_digest)
+        for name, recipe in request.recipes.items()
+    ]
     # Every task is submitted before any is waited for, so that a cluster can run them side by side.
     submitted: list[tuple[TaskResult, Job, Submission]] = []
     for result in results:
@@ -44,17 +49,18 @@ def launch(request: CollectRequest, output: Path, show: ShowProgress, part: Part
             if job.recipe.cluster is None or part:
                 result.dataset = job.run(show, part or WHOLE)
                 result.work_done = job.work_done
-                continue
-            result.dataset = job.already_finished() or cluster.prepare(job, request.access)
-            if not result.dataset.complete:
-                submission = cluster.submit(job, request.access)
-                if submission.wants_waiting:
+            else:
+                result.dataset = job.already_finished() or cluster.prepare(job, request.access)
+                submission = None if result.dataset.complete else cluster.submit(job, request.access)
+                if submission and submission.wants_waiting:
                     submitted.append((result, job, submission))
+            require_expected_digest(job.resolved, result.dataset, result.folder)
     for result, job, submission in submitted:
         with noting_failure(result, request.is_suite):
             result.dataset = cluster.wait_for(job, submission, show)
             cluster.require_complete(result.dataset, submission, result.folder)
             result.dataset = job.update_manifest()
+            require_expected_digest(job.resolved, result.dataset, result.folder)
     return results
 
 

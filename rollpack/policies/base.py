@@ -57,6 +57,7 @@ class TrainingEnv:
     id: str | None = None
     keys: dict[str, Any] = field(default_factory=dict)  # These are values for [env]. A task family uses those it has.
     notice: str | None = None  # It is given as a warning if the recipe leaves the choice of environment to `id`.
+    wants_portable: bool = False  # This alone is from the recipe. If true, a family avoids what processors round.
 
 
 class Actor(Protocol):

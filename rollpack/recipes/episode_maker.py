@@ -68,6 +68,14 @@ class EpisodeMaker(ABC):
     def versions(self, device: str) -> dict[str, str]:
         return versions.current(self.collector.libraries, device) | self.collector.assets
 
+    @property
+    def indifferent_to(self) -> frozenset[str]:
+        """The entries of `versions` that cannot change its episodes."""
+        return self.collector.indifferent_to if self.source.portable else frozenset()
+
+    def versions_that_matter(self, device: str) -> dict[str, str]:
+        return {key: value for key, value in self.versions(device).items() if key not in self.indifferent_to}
+
     def lanes(self, device: str) -> int:
         if self.recipe.run.lanes:
             return self.recipe.run.lanes
@@ -134,7 +142,8 @@ class PolicyEpisodeMaker(EpisodeMaker):
         return Seeds(self.recipe.seed, self.source_name).start_of(episode_id)
 
     def versions(self, device: str) -> dict[str, str]:
-        return super().versions(device) | versions.current(self.policy.libraries(device), device)
+        libraries = [] if self.source.portable else self.policy.libraries(device)
+        return super().versions(device) | versions.current(libraries, device)
 
 
 def actor_request(source: Source, record: RecordSettings, collector: Collector) -> ActorRequest:

@@ -33,6 +33,7 @@ class Fitted(NamedTuple):
 def fit_to_environment(recipe: Recipe, loaded: dict[str, LoadedSource]) -> Fitted:
     """If Gymnasium has retired the environment, a trained policy gets the nearest newer version that it fits."""
     training = shared_training_env(recipe.env.id, {name: entry.policy for name, entry in loaded.items()})
+    training = replace(training, wants_portable=any(entry.source.portable for entry in loaded.values()))
     try:
         return _fit(recipe, loaded, training)
     except UnknownEnvironmentError:

@@ -15,7 +15,7 @@ from rollpack.errors import InputError
 from rollpack.recipes.schema import Task
 
 # These keys keep the text that was typed, even where it looks like a number. Counts are parsed later, from text.
-_TEXT_KEYS = ("policy", "checkpoint", "revision", "id", "partition", "account", "episodes", "steps")
+_TEXT_KEYS = ("policy", "checkpoint", "revision", "id", "partition", "account", "episodes", "steps", "expected_digest")
 _MAX_SETTING_LENGTH = 2**16
 _MAX_KEY_DEPTH = 16
 

@@ -10,6 +10,7 @@ from rollpack.common.documents import read_toml
 from rollpack.common.settings import validate
 from rollpack.errors import InputError, abridged, require, suggestion
 from rollpack.policies.network import Network
+from rollpack.recipes.expected_digest import keeping_digest_if_it_applies, require_own_budget
 from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.merging import merge_recipe, narrowed, overlay
 from rollpack.recipes.overrides import as_task
@@ -54,15 +55,22 @@ def read_request(
 
     def recipe_for(name: str, written: Task, flags: Task) -> Recipe:
         where = f"{target}, task {name}" if name else target
-        return merge_recipe(
-            with_absolute_paths(written, base, name), with_absolute_paths(flags, Path.cwd(), name), where
-        )
+        written = with_absolute_paths(written, base, name)
+        recipe = merge_recipe(written, with_absolute_paths(flags, Path.cwd(), name), where)
+        if written.expected_digest and not flags.expected_digest:
+            recipe = keeping_digest_if_it_applies(recipe, written, where)
+        require_own_budget(recipe, where)
+        return recipe
 
     shared = narrowed(file, Task)
     if not file.tasks:
         require(not tasks, f"--tasks picks among the tasks of a suite, and {target} lists none")
         return CollectRequest({ONLY_TASK: recipe_for(ONLY_TASK, shared, as_task(overrides))}, access)
 
+    require(
+        not file.expected_digest and "expected_digest" not in overrides,
+        f"{target} is a suite, whose tasks each have a digest of their own. Set tasks.NAME.expected_digest",
+    )
     recipes = {}
     for name in [_task_called(wanted, file) for wanted in tasks] or list(file.tasks):
         written = overlay(overlay(as_task({"env.id": name}), shared), file.tasks[name])

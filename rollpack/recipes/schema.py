@@ -5,9 +5,10 @@ The [env] and [record] tables are defined in collectors/, beside the code that u
 
 import hashlib
 import json
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from rollpack.collectors.families.registry import EnvSettings
 from rollpack.collectors.record_settings import RecordSettings
@@ -38,7 +39,8 @@ _SOURCE_IDENTITY_KEYS = (
 )
 
 Name = Annotated[str, StringConstraints(pattern=SOURCE_NAME)]
-Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+_SHA256 = r"^[0-9a-f]{64}$"
+Sha256 = Annotated[str, StringConstraints(pattern=_SHA256)]
 
 
 class Source(Settings):
@@ -142,12 +144,21 @@ class RaySettings(Settings):
     address: str = Field("auto", description="The cluster to join.")
 
 
+def _whole_digest(text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(_SHA256, text):
+        raise ValueError("should be all 64 hexadecimal digits of a digest, as `rollpack info` shows it")
+    return text
+
+
 class Recipe(Settings):
     """The recipe of one dataset."""
 
     seed: int = Field(0, ge=0, lt=2**63, description="The seed that every episode's own seeds follow from.")
     imports: list[str] = Field([], description="Modules that register custom environments or models.")
     expected_return: float | None = Field(None, description="A return to show beside the measured one.")
+    expected_digest: Annotated[str | None, Lowercase, AfterValidator(_whole_digest)] = Field(
+        None, description="The digest that the finished dataset must have."
+    )
     env: EnvSettings = EnvSettings.model_construct()
     record: RecordSettings = RecordSettings.model_construct()
     run: RunSettings = RunSettings.model_construct()
@@ -169,7 +180,8 @@ class Recipe(Settings):
     def document(self) -> dict[str, Any]:
         """As recipe.toml has it. Settings that cannot change an episode appear only where they are not the default."""
         optional = {"imports", "run", "slurm", "ray"}
-        always = self.model_dump(exclude_none=True, exclude=optional)
+        # A dataset does not record the digest that was expected of it, which would be wrong as soon as it grew.
+        always = self.model_dump(exclude_none=True, exclude={*optional, "expected_digest"})
         chosen = self.model_dump(exclude_none=True, exclude_defaults=True, include=optional)
         return always | {key: value for key, value in chosen.items() if value}
 

@@ -25,7 +25,9 @@ def verdict_on(dataset: StoredDataset) -> Verdict:
         was_never_checked = made_with and all(map(versions.predates_isolation, made_with))
         if was_never_checked and not _is_vouched_for(provenance):
             return Verdict(None, "unknown. The version of rollpack that made it did not check.")
-    return Verdict(True, "yes, from the recipes of the datasets that it was taken from" if is_selection else "yes")
+    if is_selection:
+        return Verdict(True, "yes, from the recipes of the datasets that it was taken from")
+    return Verdict(True, "yes, with portable arithmetic" if dataset.provenance.is_portable else "yes")
 
 
 def _is_vouched_for(provenance: Provenance) -> bool:

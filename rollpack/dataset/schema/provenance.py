@@ -29,6 +29,7 @@ class SourceProvenance:
     revision: str | None = None
     training_return: float | None = None
     exploration: dict[str, float] = field(default_factory=dict)  # It has the keys that differ from their defaults.
+    portable: bool = False
 
     @property
     def exploration_text(self) -> str:
@@ -172,6 +173,10 @@ class Provenance:
         return "an unnamed environment" if self.env_id is None else self.env_id
 
     @property
+    def is_portable(self) -> bool:
+        return all(source.portable for source in self.sources.values())
+
+    @property
     def code(self) -> list[str]:
         """The modules and functions that collecting its recipe would import and run."""
         policies = [str(source.policy) for source in self.sources.values()]
@@ -186,7 +191,7 @@ class Provenance:
             # An import knows less than a recipe does, so only what it states can disagree.
             ours, theirs = self.env_table, other.env_table
             return self.env_id == other.env_id and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
-        ignored = {"reuse": None}
+        ignored = {"reuse": None, "portable_resize": None}
         return bool(self.recipe["env"] | ignored == other.recipe["env"] | ignored)
 
     @property
@@ -236,6 +241,7 @@ def _read_source(table: dict[str, Any]) -> SourceProvenance:
             for key, default in _EXPLORATION_DEFAULTS.items()
             if _number(table.get(key)) not in (None, default)
         },
+        portable=table.get("portable") is True,
     )
 
 

@@ -46,6 +46,10 @@ def read_episode(folder, position):
 _AGAIN = (
     "`rollpack collect recipe.toml -o NEW` makes it again, with the same digest on the same hardware and libraries."
 )
+_AGAIN_PORTABLY = (
+    "`rollpack collect recipe.toml -o NEW` makes it again. Its policies use portable arithmetic, so the digest is the "
+    "same on any machine where the environment behaves alike."
+)
 _NOT_AGAIN = "**It is not reproducible.** Collecting its recipe again gives other episodes, for this reason:"
 _NO_RECIPE = "It has no recipe, so rollpack cannot make it again."
 _SELECTED = "Its episodes were selected from other datasets. Under `ancestors`, manifest.json has how those were made."
@@ -84,7 +88,8 @@ _PATTERNS = _Passages(
     r"\| *[\d,]+ *\| *[\d,]+ *\|[^|\n]*\| *`[0-9a-f]{64}` *\|",
     columns=_block_pattern("text", r"terminations: T rows of bool"),
     origin=rf"{re.escape(_ORIGIN)}\n\n{_block_pattern('text')}",
-    promise="|".join(map(re.escape, [_AGAIN, _NO_RECIPE, _SELECTED, _NOT_AGAIN])) + rf"\n\n{_block_pattern('text')}",
+    promise="|".join(map(re.escape, [_AGAIN, _AGAIN_PORTABLY, _NO_RECIPE, _SELECTED, _NOT_AGAIN]))
+    + rf"\n\n{_block_pattern('text')}",
     recipe=rf"(?:{re.escape(_RUNS_CODE)}\n\n{_block_pattern('text')}\n\n)?"
     + _block_pattern("toml", r"\[record\]\ndistribution = "),
     versions=_block_pattern("json", r'(?:\[\]\n|  "rollpack": .*\n  "(?:numerics|cpu)")'),
@@ -176,7 +181,9 @@ def _promise(dataset: StoredDataset) -> str:
         return f"{_NOT_AGAIN}\n\n" + _verbatim(dataset.not_reproducible + "\n", "text")
     if dataset.provenance.ancestors:
         return _SELECTED
-    return _NO_RECIPE if dataset.provenance.recipe is None else _AGAIN
+    if dataset.provenance.recipe is None:
+        return _NO_RECIPE
+    return _AGAIN_PORTABLY if dataset.provenance.is_portable else _AGAIN
 
 
 def _recipe(dataset: StoredDataset) -> str:

@@ -1,26 +1,29 @@
 """The three ways in which Atari screens become 84 by 84 frames."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
+from rollpack.envs.resizing import Resize
+
 FRAME_SIZE = 84
 _USUAL_SCREEN_HEIGHT = 210
 _BANDS = 42
 
 
-def _resize(image: np.ndarray, height: int) -> np.ndarray:
-    return cv2.resize(image, (FRAME_SIZE, height), interpolation=cv2.INTER_AREA)
+def _resize(resize: Resize, image: np.ndarray, height: int) -> np.ndarray:
+    return resize(image, height, FRAME_SIZE)
 
 
-def _resize_then_gray(image: np.ndarray, height: int) -> np.ndarray:
-    return cv2.cvtColor(_resize(image, height), cv2.COLOR_RGB2GRAY)
+def _resize_then_gray(resize: Resize, image: np.ndarray, height: int) -> np.ndarray:
+    return cv2.cvtColor(resize(image, height, FRAME_SIZE), cv2.COLOR_RGB2GRAY)
 
 
-def _gray_then_resize(image: np.ndarray, height: int) -> np.ndarray:
-    return _resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), height)
+def _gray_then_resize(resize: Resize, image: np.ndarray, height: int) -> np.ndarray:
+    return resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), height, FRAME_SIZE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Pipeline:
     """How one library preprocesses Atari. docs/steps.md compares the three."""
 
     pools_in_colour: bool  # If false, the maximum of the last two screens is taken in the palette's grays.
-    shrink: Callable[[np.ndarray, int], np.ndarray]
+    shrink: Callable[[Resize, np.ndarray, int], np.ndarray]
     stack_padding: str
     fires_for_one_frame: bool  # If false, a game starts with a whole step of FIRE and then a step of another action.
 
@@ -49,8 +52,8 @@ class FrameMaker:
     bands of an Atari screen are as they were a step before.
     """
 
-    def __init__(self, pipeline: Pipeline, screen_shape: tuple[int, ...]) -> None:
-        self._shrink = pipeline.shrink
+    def __init__(self, pipeline: Pipeline, screen_shape: tuple[int, ...], resize: Resize) -> None:
+        self._shrink = functools.partial(pipeline.shrink, resize)
         self._band_count = _BANDS if screen_shape[0] == _USUAL_SCREEN_HEIGHT else 1
         self._row_shape = screen_shape[1:]
         self._pooled = np.zeros(screen_shape, np.uint8)

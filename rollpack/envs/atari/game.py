@@ -9,6 +9,7 @@ import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 
 from rollpack.envs.atari.frames import PIPELINES, FrameMaker
+from rollpack.envs.resizing import Resize, resize_portably, resize_with_opencv
 from rollpack.errors import InputError
 
 FIRE = 1  # This is its index in the action set of every game that has it.
@@ -29,6 +30,11 @@ class GameRules:
     auto_fire: bool
     frame_skip: int
     frame_stack: int
+    portable_resize: bool = False
+
+    @property
+    def resize(self) -> Resize:
+        return resize_portably if self.portable_resize else resize_with_opencv
 
     @property
     def steps_per_second(self) -> float:
@@ -80,7 +86,7 @@ class Game:
             self._grab_screen, shape = emulator.getScreenGrayscale, emulator.getScreenDims()
         self._screen_before_last = np.zeros(shape, np.uint8)
         self._last_screen = np.zeros(shape, np.uint8)
-        self._frame_maker = FrameMaker(self._pipeline, shape)
+        self._frame_maker = FrameMaker(self._pipeline, shape, rules.resize)
         self._random = np.random.default_rng(0)
         self.held_action = 0  # The emulator got this action last. With sticky actions it may not be the one chosen.
 

@@ -34,7 +34,8 @@ class GrowthCheck:
         self._versions_then = [shard.read_metadata().versions for shard in self._sample.shards]
         self._predates_isolation = any(map(versions.predates_isolation, self._versions_then))
         # rollpack's own version says nothing about how a simulator rounds.
-        now = {key: value for key, value in maker.versions(checker.device).items() if key not in versions.OWN_KEYS}
+        current = maker.versions_that_matter(checker.device)
+        now = {key: value for key, value in current.items() if key not in versions.OWN_KEYS}
         self._changes = versions.changes(self._versions_then, now)
 
     def run(self, trial: TrialResult) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rollpack.collectors.base import EnvKeys
 from rollpack.collectors.record_settings import RecordSettings
+from rollpack.common import versions
 from rollpack.dataset.schema.layout import FRAMES_PER_CHUNK, Column, Layout
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.dataset.storage.files import sha256_of
@@ -36,6 +37,7 @@ class AtariCollector:
         self._with_infos = bool(record.infos)
         self.libraries = ["ale-py", "opencv-python-headless", "opencv-python"]
         self.assets = {"rom_sha256": sha256_of(rom_path(self._rules.rom))}
+        self.indifferent_to = versions.HARDWARE | {"libm"} if self._rules.portable_resize else frozenset()
         self.playback_rate = self._rules.steps_per_second
         self.probes = _probes(self._rules, record)
         layout = _layout(self._rules, record.float_dtype)
@@ -81,7 +83,7 @@ def _probes(rules: GameRules, record: RecordSettings) -> dict[str, Probe]:
     if record.pixels:
         require(record.pixels.camera is None, "record.pixels.camera is for MuJoCo; an Atari game has one screen")
         screen_size = game_facts(rules.rom).screen_size
-        probes["pixels"] = picture_probe(methodcaller("getScreenRGB"), screen_size, record.pixels.size)
+        probes["pixels"] = picture_probe(methodcaller("getScreenRGB"), screen_size, record.pixels.size, rules.resize)
     return probes
 
 

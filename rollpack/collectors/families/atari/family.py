@@ -35,6 +35,9 @@ class AtariKeys(PipelineKeys):
         None, ge=0, lt=1, description="Atari: the chance, at each frame, that the previous action is repeated."
     )
     auto_fire: bool | None = Field(None, description="Atari: press FIRE at the start and after each lost life.")
+    portable_resize: bool | None = Field(
+        None, description="Atari: resize without OpenCV, which rounds otherwise on ARM. A portable source turns it on."
+    )
 
 
 class AtariFamily(TaskFamily[AtariKeys]):
@@ -106,6 +109,8 @@ class AtariFamily(TaskFamily[AtariKeys]):
                 log.warning(
                     "env.%s is %s, but the policy was trained with %s.", key, getattr(env, key), training.keys[key]
                 )
+        if env.portable_resize is None and training.wants_portable:
+            missing["portable_resize"] = True
         checked = validate(AtariKeys, missing, "the policy's config")
         return changed(env, **{key: getattr(checked, key) for key in missing})
 
@@ -117,5 +122,6 @@ def _default_time_limit(rom: str, env: AtariKeys) -> int:
 
 
 def _rules(env: AtariKeys) -> dict[str, Any]:
-    """The fields of a `GameRules`."""
-    return {"rom": names.rom_of(str(env.id))} | {key: getattr(env, key) for key in _DEFAULTS}
+    """The fields of a `GameRules`. Earlier releases lack `portable_resize`, so it is left out unless it is on."""
+    rules = {"rom": names.rom_of(str(env.id))} | {key: getattr(env, key) for key in _DEFAULTS}
+    return rules | {"portable_resize": True} if env.portable_resize else rules

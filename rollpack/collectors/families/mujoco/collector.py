@@ -10,6 +10,7 @@ import numpy as np
 from rollpack.collectors.base import EnvKeys
 from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.collectors.record_settings import RecordSettings
+from rollpack.common import versions
 from rollpack.envs.base import ONLY_LANE, Simulator
 from rollpack.envs.factories import GymnasiumFactory
 from rollpack.envs.mujoco.direct import DirectSimulator
@@ -38,6 +39,9 @@ class MujocoCollector(GymnasiumCollector):
             else:
                 self.on_fast_path = True
                 self.lanes = _FAST_PATH_LANES
+        # Gymnasium's own rewards may call BLAS, and pictures need OpenGL. Both pick their code by the hardware.
+        if self.on_fast_path and not record.pixels:
+            self.indifferent_to = versions.HARDWARE
 
     def _simulator_of_frames(self, lanes: int) -> Simulator:
         return self._direct_simulator(lanes) if self.on_fast_path else super()._simulator_of_frames(lanes)

@@ -1,0 +1,47 @@
+"""Decides whether a recipe's `expected_digest` still applies once flags have changed the recipe."""
+
+import logging
+from typing import Any
+
+from rollpack.common.settings import changed
+from rollpack.errors import InputError, abridged, require
+from rollpack.recipes.merging import merge_recipe
+from rollpack.recipes.schema import Recipe, Task
+
+log = logging.getLogger(__name__)
+
+# These keys of a source change the data without being part of the identity. The hashes there are filled in only later.
+_CHOICES_OF_DATA = ("policy", "policy_index", "revision", "files", "episodes", "steps")
+
+
+def keeping_digest_if_it_applies(recipe: Recipe, written: Task, where: str) -> Recipe:
+    """For a digest that stands in a file. `written` is what the file says, and `recipe` has the flags too."""
+    try:
+        theirs = _what_decides_the_data(merge_recipe(written, Task.model_construct(), where))
+    except InputError:  # The file leaves its policy to a flag, so the digest must be meant for what the flags say.
+        return recipe
+    ours = _what_decides_the_data(recipe)
+    changes = [key.removeprefix("sources.default.") for key in ours if ours[key] != theirs[key]]
+    if not changes:
+        return recipe
+    log.warning("%s: a flag changes %s, so expected_digest is not checked.", where, abridged(changes))
+    return changed(recipe, expected_digest=None)
+
+
+def require_own_budget(recipe: Recipe, where: str) -> None:
+    """A source without a budget takes that of the folder, which may have grown."""
+    has_budgets = all(source.has_budget for source in recipe.sources.values())
+    require(has_budgets or not recipe.expected_digest, f"{where}: expected_digest needs `episodes` or `steps`")
+
+
+def _what_decides_the_data(recipe: Recipe) -> dict[str, Any]:
+    keys = recipe.identity()
+    for name, source in recipe.sources.items():
+        keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _CHOICES_OF_DATA}
+        keys[f"sources.{name}.checkpoint"] = source.checkpoint or "latest"
+        # A pin only refuses other weights. Where a flag drops one, the key that it changes is the one to name.
+        keys[f"sources.{name}.checkpoint_sha256"] = keys[f"sources.{name}.config_sha256"] = None
+        if source.portable:
+            keys[f"sources.{name}.tile"] = None
+    is_portable = all(source.portable for source in recipe.sources.values())
+    return keys | {"run.device": None if is_portable else recipe.run.device}
