@@ -17,11 +17,11 @@ _CHOICES_OF_DATA = ("policy", "policy_index", "revision", "files", "episodes", "
 def keeping_digest_if_it_applies(recipe: Recipe, written: Task, where: str) -> Recipe:
     """For a digest that stands in a file. `written` is what the file says, and `recipe` has the flags too."""
     try:
-        theirs = _what_decides_the_data(merge_recipe(written, Task.model_construct(), where))
+        unchanged = merge_recipe(written, Task.model_construct(), where)
     except InputError:  # The file leaves its policy to a flag, so the digest must be meant for what the flags say.
         return recipe
-    ours = _what_decides_the_data(recipe)
-    changes = [key.removeprefix("sources.default.") for key in ours if ours[key] != theirs[key]]
+    ours, theirs = _what_decides_the_data(recipe), _what_decides_the_data(unchanged)
+    changes = [key.removeprefix("sources.default.") for key in ours if key in theirs and ours[key] != theirs[key]]
     if not changes:
         return recipe
     log.warning("%s: a flag changes %s, so expected_digest is not checked.", where, abridged(changes))
@@ -40,8 +40,9 @@ def _what_decides_the_data(recipe: Recipe) -> dict[str, Any]:
         keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _CHOICES_OF_DATA}
         keys[f"sources.{name}.checkpoint"] = source.checkpoint or "latest"
         # A pin only refuses other weights. Where a flag drops one, the key that it changes is the one to name.
-        keys[f"sources.{name}.checkpoint_sha256"] = keys[f"sources.{name}.config_sha256"] = None
+        del keys[f"sources.{name}.checkpoint_sha256"], keys[f"sources.{name}.config_sha256"]
         if source.portable:
-            keys[f"sources.{name}.tile"] = None
-    is_portable = all(source.portable for source in recipe.sources.values())
-    return keys | {"run.device": None if is_portable else recipe.run.device}
+            del keys[f"sources.{name}.tile"]
+        else:
+            keys["run.device"] = recipe.run.device
+    return keys

@@ -33,6 +33,10 @@ LAB = str(Path(__file__).with_name("lab_envs.py"))
 FIRST_RELEASE = "cda02ec"
 ROLLPACK = [sys.executable, "-m", "rollpack"]
 OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
+# pytest evaluates this text in the module of the test, so that only a test which uses it imports torch.
+_WITHOUT_GPU = pytest.mark.skipif("not __import__('torch').cuda.is_available()", reason="no GPU")
+GPU = pytest.param("cuda", marks=[pytest.mark.cuda, _WITHOUT_GPU])
+TORCH_DEVICES = ["cpu", GPU]
 
 
 def cli(*arguments, status=0, prefix=(), **options):

@@ -11,6 +11,7 @@ from torch import nn
 
 import rollpack
 from rollpack.policies.acting.tiles import random_inputs
+from rollpack.policies.base import Exploration
 from rollpack.policies.onnx.bound_model import BoundModel, agree
 from rollpack.policies.runtime.onnx_network import open_session
 from rollpack.policies.runtime.onnx_on_torch import TorchSession
@@ -33,15 +34,30 @@ def export(module, arguments, folder, dynamo, **options):
 
 
 def play(path, **overrides):
-    """The first episode's columns and its source. On the way, it checks that torch runs the model alike."""
+    """The first episode's columns and its source. On the way, it checks that the other runtimes run the model alike."""
     resolved = resolved_for(path, env__max_episode_steps=10, **overrides)
     maker = resolved.makers["default"]
     space, binding = maker.policy._bound
     on_torch = BoundModel(binding, TorchSession(binding.content, "cpu").run, "")
     inputs = random_inputs(space, on_torch.state_size, 5)
     assert agree(on_torch(inputs), BoundModel(binding, open_session(binding.content).run, "")(inputs), 5, 1e-5)
+    assert_portable_agrees(maker)
     # Three lanes take their steps together, so that a mix-up of rows would show.
     return first_episodes(resolved, 3, lanes=3)[1].arrays, maker.source
+
+
+def assert_portable_agrees(maker):
+    request = replace(actor_request(maker.source, maker.recipe.record, maker.collector), lanes=3)
+    observations = random_inputs(request.observation_space, 0, 3)
+    decisions = []
+    for portable in (False, True):
+        # The two draw other normal numbers, so they are compared without sampling.
+        actor = maker.policy.actor(replace(request, portable=portable, exploration=Exploration(deterministic=True)))
+        for lane in range(3):
+            actor.begin(lane, lane, lane)
+        decisions.append([actor.act(np.arange(3), observations) for _ in range(2)][-1])
+    for path, expected in decisions[0].items():
+        np.testing.assert_allclose(decisions[1][path], expected, atol=1e-5)
 
 
 class ActorCritic(nn.Module):
@@ -182,6 +198,7 @@ def test_the_export_that_stable_baselines3_documents(tmp_path, name, env_id, dyn
     inputs = random_inputs(resolved.header.layout.observation_space, 0, 3)
     sessions = TorchSession(binding.content, "cpu"), open_session(binding.content)
     assert agree(*(BoundModel(binding, session.run, "")(inputs) for session in sessions), 3, 1e-4)
+    assert_portable_agrees(resolved.makers["default"])
 
 
 def test_actions_that_were_never_stretched_get_a_warning(tmp_path, caplog):
@@ -201,6 +218,17 @@ def test_a_model_that_samples_is_refused(tmp_path):
 
     with pytest.raises(rollpack.InputError, match="random numbers of its own"):
         resolved_for(export(Sampling(3, 1), (torch.zeros(1, 3),), tmp_path, False), env__id="Pendulum-v1")
+
+
+def test_portable_arithmetic_refuses_an_operator_that_it_lacks(tmp_path):
+    class Periodic(nn.Linear):
+        def forward(self, observation):
+            return super().forward(observation).sin()
+
+    with pytest.raises(rollpack.InputError, match="cannot run the operator Sin with portable arithmetic"):
+        resolved_for(
+            export(Periodic(3, 1), (torch.zeros(1, 3),), tmp_path, False), env__id="Pendulum-v1", portable=True
+        )
 
 
 @pytest.mark.cuda

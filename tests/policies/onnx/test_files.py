@@ -158,10 +158,11 @@ class Quadruped(gymnasium.Env):
 gymnasium.register("Quadruped-v0", Quadruped, max_episode_steps=10)
 
 
-def test_a_public_model_with_a_fixed_batch_runs_in_tiles():
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_public_model_with_a_fixed_batch_runs_in_tiles(portable):
     path = public_policy("mujoco_playground/go1_policy.onnx")
     assert resolved_for(path, env__id="Quadruped-v0").recipe.sources["default"].tile == 128
-    columns = first_columns(path, env__id="Quadruped-v0")
+    columns = first_columns(path, env__id="Quadruped-v0", portable=portable)
     as_exported = open_session(onnx.load(path).SerializeToString())
     expected = [as_exported.run(None, {"obs": row[None]})[0][0] for row in columns["observations"][:-1]]
     np.testing.assert_allclose(columns["actions"], expected, atol=1e-4)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import cli, info, random_weights
+from helpers import GPU, TORCH_DEVICES, cli, info, random_weights
 
 from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.runtime import torch_network
@@ -14,7 +14,6 @@ SPACE = {"obs": Spec((3, 40, 40), np.dtype("u1")), "extra": VECTOR}
 ACTIONS = Spec((2,), np.dtype("f4"))
 CONFIG = {"rnn_type": "lstm", "rnn_size": 13, "encoder_mlp_layers": [7], "encoder_conv_mlp_layers": [9]}
 CONFIG |= {"obs_scale": 255.0, "actor_critic_share_weights": False, "adaptive_stddev": False}
-GPU = pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")])
 
 
 def graph(extras=("values",)):
@@ -32,7 +31,7 @@ def inputs(rows, state_size):
     }
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 def test_torch_agrees_with_onnx_runtime(device):
     if device == "cuda":
         torch_network.make_reproducible(tf32=False)

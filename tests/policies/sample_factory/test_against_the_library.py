@@ -227,6 +227,8 @@ def test_custom_model_and_environment_run_through_the_real_library(tmp_path):
     experiment, before = tmp_path / "run", snapshot(tmp_path / "run")
 
     assert "custom model" in cli("collect", experiment, "-o", tmp_path / "no", status=2).stderr
+    portable = ["--import", module, "--set", "portable=true"]
+    assert "not a custom model" in cli("collect", experiment, "-o", tmp_path / "no", *portable, status=2).stderr
     flags = ["--import", module, "--episodes", 5, "--set", "record.distribution=true", "--set", "record.values=true"]
     done = cli("collect", experiment, "-o", tmp_path / "data", *flags)
     assert len(done.stderr.splitlines()) <= 3, "nothing but progress"
