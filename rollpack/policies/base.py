@@ -52,12 +52,12 @@ class ActorRequest:
 
 @dataclass(frozen=True)
 class TrainingEnv:
-    """What a policy's files say about the environment that it was trained in."""
+    """What a policy asks of its environment. Most of that is what its files say about where it was trained."""
 
     id: str | None = None
     keys: dict[str, Any] = field(default_factory=dict)  # These are values for [env]. A task family uses those it has.
     notice: str | None = None  # It is given as a warning if the recipe leaves the choice of environment to `id`.
-    wants_portable: bool = False  # This alone is from the recipe. If true, a family avoids what processors round.
+    wants_portable: bool = False  # If true, the environment should give the same bits on any processor, if it can.
 
 
 class Actor(Protocol):

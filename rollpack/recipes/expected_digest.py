@@ -4,9 +4,9 @@ import logging
 from typing import Any
 
 from rollpack.common.settings import changed
-from rollpack.errors import InputError, abridged, require
+from rollpack.errors import abridged, require
 from rollpack.recipes.merging import merge_recipe
-from rollpack.recipes.schema import Recipe, Task
+from rollpack.recipes.schema import Recipe, Source, Task
 
 log = logging.getLogger(__name__)
 
@@ -16,15 +16,11 @@ _CHOICES_OF_DATA = ("policy", "policy_index", "revision", "files", "episodes", "
 
 def keeping_digest_if_it_applies(recipe: Recipe, written: Task, where: str) -> Recipe:
     """For a digest that stands in a file. `written` is what the file says, and `recipe` has the flags too."""
-    try:
-        unchanged = merge_recipe(written, Task.model_construct(), where)
-    except InputError:  # The file leaves its policy to a flag, so the digest must be meant for what the flags say.
-        return recipe
-    ours, theirs = _what_decides_the_data(recipe), _what_decides_the_data(unchanged)
+    ours, theirs = _what_decides_the_data(recipe), _what_decides_the_data(_without_flags(recipe, written, where))
     changes = [key.removeprefix("sources.default.") for key in ours if key in theirs and ours[key] != theirs[key]]
     if not changes:
         return recipe
-    log.warning("%s: a flag changes %s, so expected_digest is not checked.", where, abridged(changes))
+    log.warning("%s: a flag overrides %s, so expected_digest is not checked.", where, abridged(changes))
     return changed(recipe, expected_digest=None)
 
 
@@ -34,13 +30,22 @@ def require_own_budget(recipe: Recipe, where: str) -> None:
     require(has_budgets or not recipe.expected_digest, f"{where}: expected_digest needs `episodes` or `steps`")
 
 
+def _without_flags(recipe: Recipe, written: Task, where: str) -> Recipe:
+    """Where the file leaves a policy to a flag, its digest must be meant for that policy."""
+    supplied = {
+        name: Source.model_construct(policy=source.policy)
+        for name, source in recipe.sources.items()
+        if not (written.policy or written.sources.get(name, written).policy)
+    }
+    return merge_recipe(written, Task.model_construct(sources=supplied), where)
+
+
 def _what_decides_the_data(recipe: Recipe) -> dict[str, Any]:
     keys = recipe.identity()
     for name, source in recipe.sources.items():
         keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _CHOICES_OF_DATA}
         keys[f"sources.{name}.checkpoint"] = source.checkpoint or "latest"
-        # A pin only refuses other weights. Where a flag drops one, the key that it changes is the one to name.
-        del keys[f"sources.{name}.checkpoint_sha256"], keys[f"sources.{name}.config_sha256"]
+        del keys[f"sources.{name}.config_sha256"]  # It can refuse a policy, but not choose one.
         if source.portable:
             del keys[f"sources.{name}.tile"]
         else:

@@ -57,7 +57,7 @@ def read_request(
         where = f"{target}, task {name}" if name else target
         written = with_absolute_paths(written, base, name)
         recipe = merge_recipe(written, with_absolute_paths(flags, Path.cwd(), name), where)
-        if written.expected_digest and not flags.expected_digest:
+        if recipe.expected_digest and not flags.expected_digest:
             recipe = keeping_digest_if_it_applies(recipe, written, where)
         require_own_budget(recipe, where)
         return recipe

@@ -70,7 +70,9 @@ CASES = {
     "RandomActor": lambda _: Case(maker_for("random", env__id="Nested-v0")),
     "NetworkActor with a GRU": lambda _: Case(maker_for("demo:hopper", epsilon=0.3, record__rnn_state=True, **EXTRAS)),
     "NetworkActor with convolutions": lambda _: Case(maker_for("demo:pong", **EXTRAS)),
-    "NetworkActor with portable arithmetic": lambda _: Case(maker_for("demo:hopper", portable=True, epsilon=0.3, **EXTRAS)),
+    "NetworkActor with portable arithmetic": lambda _: Case(
+        maker_for("demo:hopper", portable=True, epsilon=0.3, **EXTRAS)
+    ),
     "NetworkActor on torch": sb3_case,
     "PythonActor": python_case,
     "NetworkActor around a function": network_case,

@@ -84,6 +84,9 @@ def test_the_examples_run(page, tmp_path, demo_dataset, hub, request):
     assert done.returncode == 0, done.stdout + done.stderr
     if page.name == "environments.md":
         assert re.search(r"(clean|expert): \d episodes, .* success 100.0%", done.stdout)
+    if page.name in ("tutorial.md", "portable.md"):
+        [digest] = re.findall(r"digest +(\w+)\n +expected digest +confirmed", done.stdout)
+        assert f'expected_digest = "{digest}"' in page.read_text()
     if page.name == "tutorial.md":
         scores = [int(score) for score in re.findall(r"The model scores (\d+)", done.stdout)]
         assert len(scores) == 5 and sum(scores) / 5 > 2000

@@ -34,7 +34,7 @@ def test_it_is_confirmed_at_the_recipes_own_budget_whatever_the_folder_holds(rec
     assert re.search(r"expected digest +confirmed", cli(*command, "--part", "1/2").stdout)
 
     grown = cli(*command, "--episodes", 6)
-    assert "a flag changes episodes, so expected_digest is not checked" in grown.stderr
+    assert "a flag overrides episodes, so expected_digest is not checked" in grown.stderr
     assert "expected digest" not in grown.stdout and info(tmp_path / "data")["episodes"] == 6
     assert "expected_digest" not in (tmp_path / "data/recipe.toml").read_text()
     assert re.search(r"expected digest +confirmed", cli(*command).stdout)
@@ -86,6 +86,7 @@ def test_a_suite_has_a_column_and_one_mismatch_stops_no_other_task(recipe, right
         (False, {"seed": 1}, "seed"),
         (False, {"checkpoint": "best"}, "checkpoint"),
         (False, {"policy": "random"}, "policy"),
+        (False, {"checkpoint_sha256": "1" * 64}, "checkpoint_sha256"),
         (False, {"sources.default.noise": 0.1}, "noise"),
         (False, {"env.max_episode_steps": 9}, "env.max_episode_steps"),
         (False, {"record.values": True}, "record.values"),
@@ -103,7 +104,14 @@ def test_a_suite_has_a_column_and_one_mismatch_stops_no_other_task(recipe, right
 def test_only_a_flag_that_changes_the_data_drops_the_check(recipe, caplog, portable, flags, named):
     merged = read_request(recipe(HOPPER + "portable = true" * portable), flags).recipes[ONLY_TASK]
     assert merged.expected_digest == (None if named else WRONG)
-    assert re.findall("a flag changes (.*), so", caplog.text) == ([named] if named else [])
+    assert re.findall("a flag overrides (.*), so", caplog.text) == ([named] if named else [])
+
+
+def test_a_file_may_leave_its_policy_to_a_flag_and_a_flag_may_turn_the_check_off(recipe, caplog):
+    path = recipe(f'episodes = 2\nexpected_digest = "{WRONG}"')
+    for flags, kept in [({}, WRONG), ({"expected_digest": ""}, None), ({"seed": 5}, None)]:
+        assert read_request(path, {"policy": "demo:hopper", **flags}).recipes[ONLY_TASK].expected_digest == kept
+    assert re.findall("a flag overrides (.*), so", caplog.text) == ["seed"]
 
 
 def test_a_flag_for_one_task_leaves_the_others_checked(recipe):

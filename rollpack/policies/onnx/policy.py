@@ -20,7 +20,7 @@ from rollpack.policies.base import ActorRequest
 from rollpack.policies.onnx.bound_model import Binding, BoundModel, agree
 from rollpack.policies.runtime import devices
 from rollpack.policies.runtime.graph import Graph
-from rollpack.policies.runtime.portable.network import portable_network
+from rollpack.policies.runtime.portable.network import portable_network, require_portable_dtypes
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +92,7 @@ class OnnxPolicy:
             from rollpack.policies.runtime.onnx_graph import graph_of
 
             graph = graph_of(binding.content)
+            require_portable_dtypes(graph, [feed.port.dtype for feed in binding.observations + binding.states])
         network = portable_network(graph, request.device)
 
         def run(names: list[str], inputs: Arrays) -> list[np.ndarray]:

@@ -16,7 +16,6 @@ ELEMENT_TYPES = {
     "int32": 6,
     "int64": 7,
     "bool": 9,
-    "float16": 10,
     "float64": 11,
 }
 # This operator is not one of ONNX's. It takes one result of a node that has several.

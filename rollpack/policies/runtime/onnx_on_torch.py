@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -27,6 +28,11 @@ class TorchSession:
         with torch.no_grad(), self._device:
             results = self._interpreter({name: torch.tensor(array) for name, array in inputs.items()})
         return [results[name].cpu().numpy() for name in outputs]
+
+
+def _cast(x: Tensor, to: int, saturate: int = 1) -> Tensor:
+    """It knows more dtypes than the shared operator does."""
+    return x.to(getattr(torch, onnx.helper.tensor_dtype_to_np_dtype(to).name))
 
 
 def _gemm(
@@ -93,6 +99,7 @@ OPERATORS: Operators = {
     **SHARED_OPERATORS,
     **{name: getattr(torch, name.lower()) for name in _AS_IN_TORCH.split()},
     "BatchNormalization": _batch_norm,
+    "Cast": _cast,
     "Conv": _conv,
     "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
     "GRU": _RECURRENT.gru,

@@ -1,4 +1,4 @@
-"""The ONNX operators that are written once for NumPy and torch: those that move or compare numbers, and basic sums.
+"""The ONNX operators that are written once for NumPy and torch: they move or compare numbers, or do basic arithmetic.
 
 A function's parameters have the names of the operator's inputs and attributes. So one function serves both the older
 versions of an operator, where `axes` is an attribute, and the newer ones, where it is an input.
@@ -70,9 +70,10 @@ def _clip(x: Array, min: Any = None, max: Any = None) -> Array:
 
 
 def _arg_max(x: Array, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
+    library, last = library_of(x), x.shape[axis] - 1
     if select_last_index:
-        raise NotImplementedError("it selects the last index")
-    return library_of(x).argmax(x, axis=axis, keepdims=bool(keepdims))
+        return last - _arg_max(along(x, axis, last - library.arange(last + 1)), axis, keepdims)
+    return library.argmax(x, axis=axis, keepdims=bool(keepdims))
 
 
 def reduction(function: Callable[[Array, tuple[int, ...]], Array]) -> Callable[..., Array]:

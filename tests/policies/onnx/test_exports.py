@@ -231,6 +231,12 @@ def test_portable_arithmetic_refuses_an_operator_that_it_lacks(tmp_path):
         )
 
 
+def test_portable_arithmetic_refuses_float16(tmp_path):
+    path = export(nn.Linear(3, 1).half(), (torch.zeros(1, 3).half(),), tmp_path, False)
+    with pytest.raises(rollpack.InputError, match="does not cover a model with float16"):
+        resolved_for(path, env__id="Pendulum-v1", portable=True)
+
+
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu(tmp_path):

@@ -1,9 +1,11 @@
 """Each ONNX operator, on torch and with portable arithmetic, against ONNX Runtime."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
-from helpers import TORCH_DEVICES
+from helpers import ROOT, TORCH_DEVICES
 from onnx import helper, numpy_helper
 
 from rollpack.errors import InputError
@@ -44,6 +46,7 @@ CASES = [
     case("ReduceMean", X, axes=[1], opset=13),
     case("ReduceSum", X.astype(np.int64)),
     case("ArgMax", X.round(), axis=-1, keepdims=0),
+    case("ArgMax", X.round(), axis=1, select_last_index=1),
     case("BatchNormalization", IMAGES, floats(3), floats(3), floats(3), abs(floats(3)), epsilon=0.1),
     case("Cast", X, to=onnx.TensorProto.INT32),
     case("Cast", X.round(), to=onnx.TensorProto.BOOL),
@@ -82,6 +85,7 @@ CASES = [
     case("Reshape", X, ints(0, -1)),
     case("Slice", X, ints(1, -3), ints(2**62, -1), ints(0, 2), ints(2, 1)),
     case("Softmax", X, axis=1),
+    case("Softmax", X, opset=11),
     case("Split", X, ints(2, 5), results=2, axis=-1),
     case("Split", X, results=3, axis=2, num_outputs=3),
     case("Squeeze", X[:1, :1], ints(1)),
@@ -132,7 +136,13 @@ def test_every_runtime_agrees(operator, inputs, results, opset, attributes, devi
 def test_every_portable_operator_has_a_case():
     portable = portable_operators(Products()).keys()
     assert portable - {PICK} == {each.values[0] for each in CASES}
-    assert OPERATORS.keys() - portable == {"Sin", "Cos"}, "docs/portable.md lists the difference"
+
+
+def test_the_manual_lists_the_operators():
+    table = (ROOT / "docs/portable.md").read_text().partition("### ONNX operators")[2].partition("###")[0]
+    portable = portable_operators(Products()).keys()
+    assert set(re.findall(r"`(\w+)`", table)) == portable - {PICK} | {"Constant"}
+    assert OPERATORS.keys() == portable | {"Sin", "Cos"}
 
 
 def test_what_ieee_leaves_to_the_processor_has_one_result():
@@ -152,7 +162,7 @@ def test_what_ieee_leaves_to_the_processor_has_one_result():
         ("Conv", [IMAGES, floats(3, 3, 2, 2)], {"auto_pad": "SAME_UPPER"}, "this Conv .* SAME_UPPER"),
         ("MaxPool", [IMAGES], {"kernel_shape": [2, 2], "ceil_mode": 1}, "this MaxPool .* ceil_mode"),
         ("MatMul", [ints(1, 2), ints(3, 4)], {}, "this MatMul .* integers"),
-        ("ArgMax", [X], {"select_last_index": 1}, "this ArgMax .* last index"),
+        ("Cast", [X], {"to": onnx.TensorProto.FLOAT16}, "this Cast .* type 10"),
         ("Cast", [X], {"to": onnx.TensorProto.BFLOAT16}, "this Cast .* type 16"),
     ],
 )

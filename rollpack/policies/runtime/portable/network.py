@@ -1,20 +1,22 @@
 """Runs a graph with portable arithmetic: with NumPy on a CPU, and with torch on a GPU."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.errors import require
+from rollpack.errors import abridged, require
 from rollpack.policies.runtime.arrays import Array
-from rollpack.policies.runtime.graph import Graph
+from rollpack.policies.runtime.graph import ELEMENT_TYPES, Graph
 from rollpack.policies.runtime.interpreter import Interpreter, Refusal
 from rollpack.policies.runtime.operators import without_minus_zero
 from rollpack.policies.runtime.portable.operators import portable_operators
 from rollpack.policies.runtime.portable.products import Products
 
 _REFUSAL = Refusal("with portable arithmetic", "Set portable = false, or export the model without it.")
+# These calls include the trials at start-up, which fill whole tiles.
+_COMPARED_CALLS = 8
 
 
 class PortableNetwork:
@@ -34,7 +36,7 @@ class PortableNetwork:
 
 
 class PortableTorchNetwork:
-    """It compares its first result with NumPy's, since a device or its driver may be set up to depart from IEEE."""
+    """It compares its first results with NumPy's, since a device or its driver may be set up to depart from IEEE."""
 
     def __init__(self, graph: Graph, device: str) -> None:
         import torch
@@ -42,7 +44,8 @@ class PortableTorchNetwork:
         self.state_size = graph.state_size
         self._input_names = {name for node in graph.needed_nodes() for name in node.inputs} | {*graph.outputs.values()}
         self._device = torch.device(device)
-        self._reference: PortableNetwork | None = PortableNetwork(graph)
+        self._reference = PortableNetwork(graph)
+        self._calls = 0
         with self._device:
             self._interpreter = _interpreter_for(graph, torch.tensor)
 
@@ -53,11 +56,20 @@ class PortableTorchNetwork:
             tensors = {name: torch.tensor(array) for name, array in inputs.items() if name in self._input_names}
             results = self._interpreter(tensors)
             outputs = {name: without_minus_zero(tensor).cpu().numpy() for name, tensor in results.items()}
-        if self._reference:
-            expected, self._reference = self._reference(inputs), None
+        self._calls += 1
+        if self._calls <= _COMPARED_CALLS:
+            expected = self._reference(inputs)
             is_same = all(np.array_equal(outputs[name], expected[name], equal_nan=True) for name in expected)
             require(is_same, f"On {self._device}, portable arithmetic gives other bits than on a CPU. Use --device cpu")
         return outputs
+
+
+def require_portable_dtypes(graph: Graph, input_dtypes: Iterable[np.dtype]) -> None:
+    """NumPy and torch round to 16-bit floats in different ways, and torch can do little with wide unsigned integers."""
+    attributes = [value for node in graph.nodes for value in node.attributes.values() if isinstance(value, np.ndarray)]
+    dtypes = [*input_dtypes, *(array.dtype for array in [*graph.constants.values(), *attributes])]
+    unknown = sorted({dtype.name for dtype in dtypes} - ELEMENT_TYPES.keys())
+    require(not unknown, f"`portable` does not cover a model with {abridged(unknown)} in it. Export it as float32")
 
 
 def portable_network(graph: Graph, device: str) -> PortableNetwork | PortableTorchNetwork:

@@ -28,7 +28,8 @@ class RightMatrix:
     def __init__(self, matrix: Array, balanced: bool) -> None:
         """A `balanced` matrix is more accurate for inputs of uneven scale, but its columns affect each other."""
         matrix = cast(cast(matrix, "float32"), "float64")  # Within float32's range, no term can underflow.
-        # A row's bits cover its largest entry, and a column's the sum of its entries. This gives both a like accuracy.
+        # Each entry of a row gets at most 2**row_bits units, and a column's entries together 2**(53 - row_bits). So no
+        # sum of terms exceeds 2**53. Any split would be exact; this one makes both sides about equally accurate.
         self._row_bits = (_EXACT_BITS - matrix.shape[-2].bit_length()) // 2 + 1
         self._balance = None
         if balanced:

@@ -73,6 +73,21 @@ def test_the_largest_sums_are_still_exact(inner, column_sum):
     assert [int(total * 2.0**120) for total in (left[:, None] * right.rounded).cumsum(axis=0)[-1]] == exact.tolist()
 
 
+@pytest.mark.parametrize("spare_units", [2, 3])  # One of these makes the sum odd.
+def test_rounding_a_column_up_cannot_push_a_sum_past_what_is_exact(spare_units):
+    """The column adds up to just under 1, and every entry would round up on the finest grid that 1 allows."""
+    inner = 2**14 - 1
+    row = np.full((1, inner), 1 - 2**-24, np.float32)
+    row[0, 0] -= 2**-20
+    weights = np.full((inner, 1), (2**33 // inner + 1) * 2.0**-33, np.float32)
+    weights -= np.float32(2**-35)
+    weights[0] -= np.float32((weights.sum(dtype=float) - 1) // 2**-33 + spare_units) * 2**-33
+    assert weights.sum(dtype=float) < 1
+    right = RightMatrix(weights, balanced=False)
+    terms = right.rounded_rows(row)[0] * right.rounded[:, 0]
+    assert Fraction(terms.cumsum()[-1]) == sum(map(Fraction, terms))
+
+
 @pytest.mark.parametrize("inner", [17, 256, 3136])
 @pytest.mark.parametrize("spread", [0, 20])
 def test_it_is_about_as_accurate_as_float32_even_for_inputs_that_were_never_normalised(inner, spread):
