@@ -145,10 +145,9 @@ class RaySettings(Settings):
 
 
 def _whole_digest(text: str | None) -> str | None:
-    """Empty text, as in `--set expected_digest=`, turns the check off."""
-    if text and not re.fullmatch(_SHA256, text):
+    if text is not None and not re.fullmatch(_SHA256, text):
         raise ValueError("should be all 64 hexadecimal digits of a digest, as `rollpack info` shows it")
-    return text or None
+    return text
 
 
 class Recipe(Settings):

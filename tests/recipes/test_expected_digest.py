@@ -107,9 +107,9 @@ def test_only_a_flag_that_changes_the_data_drops_the_check(recipe, caplog, porta
     assert re.findall("a flag overrides (.*), so", caplog.text) == ([named] if named else [])
 
 
-def test_a_file_may_leave_its_policy_to_a_flag_and_a_flag_may_turn_the_check_off(recipe, caplog):
+def test_a_file_may_leave_its_policy_to_a_flag(recipe, caplog):
     path = recipe(f'episodes = 2\nexpected_digest = "{WRONG}"')
-    for flags, kept in [({}, WRONG), ({"expected_digest": ""}, None), ({"seed": 5}, None)]:
+    for flags, kept in [({}, WRONG), ({"seed": 5}, None)]:
         assert read_request(path, {"policy": "demo:hopper", **flags}).recipes[ONLY_TASK].expected_digest == kept
     assert re.findall("a flag overrides (.*), so", caplog.text) == ["seed"]
 
@@ -124,6 +124,7 @@ def test_a_flag_for_one_task_leaves_the_others_checked(recipe):
     ("text", "message"),
     [
         (f'{CARTPOLE}expected_digest = "20d6f90c"', "all 64 hexadecimal digits"),
+        (f'{CARTPOLE}expected_digest = ""', "all 64 hexadecimal digits"),
         (f'policy = "random"\nexpected_digest = "{WRONG}"', "needs `episodes` or `steps`"),
         (f'{HOPPER}tasks = ["a", "b"]', "tasks.NAME.expected_digest"),
         (f'{CARTPOLE}sources.a.expected_digest = "{WRONG}"', "Did you mean expected_digest"),

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from rollpack.policies.runtime.arrays import Array, cast, dtype_name, is_float, library_of
 from rollpack.policies.runtime.interpreter import Operators
 from rollpack.policies.runtime.operators import SHARED_OPERATORS, explicit_pads, largest, reduction
@@ -17,6 +19,7 @@ from rollpack.policies.runtime.portable.products import Products
 from rollpack.policies.runtime.recurrent import RecurrentLayers
 
 _GELU_CUBIC = 0.044715
+_CACHED_ENTRIES = 2**17
 
 
 def _in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -175,11 +178,17 @@ def _conv(
     if group != 1:
         raise NotImplementedError("it has groups")
     library = library_of(x)
-    patches = library.concatenate(_windows(x, 0, list(weight.shape[2:]), **window), -1)
-    result = products.multiply(patches.reshape(-1, patches.shape[-1]), weight, _kernels_as_columns)
-    if bias is not None:
-        result += bias
-    return library.moveaxis(cast(result, dtype_name(x)).reshape(*patches.shape[:-1], -1), -1, 1)
+    windows = _windows(x, 0, list(weight.shape[2:]), **window)
+    # Patches are many times larger than their images, so a CPU takes only as many at once as stay in its cache.
+    images_at_once = max(1, _CACHED_ENTRIES // (windows[0][0].size * len(windows))) if library is np else len(x)
+    results = []
+    for start in range(0, len(x), images_at_once):
+        patches = library.concatenate([each[start : start + images_at_once] for each in windows], -1)
+        result = products.multiply(patches.reshape(-1, patches.shape[-1]), weight, _kernels_as_columns)
+        if bias is not None:
+            result += bias
+        results.append(cast(result, dtype_name(x)).reshape(*patches.shape[:-1], -1))
+    return library.moveaxis(library.concatenate(results), -1, 1)
 
 
 _ON_FLOATS: Operators = {
