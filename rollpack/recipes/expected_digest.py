@@ -10,7 +10,7 @@ from rollpack.recipes.schema import Recipe, Source, Task
 
 log = logging.getLogger(__name__)
 
-# These keys of a source change the data without being part of the identity. The hashes there are filled in only later.
+# These keys of a source change the data without being part of the identity. Its hashes are filled in only later.
 _CHOICES_OF_DATA = ("policy", "policy_index", "revision", "files", "episodes", "steps")
 
 

@@ -55,6 +55,16 @@ def test_parts_in_turn(tmp_path, budget):
     assert info(tmp_path / "parts")["digest"] in cli(*job, "-o", tmp_path / "whole").stdout
 
 
+@pytest.mark.slow
+def test_a_digest_is_checked_once_slurm_has_finished_the_dataset(slurm, tmp_path):
+    job = ["collect", "random", "--env", "CartPole-v1", "--episodes", 4, "-o", tmp_path / "data", "--executor", "slurm"]
+    job += ["--set", "slurm.jobs=2", "--set", "slurm.cpus=1", "--set", "slurm.memory_gb=1"]
+    failure = cli(*job, "--set", f"expected_digest={'0' * 64}", status=1, cwd=tmp_path).stderr
+    stored = info(tmp_path / "data")
+    assert stored["complete"] and f"found     {stored['digest']}" in failure
+    assert "confirmed" in cli(*job, "--set", f"expected_digest={stored['digest']}", cwd=tmp_path).stdout
+
+
 def restarts(job):
     return sum(map(int, re.findall(r"Restarts=(\d+)", ask("scontrol", "show", "job", job))))
 

@@ -15,7 +15,7 @@ SPECIAL = np.array([0, -0.0, 1, -1, -2, 5e-324, 1e300, -1e300, np.inf, -np.inf, 
 # Each has a function to compare with, and arguments.
 CASES = {
     "exp": (np.exp, SIGNED),
-    "log": (np.log, np.concatenate([MAGNITUDES, 1 / MAGNITUDES, 1 + SIGNED * 1e-3])),
+    "log": (np.log, np.concatenate([MAGNITUDES, 1 / MAGNITUDES[MAGNITUDES > 0], 1 + SIGNED * 1e-3])),
     "log1p": (np.log1p, SIGNED),
     "tanh": (np.tanh, SIGNED),
     "arctanh": (np.arctanh, np.tanh(SIGNED)),
