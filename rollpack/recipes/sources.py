@@ -71,11 +71,10 @@ def _load_without_files(source: Source, recorded: Source | None, access: PolicyA
     require(not source.checkpoint and not source.policy_index, f"{source.policy} has no checkpoints to choose from")
     if source.policy == references.RANDOM:
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), RandomPolicy())
-    _refuse_portable(
-        source, "a scripted expert" if source.policy == references.EXPERT else "a policy written in Python"
-    )
     if source.policy == references.EXPERT:
+        _refuse_portable(source, "a scripted expert")
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), TaskExpert())
+    _refuse_portable(source, "a policy written in Python")
     load = load_factory if references.scheme_of(str(source.policy)) == "py" else load_object
     return load(source, recorded, access)
 

@@ -23,11 +23,11 @@ from rollpack.jobs.machine import usable_cores
 HERE = Path(__file__).parent
 
 
-def run_rollpack(policy, folder, steps):
+def run_rollpack(policy, folder, steps, *flags):
     shutil.rmtree(folder, ignore_errors=True)
     command = [sys.executable, "-m", "rollpack"]
     started = time.perf_counter()
-    summary = output_of([*command, "collect", policy, "-o", folder, "--steps", steps])
+    summary = output_of([*command, "collect", policy, "-o", folder, "--steps", steps, *flags])
     seconds = time.perf_counter() - started
     kept = json.loads(output_of([*command, "info", folder, "--json"]))["steps"]
     simulated, first_step = re.search(r"([\d,]+) steps simulated.*first after ([\d.]+) s", summary).groups()

@@ -2,40 +2,31 @@
 
 import argparse
 import statistics
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-from collect import HERE, output_of
+from collect import HERE, output_of, run_rollpack
 from workloads import WORKLOADS
-
-import rollpack
 
 STEPS = {"halfcheetah": "1.5M", "hopper": "700k", "breakout": "80k", "pong": "100k"}
 
 
-def steps_a_second(policy, steps, portable):
-    with tempfile.TemporaryDirectory() as output:
-        job = [policy, "-o", output, "--steps", steps, "--set", f"portable={portable}"]
-        started = time.perf_counter()
-        output_of([sys.executable, "-m", "rollpack", "collect", *job])
-        seconds = time.perf_counter() - started
-        return sum(rollpack.load(output).lengths) / seconds
+def steps_a_second(policy, scratch, steps, portable):
+    return run_rollpack(policy, Path(scratch, "dataset"), steps, "--set", f"portable={portable}")["rollpack"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(STEPS), help=", ".join(STEPS))
     parser.add_argument("--sample-factory-python", default=".venv-sf/bin/python")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.workloads:
             output_of([arguments.sample_factory_python, HERE / "peer_sample_factory.py", "prepare", name, scratch])
             policy = WORKLOADS[name].experiment(Path(scratch))
             pairs = [
-                [steps_a_second(policy, STEPS[name], portable) for portable in (False, True)]
+                [steps_a_second(policy, scratch, STEPS[name], portable) for portable in (False, True)]
                 for _ in range(arguments.repeats)
             ]
             default, portable = map(statistics.median, zip(*pairs, strict=True))

@@ -2,13 +2,12 @@
 
 import json
 import os
-import platform
 import re
 
 import numpy as np
 import pytest
 import torch
-from helpers import cli, needs, resolved_for
+from helpers import cli, needs_x86_with_fma, resolved_for
 
 import rollpack
 from rollpack.common import versions
@@ -38,8 +37,7 @@ def test_resuming_elsewhere_warns_only_of_what_can_matter(tmp_path, monkeypatch,
 
 
 def test_another_variant_of_the_c_librarys_maths_is_named(tmp_path):
-    with open("/proc/cpuinfo") as processors:
-        needs(platform.machine() == "x86_64" and " fma " in processors.read(), "an x86 processor with FMA")
+    needs_x86_with_fma()
     rollpack.collect("demo:hopper", tmp_path, episodes=1, settings=SHORT)
     without_fma = os.environ | {"GLIBC_TUNABLES": "glibc.cpu.hwcaps=-FMA,-AVX2,-FMA4"}
     done = cli("collect", tmp_path / "recipe.toml", "-o", tmp_path, "--episodes", 2, env=without_fma)

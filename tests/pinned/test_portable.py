@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import GPU, ROOT, needs, save_experiment
+from helpers import GPU, ROOT, needs, needs_x86_with_fma, save_experiment
 from onnx import TensorProto, helper, numpy_helper, save_model
 
 import rollpack
@@ -118,10 +117,6 @@ def ordinary_bits(python, **variables):
     return subprocess.check_output([python, "-c", ORDINARY_BITS], env=os.environ | variables, text=True).split()
 
 
-def require_x86_with_fma():
-    needs(platform.machine() == "x86_64" and " fma " in Path("/proc/cpuinfo").read_text(), "an x86 processor with FMA")
-
-
 @pytest.mark.parametrize("name", DIGESTS)
 def test_the_digest(jobs, name, tmp_path):
     policy, keys = jobs[name]
@@ -150,7 +145,7 @@ def test_the_recipe_that_comes_with_rollpack_confirms_its_digest(tmp_path):
 
 @pytest.mark.parametrize("blas", ["Nehalem", pytest.param("Sandybridge", marks=pytest.mark.slow)])
 def test_the_libraries_other_kernels_give_the_same(jobs, blas, tmp_path):
-    require_x86_with_fma()
+    needs_x86_with_fma()
     variables = {
         "NPY_DISABLE_CPU_FEATURES": " ".join(np.show_config(mode="dicts")["SIMD Extensions"]["found"]),
         "OPENBLAS_CORETYPE": blas,
@@ -163,7 +158,7 @@ def test_the_libraries_other_kernels_give_the_same(jobs, blas, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["pong", "recurrent"])
 def test_an_emulated_processor_without_avx2_and_fma_gives_the_same(jobs, name, tmp_path):
-    require_x86_with_fma()
+    needs_x86_with_fma()
     needs(shutil.which("qemu-x86_64"), "qemu-user")
     # A program that an emulated process starts would run natively. So workers go through this script too.
     python, log = tmp_path / "python", tmp_path / "started"

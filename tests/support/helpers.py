@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -81,6 +82,10 @@ def needs(condition, what):
     """A developer's machine may lack something. CI may not."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def needs_x86_with_fma():
+    needs(platform.machine() == "x86_64" and " fma " in Path("/proc/cpuinfo").read_text(), "an x86 processor with FMA")
 
 
 def with_mounts(script, folder):

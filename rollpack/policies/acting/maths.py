@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollpack.policies.runtime.operators import without_minus_zero
 from rollpack.policies.runtime.portable import functions
 
 # It is written out because the C library's logarithm may round otherwise on another machine.
@@ -72,8 +73,8 @@ def _polar_normals(generator: np.random.Generator, shape: tuple[int, ...]) -> np
 
 
 def _with_one_nan_and_one_zero(values: np.ndarray) -> np.ndarray:
-    """IEEE 754 leaves the bits of a NaN to the processor. Adding 0 turns -0 into 0."""
-    return np.where(np.isnan(values), np.nan, values + 0.0)
+    """IEEE 754 leaves the bits of a NaN to the processor."""
+    return np.where(np.isnan(values), np.nan, without_minus_zero(values))
 
 
 PORTABLE = Maths(

@@ -1,4 +1,4 @@
-"""Chooses the runtime for a graph: ONNX Runtime, torch or the portable one. Only the chosen one is imported."""
+"""Chooses the runtime for a graph: ONNX Runtime, torch or the portable one. The first two are imported only if used."""
 
 from rollpack.policies.base import ActorRequest, Network
 from rollpack.policies.runtime.graph import Graph

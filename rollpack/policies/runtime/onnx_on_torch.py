@@ -3,31 +3,21 @@
 import math
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollpack.dataset.schema.spaces import Arrays
-from rollpack.policies.runtime.interpreter import Interpreter, Operators, Refusal
+from rollpack.policies.runtime.interpreter import Operators
 from rollpack.policies.runtime.onnx_graph import graph_of
 from rollpack.policies.runtime.operators import SHARED_OPERATORS, explicit_pads, reduction
 from rollpack.policies.runtime.recurrent import RecurrentLayers
+from rollpack.policies.runtime.torch_network import REFUSAL_ON_A_GPU, TorchInterpreter
 
-_REFUSAL = Refusal("on a GPU", "Use --device cpu.")
 
-
-class TorchSession:
+class TorchSession(TorchInterpreter):
     def __init__(self, content: bytes, device: str) -> None:
-        self._device = torch.device(device)
-        with self._device:
-            self._interpreter = Interpreter(graph_of(content), OPERATORS, torch.tensor, _REFUSAL)
-
-    def run(self, outputs: list[str], inputs: Arrays) -> list[np.ndarray]:
-        with torch.no_grad(), self._device:
-            results = self._interpreter({name: torch.tensor(array) for name, array in inputs.items()})
-        return [results[name].cpu().numpy() for name in outputs]
+        super().__init__(graph_of(content), OPERATORS, device, REFUSAL_ON_A_GPU)
 
 
 def _cast(x: Tensor, to: int, saturate: int = 1) -> Tensor:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from rollpack.common.counting import divide_rounding_up
 from rollpack.policies.runtime.arrays import Array, cast, dtype_name, is_float, library_of, numbers
 from rollpack.policies.runtime.graph import ELEMENT_TYPES, PICK
 from rollpack.policies.runtime.interpreter import Operators
@@ -131,7 +132,7 @@ def along(x: Array, axis: int, index: Any) -> Array:
 
 
 def split(x: Array, split: Any = None, *, num_outputs: int, axis: int = 0) -> tuple[Array, ...]:
-    sizes = [math.ceil(x.shape[axis] / num_outputs)] * num_outputs if split is None else numbers(split)
+    sizes = [divide_rounding_up(x.shape[axis], num_outputs)] * num_outputs if split is None else numbers(split)
     ends = np.cumsum(sizes).tolist()
     return tuple(along(x, axis, slice(end - size, end)) for size, end in zip(sizes, ends, strict=True))
 

@@ -11,13 +11,16 @@ from torch.nn import functional
 from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.policies.runtime.graph import Graph
+from rollpack.policies.runtime.interpreter import Interpreter, Operators, Refusal
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
+
+REFUSAL_ON_A_GPU = Refusal("on a GPU", "Use --device cpu.")
 
 # In the buffer that is sent to the device, each input begins at a multiple of this many bytes.
 _ALIGNMENT = 16
 
-_OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
+_OPERATORS: Operators = {
     "Add": torch.add,
     "Sub": torch.sub,
     "Mul": torch.mul,
@@ -84,17 +87,22 @@ class TorchNetwork:
 
 
 def from_graph(graph: Graph, device: str) -> TorchNetwork:
-    nodes = graph.needed_nodes()
-    # Integer constants are axes and offsets, which must stay on the host.
-    constants: dict[str, Any] = {
-        name: array.tolist() if array.dtype == np.int64 else torch.tensor(array, device=device)
-        for name, array in graph.constants.items()
-    }
+    def as_constant(array: np.ndarray) -> Any:
+        # Integer constants are axes and offsets, which must stay on the host.
+        return array.tolist() if array.dtype == np.int64 else torch.tensor(array, device=device)
 
-    def forward(inputs: Tensors) -> Tensors:
-        values = {**constants, **inputs}
-        for node in nodes:
-            values[node.output] = _OPERATORS[node.operator](*(values[name] for name in node.inputs), **node.attributes)
-        return {name: values[value] for name, value in graph.outputs.items()}
+    return TorchNetwork(Interpreter(graph, _OPERATORS, as_constant, REFUSAL_ON_A_GPU), graph.state_size, device)
 
-    return TorchNetwork(forward, graph.state_size, device)
+
+class TorchInterpreter(Interpreter):
+    """For a graph whose results keep their own shapes and dtypes. Operators make their tensors on the device."""
+
+    def __init__(self, graph: Graph, operators: Operators, device: str, refusal: Refusal) -> None:
+        self._device = torch.device(device)
+        with self._device:
+            super().__init__(graph, operators, torch.tensor, refusal)
+
+    def run(self, outputs: list[str], inputs: Arrays) -> list[np.ndarray]:
+        with torch.no_grad(), self._device:
+            results = self({name: torch.tensor(array) for name, array in inputs.items()})
+        return [results[name].cpu().numpy() for name in outputs]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import synthetic
 import torch
-from helpers import assert_same
+from helpers import TORCH_DEVICES, assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -268,10 +268,7 @@ def test_an_endless_stream_under_a_data_loader(data):
         next(iter(torch.utils.data.DataLoader(data.sampler(4, priorities=True), batch_size=None, num_workers=1)))
 
 
-GPU = pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")])
-
-
-@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 def test_tensors_are_views_of_one_large_draw(data, device):
     batches = tuple(data.sampler(4, device=device, batches=9))
     assert_same(map_leaves(lambda tensor: tensor.cpu().numpy(), batches), tuple(data.sampler(4, batches=9)))

@@ -1,13 +1,12 @@
 """Runs a graph with portable arithmetic: with NumPy on a CPU, and with torch on a GPU."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import abridged, require
-from rollpack.policies.runtime.arrays import Array
 from rollpack.policies.runtime.graph import ELEMENT_TYPES, Graph
 from rollpack.policies.runtime.interpreter import Interpreter, Refusal
 from rollpack.policies.runtime.operators import without_minus_zero
@@ -25,37 +24,34 @@ class PortableNetwork:
         flushes_to_zero = sys.float_info.min / 2 == 0
         require(not flushes_to_zero, "`portable` needs IEEE arithmetic, but a library has turned on flush-to-zero")
         self.state_size = graph.state_size
-        self._input_dtypes = {name: spec.dtype for name, spec in graph.needed_inputs().items()}
+        products = Products()
         with np.errstate(all="ignore"):
-            self._interpreter = _interpreter_for(graph, np.asarray)
+            self._interpreter = Interpreter(graph, portable_operators(products), np.asarray, _REFUSAL)
+        products.declare_weights(self._interpreter.constants.values())
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        inputs = inputs | {name: np.asarray(inputs[name], dtype) for name, dtype in self._input_dtypes.items()}
         with np.errstate(all="ignore"):  # The actor reports results that are not finite.
-            return {name: np.asarray(without_minus_zero(array)) for name, array in self._interpreter(inputs).items()}
+            return _without_minus_zeros(self._interpreter(inputs))
 
 
 class PortableTorchNetwork:
     """It compares its first results with NumPy's, since a device or its driver may be set up to depart from IEEE."""
 
     def __init__(self, graph: Graph, device: str) -> None:
-        import torch
+        from rollpack.policies.runtime.torch_network import TorchInterpreter
 
         self.state_size = graph.state_size
-        self._input_names = {name for node in graph.needed_nodes() for name in node.inputs} | {*graph.outputs.values()}
-        self._device = torch.device(device)
+        self._output_names = list(graph.outputs)
+        self._device = device
         self._reference = PortableNetwork(graph)
         self._calls = 0
-        with self._device:
-            self._interpreter = _interpreter_for(graph, torch.tensor)
+        products = Products()
+        self._interpreter = TorchInterpreter(graph, portable_operators(products), device, _REFUSAL)
+        products.declare_weights(self._interpreter.constants.values())
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        import torch
-
-        with torch.no_grad(), self._device:
-            tensors = {name: torch.tensor(array) for name, array in inputs.items() if name in self._input_names}
-            results = self._interpreter(tensors)
-            outputs = {name: without_minus_zero(tensor).cpu().numpy() for name, tensor in results.items()}
+        results = self._interpreter.run(self._output_names, inputs)
+        outputs = _without_minus_zeros(dict(zip(self._output_names, results, strict=True)))
         self._calls += 1
         if self._calls <= _COMPARED_CALLS:
             expected = self._reference(inputs)
@@ -76,8 +72,5 @@ def portable_network(graph: Graph, device: str) -> PortableNetwork | PortableTor
     return PortableNetwork(graph) if device == "cpu" else PortableTorchNetwork(graph, device)
 
 
-def _interpreter_for(graph: Graph, from_numpy: Callable[[np.ndarray], Array]) -> Interpreter:
-    products = Products()
-    interpreter = Interpreter(graph, portable_operators(products), from_numpy, _REFUSAL)
-    products.declare_weights(interpreter.constants.values())
-    return interpreter
+def _without_minus_zeros(outputs: Arrays) -> Arrays:
+    return {name: np.asarray(without_minus_zero(array)) for name, array in outputs.items()}
