@@ -121,19 +121,19 @@ def _print_suite_outcome(results: list["TaskResult"]) -> None:
 
 
 def _print_plans(request: "CollectRequest", folder: Path) -> None:
-    from rollpack.jobs.estimates import estimate
-    from rollpack.jobs.job import Job
+    from rollpack.jobs.estimates import Estimator
 
+    estimator = Estimator(request.access)
     statuses = []
     for name, recipe in request.recipes.items():
         try:
             with results_only_on_stdout():
-                job = Job.for_recipe(recipe, folder / name, request.access)
-                estimates = estimate(job)
-            printing.print_plan(folder / name, job.recipe, estimates)
+                resolved, estimates = estimator.estimate(recipe, folder / name)
+            printing.print_plan(folder / name, resolved, estimates)
         except RollpackError as error:
             if not request.is_suite:
                 raise
             click.echo(f"error: {name}: {error}", err=True)
             statuses.append(error.exit_status)
+    printing.print_total(estimator.total())
     raise click.exceptions.Exit(min(statuses, default=0))

@@ -12,7 +12,7 @@ from rollpack.errors import DigestMismatchError, RollpackError
 
 if TYPE_CHECKING:
     from rollpack.dataset.storage.stored_dataset import StoredDataset
-    from rollpack.jobs.estimates import Estimate
+    from rollpack.jobs.estimates import Estimate, Total
     from rollpack.jobs.progress import Progress
     from rollpack.recipes.schema import Recipe
 
@@ -227,6 +227,12 @@ def print_plan(folder: Path, recipe: "Recipe", estimates: dict[str, "Estimate"])
     for name, estimate in estimates.items():
         stored = f"has {estimate.stored_episodes:,} episodes and {estimate.stored_steps:,} steps"
         click.echo(f"# {name}: {stored}; {_what_is_missing(estimate)}")
+
+
+def print_total(total: "Total | None") -> None:
+    if total:
+        workers = f"{total.workers:,} worker{'s' if total.workers > 1 else ''}"
+        click.echo(f"# In all: about {time_text(total.seconds)} with {workers}, and {size_text(total.size)}")
 
 
 def _what_is_missing(estimate: "Estimate") -> str:

@@ -23,6 +23,10 @@ class Trace:
     def for_lanes(cls, lanes: int) -> "Trace":
         return cls(np.full(1 + lanes, IDLE, np.int64))
 
+    def of_first_lanes(self, lanes: int) -> "Trace":
+        """It shares this one's memory."""
+        return Trace(self.array[: 1 + lanes])
+
     def describe(self) -> str:
         """Names the current lane's episode. While all lanes are being worked on together, it names all of theirs."""
         lane, *ids = self.array.tolist()

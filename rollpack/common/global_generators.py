@@ -104,6 +104,11 @@ def assume_all_in_use() -> None:
     _in_use[:] = _imported()
 
 
+def forget_uses() -> None:
+    """For a process that turns to another environment and policy, and has no episode running."""
+    _in_use.clear()
+
+
 def derived_seed(seed: int, purpose: str) -> int:
     """A seed of 64 bits. Streams from one seed for two purposes have nothing in common."""
     return int.from_bytes(hashlib.sha256(f"{purpose}\t{seed}".encode()).digest()[:8], "big")

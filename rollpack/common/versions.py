@@ -1,11 +1,13 @@
 """The libraries and hardware that a shard was made with. Any of them can change the last bits of an episode."""
 
+import functools
 import importlib.metadata
 import platform
 from collections.abc import Iterable
 from contextlib import suppress
 
 from rollpack.common import libm
+from rollpack.common.device import CPU, Device
 from rollpack.version import NUMERICS_REVISION, __version__
 
 # These entries describe rollpack itself.
@@ -22,15 +24,24 @@ DESCRIPTIONS = {
 }
 
 
-def current(libraries: Iterable[str], device: str = "cpu") -> dict[str, str]:
+def current(libraries: Iterable[str], device: Device = CPU) -> dict[str, str]:
     """Libraries that are not installed are left out."""
     found = {"rollpack": __version__, "numerics": str(NUMERICS_REVISION), "cpu": _cpu_model()}
     found["libm"] = libm.fingerprint()
     for library in sorted({"numpy", *libraries}):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            found[library] = importlib.metadata.version(library)
-    found["device"] = "cpu" if device == "cpu" else importlib.import_module("torch").cuda.get_device_name(device)
+        version = _version_of(library)
+        if version is not None:
+            found[library] = version
+    found["device"] = device.model
     return found
+
+
+@functools.cache
+def _version_of(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def changes(recorded: Iterable[dict[str, str]], now: dict[str, str]) -> list[str]:
@@ -60,6 +71,7 @@ def _cpu_model() -> str:
     return " ".join(words).strip()
 
 
+@functools.cache
 def _first_processor() -> dict[str, str]:
     facts = {}
     with suppress(OSError), open("/proc/cpuinfo") as file:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rollpack.common import versions
+from rollpack.common.device import Device
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import write_manifest
 from rollpack.dataset.storage.opening import has_lost_manifest_or_index
@@ -18,13 +19,14 @@ from rollpack.dataset.storage.shard import DamagedShardError
 from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import CollectionError, InputError, RollpackError
-from rollpack.jobs import machine
 from rollpack.jobs.checks.sequence import CheckSequence
 from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
+from rollpack.jobs.gpus import Gpus
+from rollpack.jobs.node import NodeTask, run_tasks
 from rollpack.jobs.parts import WHOLE, Part
 from rollpack.jobs.progress import Progress, ShowProgress
 from rollpack.jobs.workers.planner import Planner
-from rollpack.jobs.workers.pool import Pool
+from rollpack.jobs.workers.source_work import Batch, SourceWork
 from rollpack.recipes import recipe_file
 from rollpack.recipes.audit import recipe_differences
 from rollpack.recipes.loaded_source import PolicyAccess
@@ -49,7 +51,7 @@ class Job:
             # The recorded hash stays. A release with more recipe keys computes another for the very same dataset.
             self.header = replace(self.header, identity=earlier.header.identity)
         self._scanner = ShardScanner(self.folder, self.header, self._manifest)
-        self.work_done: list[Progress] = []  # There is an entry for each time that workers have run.
+        self.work_done: list[Progress] = []  # There is an entry for each time that workers have made a source.
 
     @classmethod
     def for_recipe(cls, recipe: Recipe, folder: Path, access: PolicyAccess) -> "Job":
@@ -57,22 +59,26 @@ class Job:
         return cls(folder, lambda recorded: resolve(recipe, recorded, access))
 
     def run(self, show: ShowProgress, part: Part = WHOLE, cores: int | None = None) -> StoredDataset:
-        """`cores` is what a scheduler has granted, where this process cannot see that for itself."""
+        """Runs it alone. `cores` is what a scheduler has granted, where this process cannot see that for itself."""
+        [dataset] = run_tasks([NodeTask(self.recipe, lambda gpus: self.batches(gpus, part))], show, cores)
+        return dataset
+
+    def batches(self, gpus: Gpus, part: Part) -> Generator[Batch, None, StoredDataset]:
+        """The whole job. It yields whatever needs workers, and must be resumed only once they have left that."""
         finished = self.already_finished()
         if finished:
             return finished
-        devices = machine.choose_devices(self.recipe.run.device)
-        workers = self.recipe.run.workers or cores or machine.usable_cores()
+        devices = gpus.devices(self.recipe.run.device)
         # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
         scrutiny = Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES
         with closing(CheckSequence(self.resolved, devices[0])) as checks:
             self._check_before_writing(checks, scrutiny)
             with claimed(self.resolved, self.folder):
-                self._warn_of_other_versions(self._record_budget(scrutiny), devices[0])
+                self._warn_of_other_versions(self._record_budget(scrutiny), checks)
                 started = time.monotonic()
                 try:
                     self._mark_if_not_reproducible(checks.cause)
-                    self._collect(checks, part, devices, workers, show)
+                    yield from self._collect(checks, part, devices)
                 except BaseException:
                     with suppress(RollpackError):  # The first failure is the one to report.
                         self.update_manifest()
@@ -87,9 +93,10 @@ class Job:
     def prepare_for_nodes(self) -> StoredDataset:
         """Refuses a folder that cannot grow before any job is queued. The nodes make their own checks too."""
         if self._earlier and self._earlier.header:
-            device = machine.device_standing_in_for_nodes(self.recipe.run.device)
-            with closing(CheckSequence(self.resolved, device)) as checks:
-                self._check_before_writing(checks, Scrutiny.CHECKSUMS)
+            with closing(Gpus(most=1)) as gpus:
+                device = gpus.device_standing_in_for_nodes(self.recipe.run.device)
+                with closing(CheckSequence(self.resolved, device)) as checks:
+                    self._check_before_writing(checks, Scrutiny.CHECKSUMS)
         with claimed(self.resolved, self.folder):
             return self._record_budget(Scrutiny.CHECKSUMS)
 
@@ -133,16 +140,16 @@ class Job:
         was_interrupted = (
             manifest is not None and not manifest.complete and manifest.header.budgets == self.header.budgets
         )
-        if was_interrupted or not all(self.planner(source).done for source in self.header.source_names):
+        if was_interrupted or self.unfinished_planners():
             checks.before_collecting(self._scanner)
 
-    def _collect(self, checks: CheckSequence, part: Part, devices: list[str], workers: int, show: ShowProgress) -> None:
-        self._make_missing(checks, part, devices, workers, show)
+    def _collect(self, checks: CheckSequence, part: Part, devices: list[Device]) -> Generator[Batch, None, None]:
+        yield from self._make_missing(checks, part, devices)
         if part != WHOLE and self._all_parts_finished(part.of):
             # Under a budget of steps the parts stop at different ids, so the last one fills the gaps.
             self._scanner.check_checksums()
             self.update_manifest()
-            self._make_missing(checks, WHOLE, devices, workers, show)
+            yield from self._make_missing(checks, WHOLE, devices)
 
     def _check_new_episodes(self, checks: CheckSequence, seconds_of_work: float) -> None:
         if self.work_done:
@@ -192,41 +199,48 @@ class Job:
                 f"Cannot write the manifest in {self.folder}: {error.strerror}. The shards are safe; run it again."
             ) from error
 
-    def planner(self, source: str, part: Part = WHOLE) -> Planner:
-        ids, lengths = self._stored(source, part)
-        stored_lengths = dict(zip(ids.tolist(), lengths.tolist(), strict=True))
-        return Planner(self.resolved.makers[source].budget, stored_lengths, self.recipe.env.max_episode_steps, part)
+    def unfinished_planners(self, part: Part = WHOLE) -> dict[str, Planner]:
+        """One for each source that lacks episodes, by name."""
+        planners = {}
+        for name, (ids, lengths) in self._stored(part).items():
+            stored_lengths = dict(zip(ids.tolist(), lengths.tolist(), strict=True))
+            budget, time_limit = self.resolved.makers[name].budget, self.recipe.env.max_episode_steps
+            planners[name] = Planner(budget, stored_lengths, time_limit, part)
+        return {name: planner for name, planner in planners.items() if not planner.done}
 
     def _examine_shards(self, scrutiny: Scrutiny) -> None:
         if self._earlier and self._earlier.header and has_lost_manifest_or_index(self.folder, self._manifest):
             scrutiny = Scrutiny.CONTENT
         self._scanner.scan(scrutiny)
 
-    def _stored(self, source: str, part: Part = WHOLE) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and lengths of a source's stored episodes in one part, including any that lie past the budget."""
+    def _stored(self, part: Part = WHOLE) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """The ids and lengths of each source's stored episodes in one part, including any that lie past the budget."""
         episodes = self._scanner.distinct_episodes()
-        of_source = episodes["source"] == self.header.source_names.index(source)
-        own = episodes[of_source & (episodes["id"] % part.of == part.number)]
-        return own["id"], own["length"]
+        episodes = episodes[episodes["id"] % part.of == part.number]
+        stored = {}
+        for position, name in enumerate(self.header.source_names):
+            is_own = episodes["source"] == position
+            stored[name] = episodes["id"][is_own], episodes["length"][is_own]
+        return stored
 
-    def _make_missing(
-        self, checks: CheckSequence, part: Part, devices: list[str], workers: int, show: ShowProgress
-    ) -> None:
-        for source in self.header.source_names:
-            self._scanner.scan(Scrutiny.TABLES)
-            planner = self.planner(source, part)
-            if planner.done:
-                continue
-            if not checks.have_begun:  # The dataset seemed whole, until the last part found a damaged shard.
-                checks.before_collecting(self._scanner)
-            pool = Pool(checks.makers[source], self.header, planner, self.folder, devices, workers)
-            self.work_done.append(pool.run(show))
+    def _make_missing(self, checks: CheckSequence, part: Part, devices: list[Device]) -> Generator[Batch, None, None]:
+        self._scanner.scan(Scrutiny.TABLES)
+        planners = self.unfinished_planners(part)
+        if not planners:
+            return
+        if not checks.have_begun:  # The dataset seemed whole, until the last part found a damaged shard.
+            checks.before_collecting(self._scanner)
+        works = [SourceWork(checks.makers[name], planner) for name, planner in planners.items()]
+        batch = Batch(works, self.header, self.folder, devices)
+        yield batch
+        if batch.failure:
+            raise batch.failure
+        self.work_done += [work.progress for work in works]
 
     def _all_parts_finished(self, part_count: int) -> bool:
         """It judges from the shards alone, so there are no marker files that could go stale."""
         self._scanner.scan(Scrutiny.TABLES)
-        for source, budget in zip(self.header.source_names, self.header.budgets, strict=True):
-            ids, lengths = self._stored(source)
+        for (ids, lengths), budget in zip(self._stored().values(), self.header.budgets, strict=True):
             if budget.is_met(ids, lengths):
                 continue
             for number in range(part_count):
@@ -237,12 +251,12 @@ class Job:
                     return False
         return True
 
-    def _warn_of_other_versions(self, dataset: StoredDataset, device: str) -> None:
+    def _warn_of_other_versions(self, dataset: StoredDataset, checks: CheckSequence) -> None:
         if not dataset.versions or dataset.complete:
             return
         now: dict[str, str] = {}
-        for maker in self.resolved.makers.values():
-            now |= maker.versions_that_matter(device)
+        for maker in checks.makers.values():
+            now |= maker.versions_that_matter()
         changes = versions.changes(dataset.versions, now)
         if changes:
             log.warning(

@@ -1,9 +1,10 @@
 """Runs a job for each task of a request, here or on a cluster. In a suite, one failure stops no other task."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -12,9 +13,12 @@ from rollpack.jobs.digest_check import require_expected_digest
 from rollpack.jobs.executors import cluster
 from rollpack.jobs.executors.base import Submission
 from rollpack.jobs.folder import require_fit_for_suite
+from rollpack.jobs.gpus import Gpus
 from rollpack.jobs.job import Job
+from rollpack.jobs.node import NodeTask, run_tasks
 from rollpack.jobs.parts import WHOLE, Part
 from rollpack.jobs.progress import Progress, ShowProgress
+from rollpack.jobs.workers.source_work import Batch
 from rollpack.recipes.request import CollectRequest
 
 log = logging.getLogger(__name__)
@@ -41,13 +45,17 @@ def launch(request: CollectRequest, output: Path, show: ShowProgress, part: Part
     ]
     # Every task is submitted before any is waited for, so that a cluster can run them side by side.
     submitted: list[tuple[TaskResult, Job, Submission]] = []
-    for result in results:
+
+    def batches_of(result: TaskResult, gpus: Gpus) -> Generator[Batch, None, None]:
+        recipe = request.recipes[result.name]
+        runs_here = recipe.cluster is None or part is not None
         with noting_failure(result, request.is_suite):
-            job = Job.for_recipe(request.recipes[result.name], result.folder, request.access)
+            access = gpus.access_for(recipe, request.access) if runs_here else request.access
+            job = Job.for_recipe(recipe, result.folder, access)
             if request.is_suite:
                 make_task_folders(results)
-            if job.recipe.cluster is None or part:
-                result.dataset = job.run(show, part or WHOLE)
+            if runs_here:
+                result.dataset = yield from job.batches(gpus, part or WHOLE)
                 result.work_done = job.work_done
             else:
                 result.dataset = job.already_finished() or cluster.prepare(job, request.access)
@@ -55,6 +63,8 @@ def launch(request: CollectRequest, output: Path, show: ShowProgress, part: Part
                 if submission and submission.wants_waiting:
                     submitted.append((result, job, submission))
             require_expected_digest(job.resolved, result.dataset, result.folder)
+
+    run_tasks([NodeTask(request.recipes[result.name], partial(batches_of, result)) for result in results], show)
     for result, job, submission in submitted:
         with noting_failure(result, request.is_suite):
             result.dataset = cluster.wait_for(job, submission, show)

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LINES = 30
 _RATE_WINDOW_SECONDS = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class Progress:
     """How the work on one source stands."""
 
@@ -44,14 +44,24 @@ class _Reading(NamedTuple):
 
 
 class ProgressDisplay:
-    """Shows progress on standard error. Call it as often as there is news."""
+    """Shows progress on standard error. Call it as often as there is news, for any number of sources at a time."""
 
+    def __init__(self) -> None:
+        self._displays: dict[Progress, _DisplayOfOneSource] = defaultdict(_DisplayOfOneSource)
+
+    def __call__(self, progress: Progress) -> None:
+        self._displays[progress].show(progress)
+        if progress.over:
+            del self._displays[progress]
+
+
+class _DisplayOfOneSource:
     def __init__(self) -> None:
         self._bar: Any = None
         self._recent: deque[_Reading] = deque()
         self._next_line_at: float | None = None
 
-    def __call__(self, progress: Progress) -> None:
+    def show(self, progress: Progress) -> None:
         now = time.monotonic()
         if progress.simulated_steps:
             self._recent.append(_Reading(now, progress.simulated_steps))
@@ -63,10 +73,6 @@ class ProgressDisplay:
             self._draw_bar(progress, fraction)
         else:
             self._print_line_if_due(progress, fraction, now)
-        if progress.over:
-            self._bar = None
-            self._next_line_at = None
-            self._recent.clear()
 
     def _draw_bar(self, progress: Progress, fraction: float) -> None:
         # The text goes in tqdm's `unit`, because its `postfix` would put a comma before it.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -40,6 +40,7 @@ class ActorRequest:
     tile: int | None = None  # None lets the actor choose.
     lanes: int = 1
     device: str = "cpu"
+    server_address: str = ""  # The device's inference process listens here.
     tf32: bool = False
     portable: bool = False  # It is set only for `random`, and for a format that says it `can_be_portable`.
     copy_for_each_episode: bool = False  # This is for a policy written in Python, which may keep state in itself.
@@ -48,6 +49,10 @@ class ActorRequest:
     environment: Callable[[int], Any] = _no_environment  # It gives a lane's environment, once its episode has begun.
     surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext  # A policy in Python is called inside this.
     has_action_masks: bool = False  # The environments have the method `action_masks`.
+
+    def of_the_network_alone(self) -> "ActorRequest":
+        """Without what belongs to one worker. It can be pickled, and is the same for all workers of a source."""
+        return replace(self, lanes=1, server_address="", environment=_no_environment)
 
 
 @dataclass(frozen=True)

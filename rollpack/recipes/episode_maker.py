@@ -14,6 +14,7 @@ from rollpack.collectors.rollout import Rollout
 from rollpack.collectors.seeds import EpisodeStart, Seeds
 from rollpack.collectors.trace import Trace
 from rollpack.common import versions
+from rollpack.common.device import CPU, Device
 from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.storage.encoding import EncodedEpisode
@@ -21,6 +22,7 @@ from rollpack.envs.base import Simulator
 from rollpack.envs.probes import ProbedSimulator
 from rollpack.policies.base import Actor, ActorRequest, Policy
 from rollpack.policies.locations import references
+from rollpack.policies.served.client import ServedPolicy
 from rollpack.recipes.schema import Recipe, Source
 
 
@@ -33,9 +35,10 @@ class EpisodeMaker(ABC):
     layout: Layout
     collector: Collector
     copy_policy: bool = field(default=False, kw_only=True)  # Each episode gets a copy of a policy written in Python.
+    device: Device = field(default=CPU, kw_only=True)
 
     @abstractmethod
-    def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor: ...
+    def actor(self, simulator: Simulator, lanes: int) -> Actor: ...
 
     @abstractmethod
     def start_of(self, episode_id: int) -> EpisodeStart: ...
@@ -53,6 +56,9 @@ class EpisodeMaker(ABC):
         """Whether its episodes run only code that rollpack vouches for."""
         return self.collector.known_to_repeat and not self.recipe.imports
 
+    def on(self, device: Device) -> "EpisodeMaker":
+        return replace(self, device=device)
+
     def name_of(self, episode_id: int) -> str:
         """What messages call an episode."""
         return f"episode {episode_id}"
@@ -65,22 +71,20 @@ class EpisodeMaker(ABC):
         """Why a finished episode must not be stored, if there is a reason."""
         return None
 
-    def versions(self, device: str) -> dict[str, str]:
-        return versions.current(self.collector.libraries, device) | self.collector.assets
+    def versions(self) -> dict[str, str]:
+        return versions.current(self.collector.libraries, self.device) | self.collector.assets
 
     @property
     def indifferent_to(self) -> frozenset[str]:
         """The entries of `versions` that cannot change its episodes."""
         return self.collector.indifferent_to if self.source.portable else frozenset()
 
-    def versions_that_matter(self, device: str) -> dict[str, str]:
-        return {key: value for key, value in self.versions(device).items() if key not in self.indifferent_to}
+    def versions_that_matter(self) -> dict[str, str]:
+        return {key: value for key, value in self.versions().items() if key not in self.indifferent_to}
 
-    def lanes(self, device: str) -> int:
-        if self.recipe.run.lanes:
-            return self.recipe.run.lanes
-        # A CPU does best with few enough simulators to stay in its cache, and a GPU with at least one whole tile.
-        return self.collector.lanes if device == "cpu" else max(self.collector.lanes, self.source.tile or 1)
+    @property
+    def lanes(self) -> int:
+        return self.recipe.run.lanes or self.collector.lanes
 
     def simulator(self, lanes: int) -> Simulator:
         return self.collector.simulator(lanes)
@@ -88,7 +92,6 @@ class EpisodeMaker(ABC):
     def rollout(
         self,
         trace: Trace,
-        device: str,
         spool_folder: Path | None = None,
         wrap: Callable[[Simulator], Simulator] | None = None,
     ) -> Rollout:
@@ -98,7 +101,7 @@ class EpisodeMaker(ABC):
         """
         lanes = len(trace.episode_ids)
         simulator = self.simulator(lanes)
-        actor = self.actor(simulator, lanes, device)
+        actor = self.actor(simulator, lanes)
         if self.collector.probes:
             simulator = ProbedSimulator(simulator, self.collector.probes)
         if wrap:
@@ -108,14 +111,13 @@ class EpisodeMaker(ABC):
         return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace)
 
     def make_here(self, episode_ids: Sequence[int]) -> Iterator[EncodedEpisode]:
-        """Makes episodes in this process, on its CPU, and yields them as they finish.
+        """Makes episodes in this process, and yields them as they finish.
 
         No lane runs a second episode, so each starts from a new environment even where workers would reuse one.
         """
-        most_lanes = self.lanes("cpu")
-        for first in range(0, len(episode_ids), most_lanes):
-            ids = episode_ids[first : first + most_lanes]
-            with closing(self.rollout(Trace.for_lanes(len(ids)), "cpu")) as rollout:
+        for first in range(0, len(episode_ids), self.lanes):
+            ids = episode_ids[first : first + self.lanes]
+            with closing(self.rollout(Trace.for_lanes(len(ids)))) as rollout:
                 for finished in rollout.play(map(self.start_of, ids)):
                     yield from finished
 
@@ -123,16 +125,21 @@ class EpisodeMaker(ABC):
 @dataclass(frozen=True)
 class PolicyEpisodeMaker(EpisodeMaker):
     policy: Policy
+    uses_the_device: bool = False  # The policy is a network that a GPU can run.
 
     @property
     def is_known_to_repeat(self) -> bool:
         return super().is_known_to_repeat and not references.is_code(str(self.source.policy))
 
-    def actor(self, simulator: Simulator, lanes: int, device: str) -> Actor:
+    def on(self, device: Device) -> "PolicyEpisodeMaker":
+        if device == CPU or not self.uses_the_device or isinstance(self.policy, ServedPolicy):
+            return replace(self, device=device)
+        return replace(self, device=device, policy=ServedPolicy(self.policy, self.recipe.imports))
+
+    def actor(self, simulator: Simulator, lanes: int) -> Actor:
         request = replace(
-            actor_request(self.source, self.recipe.record, self.collector),
+            actor_request(self.source, self.recipe.record, self.collector, self.device),
             lanes=lanes,
-            device=device,
             copy_for_each_episode=self.copy_policy,
             environment=simulator.environment,
         )
@@ -141,19 +148,21 @@ class PolicyEpisodeMaker(EpisodeMaker):
     def start_of(self, episode_id: int) -> EpisodeStart:
         return Seeds(self.recipe.seed, self.source_name).start_of(episode_id)
 
-    def versions(self, device: str) -> dict[str, str]:
-        libraries = [] if self.source.portable else self.policy.libraries(device)
-        return super().versions(device) | versions.current(libraries, device)
+    def versions(self) -> dict[str, str]:
+        libraries = [] if self.source.portable else self.policy.libraries(self.device.name)
+        return super().versions() | versions.current(libraries, self.device)
 
 
-def actor_request(source: Source, record: RecordSettings, collector: Collector) -> ActorRequest:
-    """For one lane on the CPU."""
+def actor_request(source: Source, record: RecordSettings, collector: Collector, device: Device = CPU) -> ActorRequest:
+    """For one lane."""
     return ActorRequest(
         collector.layout.observation_space,
         collector.layout.action_space,
         exploration=source.exploration,
         extras=record.policy_extras,
         tile=source.tile,
+        device=device.name,
+        server_address=device.server_address,
         tf32=source.tf32,
         portable=bool(source.portable),
         outputs=source.outputs,

@@ -1,6 +1,7 @@
 """Makes a recipe's environment, and sees that each of its policies fits it."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,14 +9,16 @@ from typing import NamedTuple
 from rollpack.collectors.base import Collector
 from rollpack.collectors.families.registry import collector_for
 from rollpack.common.deadline import START_UP_SECONDS, deadline
+from rollpack.common.device import CPU, Device
 from rollpack.common.settings import changed
 from rollpack.dataset.schema.layout import Layout
 from rollpack.envs.factories import newer_versions
 from rollpack.errors import InputError, UnknownEnvironmentError, blaming_input, require
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import PolicyActor, TrainingEnv
+from rollpack.policies.base import Policy, PolicyActor, TrainingEnv
 from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
+from rollpack.policies.served.client import ServedPolicy
 from rollpack.recipes.episode_maker import actor_request
 from rollpack.recipes.loaded_source import LoadedSource
 from rollpack.recipes.schema import Recipe, Source
@@ -30,24 +33,29 @@ class Fitted(NamedTuple):
     sources: dict[str, LoadedSource]  # What their actors have settled, such as the tile, is filled in.
 
 
-def fit_to_environment(recipe: Recipe, loaded: dict[str, LoadedSource]) -> Fitted:
-    """If Gymnasium has retired the environment, a trained policy gets the nearest newer version that it fits."""
+def fit_to_environment(recipe: Recipe, loaded: dict[str, LoadedSource], device: Callable[[], Device] | None) -> Fitted:
+    """If Gymnasium has retired the environment, a trained policy gets the nearest newer version that it fits.
+
+    `device` gives where tiles are to be chosen and checked. It is None for a dataset that has its tiles already.
+    """
     training = shared_training_env(recipe.env.id, {name: entry.policy for name, entry in loaded.items()})
     training = replace(training, wants_portable=any(entry.source.portable for entry in loaded.values()))
     try:
-        return _fit(recipe, loaded, training)
+        return _fit(recipe, loaded, training, device)
     except UnknownEnvironmentError:
         retired = recipe.env.id or training.id or ""
         is_trained = any(references.has_files(str(entry.source.policy)) for entry in loaded.values())
         for newer in newer_versions(retired) if is_trained else []:
             with suppress(InputError):
-                fitted = _fit(changed(recipe, env=changed(recipe.env, id=newer)), loaded, training)
+                fitted = _fit(changed(recipe, env=changed(recipe.env, id=newer)), loaded, training, device)
                 log.warning("Gymnasium has retired %s, so %s is used. Its spaces fit the policy.", retired, newer)
                 return fitted
         raise
 
 
-def _fit(recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv) -> Fitted:
+def _fit(
+    recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv, device: Callable[[], Device] | None
+) -> Fitted:
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
         collector = collector_for(recipe.env, recipe.record, training)
     # Making each actor once shows that its policy fits the environment. It also settles its tile and its columns.
@@ -56,19 +64,45 @@ def _fit(recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv)
         source = entry.source
         policy = TaskExpert(collector.expert) if isinstance(entry.policy, TaskExpert) else entry.policy
         with blaming_input(f"The policy {source.policy} does not fit {collector.env.id}"):
-            actor = policy.actor(actor_request(source, recipe.record, collector))
-        sources[name] = replace(entry, source=_settled_by(actor, source), policy=policy)
+            actor, tile = _actor_and_tile(policy, source, recipe, collector, device)
+        settled = changed(_settled_by(actor, source), tile=tile)
+        sources[name] = replace(entry, source=settled, policy=policy, uses_the_device=_uses_the_device(actor))
         layouts.append(collector.layout.with_columns(actor.columns))
     if any(other != layouts[0] for other in layouts):
         raise InputError("The sources' recurrent states differ in size, so record.rnn_state must be off.")
     return Fitted(collector, layouts[0], sources)
 
 
+def _actor_and_tile(
+    policy: Policy, source: Source, recipe: Recipe, collector: Collector, device: Callable[[], Device] | None
+) -> tuple[PolicyActor, int]:
+    request = actor_request(source, recipe.record, collector)
+    if recipe.run.device == "cpu":
+        actor = policy.actor(request)
+    else:
+        # What a CPU does with a tile says nothing about a GPU. So this first actor takes one row at a time.
+        actor = policy.actor(replace(request, tile=1))
+        if device is None and source.tile:
+            return actor, source.tile
+        place = device() if device and _uses_the_device(actor) else CPU
+        placed = policy if place == CPU else ServedPolicy(policy, recipe.imports)
+        actor = placed.actor(actor_request(source, recipe.record, collector, place))
+    if isinstance(actor, NetworkActor) and actor.network.fell_back:
+        log.warning(
+            "In batches, this network's result for a row depends on the others. It will run on one row at a time."
+        )
+    return actor, actor.tile
+
+
+def _uses_the_device(actor: PolicyActor) -> bool:
+    return isinstance(actor, NetworkActor) and actor.uses_the_device
+
+
 def _settled_by(actor: PolicyActor, source: Source) -> Source:
-    network = actor if isinstance(actor, NetworkActor) else None
+    network = actor.options if isinstance(actor, NetworkActor) else None
     outputs = network.outputs if network else None
     require(outputs or not source.outputs, f"`outputs` is for an ONNX model or a Network, and not for {source.policy}")
     noise_before_tanh = source.noise_before_tanh if network and network.squashed else None
     # A `portable` that is off stays out of the recorded recipe, which earlier releases can then still read.
     portable = source.portable or None
-    return changed(source, tile=actor.tile, outputs=outputs, noise_before_tanh=noise_before_tanh, portable=portable)
+    return changed(source, outputs=outputs, noise_before_tanh=noise_before_tanh, portable=portable)

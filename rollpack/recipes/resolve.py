@@ -39,19 +39,21 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
     recipe = _with_env_module_in_imports(recipe)
     import_modules(recipe.imports)
     recorded_sources = recorded.sources if recorded else {}
-    loaded = _load_sources(recipe, recorded_sources, access or PolicyAccess())
+    access = access or PolicyAccess()
+    loaded = _load_sources(recipe, recorded_sources, access)
     loaded = {
         name: replace(entry, source=_as_recorded(entry.source, recorded_sources.get(name)))
         for name, entry in loaded.items()
     }
-    collector, layout, loaded = fit_to_environment(recipe, loaded)
+    collector, layout, loaded = fit_to_environment(recipe, loaded, None if recorded else access.device)
 
     if not recorded and not all(source.has_budget for source in recipe.sources.values()):
         log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
 
     recipe = changed(recipe, env=collector.env, sources={name: loaded[name].source for name in sorted(loaded)})
     makers: dict[str, EpisodeMaker] = {
-        name: PolicyEpisodeMaker(recipe, name, layout, collector, loaded[name].policy) for name in recipe.sources
+        name: PolicyEpisodeMaker(recipe, name, layout, collector, loaded[name].policy, loaded[name].uses_the_device)
+        for name in recipe.sources
     }
     policy_files = {parts: content for entry in loaded.values() for parts, content in entry.files_to_keep.items()}
     return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, policy_files)

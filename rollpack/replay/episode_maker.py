@@ -112,7 +112,7 @@ class ReplayEpisodeMaker(EpisodeMaker):
     def budget(self) -> Budget:
         return Budget(episodes=len(self.original.ids))
 
-    def actor(self, simulator: Simulator, lanes: int, device: str) -> ReplayActor:
+    def actor(self, simulator: Simulator, lanes: int) -> ReplayActor:
         return ReplayActor(self.original)
 
     def start_of(self, episode_id: int) -> EpisodeStart:

@@ -58,7 +58,7 @@ def breakdown(name, policy):
         return wrapper
 
     maker = episode_maker(policy)
-    rollout = maker.rollout(Trace.for_lanes(maker.lanes("cpu")), "cpu")
+    rollout = maker.rollout(Trace.for_lanes(maker.lanes))
     steps = rollout.play(map(maker.start_of, itertools.count()))
     next(steps)  # The first step also makes the simulators.
     with ExitStack() as patches:

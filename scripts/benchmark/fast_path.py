@@ -16,7 +16,7 @@ LANES = 32  # for both, so that they simulate the very same steps
 def timer(task, fast):
     recipe = read_request("random", {"env.id": task, "env.fast_path": fast, "episodes": 1}).recipes[ONLY_TASK]
     maker = resolve(recipe).makers["default"]
-    rollout = maker.rollout(Trace.for_lanes(LANES), "cpu")
+    rollout = maker.rollout(Trace.for_lanes(LANES))
     steps = rollout.play(map(maker.start_of, itertools.count()))
 
     def rate(count):

@@ -71,7 +71,7 @@ def test_numbers_that_are_drawn_while_an_environment_is_made(reuse, layouts):
 
 def test_steps_are_not_reported_for_an_episode_that_will_begin_again():
     maker = planted(leaks="numpy", from_step=2).makers["default"]
-    with closing(maker.rollout(Trace.for_lanes(1), "cpu")) as rollout:
+    with closing(maker.rollout(Trace.for_lanes(1))) as rollout:
         rollout.start(maker.start_of(0))
         reported = []
         for _ in range(6):
@@ -120,7 +120,7 @@ def test_the_summary_names_the_key_where_making_environments_is_costly(tmp_path)
 
 @pytest.mark.current
 def test_versions_names_the_packages_of_the_environment():
-    assert "Box2D" in resolved_for("random", env__id="LunarLander-v3").makers["default"].versions("cpu")
+    assert "Box2D" in resolved_for("random", env__id="LunarLander-v3").makers["default"].versions()
     assert resolved_for("random", env__id="CartPole-v1").collector.libraries == ["gymnasium"]
 
 
@@ -137,9 +137,7 @@ def test_versions_names_an_engine_that_an_adapter_holds():
             self.task = Task()
 
     gymnasium.register("Adapter-v0", Adapter)
-    assert (
-        resolved_for("random", env__id="Adapter-v0").makers["default"].versions("cpu")["mujoco"] == mujoco.__version__
-    )
+    assert resolved_for("random", env__id="Adapter-v0").makers["default"].versions()["mujoco"] == mujoco.__version__
 
 
 def test_a_replay_gives_the_environment_the_same_global_numbers_without_the_policy(tmp_path):

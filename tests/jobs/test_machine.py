@@ -2,12 +2,8 @@ import os
 
 import proclimits
 import pytest
-import torch
-from helpers import resolved_for
 
 from rollpack.jobs import machine
-from rollpack.jobs.workers import pool
-from rollpack.jobs.workers.planner import Planner
 
 
 @pytest.mark.parametrize(
@@ -51,14 +47,3 @@ def test_affinity():
         assert machine.usable_cores() == 1
     finally:
         os.sched_setaffinity(0, allowed)
-
-
-def test_workers_spread_over_the_gpus(monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    started = []
-    monkeypatch.setattr(pool, "WorkerProcess", lambda _number, _lanes, setup: started.append(setup.device))
-    resolved = resolved_for("demo:hopper", episodes=99)
-    planner = Planner(resolved.recipe.sources["default"].budget, {}, None)
-    devices = machine.choose_devices("auto")
-    pool.Pool(resolved.makers["default"], resolved.header, planner, tmp_path, devices, 5)._fill_slots()
-    assert started == ["cuda:0", "cuda:1", "cuda:0", "cuda:1", "cuda:0"]

@@ -31,6 +31,7 @@ DEMOS = ROOT / "rollpack" / "policies" / "demos"
 TOYS = str(Path(__file__).with_name("toy_envs.py"))
 UNRULY = str(Path(__file__).with_name("unruly_envs.py"))
 LAB = str(Path(__file__).with_name("lab_envs.py"))
+WATCHED = str(Path(__file__).with_name("watched_envs.py"))
 FIRST_RELEASE = "cda02ec"
 ROLLPACK = [sys.executable, "-m", "rollpack"]
 OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
@@ -128,7 +129,7 @@ def resolved_for(policy, **overrides):
 def first_episodes(resolved, count, lanes=4):
     """They are made in this process, and returned in order of id."""
     maker = resolved.makers["default"]
-    with closing(maker.rollout(Trace.for_lanes(lanes), "cpu")) as rollout:
+    with closing(maker.rollout(Trace.for_lanes(lanes))) as rollout:
         episodes = [episode for finished in rollout.play(map(maker.start_of, range(count))) for episode in finished]
     return sorted(episodes, key=lambda episode: episode.id)
 

@@ -23,7 +23,7 @@ from rollpack.common.user_modules import import_modules
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
 from rollpack.errors import CollectionError, one_line
-from rollpack.jobs.workers.process import ChildProcess
+from rollpack.jobs.workers.process import ChildProcess, Surroundings
 from rollpack.recipes.episode_maker import EpisodeMaker
 
 MOST_LANES = 4
@@ -40,9 +40,8 @@ class CheckFailedError(CollectionError):
 class Player:
     """Plays episodes for a check, inside the checker's process."""
 
-    def __init__(self, pickled_maker: bytes, device: str, trace: Trace, connection: Connection) -> None:
+    def __init__(self, pickled_maker: bytes, trace: Trace, connection: Connection) -> None:
         self._pickled_maker = pickled_maker
-        self._device = device
         self._trace = trace
         self._connection = connection
         self._next_heartbeat_at = 0.0
@@ -60,14 +59,14 @@ class Player:
     ) -> Iterator[tuple[Rollout, list[EncodedEpisode]]]:
         """Yields after each step. Each episode is taken off `starts` as it begins, so the caller can drop the rest."""
         # A recipe may have few lanes because its environment cannot exist several times in one process.
-        lanes = min(lanes, maker.lanes(self._device), len(starts))
+        lanes = min(lanes, maker.lanes, len(starts))
 
         def remaining() -> Iterator[EpisodeStart]:
             while starts:
                 yield starts.pop(0)
 
         self._trace.array[:] = IDLE
-        with closing(maker.rollout(Trace(self._trace.array[: 1 + lanes]), self._device, wrap=wrap)) as rollout:
+        with closing(maker.rollout(self._trace.of_first_lanes(lanes), wrap=wrap)) as rollout:
             for finished in rollout.play(remaining()):
                 self.show_life()
                 yield rollout, finished
@@ -81,7 +80,6 @@ class Player:
 class _Request(NamedTuple):
     imports: list[str]
     pickled_maker: bytes  # It is unpickled only after the imports, since it may refer to what they define.
-    device: str
     check: Callable[..., Any]
     arguments: tuple[Any, ...]
 
@@ -94,8 +92,7 @@ class _Answer(NamedTuple):
 class Checker:
     """Its process starts with the first call, and again with the first call after `close`."""
 
-    def __init__(self, device: str) -> None:
-        self.device = device
+    def __init__(self) -> None:
         self._child: ChildProcess | None = None
 
     def call(
@@ -106,8 +103,8 @@ class Checker:
         **_: Arguments.kwargs,
     ) -> Result:
         """Runs `check` in the checker's process. Raises CheckFailedError, or CollectionError if an episode hangs."""
-        request = _Request(maker.recipe.imports, cloudpickle.dumps(maker), self.device, check, arguments)
-        child = self._child = self._child or ChildProcess(__name__, MOST_LANES)
+        request = _Request(maker.recipe.imports, cloudpickle.dumps(maker), check, arguments)
+        child = self._child = self._child or ChildProcess(__name__, MOST_LANES, Surroundings.now())
         try:
             child.connection.send(request)
             answer = _wait_for_answer(child, maker)
@@ -165,7 +162,7 @@ def serve(connection: Connection, trace: Trace) -> None:
                 import_modules(request.imports)
                 gc.freeze()
                 has_imported = True
-            player = Player(request.pickled_maker, request.device, trace, connection)
+            player = Player(request.pickled_maker, trace, connection)
             answer = _Answer(request.check(player, *request.arguments))
         except Exception as error:
             answer = _Answer(None, one_line(error))

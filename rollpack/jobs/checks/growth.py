@@ -33,7 +33,7 @@ class GrowthCheck:
         self._folder = self._sample.shards[0].folder
         self._versions_then = [shard.read_metadata().versions for shard in self._sample.shards]
         self._predates_isolation = any(map(versions.predates_isolation, self._versions_then))
-        current = maker.versions_that_matter(checker.device)
+        current = maker.versions_that_matter()
         # rollpack's own version says nothing about how a simulator rounds.
         now = {key: value for key, value in current.items() if key not in versions.OWN_KEYS}
         self._changes = versions.changes(self._versions_then, now)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rollpack.common.device import Device
 from rollpack.dataset.storage.scanner import ShardScanner
 from rollpack.jobs.checks.checker import Checker, CheckFailedError
 from rollpack.jobs.checks.growth import GrowthCheck
@@ -21,12 +22,13 @@ _CLOSING_SECONDS = (1.0, 30.0)
 
 
 class CheckSequence:
-    def __init__(self, resolved: ResolvedRecipe, device: str) -> None:
-        self._checker = Checker(device)
+    def __init__(self, resolved: ResolvedRecipe, device: Device) -> None:
+        self._checker = Checker()
         self._earlier_shards: set[str] = set()
         self._are_needed = not resolved.checks_every_episode
         self.have_begun = False
-        self.makers = dict(resolved.makers)  # The trial may find that a source needs to be run in another way.
+        # The trial may find that a source needs to be run in another way.
+        self.makers = {name: maker.on(device) for name, maker in resolved.makers.items()}
         self.cause = resolved.not_reproducible  # It says why the dataset is not reproducible, once that is known.
 
     def before_collecting(self, scanner: ShardScanner) -> None:
@@ -49,8 +51,6 @@ class CheckSequence:
                 self.cause = self.cause or cause
             if result.mismatch:
                 self.cause = self.cause or _cause(self.makers[name], result.mismatch)
-        if self._checker.device != "cpu":  # A GPU may have no room for one more process than the workers.
-            self._checker.close()
 
     def after_collecting(self, scanner: ShardScanner, seconds_of_work: float) -> None:
         """Makes some of the new episodes again. It finds leaks that need many episodes, or another process, to show."""
@@ -61,7 +61,7 @@ class CheckSequence:
         seconds = float(np.clip(_CLOSING_SHARE * seconds_of_work / len(unproven), *_CLOSING_SECONDS))
         for name, maker in unproven.items():
             # Another machine may be adding to the folder too, and its episodes may differ by rounding.
-            here = maker.versions(self._checker.device)
+            here = maker.versions()
             shards = zip(dataset.shards, scanner.versions_by_shard(), strict=True)
             is_ours = np.array(
                 [shard.name not in self._earlier_shards and made == here for shard, made in shards], bool

@@ -60,6 +60,16 @@ class Planner:
         steps_left = max(self._max_steps - self.steps, 0)
         return len(self._returned_ids) + min(episodes_left, steps_left)
 
+    def ids_on_offer(self, speculate: bool) -> float:
+        """How many idle workers would be granted an id each."""
+        if speculate and not self._all_reach_the_time_limit():
+            return self.most_workers()
+        return math.ceil(self._ids_still_needed())
+
+    def unfinished_ids(self) -> float:
+        """An estimate. It counts those that workers hold, and those that are expected to follow."""
+        return len(self._worker_of) + self._ids_still_needed()
+
     def steps_left(self) -> float | None:
         """An estimate, or None while there is nothing to base one on."""
         if self._known_episodes:
@@ -86,17 +96,19 @@ class Planner:
                 expected_steps = max(mean - steps, mean / 4)
                 self._backlog[worker] += min(expected_steps, time_limit - steps)
 
-    def grant(self, worker: int, most: int, workers: int) -> list[int]:
-        """Up to `most` ids, but no more than the worker's share of what is left, so that all workers end together."""
+    def grant(self, worker: int, most: int, workers: int, speculate: bool = True) -> list[int]:
+        """Up to `most` ids, but no more than the worker's share of what is left, so that all workers end together.
+
+        With `speculate`, an idle worker gets an id even if that is unlikely to be kept.
+        """
         mean, needed = self._mean_length(), self._ids_still_needed()
         fair_share = (sum(self._backlog.values()) + needed * mean) / workers
         backlog = self._backlog.get(worker, 0)
         granted: list[int] = []
         while len(granted) < most and (self._returned_ids or not self._has_enough_ids):
             is_busy = backlog > 0
-            # An idle worker gets an id even if that is unlikely to be kept, since its core would do nothing otherwise.
-            # But if every episode runs to the time limit, the estimate is exact and the id would certainly be wasted.
-            if len(granted) >= needed and (is_busy or self._all_reach_the_time_limit()):
+            # If every episode runs to the time limit, the estimate is exact and one more id would certainly be wasted.
+            if len(granted) >= needed and (is_busy or not speculate or self._all_reach_the_time_limit()):
                 break
             if is_busy and backlog + mean / 2 > fair_share:
                 break

@@ -1,4 +1,4 @@
-"""Starts a process that runs episodes, as a fresh interpreter.
+"""Starts a process that runs episodes or networks, as a fresh interpreter.
 
 Forking is unsafe in a program that has threads or uses CUDA. multiprocessing's "spawn" would run the caller's script
 again in each process.
@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -33,13 +33,28 @@ _PR_SET_PDEATHSIG = 1
 _GUARD_SCRIPT = "trap '' HUP INT TERM USR1 USR2; read -r line; kill -s KILL 0"
 
 
+class Surroundings(NamedTuple):
+    """What a child starts in. The main thread notes it down, since a policy's code may change all of it for a while."""
+
+    working_folder: str
+    variables: dict[str, str]
+
+    @classmethod
+    def now(cls) -> "Surroundings":
+        variables = os.environ | dict.fromkeys(_THREAD_POOLS, "1")
+        variables["PYTHONHASHSEED"] = "0"  # A set of strings then has the same order in every process.
+        variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        return cls(os.getcwd(), variables)
+
+
 class ChildProcess:
     """A child as its parent sees it.
 
-    The child shares a process group with a guard, which ends whatever the child's environments have started.
+    The child shares a process group with a guard, which ends whatever the child's environments have started. On Linux,
+    it is killed when the thread that has started it ends.
     """
 
-    def __init__(self, module: str, lanes: int) -> None:
+    def __init__(self, module: str, lanes: int, surroundings: Surroundings) -> None:
         """The child calls `serve(connection, trace)` of that module."""
         self._silent_seconds = 0.0
         self._last_seen_trace: list[int] = []
@@ -52,7 +67,8 @@ class ChildProcess:
             previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS_FOR_THE_PARENT)
             try:
                 self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD_SCRIPT], stdin=subprocess.PIPE, process_group=0)
-                self.process = _start_interpreter(module, its_socket.fileno(), memory.fileno(), self._guard.pid)
+                descriptors = its_socket.fileno(), memory.fileno()
+                self.process = _start_interpreter(module, descriptors, self._guard.pid, surroundings)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
         self.connection = Connection(our_socket.detach())
@@ -88,18 +104,16 @@ class ChildProcess:
 
 
 def _start_interpreter(
-    module: str, socket_descriptor: int, trace_descriptor: int, group: int
+    module: str, descriptors: tuple[int, int], group: int, surroundings: Surroundings
 ) -> subprocess.Popen[bytes]:
-    environment = os.environ | dict.fromkeys(_THREAD_POOLS, "1")
-    environment["PYTHONHASHSEED"] = "0"  # A set of strings then has the same order in every process.
-    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     script = f"from {__name__} import run_as_child; from {module} import serve; run_as_child(serve)"
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", script, str(socket_descriptor), str(trace_descriptor), str(os.getpid())],
+        [sys.executable, "-P", "-c", script, *map(str, descriptors), str(os.getpid())],
         stdin=subprocess.DEVNULL,
         stdout=_STANDARD_ERROR,  # Standard output is for results, and not for what an environment prints.
-        pass_fds=(socket_descriptor, trace_descriptor),
-        env=environment,
+        pass_fds=descriptors,
+        cwd=surroundings.working_folder,
+        env=surroundings.variables,
         process_group=group,
     )
 

@@ -1,9 +1,11 @@
-"""A worker process. It asks its pool for episode ids, rolls them out, and seals the episodes into shards."""
+"""A worker process. For one source after another, it asks for episode ids, rolls them out, and seals shards."""
 
 import gc
 import math
 import pickle
+import select
 import signal
+import sys
 import time
 from collections import deque
 from contextlib import suppress
@@ -11,16 +13,19 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from rollpack.collectors.infos import INFO_REMEDY
-from rollpack.collectors.trace import Trace
+from rollpack.collectors.trace import IDLE, Trace
+from rollpack.common import global_generators
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
-from rollpack.jobs.workers.messages import FinishedEpisode, Listening, PoolReply, WorkerSetup, WorkerUpdate, Writing
+from rollpack.jobs.workers.messages import Assignment, FinishedEpisode, Listening, PoolReply, WorkerUpdate, Writing
 
 _UPDATE_SECONDS = 0.1
 _IDLE_SECONDS = 0.02
+# The pool usually answers at once. If it has not done so by then, a worker that has episodes goes on with them.
+_REPLY_MILLISECONDS = 2
 
 
 class _Terminated(BaseException):
@@ -28,17 +33,21 @@ class _Terminated(BaseException):
 
 
 class Worker:
-    def __init__(self, setup: WorkerSetup, connection: Connection, trace: Trace) -> None:
-        import_modules(setup.imports)
-        self._maker = maker = pickle.loads(setup.pickled_maker)
+    """Carries out one assignment."""
+
+    def __init__(self, assignment: Assignment, connection: Connection, trace: Trace) -> None:
+        self._maker = maker = pickle.loads(assignment.pickled_maker).on(assignment.device)
         self._settings = maker.recipe.run
-        self._rollout = maker.rollout(trace, setup.device, files.inside(setup.folder, files.SHARDS))
-        gc.freeze()  # Looking for discarded environments is quick once it leaves out all that has been imported.
+        self._folder = folder = assignment.folder
+        self._rollout = maker.rollout(trace.of_first_lanes(maker.lanes), files.inside(folder, files.SHARDS))
         self._writer = ShardWriter(
-            setup.folder, setup.header, maker.source_name, self._settings.compression, maker.versions(setup.device)
+            folder, assignment.header, maker.source_name, self._settings.compression, maker.versions()
         )
         self._connection = connection
-        self._folder = setup.folder
+        self._replies = select.poll()
+        self._replies.register(connection, select.POLLIN)
+        self._awaits_reply = False
+        self._wanted_ids = 0  # Its latest update has asked for this many.
         self._waiting_ids: deque[int] = deque()
         self._unreported: list[FinishedEpisode] = []
         self._finished_count = 0
@@ -48,7 +57,7 @@ class Worker:
         self._working_seconds = 0.0
         self._pool_ran_short = False  # It is true if the pool's last reply had fewer ids than were asked for.
         self._in_rollout = False
-        self._terminated = False
+        self.terminated = False
 
     def run(self) -> WorkerUpdate:
         """Returns its final update. Whatever ends it, the episodes that it has finished are sealed first."""
@@ -73,7 +82,7 @@ class Worker:
             self._rollout.close()
 
     def _on_sigterm(self, *_: Any) -> None:
-        self._terminated = True
+        self.terminated = True
         # Raising gets the worker out of an environment that hangs. It must never interrupt the writing of a shard.
         if self._in_rollout:
             self._in_rollout = False
@@ -81,15 +90,17 @@ class Worker:
 
     def _work(self) -> None:
         rollout = self._rollout
-        while not self._terminated:
+        while not self.terminated:
             now = time.monotonic()
             if now >= self._seal_at:
                 self._seal()
-            if now >= self._update_at or self._needs_ids():
-                reply = self._talk_to_pool()
-                if reply.stop:
-                    return
-            if not self._waiting_ids and rollout.is_idle:
+            patience = 0
+            if not self._awaits_reply and (now >= self._update_at or self._needs_ids()):
+                self._send_update()
+                patience = _REPLY_MILLISECONDS
+            if self._awaits_reply and (self._is_idle() or self._replies.poll(patience)) and self._take_reply().stop:
+                return
+            if self._is_idle():
                 time.sleep(_IDLE_SECONDS)
                 continue
             self._in_rollout = True
@@ -101,22 +112,29 @@ class Worker:
                 self._store(episode)
             self._working_seconds += time.monotonic() - now
 
+    def _is_idle(self) -> bool:
+        return not self._waiting_ids and self._rollout.is_idle
+
     def _needs_ids(self) -> bool:
         """Once the pool has run short, a worker that still has work does not ask again at every step."""
         if self._waiting_ids or not self._rollout.free_lanes:
             return False
         return self._rollout.is_idle or not self._pool_ran_short
 
-    def _talk_to_pool(self) -> PoolReply:
+    def _send_update(self) -> None:
         # Where episodes are short, ids are asked for ahead of need, to save round trips.
         expected_to_finish = 2 * len(self._unreported)
-        wanted = max(self._rollout.free_lanes + expected_to_finish - len(self._waiting_ids), 0)
-        self._connection.send(self._update(wanted))
+        self._wanted_ids = max(self._rollout.free_lanes + expected_to_finish - len(self._waiting_ids), 0)
+        self._connection.send(self._update(self._wanted_ids))
+        self._awaits_reply = True
+
+    def _take_reply(self) -> PoolReply:
         reply: PoolReply = self._connection.recv()
+        self._awaits_reply = False
         self._rollout.cancel_from(reply.first_unwanted_id)
         all_ids = [*self._waiting_ids, *reply.ids]
         self._waiting_ids = deque(sorted(number for number in all_ids if number < reply.first_unwanted_id))
-        self._pool_ran_short = len(reply.ids) < wanted
+        self._pool_ran_short = len(reply.ids) < self._wanted_ids
         self._update_at = time.monotonic() + _UPDATE_SECONDS
         return reply
 
@@ -163,13 +181,30 @@ class Worker:
 
 
 def serve(connection: Connection, trace: Trace) -> None:
-    connection.send(Listening())
-    setup = connection.recv()
-    try:
-        worker = Worker(setup, connection, trace)
-    except Exception as error:
-        failure = error if isinstance(error, InputError) else CollectionError(f"start-up: {one_line(error)}")
-        connection.send(WorkerUpdate([], {}, 0, 0, 0, final=True, failure=failure))
-        return
-    connection.send(worker.run())
-    worker.close()
+    """The pool gives one process only such assignments as have the same imports."""
+    frozen_modules = 0
+    while True:
+        connection.send(Listening())
+        assignment: Assignment = connection.recv()
+        try:
+            if not frozen_modules:
+                import_modules(assignment.imports)
+            worker = Worker(assignment, connection, trace)
+        except Exception as error:
+            failure = error if isinstance(error, InputError) else CollectionError(f"start-up: {one_line(error)}")
+            connection.send(WorkerUpdate([], {}, 0, 0, 0, final=True, failure=failure))
+            return
+        # Looking for discarded environments is quick once it leaves out all that has been imported.
+        if len(sys.modules) > frozen_modules:
+            frozen_modules = len(sys.modules)
+            gc.freeze()
+        final_update = worker.run()
+        connection.send(final_update)
+        worker.close()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if final_update.failure or worker.terminated:
+            return
+        del worker, assignment
+        gc.collect()
+        global_generators.forget_uses()
+        trace.array[:] = IDLE

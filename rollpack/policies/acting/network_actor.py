@@ -1,8 +1,7 @@
 """The actor for any network. It adds tiles, each lane's recurrent state, and exploration."""
 
-import logging
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,41 +12,47 @@ from rollpack.errors import InputError, LaneError
 from rollpack.policies.acting.distributions import ActionChooser
 from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.noise import Noise
-from rollpack.policies.acting.tiles import TiledNetwork, UnstableTileError
+from rollpack.policies.acting.tiles import InTiles, TiledNetwork, UnstableTileError
 from rollpack.policies.base import ActorRequest, Network, OutputKind
-
-log = logging.getLogger(__name__)
 
 VECTOR_TILE = 128
 IMAGE_TILE = 16
 
-# It takes lanes and their observations, and gives a row for each with a flag for each logit.
-ActionMasks: TypeAlias = Callable[[np.ndarray, Arrays], np.ndarray]
+# It takes lanes, their observations and a function that gives a lane's environment. It gives a row for each lane, with
+# a flag for each logit. It is pickled for workers, so its module must not import torch.
+ActionMasks: TypeAlias = Callable[[np.ndarray, Arrays, Callable[[int], Any]], np.ndarray]
+
+
+class ActorOptions(NamedTuple):
+    squashed: bool  # Continuous actions go through tanh, as those of SAC do.
+    outputs: OutputKind | None  # It is set for a network whose files do not say what it gives.
+    masks: ActionMasks | None
 
 
 class NetworkActor:
+    uses_the_device = True  # It is false for a plain function, which runs wherever it likes.
+
     def __init__(
         self,
         network: Network,
         request: ActorRequest,
         squashed: bool = False,
-        *,
         outputs: OutputKind | None = None,
         masks: ActionMasks | None = None,
+        *,
         always_whole_tiles: bool = False,
     ) -> None:
-        """`squashed` means that continuous actions go through tanh, as those of SAC do."""
-        self.squashed = squashed
-        self.outputs = outputs  # It is set for a network whose files do not say what it gives.
-        self._masks = masks
+        self.options = ActorOptions(squashed, outputs, masks)
+        self.exploration = request.exploration
+        self._environment = request.environment
         maths = maths_for(request.portable)
         self._chooser = chooser = ActionChooser(request.action_space, request.exploration, squashed, maths)
         self._noise = Noise(request.lanes, chooser.normal_count, chooser.uniform_count, maths)
         self._state = np.zeros((request.lanes, network.state_size), np.float32)
         self._extras = request.extras
-        self._network = _in_tiles(network, request, always_whole_tiles)
-        self.tile = self._network.tile
-        parameter_shape = self._network.trial_outputs["parameters"].shape[1:]
+        self.network = network if isinstance(network, InTiles) else _in_tiles(network, request, always_whole_tiles)
+        self.tile = self.network.tile
+        parameter_shape = self.network.trial_outputs["parameters"].shape[1:]
         if parameter_shape != (chooser.parameter_count,):
             raise InputError(
                 f"The model gives distribution parameters of shape {list(parameter_shape)}, but the action space "
@@ -55,7 +60,7 @@ class NetworkActor:
             )
         if "rnn_state" in request.extras and not network.state_size:
             raise InputError("This policy has no recurrent state, so record.rnn_state must be off.")
-        if "values" in request.extras and "values" not in self._network.trial_outputs:
+        if "values" in request.extras and "values" not in self.network.trial_outputs:
             raise InputError("This policy has no critic, so record.values must be off.")
         shapes = {"distribution": parameter_shape, "values": (), "rnn_state": (network.state_size,)}
         self.columns = {f"infos/{name}": Column(np.dtype(np.float32), shapes[name]) for name in sorted(request.extras)}
@@ -69,12 +74,13 @@ class NetworkActor:
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         inputs = {**observations, "state": self._state.take(lanes, axis=0)} if self._state.size else observations
-        outputs = self._network(inputs)
+        outputs = self.network(inputs)
         _require_finite(outputs, observations, lanes)
         if self._state.size:
             self._state[lanes] = outputs["state"]
         normals, uniforms = self._noise.draw(lanes)
-        allowed = self._masks(lanes, observations) if self._masks else outputs.get("allowed")
+        masks = self.options.masks
+        allowed = masks(lanes, observations, self._environment) if masks else outputs.get("allowed")
         decision = self._chooser.choose(outputs["parameters"], normals, uniforms, allowed)
         if "distribution" in self._extras:
             decision["infos/distribution"] = outputs["parameters"]
@@ -105,5 +111,5 @@ def _in_tiles(network: Network, request: ActorRequest, always_whole: bool) -> Ti
         return TiledNetwork(network, request.observation_space, IMAGE_TILE if has_images else VECTOR_TILE, always_whole)
     except UnstableTileError:
         row_by_row = TiledNetwork(network, request.observation_space, 1)
-    log.warning("In batches, this network's result for a row depends on the others. It will run on one row at a time.")
+    row_by_row.fell_back = True
     return row_by_row

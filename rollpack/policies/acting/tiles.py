@@ -5,6 +5,8 @@ network in batches of one size, called tiles. A part-empty tile is padded. It ru
 batch size has been seen to give the very same bits on a set of trial inputs.
 """
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 
 from rollpack.common.counting import divide_rounding_up
@@ -25,11 +27,24 @@ class UnstableTileError(InputError):
     """The network's result for a row depends on the row's place in the tile."""
 
 
-class TiledNetwork:
+class InTiles(ABC):
+    """A network that takes any number of rows, and has been seen to keep them apart."""
+
+    tile: int
+    state_size: int
+    trial_outputs: Arrays
+    fell_back = False  # It is true if the default tile has failed that check, and 1 is used instead.
+
+    @abstractmethod
+    def __call__(self, inputs: Arrays) -> Arrays: ...
+
+
+class TiledNetwork(InTiles):
     def __init__(self, network: Network, observation_space: Space, tile: int, always_whole: bool = False) -> None:
         """With `always_whole`, no smaller batch is tried. That is for outputs too coarse to show a rounding error."""
         self._network = network
         self.tile = tile
+        self.state_size = network.state_size
         trial_rows = divide_rounding_up(_FEWEST_TRIAL_ROWS, tile) * tile
         self._trial_inputs = random_inputs(observation_space, network.state_size, trial_rows)
         self.trial_outputs = self._in_batches(self._trial_inputs, tile)

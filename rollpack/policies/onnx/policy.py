@@ -60,7 +60,7 @@ class OnnxPolicy:
         else:
             model = self._on_device(binding, request)
         actor = actor_for(model, replace(request, tile=request.tile or binding.fixed_rows))
-        if actor.outputs == "actions" and self._ends_in_tanh and not _has_unit_bounds(request.action_space):
+        if actor.options.outputs == "actions" and self._ends_in_tanh and not _has_unit_bounds(request.action_space):
             log.warning(
                 "The model's actions come from a tanh, and so stay between -1 and 1, but the action space has other "
                 "bounds. If they were rescaled in training, add RescaleAction to env.wrappers."

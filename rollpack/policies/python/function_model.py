@@ -28,8 +28,10 @@ def actor_of_network(network: Network, request: ActorRequest) -> NetworkActor:
     agree = None in (request.outputs, network._outputs) or request.outputs == network._outputs
     require(agree, f"The recipe says outputs = {request.outputs}, but the Network says {network._outputs}")
     request = replace(request, outputs=request.outputs or network._outputs)
-    model_class = _ModuleModel if is_torch_module(network._function) else _FunctionModel
-    return actor_for(model_class(network, request), request)
+    is_module = is_torch_module(network._function)
+    actor = actor_for((_ModuleModel if is_module else _FunctionModel)(network, request), request)
+    actor.uses_the_device = is_module
+    return actor
 
 
 class _FunctionModel:

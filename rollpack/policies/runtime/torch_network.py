@@ -47,6 +47,11 @@ def make_reproducible(tf32: bool) -> None:
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+    # From torch 2.9, these inherit a `fp32_precision` that a user's code has set, whatever `allow_tf32` says.
+    if hasattr(torch.backends, "fp32_precision"):
+        cudnn: Any = torch.backends.cudnn
+        for operator in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+            operator.fp32_precision = "tf32" if tf32 else "ieee"
 
 
 class TorchNetwork:

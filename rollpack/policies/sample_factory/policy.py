@@ -6,14 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rollpack.common import sample_factory
 from rollpack.common.documents import read_json
 from rollpack.common.settings import validate
-from rollpack.dataset.schema.spaces import Arrays, Space, Spec
+from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.errors import InputError, abridged, require
 from rollpack.policies.acting.distributions import parameter_count
+from rollpack.policies.acting.masks import MASK_KEY, from_the_observation
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest, Network, TrainingEnv
 from rollpack.policies.files.inert_pickle import as_array
@@ -23,7 +22,6 @@ from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.architecture import Architecture
 
 _ENVPOOL_FRAME_STACK = 4
-_MASK = "action_mask"
 
 
 class SampleFactoryPolicy:
@@ -71,7 +69,7 @@ class SampleFactoryPolicy:
     def network(self, request: ActorRequest, without_mask: bool = False) -> Network:
         seen_space = request.observation_space
         if without_mask and isinstance(seen_space, dict):
-            seen_space = {key: child for key, child in seen_space.items() if key != _MASK}
+            seen_space = {key: child for key, child in seen_space.items() if key != MASK_KEY}
         if self.architecture is None:
             from rollpack.policies.sample_factory.custom import custom_network
 
@@ -90,22 +88,22 @@ class SampleFactoryPolicy:
             "`portable` covers Sample Factory's built-in architectures, and not a custom model. Export it to ONNX",
         )
         space = request.observation_space
-        if not isinstance(space, dict) or _MASK not in space:
+        if not isinstance(space, dict) or MASK_KEY not in space:
             return NetworkActor(self.network(request), request)
-        has_weights_for_it = any(f".{_MASK}." in key for key in self.weights)
+        has_weights_for_it = any(f".{MASK_KEY}." in key for key in self.weights)
         if (is_custom and sample_factory.masks_actions()) or not (is_custom or has_weights_for_it):
-            return self._masked_actor(request, space[_MASK])
+            return self._masked_actor(request, space[MASK_KEY])
         if not has_weights_for_it:
             with suppress(Exception):  # A custom model that reads the key fails without it.
-                return self._masked_actor(request, space[_MASK])
+                return self._masked_actor(request, space[MASK_KEY])
         return NetworkActor(self.network(request), request)
 
     def _masked_actor(self, request: ActorRequest, mask: Space) -> NetworkActor:
         actions = request.action_space
         is_discrete = isinstance(actions, Spec) and actions.kind == "Discrete"
         fits = is_discrete and isinstance(mask, Spec) and mask.shape == (parameter_count(actions),)
-        require(fits, f"An {_MASK} needs Discrete actions, and an entry for each of them")
-        return NetworkActor(self.network(request, without_mask=True), request, masks=_action_masks)
+        require(fits, f"An {MASK_KEY} needs Discrete actions, and an entry for each of them")
+        return NetworkActor(self.network(request, without_mask=True), request, masks=from_the_observation)
 
     def libraries(self, device: str) -> list[str]:
         return ["sample-factory", "torch"] if self.architecture is None else [devices.library_for(device)]
@@ -119,12 +117,6 @@ def _read(checkpoint: bytes, path: Path, config: dict[str, Any]) -> TorchFile:
         if "env" in config and path.suffix != ".pt2":
             raise
         raise InputError(f"{error} {ROUTES_FOR_TORCH}") from error
-
-
-def _action_masks(_lanes: np.ndarray, observations: Arrays) -> np.ndarray:
-    allowed = observations[f"observations/{_MASK}"] != 0
-    # Where a mask allows nothing, the library chooses among all actions.
-    return allowed | ~allowed.any(axis=1, keepdims=True)
 
 
 def _best_return(config: dict[str, Any], checkpoint: dict[str, Any]) -> float | None:

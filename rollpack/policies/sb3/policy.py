@@ -1,6 +1,5 @@
 """A Stable-Baselines3 agent as a policy."""
 
-import functools
 import hashlib
 import logging
 import re
@@ -9,10 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import import_extra
+from rollpack.policies.acting.masks import from_the_environment
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest, TrainingEnv
 from rollpack.policies.sb3.agent_zip import read_agent_zip
@@ -68,7 +65,7 @@ class Sb3Policy:
             exploration = replace(exploration, deterministic=True, epsilon=epsilon)
         masks = None
         if agent.is_maskable and request.has_action_masks:
-            masks = functools.partial(_action_masks, request)
+            masks = from_the_environment
         elif agent.is_maskable:
             log.warning("The environment has no method action_masks, so this MaskablePPO agent may take any action.")
         return NetworkActor(agent.on_device(), replace(request, exploration=exploration), agent.squashed, masks=masks)
@@ -87,16 +84,6 @@ def _atari_keys(shape: tuple[int, ...], frame_skip: int | None) -> dict[str, Any
     if len(shape) == 3:
         keys["frame_stack"] = min(shape)  # The frames are the shortest axis, whether that comes first or last.
     return keys
-
-
-def _action_masks(request: ActorRequest, lanes: np.ndarray, _observations: Arrays) -> np.ndarray:
-    masks = []
-    for lane in lanes.tolist():
-        env = request.environment(lane)
-        while "action_masks" not in dir(env):
-            env = env.env
-        masks.append(np.ravel(env.action_masks()).astype(bool))
-    return np.stack(masks)
 
 
 def _env_id_in_name(path: Path) -> str | None:

@@ -33,7 +33,7 @@ class ExpandingMaker(ReplayEpisodeMaker):
         scene = super().simulator(lanes) if "pixels" in self.layout.columns else None
         return StoredSimulator(self.original, lanes, scene)
 
-    def versions(self, device: str) -> dict[str, str]:
+    def versions(self) -> dict[str, str]:
         """An episode that has its digest is to the bit what those versions made, wherever it was expanded."""
         return self.versions_then
 

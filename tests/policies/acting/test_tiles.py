@@ -65,9 +65,8 @@ def test_a_network_that_depends_on_batch_size_is_always_padded():
     assert tiled({"observations": np.zeros((3, 5), "f4")})["parameters"][0, 0] == np.float32(1e-6) * 8
 
 
-def test_a_network_that_depends_on_position_is_caught(caplog):
+def test_a_network_that_depends_on_position_is_caught():
     network = Fickle(lambda rows: np.arange(len(rows), dtype="f4")[:, None])
     with pytest.raises(InputError, match="tile=1"):
         NetworkActor(network, ActorRequest(VECTOR, ACTIONS, tile=8))
     assert NetworkActor(network, ActorRequest(VECTOR, ACTIONS)).tile == 1
-    assert "one row at a time" in caplog.text

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -74,6 +77,21 @@ def test_tf32_is_off_unless_asked(monkeypatch):
             assert torch.are_deterministic_algorithms_enabled()
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_tf32_is_off_even_after_a_users_code_has_set_a_precision():
+    script = """
+import torch
+from rollpack.policies.runtime.torch_network import make_reproducible
+
+torch.backends.fp32_precision = "tf32"
+for asked in (False, True):
+    make_reproducible(asked)
+    for operator in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):
+        print(operator.fp32_precision)
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.split() == ["ieee"] * 3 + ["tf32"] * 3
 
 
 def test_critic_is_skipped_unless_recorded_and_changes_nothing():
