@@ -108,14 +108,18 @@ def collect(
     return datasets if request.is_suite else datasets[ONLY_TASK]
 
 
-def load(path: PathLike, *, memory: int | None = None, checksums: bool = True) -> "Dataset":
+def load(
+    path: PathLike, *, memory: int | None = None, cache: PathLike | None = None, checksums: bool = True
+) -> "Dataset":
     """Opens a dataset for reading. Episodes are read only when they are asked for.
 
     Args:
         path: The dataset's folder, or "hf:OWNER/NAME" for one on the Hugging Face Hub. The full form there is
-            "hf:OWNER/NAME/TASK@REVISION". A thin file there is expanded once, into the cache.
+            "hf:OWNER/NAME/TASK@REVISION". A thin file there is expanded once, into rollpack's own cache.
         memory: How many bytes of columns samplers may hold in memory. It is 1 GiB by default, of which a column of
             images may take 64 MiB. Columns that do not fit are read from disk as needed.
+        cache: A folder into which samplers unpack the columns that are not images, once. Those are then mapped from
+            there, whatever `memory` is, and all processes share them. See docs/training.md.
         checksums: If true, each shard's SHA-256 is compared when the shard is first read. If false, only the
             checksums of the chunks that are read are compared.
 
@@ -130,6 +134,11 @@ def load(path: PathLike, *, memory: int | None = None, checksums: bool = True) -
 
     if memory is not None:
         require(isinstance(memory, Real) and memory >= 0, f"memory is a number of bytes, not {memory!r}")
+    cache_folder = None
+    if cache is not None:
+        require(isinstance(cache, str | os.PathLike), f"cache is the path of a folder, not {cache!r}")
+        cache_folder = user_path(cache).absolute()
+        require(cache_folder.is_dir() or not cache_folder.exists(), f"The cache {cache_folder} is not a folder")
     if os.fspath(path).startswith("hf:"):
         from rollpack.formats.hub.download import download
 
@@ -146,7 +155,7 @@ def load(path: PathLike, *, memory: int | None = None, checksums: bool = True) -
     if not checksums:
         for shard in stored.shards:
             shard.trusted = True
-    return _dataset(folder, stored, memory)
+    return _dataset(folder, stored, memory, cache_folder)
 
 
 def make_env(path: PathLike, *, imports: Sequence[str] = (), trust: bool = False, **kwargs: Any) -> Any:
@@ -300,10 +309,10 @@ def _with_notes_logged(data: "Dataset") -> "Dataset":
     return data
 
 
-def _dataset(folder: Path, stored: "StoredDataset", memory: int | None) -> "Dataset":
+def _dataset(folder: Path, stored: "StoredDataset", memory: int | None, cache: Path | None = None) -> "Dataset":
     from rollpack.dataset.reading.dataset import Dataset, TaskLookups
 
-    return Dataset(folder, stored, memory, TaskLookups(_make_recorded_env, _reference_scores))
+    return Dataset(folder, stored, memory, cache, TaskLookups(_make_recorded_env, _reference_scores))
 
 
 def _make_recorded_env(

@@ -1,5 +1,9 @@
-"""Random transitions a second beside the peers, on one core in batches of 256; then memory, and opening time."""
+"""Random transitions a second beside the peers, on one core in batches of 256; then memory, and opening time.
 
+With --beyond-memory, it only compares sampling from memory, from the cache and from the shards, and needs no peers.
+"""
+
+import argparse
 import io
 import os
 import re
@@ -11,15 +15,10 @@ import time
 import warnings
 from pathlib import Path
 
-import d3rlpy
 import gymnasium
-import minari
 import numpy as np
 import torch
-from minari.data_collector import EpisodeBuffer
 from PIL import Image
-from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 import rollpack
 
@@ -35,7 +34,7 @@ print(open("/proc/self/status").read())
 """
 
 
-def compare(title, draws):
+def rates_in_turn(draws):
     rates = {name: [] for name in draws}
     for _ in range(REPEATS):
         for name, draw in draws.items():
@@ -45,6 +44,11 @@ def compare(title, draws):
                 draw()
                 batches += 1
             rates[name].append(batches * BATCH / (time.perf_counter() - started))
+    return rates
+
+
+def compare(title, draws):
+    rates = rates_in_turn(draws)
     for name, own in rates.items():
         ratio = statistics.median(ours / theirs for ours, theirs in zip(rates["rollpack"], own, strict=True))
         print(f"{title}, {name}: {statistics.median(own):,.0f} a second; rollpack is {ratio:.1f}x", flush=True)
@@ -52,6 +56,9 @@ def compare(title, draws):
 
 def minari_reader(data, scratch):
     """Its reader gives whole episodes, so each transition costs one."""
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
     os.environ["MINARI_DATASETS_PATH"] = str(scratch / "minari")
     columns = ("observations", "actions", "rewards", "terminations", "truncations")
     buffers = [EpisodeBuffer(**{name: getattr(episode, name) for name in columns}) for episode in data]
@@ -81,6 +88,10 @@ def png_reader(data):
 
 
 def replay_buffers(data):
+    import d3rlpy
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage, ReplayBuffer
+
     whole = next(data.windows(data.total_steps, length=1, stride=1, columns=COLUMNS))
     arrays = {name: whole[name][:, 0] for name in COLUMNS}
     buffer = ReplayBuffer(storage=LazyTensorStorage(data.total_steps), batch_size=BATCH)
@@ -98,23 +109,58 @@ def peak_megabytes(folder, memory):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1000
 
 
+def beyond_memory(folder, cache):
+    """The cache's files have just been written, so the system still has them in memory."""
+    started = time.perf_counter()
+    rollpack.load(folder, memory=0, cache=cache).sampler(BATCH)
+    unpacked = time.perf_counter()
+    cached = rollpack.load(folder, memory=0, cache=cache).sampler(BATCH)
+    reopened = time.perf_counter()
+    megabytes = sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) / 1e6
+    print(f"HalfCheetah: {megabytes:.0f} MB unpack in {unpacked - started:.2f} s", end=", ")
+    print(f"and open again in {reopened - unpacked:.3f} s")
+    rates = rates_in_turn(
+        {
+            "in memory": rollpack.load(folder).sampler(BATCH).__next__,
+            "memory=0, with the cache": cached.__next__,
+            "memory=0, without it": rollpack.load(folder, memory=0).sampler(BATCH).__next__,
+        }
+    )
+    for name, own in rates.items():
+        share = statistics.median(ours / held for ours, held in zip(own, rates["in memory"], strict=True))
+        print(f"HalfCheetah, {name}: {statistics.median(own):,.0f} a second, {share:.1%} of the rate in memory")
+
+
+def use_one_core():
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--beyond-memory", action="store_true")
+    arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
+        if arguments.beyond_memory:
+            mujoco = rollpack.collect("random", scratch / "mujoco", env="mujoco_halfcheetah", steps=1_000_000)
+            use_one_core()
+            beyond_memory(mujoco.path, scratch / "cache")
+            return
+
         sets = {}
         for name, env, steps in [("atari", "atari_seaquest", 100_000), ("mujoco", "mujoco_halfcheetah", 1_000_000)]:
             sets[name] = rollpack.collect("random", scratch / name, env=env, steps=steps)
             rollpack.collect("random", scratch / f"{name}-tenth", env=env, steps=steps // 10)
         rollpack.collect("random", scratch / "many", env="CartPole-v1", episodes=2000, settings={"run.shard_mb": 1e-6})
 
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        use_one_core()
         atari, mujoco = sets.values()
         peers = {"Minari": minari_reader(atari, scratch), "PNG": png_reader(atari)}
         compare("Seaquest", {"rollpack": atari.sampler(BATCH).__next__, **peers})
         compare("HalfCheetah", {"rollpack": mujoco.sampler(BATCH).__next__, **replay_buffers(mujoco)})
-        compare("HalfCheetah, streamed", {"rollpack": rollpack.load(mujoco.path, memory=0).sampler(BATCH).__next__})
+        beyond_memory(mujoco.path, scratch / "cache")
         for name, memory in [("atari", 2**30), ("mujoco", 2**20)]:
             small, large = (peak_megabytes(scratch / each, memory) for each in (f"{name}-tenth", name))
             print(f"{name}, memory={memory:,}: {small:.0f} MB, and {large:.0f} MB at ten times the size")

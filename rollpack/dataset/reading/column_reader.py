@@ -1,17 +1,24 @@
-"""Random access to the columns of one or more datasets: from memory where they fit, and from shards otherwise."""
+"""Random access to the columns of one or more datasets: from a cache or memory if it can, else from shards."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollpack.dataset.reading.column_cache import ColumnCache
+from rollpack.dataset.reading.whole_columns import DerivedColumn, HeldColumn
 from rollpack.dataset.schema.layout import Column, Layout, stack_frames
 from rollpack.dataset.schema.spaces import decoded, describe, widened
 from rollpack.dataset.storage.episode_table import first_rows
 from rollpack.dataset.storage.shard import Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.errors import InputError
+from rollpack.errors import InputError, abridged
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_MEMORY = 2**30
 # Unless the user has chosen a budget, a column of images is held only if it is no larger than this.
@@ -29,24 +36,35 @@ class ColumnReader:
     """Its methods name an episode by its row in `table`, and a column by its path."""
 
     def __init__(
-        self, layout: Layout, shards: list[Shard], table: np.ndarray, source_names: list[str], memory: int | None
+        self,
+        layout: Layout,
+        shards: list[Shard],
+        table: np.ndarray,
+        source_names: list[str],
+        memory: int | None,
+        cache: Path | None = None,
     ) -> None:
         self.layout = layout
         self.shards = shards
         self.table = table
         self.source_names = source_names
         self.memory = memory
+        self.cache = cache
         self.lengths = np.ascontiguousarray(table["length"])
         self._total_steps = int(self.lengths.sum())
         # In memory, episodes follow one another. These say where each begins, in columns of T and of T+1 rows.
         self._step_starts = np.cumsum(self.lengths) - self.lengths
         self._state_starts = self._step_starts + np.arange(len(table))
-        self._in_memory: dict[Hashable, np.ndarray] = {}
+        self._in_memory: dict[str, np.ndarray] = {}
+        self._mapped: dict[str, HeldColumn] = {}
+        self._has_warned = False
         self._paths_that_fit: set[str] = set()
         self._spare_bytes = _DEFAULT_MEMORY if memory is None else memory
         # Streaming any column costs one chunk for each sample, so holding many small ones saves the most.
         sizes = {path: self._bytes_of(column) for path, column in layout.columns.items() if not column.image_chunk}
         for path in sorted(sizes, key=lambda path: sizes[path]):
+            if self._belongs_in_cache(path):
+                continue
             if memory is None and layout.columns[path].holds_images and sizes[path] > _DEFAULT_IMAGE_MEMORY:
                 continue
             if sizes[path] <= self._spare_bytes:
@@ -54,9 +72,11 @@ class ColumnReader:
                 self._spare_bytes -= sizes[path]
 
     @classmethod
-    def of(cls, dataset: StoredDataset, memory: int | None = FRUGAL_MEMORY) -> "ColumnReader":
+    def of(
+        cls, dataset: StoredDataset, memory: int | None = FRUGAL_MEMORY, cache: Path | None = None
+    ) -> "ColumnReader":
         """The default holds little, which suits a command that reads each row once. None is a sampler's default."""
-        return cls(dataset.layout, dataset.shards, dataset.episodes, dataset.header.source_names, memory)
+        return cls(dataset.layout, dataset.shards, dataset.episodes, dataset.header.source_names, memory, cache)
 
     @classmethod
     def joined(cls, parts: Sequence[JoinedPart]) -> "ColumnReader":
@@ -73,20 +93,20 @@ class ColumnReader:
             table["shard"] += len(shards)
             shards += part.reader.shards
             tables.append(table)
-        return cls(layout, shards, np.concatenate(tables), source_names, first.memory)
+        cache = next((part.reader.cache for part in parts if part.reader.cache), None)
+        return cls(layout, shards, np.concatenate(tables), source_names, first.memory, cache)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle leaves out the columns that are in memory."""
-        return ColumnReader, (self.layout, self.shards, self.table, self.source_names, self.memory)
+        """A pickle leaves out the columns that are in memory or mapped."""
+        arguments = self.layout, self.shards, self.table, self.source_names, self.memory, self.cache
+        return ColumnReader, arguments, {"_has_warned": self._has_warned}
 
     def episode(self, path: str, row: int) -> np.ndarray:
         """One episode's column as users see it, with frames stacked and text decoded."""
         column = self.layout.columns[path]
-        if path in self._in_memory:
-            start = self._starts(column)[row]
-            values = self._in_memory[path][start : start + column.row_count(self.lengths[row])].copy()
-        else:
-            values = self.as_stored(path, row)
+        is_held = path in self._in_memory or path in self._mapped
+        held = self.hold(path) if is_held else None
+        values = self.as_stored(path, row) if held is None else self._rows_of_episode(held, column, row).copy()
         return stack_frames(values, column) if column.stack else decoded(values)
 
     def as_stored(self, path: str, row: int) -> np.ndarray:
@@ -104,18 +124,50 @@ class ColumnReader:
         column, held = self.layout.columns[path], self.hold(path)
         if held is None:
             return self.blocks_as_stored(path, row)
-        start = self._starts(column)[row]
-        return iter([held[start : start + column.row_count(self.lengths[row])]])
+        return iter([self._rows_of_episode(held, column, row)])
 
     def metadata(self, row: int) -> bytes:
         entry = self.table[row]
         return self.shards[entry["shard"]].read_episode_metadata(entry)
 
-    def hold(self, path: str) -> np.ndarray | None:
-        """The whole column in memory, or None if the memory budget has no room for it."""
-        if path in self._paths_that_fit and path not in self._in_memory:
+    def hold(self, path: str) -> HeldColumn | None:
+        """The whole column, from the cache or in memory. It is None if it belongs in neither."""
+        if self._belongs_in_cache(path):
+            if path not in self._mapped:
+                self._mapped[path] = self._column_cache.stored(path)
+            return self._mapped[path]
+        if path not in self._paths_that_fit:
+            return None
+        if path not in self._in_memory:
             self._in_memory[path] = self._read_whole(path)
-        return self._in_memory.get(path)
+        return HeldColumn(self._in_memory[path], self._starts(self.layout.columns[path]))
+
+    def hold_derived(self, column: DerivedColumn) -> HeldColumn | None:
+        """The whole column: in memory if there is some to spare, and else from the cache if there is one."""
+        key = column.formula
+        if key not in self._in_memory and self._total_steps * column.dtype.itemsize <= self._spare_bytes:
+            episodes = [column.compute(row) for row in range(len(self.table))]
+            self._in_memory[key] = np.concatenate(episodes, dtype=column.dtype)
+            self._spare_bytes -= self._in_memory[key].nbytes
+        if key in self._in_memory:
+            return HeldColumn(self._in_memory[key], self._step_starts)
+        if self.cache and key not in self._mapped:
+            self._mapped[key] = self._column_cache.derived(column)
+        return self._mapped.get(key)
+
+    def prepare_for_sampling(self, paths: Sequence[str], derived: Sequence[DerivedColumn]) -> None:
+        """Holds these columns as far as it can. The first time that vectors are left out, it says what that costs."""
+        streamed = [path for path in paths if self.hold(path) is None]
+        slow = [path for path in streamed if not self.layout.columns[path].holds_images]
+        slow += [column.name for column in derived if self.hold_derived(column) is None]
+        if slow and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Sampling will be slow: memory=%s has no room for %s, so each batch is unpacked from the shards. "
+                "Pass cache=FOLDER to rollpack.load to unpack them to disk once, or raise memory.",
+                f"{_DEFAULT_MEMORY if self.memory is None else self.memory:,}",
+                abridged(dict.fromkeys(slow)),
+            )
 
     def gather(self, path: str, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """A column at these timesteps of these episodes. `rows` broadcasts to the shape of `steps`."""
@@ -128,29 +180,34 @@ class ColumnReader:
             stacks[frame_numbers < 0] = 0
         return stacks
 
-    def gather_derived(
-        self, key: Hashable, dtype: np.dtype, compute: Callable[[int], np.ndarray], rows: np.ndarray, steps: np.ndarray
-    ) -> np.ndarray:
-        """Like `gather`, for a column that is not stored. `compute(row)` gives its value at each step of an episode.
-
-        If there is memory to spare, the whole column is computed once and kept under `key`.
-        """
-        if key not in self._in_memory and self._total_steps * dtype.itemsize <= self._spare_bytes:
-            self._in_memory[key] = np.concatenate([compute(row) for row in range(len(self.table))], dtype=dtype)
-            self._spare_bytes -= self._in_memory[key].nbytes
-        if key in self._in_memory:
-            return self._in_memory[key].take(self._step_starts[rows] + steps)
-        values = np.empty(steps.size, dtype)
+    def gather_derived(self, column: DerivedColumn, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Like `gather`, for a column that is not stored."""
+        held = self.hold_derived(column)
+        if held is not None:
+            return held.take(rows, steps)
+        values = np.empty(steps.size, column.dtype)
         flat_steps = steps.ravel()
         for row, places in _group_positions(np.broadcast_to(rows, steps.shape).ravel()):
-            values[places] = compute(row)[flat_steps[places]]
+            values[places] = column.compute(row)[flat_steps[places]]
         return values.reshape(steps.shape)
 
     def _stored_rows(self, path: str, column: Column, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         held = self.hold(path)
         if held is None:
             return self._stream(path, column, rows, steps)
-        return held.take(self._starts(column)[rows] + steps, axis=0)
+        return held.take(rows, steps)
+
+    def _rows_of_episode(self, held: HeldColumn, column: Column, row: int) -> np.ndarray:
+        start = held.starts[row]
+        return held.values[start : start + column.row_count(self.lengths[row])]
+
+    def _belongs_in_cache(self, path: str) -> bool:
+        return self.cache is not None and not self.layout.columns[path].holds_images
+
+    @cached_property
+    def _column_cache(self) -> ColumnCache:
+        assert self.cache is not None
+        return ColumnCache(self.cache, self.layout, self.shards, self.table)
 
     def _starts(self, column: Column) -> np.ndarray:
         return self._state_starts if column.extra_row else self._step_starts

@@ -54,12 +54,14 @@ class Dataset:
         recipe: The recipe that made it, as a dict with every default filled in. It is None if it has none.
     """
 
-    def __init__(self, folder: Path, stored: StoredDataset, memory: int | None, lookups: TaskLookups) -> None:
+    def __init__(
+        self, folder: Path, stored: StoredDataset, memory: int | None, cache: Path | None, lookups: TaskLookups
+    ) -> None:
         self.path = folder
         self.complete = stored.complete
         self.recipe = stored.provenance.recipe
         self._lookups = lookups
-        self._reader = ColumnReader.of(stored, memory)
+        self._reader = ColumnReader.of(stored, memory, cache)
         self._rows = np.arange(len(stored.episodes))  # These are the reader's episodes that this view has.
         self._column_tree = column_names.column_tree(stored.layout)
         self._selected_names: list[str] = []
@@ -227,7 +229,7 @@ class Dataset:
         """
         folder = user_path(output).absolute()
         selection.save(self._as_selection(), folder)
-        return Dataset(folder, open_dataset(folder), self._reader.memory, self._lookups)
+        return Dataset(folder, open_dataset(folder), self._reader.memory, self._reader.cache, self._lookups)
 
     @property
     def specs(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from rollpack.common import trees
 from rollpack.dataset.reading import column_names
 from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.reading.whole_columns import DerivedColumn
 from rollpack.errors import require
 
 TRANSITION = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
@@ -21,6 +22,7 @@ ADDED_BY_SAMPLERS = ("mask", "index", "weights")
 
 # These depend on `n_step` and on the reward options, so they are not simply read.
 _OUTCOME = ("rewards", "terminations", "truncations", "discounts")
+_FROM_WHOLE_EPISODES = ("returns_to_go", "tail_discounts")
 # A prefix says when a column is read: at the step, before or after it, at the end of the episode, or at the goal.
 _AT_STEP, _PREVIOUS, _NEXT, _FINAL, _AT_GOAL = "", "previous_", "next_", "final_", "goal_"
 _FLAG, _NUMBER = np.dtype(bool), np.dtype(np.float32)
@@ -58,11 +60,13 @@ class BatchColumns:
             if name not in DERIVED and name not in _OUTCOME:
                 self._plan_reading(name, tree)
 
-        # Columns are read into memory now, not on first use, so that a DataLoader's forked workers share them.
-        for path in [*self._prefixes_by_path, "rewards", "terminations", "truncations"]:
-            reader.hold(path)
+        # Columns are held now, not on first use, so that a DataLoader's workers share them and need not warn.
+        paths = [*self._prefixes_by_path, "rewards", "terminations", "truncations"]
+        computed = [name for name in self._names if name in _FROM_WHOLE_EPISODES]
         if options.life_loss_terminal:
-            reader.hold("infos/lives")
+            paths.append("infos/lives")
+            computed.append("terminations")
+        reader.prepare_for_sampling(paths, [self._from_whole_episodes(name) for name in computed])
 
     def _plan_reading(self, name: str, tree: dict[str, Any]) -> None:
         prefix, stored_name = split_prefix(name)
@@ -151,9 +155,8 @@ class BatchColumns:
 
     def _derived(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         rows = self._rows[episodes]
-        if name in ("returns_to_go", "tail_discounts"):
-            compute = self._returns_to_go if name == "returns_to_go" else self._tail_discounts
-            return self._reader.gather_derived((name, self._options), _NUMBER, compute, rows, steps)
+        if name in _FROM_WHOLE_EPISODES:
+            return self._reader.gather_derived(self._from_whole_episodes(name), rows, steps)
         if name == "episode_index":
             values = episodes
         elif name == "timestep":
@@ -162,18 +165,31 @@ class BatchColumns:
             values = self._reader.table["source"][rows]
         return np.broadcast_to(values, steps.shape).astype(np.int64)
 
+    def _from_whole_episodes(self, name: str) -> DerivedColumn:
+        """Terminations are such a column only where lost lives count."""
+        if name == "terminations":
+            return DerivedColumn(name, "life_loss_terminal", _FLAG, self._episode_terminations)
+        gamma, clip_rewards, life_loss_terminal = self._options
+        options = f"{float(gamma)}, {bool(clip_rewards)}, {bool(life_loss_terminal)}"
+        compute = self._returns_to_go if name == "returns_to_go" else self._tail_discounts
+        return DerivedColumn(name, options, _NUMBER, compute)
+
+    def _whole_episode(self, path: str, row: int) -> np.ndarray:
+        self._reader.hold(path)  # A spawned worker holds nothing at first.
+        return self._reader.episode(path, row)
+
     def _clipped(self, rewards: np.ndarray) -> np.ndarray:
         return rewards.clip(-1, 1) if self._options.clip_rewards else rewards
 
     def _terminations(self, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self._options.life_loss_terminal:
-            return self._reader.gather_derived("lost lives", _FLAG, self._episode_terminations, rows, steps)
+            return self._reader.gather_derived(self._from_whole_episodes("terminations"), rows, steps)
         return self._reader.gather("terminations", rows, steps)
 
     def _episode_terminations(self, row: int) -> np.ndarray:
-        terminations = self._reader.episode("terminations", row)
+        terminations = self._whole_episode("terminations", row)
         if self._options.life_loss_terminal:
-            lives = self._reader.episode("infos/lives", row)
+            lives = self._whole_episode("infos/lives", row)
             terminations[1:] |= (lives[1:] < lives[:-1]) & (lives[1:] > 0)
         return terminations
 
@@ -182,7 +198,7 @@ class BatchColumns:
 
     def _returns_to_go(self, row: int) -> np.ndarray:
         """For each step, the discounted rewards from there to the next termination or to the end."""
-        rewards = self._clipped(self._reader.episode("rewards", row)).tolist()
+        rewards = self._clipped(self._whole_episode("rewards", row)).tolist()
         discounts = self._episode_discounts(row).tolist()
         total = 0.0
         totals_from_the_end = []
