@@ -11,6 +11,7 @@ from rollpack.common.paths import PathLike, user_path
 from rollpack.errors import CollectionError, abridged, require
 
 if TYPE_CHECKING:
+    from rollpack.dataset.reading.cache_folder import CacheFolder
     from rollpack.dataset.reading.dataset import Dataset
     from rollpack.dataset.schema.layout import Layout
     from rollpack.dataset.schema.provenance import Provenance
@@ -130,6 +131,7 @@ def load(
         InputError: The path is not a dataset, or the dataset has a newer format than this release reads.
         DatasetError: A file is missing or damaged. Reading an episode can raise this later too.
     """
+    from rollpack.dataset.reading.cache_folder import CacheFolder
     from rollpack.dataset.storage.opening import open_single_dataset
 
     if memory is not None:
@@ -137,8 +139,9 @@ def load(
     cache_folder = None
     if cache is not None:
         require(isinstance(cache, str | os.PathLike), f"cache is the path of a folder, not {cache!r}")
-        cache_folder = user_path(cache).absolute()
-        require(cache_folder.is_dir() or not cache_folder.exists(), f"The cache {cache_folder} is not a folder")
+        cache_path = user_path(cache).absolute()
+        require(not os.path.isfile(cache_path), f"The cache {cache_path} is not a folder")
+        cache_folder = CacheFolder(cache_path)
     if os.fspath(path).startswith("hf:"):
         from rollpack.formats.hub.download import download
 
@@ -309,7 +312,9 @@ def _with_notes_logged(data: "Dataset") -> "Dataset":
     return data
 
 
-def _dataset(folder: Path, stored: "StoredDataset", memory: int | None, cache: Path | None = None) -> "Dataset":
+def _dataset(
+    folder: Path, stored: "StoredDataset", memory: int | None, cache: "CacheFolder | None" = None
+) -> "Dataset":
     from rollpack.dataset.reading.dataset import Dataset, TaskLookups
 
     return Dataset(folder, stored, memory, cache, TaskLookups(_make_recorded_env, _reference_scores))

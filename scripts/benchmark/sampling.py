@@ -116,9 +116,9 @@ def beyond_memory(folder, cache):
     unpacked = time.perf_counter()
     cached = rollpack.load(folder, memory=0, cache=cache).sampler(BATCH)
     reopened = time.perf_counter()
-    megabytes = sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) / 1e6
+    megabytes = sum(path.stat().st_size for path in cache.iterdir()) / 1e6
     print(f"HalfCheetah: {megabytes:.0f} MB unpack in {unpacked - started:.2f} s", end=", ")
-    print(f"and open again in {reopened - unpacked:.3f} s")
+    print(f"and are checked and mapped again in {reopened - unpacked:.3f} s")
     rates = rates_in_turn(
         {
             "in memory": rollpack.load(folder).sampler(BATCH).__next__,

@@ -7,12 +7,11 @@ So a key is made from the SHA-256 digests of the shards themselves, the rows tha
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rollpack.dataset.reading.cache_folder import mapped_file
+from rollpack.dataset.reading.cache_folder import CacheFolder
 from rollpack.dataset.reading.whole_columns import DerivedColumn, HeldColumn
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.storage.episode_table import first_rows
@@ -25,7 +24,7 @@ _REVISION = 1
 class ColumnCache:
     """The cached columns of the episodes in one table."""
 
-    def __init__(self, folder: Path, layout: Layout, shards: list[Shard], table: np.ndarray) -> None:
+    def __init__(self, folder: CacheFolder, layout: Layout, shards: list[Shard], table: np.ndarray) -> None:
         self._folder = folder
         self._layout = layout
         self._table = table
@@ -71,5 +70,5 @@ class ColumnCache:
         shards = [shard.sha256 for shard in self._shards]
         description = {**facts, "revision": _REVISION, "column": column.to_json(), "shards": shards}
         key = hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
-        mapped = mapped_file(self._folder, key, row_count * column.row_bytes, blocks)
+        mapped = self._folder.mapped(key, row_count * column.row_bytes, blocks)
         return np.frombuffer(mapped, column.dtype).reshape(row_count, *column.shape)

@@ -4,11 +4,11 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollpack.dataset.reading.cache_folder import CacheFolder
 from rollpack.dataset.reading.column_cache import ColumnCache
 from rollpack.dataset.reading.whole_columns import DerivedColumn, HeldColumn
 from rollpack.dataset.schema.layout import Column, Layout, stack_frames
@@ -42,7 +42,7 @@ class ColumnReader:
         table: np.ndarray,
         source_names: list[str],
         memory: int | None,
-        cache: Path | None = None,
+        cache: CacheFolder | None = None,
     ) -> None:
         self.layout = layout
         self.shards = shards
@@ -73,7 +73,7 @@ class ColumnReader:
 
     @classmethod
     def of(
-        cls, dataset: StoredDataset, memory: int | None = FRUGAL_MEMORY, cache: Path | None = None
+        cls, dataset: StoredDataset, memory: int | None = FRUGAL_MEMORY, cache: CacheFolder | None = None
     ) -> "ColumnReader":
         """The default holds little, which suits a command that reads each row once. None is a sampler's default."""
         return cls(dataset.layout, dataset.shards, dataset.episodes, dataset.header.source_names, memory, cache)
@@ -94,7 +94,9 @@ class ColumnReader:
             shards += part.reader.shards
             tables.append(table)
         cache = next((part.reader.cache for part in parts if part.reader.cache), None)
-        return cls(layout, shards, np.concatenate(tables), source_names, first.memory, cache)
+        joined = cls(layout, shards, np.concatenate(tables), source_names, first.memory, cache)
+        joined._has_warned = any(part.reader._has_warned for part in parts)
+        return joined
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle leaves out the columns that are in memory or mapped."""

@@ -15,6 +15,7 @@ import numpy as np
 from rollpack.common import trees
 from rollpack.common.paths import user_path
 from rollpack.dataset.reading import column_names, selection
+from rollpack.dataset.reading.cache_folder import CacheFolder
 from rollpack.dataset.reading.column_names import as_list
 from rollpack.dataset.reading.column_reader import ColumnReader, JoinedPart
 from rollpack.dataset.reading.episode import Episode, stored_episode
@@ -55,7 +56,7 @@ class Dataset:
     """
 
     def __init__(
-        self, folder: Path, stored: StoredDataset, memory: int | None, cache: Path | None, lookups: TaskLookups
+        self, folder: Path, stored: StoredDataset, memory: int | None, cache: CacheFolder | None, lookups: TaskLookups
     ) -> None:
         self.path = folder
         self.complete = stored.complete

@@ -6,23 +6,22 @@ import itertools
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import synthetic
 import torch
-from helpers import assert_same, shards, with_mounts
+from helpers import assert_same, shards, wait_for, with_mounts
 
 import rollpack
 from rollpack.common.trees import leaves, map_leaves
-from rollpack.dataset.reading.cache_folder import mapped_file
-from rollpack.dataset.storage.shard import Shard
+from rollpack.dataset.reading import cache_folder
+from rollpack.dataset.reading.cache_folder import CacheFolder
 
 LENGTHS = [1, 2, 7, 30, 10, 4, 19]
 VECTORS = synthetic.layout_of(synthetic.VECTOR)
@@ -47,7 +46,8 @@ VIEWS = {
     "joined the other way": lambda data: data[:4].join(data[4:]),
     "with repeats": lambda data: data[[3, 3]].join(data[[2]]),
 }
-KEY = "0" * 64
+KEY, OTHER_KEY = "0" * 64, "1" * 64
+CHECKSUM_BYTES = 4
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def batches(data):
 
 def files_in(cache):
     """Rewriting a file would change its inode or its time."""
-    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in cache.rglob("*") if path.is_file()}
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in cache.glob("*.rows")}
 
 
 def assert_as_without_cache(folder, cache):
@@ -102,7 +102,7 @@ def test_images_stay_out_of_the_cache_and_cause_no_warning(tmp_path, cache, capl
     synthetic.write(tmp_path / "data", synthetic.layout_of(images), LENGTHS)
     expected = batches(rollpack.load(tmp_path / "data", memory=5000))
     assert_same(batches(rollpack.load(tmp_path / "data", memory=0, cache=cache)), expected)
-    assert sum(path.stat().st_size for path in files_in(cache)) == sum(LENGTHS) * (8 + 4 + 1 + 1)
+    assert sum(path.stat().st_size - CHECKSUM_BYTES for path in files_in(cache)) == sum(LENGTHS) * (8 + 4 + 1 + 1)
     assert not caplog.records
 
 
@@ -150,17 +150,69 @@ def test_an_altered_shard_is_not_unpacked_even_without_checksums(folder, cache, 
     shard.write_bytes(shard.read_bytes()[:-1] + bytes([shard.read_bytes()[-1] ^ 1]))
     with pytest.raises(rollpack.DatasetError, match="SHA-256"):
         rollpack.load(copy, cache=cache, checksums=False).sampler(4)
-    assert os.listdir(cache) == []
+    assert {path.suffix for path in cache.iterdir()} == {".lock"}
 
 
-@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 7), lambda path: os.truncate(path, 0), os.remove])
-def test_a_damaged_file_is_unpacked_again(folder, cache, damage):
+def flip_a_bit(path, position):
+    with path.open("r+b") as file:
+        [byte] = os.pread(file.fileno(), 1, position)
+        os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
+
+
+DAMAGE = {
+    "removed": os.remove,
+    "emptied": lambda path: os.truncate(path, 0),
+    "truncated": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "extended": lambda path: os.truncate(path, path.stat().st_size + 1),
+    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    "first bit": lambda path: flip_a_bit(path, 0),
+    "last bit": lambda path: flip_a_bit(path, path.stat().st_size - CHECKSUM_BYTES - 1),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_unpacked_again(folder, cache, damage, monkeypatch):
+    monkeypatch.setattr(cache_folder, "_READ_BYTES", 50)  # Checking a file then takes several reads.
     batches(rollpack.load(folder, cache=cache))
     contents = {path: path.read_bytes() for path in files_in(cache)}
+    assert len(contents) == 5
     for path in contents:
-        damage(path)
+        DAMAGE[damage](path)
     assert_as_without_cache(folder, cache)
     assert {path: path.read_bytes() for path in files_in(cache)} == contents
+
+
+def blocks_of(content):
+    return lambda: [np.frombuffer(content, "u1")]
+
+
+def test_a_sound_file_under_another_key_is_not_served(cache):
+    CacheFolder(cache).mapped(KEY, 3, blocks_of(b"abc"))
+    shutil.copy(cache / f"{KEY}.rows", cache / f"{OTHER_KEY}.rows")
+    assert CacheFolder(cache).mapped(OTHER_KEY, 3, blocks_of(b"xyz")) == b"xyz"
+
+
+def test_a_pickle_checks_again_only_the_files_that_have_changed(folder, cache, monkeypatch):
+    data = rollpack.load(folder, cache=cache)
+    expected = batches(data)
+    has_right_checksum, checked_keys = cache_folder._has_right_checksum, set()
+
+    def noting_the_key(file, key, size):
+        checked_keys.add(key)
+        return has_right_checksum(file, key, size)
+
+    monkeypatch.setattr(cache_folder, "_has_right_checksum", noting_the_key)
+    damaged = min(files_in(cache))
+    before = damaged.stat()
+    flip_a_bit(damaged, 0)
+
+    def hide_the_write():
+        os.utime(damaged, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return damaged.stat().st_ctime_ns != before.st_ctime_ns
+
+    wait_for(hide_the_write)  # A file system's clock moves in ticks.
+    assert_same(batches(pickle.loads(pickle.dumps(data))), expected)
+    assert checked_keys == {damaged.stem}
 
 
 def test_changing_a_batch_or_an_episode_leaves_the_cache_alone(folder, cache):
@@ -196,79 +248,129 @@ def test_the_workers_of_a_data_loader_read_the_cache_alone(folder, cache, tmp_pa
     assert files_in(cache) == before
 
 
-def test_of_ranks_that_start_together_one_unpacks(folder, cache, monkeypatch):
-    read_blocks, reads = Shard.read_blocks, []
-
-    def counting(shard, path, *arguments):
-        reads.append((shard.name, path))
-        return read_blocks(shard, path, *arguments)
-
-    expected = batches(rollpack.load(folder))
-    monkeypatch.setattr(Shard, "read_blocks", counting)
-    with ThreadPoolExecutor(4) as pool:
-        for found in pool.map(lambda _rank: batches(rollpack.load(folder, cache=cache)), range(4)):
-            assert_same(found, expected)
-    assert len(reads) == len(set(reads)) == 5 * len(shards(folder))
-    assert len(os.listdir(cache)) == 5
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_the_workers_of_a_data_loader_hold_no_copy(folder, cache, context):
+    sampler = rollpack.load(folder, cache=cache).sampler(8, columns=["observations"], batches=4)
+    loader = torch.utils.data.DataLoader(
+        sampler, batch_size=None, num_workers=2, multiprocessing_context=context, persistent_workers=True
+    )
+    assert [bool(batch["observations"].any()) for batch in loader] == [True] * 4
+    # Only workers that map the file itself can see it change.
+    for path in files_in(cache):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    assert [bool(batch["observations"].any()) for batch in loader] == [False] * 4
 
 
-def refuse_to_lock(*_arguments):
-    raise OSError(errno.ENOLCK, "No locks available")
+RANK = """
+import sys, rollpack
+from rollpack.dataset.reading.cache_folder import CacheFolder
 
+write = CacheFolder._write
+def noting_the_key(folder, key, blocks):
+    print(key, file=sys.stderr)
+    write(folder, key, blocks)
+CacheFolder._write = noting_the_key
 
-@pytest.mark.parametrize("flock", [refuse_to_lock, lambda *_arguments: None], ids=["refused", "granted to all"])
-@pytest.mark.parametrize("first_to_finish", [0, 1])
-def test_writers_overlap_safely_where_locks_do_not_work(cache, monkeypatch, flock, first_to_finish):
-    monkeypatch.setattr(fcntl, "flock", flock)
-    halfway, may_finish = ([threading.Event(), threading.Event()] for _ in range(2))
-
-    def write(writer):
-        def blocks():
-            yield np.frombuffer(b"abc", "u1")
-            halfway[writer].set()
-            assert may_finish[writer].wait(60)
-            yield np.frombuffer(b"def", "u1")
-
-        return mapped_file(cache, KEY, 6, blocks)[:]
-
-    with ThreadPoolExecutor(2) as pool:
-        results = []
-        for writer in (0, 1):
-            results.append(pool.submit(write, writer))
-            assert halfway[writer].wait(60)
-        states = []
-        for writer in (first_to_finish, 1 - first_to_finish):
-            may_finish[writer].set()
-            assert results[writer].result() == b"abcdef"
-            states.append(files_in(cache / KEY))
-    assert states[0] == states[1] and os.listdir(cache) == [KEY]
-
-
-KILLED_WHILE_UNPACKING = """
-import os, signal, sys, rollpack
-os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
-rollpack.load(sys.argv[1], cache=sys.argv[2]).sampler(4)
+data = rollpack.load(sys.argv[1], cache=sys.argv[2])
+print("ready", flush=True)
+rank = int(input())
+print(next(data.sampler(8, rank=rank, world_size=4))["observations"].tolist())
 """
 
 
-def test_what_a_killed_process_left_is_not_read_but_removed(folder, cache, tmp_path):
-    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_UNPACKING, folder, cache])
-    assert killed.returncode == -signal.SIGKILL
-    [unfinished] = cache.glob(".*.tmp/*")
-    unfinished.write_bytes(bytes(unfinished.stat().st_size))
-    other_cache = shutil.copytree(cache, tmp_path / "other")
-    assert_as_without_cache(folder, cache)
-    assert not list(cache.glob(".*"))
+def test_ranks_that_start_together_unpack_each_column_once(folder, cache):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    ranks = [subprocess.Popen([sys.executable, "-c", RANK, folder, cache], text=True, **pipes) for _ in range(4)]
+    for process in ranks:
+        assert process.stdout.readline() == "ready\n"
+    for rank, process in enumerate(ranks):
+        print(rank, file=process.stdin, flush=True)
+    written_keys = []
+    for process, expected in zip(ranks, rollpack.load(folder).sampler(8, batches=4), strict=True):
+        output, errors = process.communicate()
+        assert output.strip() == str(expected["observations"].tolist()), errors
+        written_keys += errors.split()
+    assert sorted(written_keys) == sorted(path.stem for path in files_in(cache))
 
-    # Whoever needs other columns cannot tell that the writer is dead, until its file has long been untouched.
-    (other_cache / "notes.txt").touch()
-    actions_only = rollpack.load(folder, cache=other_cache).select(["actions"])
-    actions_only.sampler(4)
-    assert len(list(other_cache.glob(".*"))) == 2
-    for path in other_cache.rglob("*"):
-        os.utime(path, (time.time() - 4000,) * 2)
-    pickle.loads(pickle.dumps(actions_only)).sampler(4)
-    assert not list(other_cache.glob(".*")) and (other_cache / "notes.txt").exists()
+
+STALLED_WRITER = """
+import sys, pathlib, numpy
+from rollpack.dataset.reading.cache_folder import CacheFolder
+
+def blocks():
+    yield numpy.ones(100_000, "u1")
+    print("halfway", flush=True)
+    input()
+    yield numpy.ones(100_000, "u1")
+
+CacheFolder(pathlib.Path(sys.argv[1])).mapped(sys.argv[2], 200_000, blocks)
+"""
+ONES = bytes([1]) * 200_000
+
+
+@contextmanager
+def stalled_writer(cache, key):
+    """A process that has written half of `ONES`, and writes the rest once it is given a line."""
+    command = [sys.executable, "-c", STALLED_WRITER, cache, key]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        try:
+            assert writer.stdout.readline() == b"halfway\n"
+            yield writer
+        finally:
+            writer.kill()
+
+
+def test_a_file_appears_only_when_it_is_whole_and_other_writers_leave_it_alone(cache):
+    with stalled_writer(cache, KEY) as writer:
+        assert not files_in(cache)
+        assert CacheFolder(cache).mapped(OTHER_KEY, 3, blocks_of(b"abc")) == b"abc"
+        writer.communicate(b"\n")
+        assert writer.returncode == 0
+    assert CacheFolder(cache).mapped(KEY, len(ONES), blocks_of(b"not needed")) == ONES
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_waiting_process_takes_over_only_if_the_writer_is_killed(cache, monkeypatch, is_killed):
+    flock, is_waiting = fcntl.flock, threading.Event()
+
+    def announcing(*arguments):
+        is_waiting.set()
+        flock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", announcing)
+    own_content = bytes([2]) * len(ONES)  # It differs, to show who wrote the file.
+    with ThreadPoolExecutor(1) as pool, stalled_writer(cache, KEY) as writer:
+        waiting = pool.submit(CacheFolder(cache).mapped, KEY, len(ONES), blocks_of(own_content))
+        assert is_waiting.wait(120)
+        if is_killed:
+            writer.kill()
+        else:
+            writer.communicate(b"\n")
+        assert waiting.result() == (own_content if is_killed else ONES)
+    assert not list(cache.glob("*.tmp"))
+
+
+def test_the_leftovers_of_killed_writers_do_not_pile_up(folder, cache):
+    for key in (KEY, KEY, OTHER_KEY):
+        with stalled_writer(cache, key):
+            pass
+        [leftover] = cache.glob("*.tmp")
+        assert leftover.name.startswith(key) and not files_in(cache)
+    (cache / "notes.tmp").touch()
+    assert_as_without_cache(folder, cache)
+    assert list(cache.glob("*.tmp")) == [cache / "notes.tmp"]
+
+
+def test_only_unpacking_needs_locks(folder, cache, tmp_path, monkeypatch):
+    def refuse_to_lock(*_arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    batches(rollpack.load(folder, cache=cache))
+    monkeypatch.setattr(fcntl, "flock", refuse_to_lock)
+    assert_as_without_cache(folder, cache)
+    with pytest.raises(rollpack.RollpackError, match="No locks available"):
+        batches(rollpack.load(folder, cache=tmp_path / "empty"))
 
 
 SAMPLE = """
@@ -297,8 +399,10 @@ def test_a_disk_that_takes_no_more_serves_what_it_has_and_names_the_cause(tmp_pa
     (tmp_path / "sample.py").write_text(SAMPLE)
     sample = f'{sys.executable} "$0/sample.py" "$0/data" "$0/cache"'
     done = with_mounts(f'{mount} && {sample} && ls -A "$0/cache"', tmp_path)
+    assert done.returncode == 0, done.stderr
     actions, error, *names = done.stdout.splitlines()
-    assert actions == str(expected) and len(names) == 4
+    assert actions == str(expected)
+    assert [name.rpartition(".")[2] for name in names if not name.endswith(".lock")] == ["rows"] * 4
     assert f"240,012 bytes in the cache {tmp_path / 'cache'}: {cause}" in error
 
 
@@ -314,7 +418,7 @@ def test_slow_sampling_is_explained_once(folder, caplog):
     next(data.sampler(4, columns=["rewards"]))
     assert not caplog.records
     batches(data)
-    for again in (data, data[:3], pickle.loads(pickle.dumps(data))):
+    for again in (data, data[:3], data.join(data), pickle.loads(pickle.dumps(data))):
         batches(again)
     [message] = caplog.messages
     assert "memory=1,100 has no room for observations" in message and "cache=" in message
@@ -325,3 +429,15 @@ def test_a_derived_column_beyond_memory_is_explained_too(folder, caplog):
     data.sampler(4, columns=["returns_to_go"])
     [message] = caplog.messages
     assert "returns_to_go" in message
+
+
+SLOW_LOADER = """
+import sys, rollpack, torch
+sampler = rollpack.load(sys.argv[1], memory=0).sampler(4, batches=4)
+print(len(list(torch.utils.data.DataLoader(sampler, batch_size=None, num_workers=2, multiprocessing_context="spawn"))))
+"""
+
+
+def test_a_script_with_workers_shows_the_warning_once(folder):
+    done = subprocess.run([sys.executable, "-c", SLOW_LOADER, folder], capture_output=True, text=True)
+    assert done.stdout == "4\n" and done.stderr.count("Sampling will be slow") == 1
