@@ -8,15 +8,18 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
 import synthetic
 import torch
 from helpers import assert_same, shards, wait_for, with_mounts
+from hypothesis import example, given, settings
 
 import rollpack
 from rollpack.common.trees import leaves, map_leaves
@@ -85,6 +88,15 @@ def test_every_sampler_of_every_view_gives_the_same_batches_and_then_needs_no_sh
         expected = tuple(make(view(plain)))
         assert_same(tuple(make(view(first))), expected)
         assert_same(tuple(make(view(later))), expected)
+
+
+@settings(max_examples=15)
+@given(synthetic.any_layout)
+@example(VECTORS.with_stacked_observations(3))
+def test_any_layout_gives_the_same_batches(layout):
+    with tempfile.TemporaryDirectory() as scratch:
+        synthetic.write(Path(scratch, "data"), layout, [1, 5, 3, 2])
+        assert_as_without_cache(Path(scratch, "data"), Path(scratch, "cache"))
 
 
 def test_views_and_joins_of_a_whole_dataset_add_no_files(folder, cache):
