@@ -4,7 +4,8 @@
 #   scripts/local_slurm.sh /tmp/slurm &
 #   export SLURM_CONF=/tmp/slurm/slurm.conf
 #
-# Jobs in the partition `urgent` pre-empt those in the default one, `main`.
+# Jobs in the partition `urgent` pre-empt those in the default one, `main`, at once. Those in `graceful` are first given
+# 10 seconds. Any further arguments are added to slurm.conf as lines, such as TaskPlugin=task/affinity.
 set -euo pipefail
 export PATH=$PATH:/usr/sbin
 mkdir -p "$1"/{state,spool}
@@ -27,7 +28,6 @@ SlurmdSpoolDir=$folder/spool
 SlurmctldPidFile=$folder/slurmctld.pid
 SlurmdPidFile=$folder/slurmd.pid
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
@@ -39,8 +39,10 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 NodeName=$node NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
 PartitionName=main Nodes=$node Default=YES PriorityTier=1
+PartitionName=graceful Nodes=$node PriorityTier=1 GraceTime=10
 PartitionName=urgent Nodes=$node PriorityTier=2 PreemptMode=OFF
 CONF
+printf '%s\n' "${@:2}" >> "$folder/slurm.conf"
 export SLURM_CONF=$folder/slurm.conf
 
 (umask 077 && head -c 1024 /dev/urandom > "$folder/munge.key")
