@@ -17,10 +17,10 @@ def ask(*command):
 
 
 @contextmanager
-def running_slurm(folder):
-    """The variable SLURM_CONF must name slurm.conf in this folder."""
+def running_slurm(folder, *more_lines):
+    """The variable SLURM_CONF must name slurm.conf in this folder. `more_lines` are added to that file."""
     needs(shutil.which("sbatch") and os.geteuid() == 0, "Slurm's packages, and root")
-    daemons = subprocess.Popen([ROOT / "scripts/local_slurm.sh", folder])
+    daemons = subprocess.Popen([ROOT / "scripts/local_slurm.sh", folder, *more_lines])
     try:
         wait_for(lambda: (folder / "slurmd.log").exists() and "idle" in ask("sinfo"))
         assert listening_addresses(daemons.pid) == LOOPBACK

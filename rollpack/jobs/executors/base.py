@@ -42,9 +42,10 @@ class Submission(Protocol):
 
 
 class Executor(Protocol):
-    """A module of this package, with the name that `run.executor` gives it."""
+    """A module or folder of this package, with the name that `run.executor` gives it."""
 
-    def check(self, recipe: Recipe) -> None:
+    def check(self, recipe: Recipe, folder: Path) -> None:
         """Raises InputError where the cluster cannot be used. It is called before anything is written."""
 
-    def submit(self, recipe: Recipe, work: list[NodeWork]) -> Submission: ...
+    def submit(self, recipe: Recipe, work: list[NodeWork]) -> Submission:
+        """Where the cluster already has jobs for this work, it may give those."""

@@ -24,7 +24,7 @@ _SCAN_SECONDS = 10
 def prepare(job: Job, access: PolicyAccess) -> StoredDataset:
     """Checks that the cluster can be used, and then readies the folder."""
     require(access.policy_object is None, "A cluster cannot be sent an object. Use py:MODULE:FACTORY")
-    _executor(job).check(job.recipe)
+    _executor(job).check(job.recipe, job.folder)
     settings = job.recipe.cluster
     if settings and settings.gpus and job.recipe.run.device == "cpu":
         log.warning("GPUs are requested, but run.device is cpu. Pass --device cuda to use them.")

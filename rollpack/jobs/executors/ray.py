@@ -1,6 +1,7 @@
 """A Ray task for each part. One that loses its node starts again on another, and goes on from the shards."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from rollpack.errors import InputError, import_extra, one_line
@@ -14,7 +15,9 @@ def _ray() -> Any:
     return import_extra("ray", "ray", "--executor ray")
 
 
-def check(recipe: Recipe) -> None:
+def check(recipe: Recipe, folder: Path) -> None:
+    if recipe.run.device == "cuda" and not recipe.ray.gpus:
+        raise InputError("run.device is cuda, but the tasks ask for no GPU. Set ray.gpus, or use --device cpu.")
     ray, settings = _ray(), recipe.ray
     if not ray.is_initialized():
         try:
