@@ -1,10 +1,11 @@
 """A Ray task for each part. One that loses its node starts again on another, and goes on from the shards."""
 
 import logging
+import signal
 from pathlib import Path
 from typing import Any
 
-from rollpack.errors import InputError, import_extra, one_line
+from rollpack.errors import InputError, Stopped, import_extra, one_line
 from rollpack.jobs.executors.base import NodeWork, run_on_node
 from rollpack.recipes.schema import Recipe
 
@@ -36,8 +37,17 @@ def check(recipe: Recipe, folder: Path) -> None:
 
 def submit(recipe: Recipe, work: list[NodeWork]) -> "RayTasks":
     settings = recipe.ray
-    task = _ray().remote(num_cpus=settings.cpus, num_gpus=settings.gpus, max_retries=settings.retries)(run_on_node)
+    task = _ray().remote(num_cpus=settings.cpus, num_gpus=settings.gpus, max_retries=settings.retries)(run_part)
     return RayTasks([task.remote(part) for part in work])
+
+
+def run_part(work: NodeWork) -> None:
+    try:
+        run_on_node(work)
+    except Stopped as stop:
+        # Ray would take this exception for a cancellation, and never retry. So its own handler gets the signal too.
+        signal.raise_signal(stop.signal_number)
+        raise
 
 
 class RayTasks:

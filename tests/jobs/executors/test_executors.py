@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -125,8 +126,9 @@ def test_a_slurm_job_that_is_cancelled_is_reported(slurm, tmp_path):
 
 
 RAY_CLUSTER = """
-import sys
+import sys, time
 from unittest import mock
+from ray._raylet import GcsClient
 from ray.cluster_utils import Cluster
 # Even without a dashboard or usage statistics, this process would ask cloud metadata servers where it is running.
 mock.patch("ray._private.node.Node.start_api_server").start()
@@ -134,10 +136,14 @@ options = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory":
 cluster = Cluster(initialize_head=True, head_node_args={**options, "include_dashboard": False})
 second = cluster.add_node(**options)
 print(cluster.address, flush=True)
-if sys.stdin.readline():
-    cluster.remove_node(second, allow_graceful=False)
-    print("killed", flush=True)
-    sys.stdin.readline()
+for order in sys.stdin:
+    if order == "drain\\n":
+        preemption, deadline_ms = 2, int(time.time() + 600) * 1000
+        GcsClient(address=cluster.address).drain_node(second.node_id, preemption, "a test", deadline_ms)
+        print("draining", flush=True)
+    else:
+        cluster.remove_node(second, allow_graceful=False)
+        print("killed", flush=True)
 cluster.shutdown()
 """
 
@@ -169,3 +175,38 @@ def test_ray_with_a_node_killed(ray_settings, reference, tmp_path):
         assert cluster.stdout.readline() == "killed\n" and not info(tmp_path)["complete"]
         output, errors = launcher.communicate(timeout=400)
     assert launcher.returncode == 0 and digest in output, errors
+
+
+@pytest.mark.slow
+def test_ray_with_a_node_drained_and_with_cuda_but_no_gpu(ray_settings, tmp_path):
+    folder = tmp_path / "d"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", RAY_CLUSTER], **pipes) as cluster:
+        address = cluster.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        command = ["collect", *toy("Counter-v0", delay=0.001), "--steps", "1B", "-o", folder, "--executor", "ray"]
+        command += ["--set", f"ray.address={address}", "--set", "ray.jobs=2", "--set", "run.shard_seconds=0.2"]
+        assert "Set ray.gpus" in cli(*command, "--device", "cuda", status=2).stderr and not folder.exists()
+
+        launcher = start_cli(*command)
+        try:
+            wait_for(lambda: launcher.poll() or {int(path.name[:9]) % 2 for path in shards(folder)} == {0, 1})
+            first_tasks = processes_at_work(folder)
+            assert len(first_tasks) == 2 and listening_addresses(cluster.pid) == LOOPBACK
+            print("drain", file=cluster.stdin, flush=True)
+            assert cluster.stdout.readline() == "draining\n"
+            # A machine that shuts down sends this to every process. One task can go on, on the node that is left.
+            for task in first_tasks:
+                os.kill(task, signal.SIGTERM)
+            wait_for(lambda: launcher.poll() or processes_at_work(folder) - first_tasks)
+            stored = len(shards(folder))
+            wait_for(lambda: launcher.poll() or len(shards(folder)) > stored + 2)
+            assert launcher.poll() is None, launcher.stderr.read()
+        finally:
+            launcher.terminate()
+            launcher.communicate()
+
+
+def processes_at_work(folder):
+    """Their ids are in the names of the files with which they announce themselves."""
+    return {int(path.name.split("-")[2]) for path in folder.glob(".rollpack-*.run")}
