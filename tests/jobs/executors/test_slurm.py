@@ -108,15 +108,18 @@ while not pathlib.Path("go-on").exists():
 """
 
 
-def test_preemption_while_python_starts_requeues(tmp_path):
+@pytest.mark.parametrize(("is_cancelled", "restarts"), [(False, 1), (True, 0)])
+def test_preemption_while_python_starts_requeues_unless_it_is_cancelled(tmp_path, is_cancelled, restarts):
     (tmp_path / "sitecustomize.py").write_text(SLOW_START)
     setup = [f"export PYTHONPATH={tmp_path}:$PYTHONPATH"]
     [job] = submit_endless(tmp_path / "d", {"slurm.partition": "graceful", "slurm.setup": setup})
     wait_for((tmp_path / "starting").exists)
     preempt()
     wait_for(lambda: described(job)["PreemptTime"] != "None")
+    if is_cancelled:
+        ask("scancel", job)
     (tmp_path / "go-on").touch()
-    assert restarts_once_it_has_left_its_node(job) == 1
+    assert restarts_once_it_has_left_its_node(job) == restarts
 
 
 def test_a_job_runs_out_of_time_no_more_often_than_requeues_allows(tmp_path):
@@ -151,9 +154,10 @@ def test_options_that_would_go_wrong_are_refused(tmp_path, option, message):
     assert not queued() and not (tmp_path / "d").exists()
 
 
-def test_cuda_without_a_gpu_is_refused(tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"slurm.options.gres": "scratch:1"}, {"slurm.options.exclusive": False}])
+def test_cuda_without_a_gpu_is_refused(tmp_path, settings):
     with pytest.raises(rollpack.InputError, match="ask for no GPU"):
-        submit(tmp_path / "d", {**HELD, "slurm.options.gres": "scratch:1"}, device="cuda")
+        submit(tmp_path / "d", HELD | settings, device="cuda")
     assert not queued() and not (tmp_path / "d").exists()
 
 
