@@ -54,7 +54,6 @@ class Recorder:
         self._spool_folder = spool_folder
         self._bytes_per_lane = _HELD_BYTES // lanes
         self._columns = layout.columns
-        self._lane_count = lanes
         self._compression = compression
         self._info_rules = info_rules
         self._image_columns = {path: column for path, column in layout.columns.items() if column.image_chunk}
@@ -91,8 +90,9 @@ class Recorder:
     def record(self, lanes: np.ndarray, columns: Arrays, infos: list[dict[str, Any]] | None) -> None:
         if self._next_row == self._buffer_rows:
             self._empty_buffers()
-        # Assigning a whole row is faster than assigning to a list of lanes.
-        place = self._next_row if len(lanes) == self._lane_count else (self._next_row, lanes)
+        # Assigning to a slice is faster than assigning to a list of lanes. They are in order.
+        first, last = lanes.item(0), lanes.item(-1)
+        place = self._next_row, slice(first, last + 1) if last - first + 1 == len(lanes) else lanes
         for path, buffer in self._buffers.items():
             buffer[place] = columns[path]
         self._next_row += 1

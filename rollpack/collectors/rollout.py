@@ -34,8 +34,11 @@ class Rollout:
         self._trace = trace
         self._episode_ids = trace.episode_ids
         simulator.current_lane = trace.current_lane
-        self._steps = np.zeros(len(self._episode_ids), np.int64)
+        # All running lanes step together. So one clock counts their steps, and no array has to at every step.
+        self._clock = 0
+        self._began_at = np.zeros(len(self._episode_ids), np.int64)
         self._step_limits = np.zeros(len(self._episode_ids), np.int64)
+        self._no_limit_before = _NO_LIMIT  # No episode reaches its limit until the clock shows this.
         self._starts: dict[int, EpisodeStart] = {}
         self._generator_watch = global_generators.Watch()
         self.running_lanes = np.zeros(0, np.intp)
@@ -51,10 +54,12 @@ class Rollout:
             outcome = self._simulator.step(lanes, decision)
             current_lane[0] = IDLE
             self._recorder.record(lanes, decision | outcome.columns, outcome.infos)
-            self._steps[lanes] = steps = self._steps[lanes] + 1
-            truncated = outcome.truncated | (steps >= self._step_limits[lanes])
+            self._clock += 1
+            truncated = outcome.truncated
+            if self._clock >= self._no_limit_before:
+                truncated = truncated | self._are_at_their_limits(lanes)
             if GAVE_UP in decision:
-                truncated |= decision[GAVE_UP]
+                truncated = truncated | decision[GAVE_UP]
             ended_rows = (outcome.terminated | truncated).nonzero()[0].tolist()
             if ended_rows and self._restart_if_a_generator_came_into_use():
                 return []
@@ -106,7 +111,7 @@ class Rollout:
         """
         self._restart_if_a_generator_came_into_use()
         lanes = self.running_lanes
-        return dict(zip(self._episode_ids[lanes].tolist(), self._steps[lanes].tolist(), strict=True))
+        return dict(zip(self._episode_ids[lanes].tolist(), (self._clock - self._began_at[lanes]).tolist(), strict=True))
 
     def cancel_from(self, first_unwanted_id: int) -> None:
         for lane in np.flatnonzero(self._episode_ids >= first_unwanted_id).tolist():
@@ -116,14 +121,21 @@ class Rollout:
     def truncate_all(self, length: int = 0) -> None:
         """Ends every running episode once it has `length` steps. One that has them already ends at its next step."""
         np.minimum(self._step_limits, length, out=self._step_limits)
+        self._no_limit_before = 0
 
     def close(self) -> None:
         self._simulator.close()
 
+    def _are_at_their_limits(self, lanes: np.ndarray) -> np.ndarray:
+        ends = self._began_at[lanes] + self._step_limits[lanes]
+        self._no_limit_before = int(ends.min())
+        return ends <= self._clock
+
     def _begin(self, lane: int) -> None:
         episode = self._starts[lane]
         self._trace.current_lane[0] = lane
-        self._steps[lane] = 0
+        self._began_at[lane] = self._clock
+        self._no_limit_before = min(self._no_limit_before, self._clock + self._step_limits.item(lane))
         try:
             first_rows = self._simulator.reset(lane, episode.env_seed)
             self._recorder.begin(lane, episode, first_rows, reset_info(self._simulator))
@@ -148,5 +160,5 @@ class Rollout:
         if isinstance(error, LaneError):
             self._trace.current_lane[0] = error.lane
         lane = self._trace.current_lane[0]
-        step = "" if lane == IDLE else f", step {self._steps[lane]}"
+        step = "" if lane == IDLE else f", step {self._clock - self._began_at[lane]}"
         return _EpisodeError(f"{self._trace.describe()}{step}: {one_line(error)}")

@@ -42,7 +42,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
         return observation, float(outcome.columns["rewards"][0]), bool(outcome.terminated[0]), False, info
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
-        info = {"lives": self.ale.lives(), "lost_life": bool(self._simulator.lost_life[0])}
+        info = {"lives": self.ale.lives(), "lost_life": bool(self._simulator.lost_life)}
         return self._simulator.observe(ONLY_LANE)["observations"][0], info
 
     @property

@@ -45,6 +45,10 @@ class GymnasiumSimulator:
             path: np.zeros((lanes, *spec.shape), spec.dtype)
             for path, spec in spaces.specs_by_path(observation_space, "observations").items()
         }
+        # An array of this dtype and shape needs no further check.
+        self._usual_forms = {
+            path: (kept.dtype, kept.shape[1:]) for path, kept in self._observations.items() if kept.dtype.kind != "S"
+        }
         self._stability_checks: dict[int, Any] = {}  # It stays empty unless the environment runs on MuJoCo.
         self._success = np.zeros(lanes, np.int8)
         self.reset_info: Any = None
@@ -69,7 +73,7 @@ class GymnasiumSimulator:
         return {path: np.array(values[lane]) for path, values in self._observations.items()}
 
     def observe(self, lanes: np.ndarray) -> Arrays:
-        return {path: values[lanes] for path, values in self._observations.items()}
+        return {path: values.take(lanes, axis=0) for path, values in self._observations.items()}
 
     def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
         rewards = np.empty(len(lanes))
@@ -77,12 +81,19 @@ class GymnasiumSimulator:
         truncated = np.empty(len(lanes), bool)
         infos = []
         env_actions = self._action_for_each_env(actions, len(lanes))
-        envs = self._envs.by_lane
+        # This loop runs once for each lane and step, so it uses local names, and a memoryview of the array.
+        envs, current_lane, swaps_generators = (
+            self._envs.by_lane,
+            self.current_lane.data,
+            global_generators.count_in_use(),
+        )
         for row, lane in enumerate(lanes.tolist()):
-            self.current_lane[0] = lane
-            self._generator_states.load(lane)
+            current_lane[0] = lane
+            if swaps_generators:
+                self._generator_states.load(lane)
             observation, reward, terminated[row], truncated[row], info = envs[lane].step(env_actions[row])
-            self._generator_states.save(lane)
+            if swaps_generators:
+                self._generator_states.save(lane)
             rewards[row] = reward.item() if isinstance(reward, np.ndarray) else reward
             if self._stability_checks:
                 self._stability_checks[lane].raise_if_unstable(lane)
@@ -117,7 +128,10 @@ class GymnasiumSimulator:
     def _keep_observation(self, lane: int, observation: Any) -> None:
         """Copies the observation at once, since an environment may reuse its buffers."""
         for path, keys in self._observation_keys.items():
-            value, kept = trees.value_at(observation, keys), self._observations[path]
+            value, kept = trees.value_at(observation, keys) if keys else observation, self._observations[path]
+            if type(value) is np.ndarray and (value.dtype, value.shape) == self._usual_forms.get(path):
+                kept[lane] = value
+                continue
             if kept.dtype.kind == "S":
                 kept[lane] = _encoded(value, kept.itemsize, lane, path)
                 continue

@@ -18,8 +18,8 @@ from workloads import WORKLOADS
 import rollpack
 from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.trace import Trace
-from rollpack.envs.atari.frames import FrameMaker
 from rollpack.envs.atari.game import Game
+from rollpack.envs.atari.screens import ChangingScreens
 from rollpack.policies.acting.tiles import TiledNetwork
 from rollpack.policies.runtime.devices import cpu_network
 from rollpack.policies.runtime.onnx_network import OnnxNetwork
@@ -31,7 +31,7 @@ SECONDS = 10
 PARTS = {
     "emulation and screens": (Game, "step"),
     "Atari resets": (Game, "reset"),
-    "pooling and resizing": (FrameMaker, "update"),
+    "pooling and resizing": (ChangingScreens, "frames"),
     "mj_step": (mujoco, "mj_step"),
     "network": (TiledNetwork, "__call__"),
     "compressing and hashing": (Recorder, "record"),

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from rollpack.collectors.families.atari import names
-from rollpack.envs.atari.game import Game, GameRules
+from rollpack.envs.atari.game import GameRules
+from rollpack.envs.atari.simulator import AtariSimulator
 from rollpack.envs.atari_gym import AtariEnv
 
 GAMES = ["breakout", "pong", "ms_pacman", "seaquest", "enduro"]  # Ms. Pac-Man has no FIRE
@@ -132,11 +133,11 @@ def test_stable_baselines3_wrappers(rom):
     assert_same_game(rom, AtariEnv(rules(rom, "sb3")), 3, real.reset()[0], step)
 
 
-def trajectory(game, seed, steps):
-    frames = [game.reset(seed).tobytes()]
-    for action in np.random.default_rng(seed).integers(len(game.emulator.getMinimalActionSet()), size=steps):
-        frame, reward, over = game.step(action)
-        frames.append((frame.tobytes(), reward, game.emulator.getRAM().tobytes()))
+def trajectory(env, seed, steps):
+    frames = [env.reset(seed=seed)[0].tobytes()]
+    for action in np.random.default_rng(seed).integers(env.action_space.n, size=steps):
+        stack, reward, over, *_ = env.step(action)
+        frames.append((stack[-1].tobytes(), reward, env.ale.getRAM().tobytes()))
         if over:
             break
     return frames
@@ -147,23 +148,23 @@ def trajectory(game, seed, steps):
 )
 def test_no_game_leaks_into_the_next(rom):
     # Without idle frames, the first screen is the one most likely to be stale.
-    game = Game(rules(rom, noop_max=0, auto_fire=False, sticky_actions=0.25))
-    first = trajectory(game, 1, 60)
-    trajectory(game, 2, 250)
-    assert trajectory(game, 1, 60) == first
+    env = AtariEnv(rules(rom, noop_max=0, auto_fire=False, sticky_actions=0.25))
+    first = trajectory(env, 1, 60)
+    trajectory(env, 2, 250)
+    assert trajectory(env, 1, 60) == first
 
 
 def test_the_final_frame_is_the_screen_at_game_over():
-    game = Game(rules("breakout"))
-    last = trajectory(game, 0, 2000)[-1][0]
-    assert game.emulator.game_over()
-    assert last == cv2.resize(game.emulator.getScreenGrayscale(), (84, 84), interpolation=cv2.INTER_AREA).tobytes()
+    env = AtariEnv(rules("breakout"))
+    last = trajectory(env, 0, 2000)[-1][0]
+    assert env.ale.game_over()
+    assert last == cv2.resize(env.ale.getScreenGrayscale(), (84, 84), interpolation=cv2.INTER_AREA).tobytes()
 
 
 def test_actions_stick_on_a_quarter_of_frames():
-    game = Game(rules("pong", sticky_actions=0.25, frame_skip=1))
-    game.reset(0)
-    stuck = 0
+    simulator = AtariSimulator(rules("pong", sticky_actions=0.25, frame_skip=1), 1)
+    simulator.reset(0, 0)
+    game, stuck = simulator._games[0], 0
     for _ in range(2000):
         action = (game.held_action + 1) % 6
         game.step(action)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 
-from rollpack.envs.atari.frames import PIPELINES, FrameMaker
+from rollpack.envs.atari.frames import PIPELINES
+from rollpack.envs.atari.screens import Screens
 from rollpack.envs.resizing import Resize, resize_portably, resize_with_opencv
 from rollpack.errors import InputError
 
@@ -56,7 +57,7 @@ def rom_path(rom: str) -> Path:
         raise InputError(f"The ROM of {rom} is missing or altered. Install ale-py again.") from error
 
 
-def _load(rom: str) -> ALEInterface:
+def load_rom(rom: str) -> ALEInterface:
     ALEInterface.setLoggerMode(LoggerMode.Error)
     emulator = ALEInterface()
     emulator.setInt("random_seed", 1)
@@ -68,30 +69,26 @@ def _load(rom: str) -> ALEInterface:
 
 @functools.cache
 def game_facts(rom: str) -> GameFacts:
-    emulator = _load(rom)
+    emulator = load_rom(rom)
     return GameFacts(len(emulator.getMinimalActionSet()), tuple(emulator.getScreenDims()))
 
 
 class Game:
-    def __init__(self, rules: GameRules) -> None:
+    """Its resets and steps leave their last two screens in its lane of `screens`."""
+
+    def __init__(self, rules: GameRules, emulator: ALEInterface, screens: Screens, lane: int) -> None:
         self._rules = rules
         self._pipeline = PIPELINES[rules.pipeline]
-        self.emulator = emulator = _load(rules.rom)
+        self.emulator = emulator
         self._state_after_loading = emulator.cloneState(include_rng=True)
         self._actions = emulator.getMinimalActionSet()
         self.presses_fire = rules.auto_fire and Action.FIRE in self._actions
-        if self._pipeline.pools_in_colour:
-            self._grab_screen, shape = emulator.getScreenRGB, (*emulator.getScreenDims(), 3)
-        else:
-            self._grab_screen, shape = emulator.getScreenGrayscale, emulator.getScreenDims()
-        self._screen_before_last = np.zeros(shape, np.uint8)
-        self._last_screen = np.zeros(shape, np.uint8)
-        self._frame_maker = FrameMaker(self._pipeline, shape, rules.resize)
+        self._grab = screens.grab
+        self._screen_before_last, self._last_screen = screens.pairs[lane]
         self._random = np.random.default_rng(0)
         self.held_action = 0  # The emulator got this action last. With sticky actions it may not be the one chosen.
 
-    def reset(self, seed: int) -> np.ndarray:
-        """Starts a game, and returns its first frame."""
+    def reset(self, seed: int) -> None:
         emulator = self.emulator
         # In a few titles, either of these calls alone would let the previous game leak into this one.
         emulator.restoreState(self._state_after_loading)
@@ -101,19 +98,19 @@ class Game:
         idle_frames = int(self._random.integers(1, self._rules.noop_max + 1)) if self._rules.noop_max else 0
         if not self.presses_fire:
             self._idle(idle_frames)
-            return self._frame_of_present_screen()
-        if self._pipeline.fires_for_one_frame:
+            self._keep_only_the_present_screen()
+        elif self._pipeline.fires_for_one_frame:
             self._idle(idle_frames - 1)
             emulator.act(Action.FIRE)
             self.held_action = FIRE
-            return self._frame_of_present_screen()
-        self._idle(idle_frames)
-        self.step(FIRE, sticky=False)
-        frame, _, _ = self.step(_ACTION_AFTER_FIRE, sticky=False)
-        return frame
+            self._keep_only_the_present_screen()
+        else:
+            self._idle(idle_frames)
+            self.step(FIRE, sticky=False)
+            self.step(_ACTION_AFTER_FIRE, sticky=False)
 
-    def step(self, action: int, sticky: bool = True) -> tuple[np.ndarray, int, bool]:
-        """Returns the next frame, the reward, and whether the game is over."""
+    def step(self, action: int, sticky: bool = True) -> tuple[int, bool]:
+        """Returns the reward, and whether the game is over."""
         emulator, skip, chance = self.emulator, self._rules.frame_skip, self._rules.sticky_actions
         stuck = (self._random.random(skip) < chance).tolist() if sticky and chance else None
         reward = 0
@@ -122,11 +119,12 @@ class Game:
                 self.held_action = action
             reward += emulator.act(self._actions[self.held_action])
             if emulator.game_over():
-                return self._frame_of_present_screen(), reward, True
+                self._keep_only_the_present_screen()
+                return reward, True
             if frame == skip - 2:
-                self._grab_screen(self._screen_before_last)
-        self._grab_screen(self._last_screen)
-        return self._frame_maker.update(self._screen_before_last, self._last_screen), reward, False
+                self._grab(emulator, self._screen_before_last)
+        self._grab(emulator, self._last_screen)
+        return reward, False
 
     def _idle(self, frames: int) -> None:
         for _ in range(frames):
@@ -134,6 +132,6 @@ class Game:
             if self.emulator.game_over():
                 self.emulator.reset_game()
 
-    def _frame_of_present_screen(self) -> np.ndarray:
-        self._grab_screen(self._last_screen)
-        return self._frame_maker.update(self._last_screen, self._last_screen)
+    def _keep_only_the_present_screen(self) -> None:
+        self._screen_before_last.fill(0)
+        self._grab(self.emulator, self._last_screen)

@@ -37,31 +37,35 @@ class Categorical:
         self._exploration = exploration
         self._maths = maths
         self._lowest = spec.bounds()[0].ravel()
-        self._edges = np.cumsum([0, *choice_counts(spec)]).tolist()
+        edges = np.cumsum([0, *choice_counts(spec)]).tolist()
+        self._logits_of_entries = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+        self._starts_at_zero = not self._lowest.any()
         self._log_probs: list[np.ndarray] = []
 
     def sample(self, parameters: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-        self._log_probs = [
-            self._normalised(parameters[:, start:stop]) for start, stop in itertools.pairwise(self._edges)
-        ]
+        self._log_probs = [self._normalised(parameters[:, logits]) for logits in self._logits_of_entries]
         chosen = np.empty(uniforms.shape, self._spec.dtype)
         for entry, log_probs in enumerate(self._log_probs):
-            cumulative = self._maths.exp(log_probs).cumsum(axis=1)
+            cumulative = np.add.accumulate(self._maths.exp(log_probs), 1)
             thresholds = uniforms[:, entry, None] * cumulative[:, -1:]
-            chosen[:, entry] = (cumulative[:, :-1] <= thresholds).sum(axis=1)
-        return (chosen + self._lowest).reshape(len(chosen), *self._spec.shape)
+            chosen[:, entry] = np.add.reduce(cumulative[:, :-1] <= thresholds, 1)
+        return (chosen if self._starts_at_zero else chosen + self._lowest).reshape(len(chosen), *self._spec.shape)
 
     def _normalised(self, logits: np.ndarray) -> np.ndarray:
         if self._exploration.deterministic:
             is_best = np.arange(logits.shape[1]) == logits.argmax(axis=1)[:, None]
             return np.where(is_best, 0, -np.inf)
-        shifted = (logits - logits.max(axis=1, keepdims=True)) / self._exploration.temperature
+        shifted = logits - np.maximum.reduce(logits, 1, keepdims=True)
+        if self._exploration.temperature != 1:
+            shifted /= self._exploration.temperature
         return shifted - self._maths.log(self._maths.row_sums(self._maths.exp(shifted)))[:, None]
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
         """It uses the parameters that `sample` was given last."""
         rows = np.arange(len(actions))
-        chosen = actions.reshape(len(actions), -1) - self._lowest
+        chosen = actions.reshape(len(actions), -1)
+        if not self._starts_at_zero:
+            chosen = chosen - self._lowest
         return joint_log_prob([log_probs[rows, chosen[:, entry]] for entry, log_probs in enumerate(self._log_probs)])
 
 

@@ -41,7 +41,7 @@ NATIVE = Maths(
     arctanh=np.arctanh,
     hypot=np.hypot,
     logaddexp=np.logaddexp,
-    row_sums=lambda values: values.sum(axis=-1),
+    row_sums=functools.partial(np.add.reduce, axis=-1),
     log_of_number=math.log,
     log1p_of_number=math.log1p,
     standard_normal=lambda generator, shape: generator.standard_normal(shape),

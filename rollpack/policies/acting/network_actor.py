@@ -94,7 +94,7 @@ class NetworkActor:
 def _require_finite(outputs: Arrays, observations: Arrays, lanes: np.ndarray) -> None:
     for name, values in outputs.items():
         finite = np.isfinite(values)
-        if not finite.all():
+        if np.count_nonzero(finite) < finite.size:
             row = finite.reshape(len(lanes), -1).all(axis=1).argmin()
             floats = [array for array in observations.values() if array.dtype.kind == "f"]
             finite_input = all(np.isfinite(array[row]).all() for array in floats)

@@ -14,7 +14,8 @@ class Noise:
         self._normal_count = normal_count
         self._maths = maths
         self._blocks = np.zeros((lanes, _BLOCK_STEPS, normal_count + uniform_count))
-        self._positions = np.zeros(lanes, np.intp)
+        self._rows = self._blocks.reshape(lanes * _BLOCK_STEPS, normal_count + uniform_count)
+        self._next_rows = np.arange(lanes) * _BLOCK_STEPS  # Each lane's next numbers are in this one of `_rows`.
         self._generators: dict[int, np.random.Generator] = {}
 
     def begin(self, lane: int, seed: int) -> None:
@@ -23,10 +24,19 @@ class Noise:
 
     def draw(self, lanes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """One step's standard normal numbers, and its uniform ones in [0, 1), with a row for each lane."""
-        positions = self._positions[lanes]
-        rows = self._blocks[lanes, positions]
-        self._positions[lanes] = positions + 1
-        for lane in lanes[positions == _BLOCK_STEPS - 1].tolist():
+        if len(lanes) == 1:  # Plain numbers are quicker than arrays of one.
+            lane = lanes.item()
+            row = self._next_rows.item(lane)
+            rows = self._rows[row : row + 1].copy()
+            self._next_rows[lane] = row + 1
+            used_up = [] if (row + 1) % _BLOCK_STEPS else [lane]
+        else:
+            positions = self._next_rows.take(lanes)
+            rows = self._rows.take(positions, axis=0)
+            positions += 1
+            self._next_rows[lanes] = positions
+            used_up = lanes[positions % _BLOCK_STEPS == 0].tolist()
+        for lane in used_up:
             self._refill(lane)
         return rows[:, : self._normal_count], rows[:, self._normal_count :]
 
@@ -37,4 +47,4 @@ class Noise:
             normals[:] = self._maths.standard_normal(generator, normals.shape)
         if uniforms.size:
             uniforms[:] = generator.random(uniforms.shape)
-        self._positions[lane] = 0
+        self._next_rows[lane] = lane * _BLOCK_STEPS

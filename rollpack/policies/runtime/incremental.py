@@ -21,12 +21,21 @@ from rollpack.policies.base import Network
 from rollpack.policies.runtime.graph import Graph, Node
 
 Runtime: TypeAlias = Callable[[Graph], Network]
+# It takes patches and the places that they are at, and gives the values there.
+_Compute: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # A cell is this many pixels wide and high. One row of a cell is then four bytes, which are moved as one uint32.
 _CELL = 4
 # Places are computed in multiples of this, because libraries use other kernels, with other bits, for a row or two.
 _PLACE_MULTIPLE = 6
-_PER_PIXEL_OPERATORS = ("Cast", "Sub", "Mul", "Clip")
+# Each of these operators applies a function with each of its constants.
+_PER_PIXEL: dict[str, list[np.ufunc]] = {
+    "Cast": [],
+    "Sub": [np.subtract],
+    "Mul": [np.multiply],
+    "Div": [np.divide],
+    "Clip": [np.maximum, np.minimum],
+}
 _ACTIVATIONS = ("Relu", "Elu", "Tanh")
 _FLOAT = np.dtype(np.float32)
 
@@ -64,69 +73,105 @@ class IncrementalNetwork:
 
 
 class _Layer:
-    def __init__(self, network: Network, patches: np.ndarray, shape: tuple[int, int, int]) -> None:
-        self._network = network  # It maps `patches`, and the `places` that they are at, to the `values` there.
-        self.patches = patches  # Each place has a row here, which lists the entries of the layer below that it reads.
-        self.shape = shape  # This is the height, the width and the number of channels.
-        self.values = np.zeros((0, shape[2]), _FLOAT)  # There is a row for each place of each image.
+    """It numbers the places of all images in one series, and does the same with the entries of the layer below."""
 
-    def update(self, below: np.ndarray, entries_per_image: int, changed: np.ndarray) -> None:
-        """`changed` has a flag for each place of each image."""
-        if len(self.values) < changed.size:
-            self.values = np.zeros((changed.size, self.shape[2]), _FLOAT)
-        targets = np.flatnonzero(changed)
-        if not len(targets):
-            return
-        padded_count = divide_rounding_up(len(targets), _PLACE_MULTIPLE) * _PLACE_MULTIPLE
-        targets = targets.take(np.arange(padded_count), mode="clip")  # The padding repeats the last place.
-        images, places = np.divmod(targets, len(self.patches))
-        entries = self.patches.take(places, axis=0)
-        entries += (images * entries_per_image)[:, None]
-        patches = below.take(entries, axis=0).reshape(len(targets), -1)
-        if below.dtype == np.uint32:
-            patches = patches.view(np.uint8)
-        self.values[targets] = self._network({"patches": patches, "places": places})["values"]
+    def __init__(
+        self, compute: _Compute, patches: np.ndarray, entries_per_image: int, shape: tuple[int, int, int]
+    ) -> None:
+        """`patches` has a row for each place of one image, which lists the entries of the layer below that it reads."""
+        self._compute = compute
+        self._patches_of_one = patches
+        self._entries_per_image = entries_per_image
+        self.shape = shape  # This is the height, the width and the number of channels.
+        self.make_room(0)
+
+    def make_room(self, images: int) -> None:
+        """It forgets all of its values."""
+        patches, image_numbers = self._patches_of_one, np.arange(images)[:, None, None]
+        self._place_count = place_count = images * len(patches)
+        self._patches = (patches + image_numbers * self._entries_per_image).reshape(place_count, patches.shape[1])
+        readers = _readers_of(patches, self._entries_per_image)
+        # The places of an entry that has fewer readers than others are filled up with one that does not exist.
+        readers = np.where(readers < 0, place_count, readers + image_numbers * len(patches))
+        self._readers = readers.reshape(-1, readers.shape[-1]).astype(np.int32)
+        self._positions = np.arange(place_count + _PLACE_MULTIPLE)
+        self.values = np.zeros((place_count, self.shape[2]), _FLOAT)
+        # With each place as one item, NumPy moves it with one copy.
+        self._items = self.values.view(f"V{self.shape[2] * _FLOAT.itemsize}")
+
+    def places_that_read(self, entries: np.ndarray) -> np.ndarray:
+        is_reader = np.zeros(self._place_count + 1, bool)
+        is_reader.put(self._readers.take(entries, axis=0), True)
+        return is_reader[:-1].nonzero()[0]
+
+    def update(self, below: np.ndarray, places: np.ndarray) -> None:
+        padded_count = divide_rounding_up(len(places), _PLACE_MULTIPLE) * _PLACE_MULTIPLE
+        places = places.take(self._positions[:padded_count], mode="clip")  # The padding repeats the last place.
+        patches = below.take(self._patches.take(places, axis=0), axis=0).reshape(padded_count, -1)
+        self._items.put(places, self._compute(patches, places).view(self._items.dtype))
+
+
+def _readers_of(patches: np.ndarray, entry_count: int) -> np.ndarray:
+    """A row for each entry, with the places that read it, and then -1."""
+    entries = patches.ravel()
+    order = entries.argsort()
+    counts = np.bincount(entries, minlength=entry_count)
+    readers = np.full((entry_count, counts.max()), -1)
+    readers[np.arange(counts.max()) < counts[:, None]] = order // patches.shape[1]
+    return readers
 
 
 class _Encoder:
     def __init__(self, input_name: str, image_shape: tuple[int, ...], layers: list[_Layer]) -> None:
         self.input_name = input_name
         self.output_shape = layers[-1].shape
+        self._image_shape = image_shape
         self._layers = layers
-        self._previous = np.zeros((0, *image_shape), np.uint8)
+        self._previous = np.zeros(0, np.uint32)  # These are the images that the layers' values belong to.
+        self._cell_of_row = np.zeros(0, np.int32)  # It is for the rows of cells in one channel of each image.
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         """The features are valid until the next call."""
-        images = np.ascontiguousarray(images, np.uint8)
-        cell_rows = images.view(np.uint32)
-        changed = self._changed_cells(images)
-        self._layers[0].update(cell_rows.reshape(-1), cell_rows[0].size, changed)
-        for below, layer in itertools.pairwise(self._layers):
-            changed = np.logical_or.reduce(changed.take(layer.patches.T, axis=1), axis=1)
-            layer.update(below.values, len(below.patches), changed)
-        return self._layers[-1].values[: changed.size].reshape(len(images), *self.output_shape)
+        count, cell_rows = len(images), np.ascontiguousarray(images, np.uint8).reshape(-1).view(np.uint32)
+        if len(self._previous) < len(cell_rows):
+            self._make_room(count)
+            self._previous = ~cell_rows  # Every pixel now differs, so everything is computed.
+        below, changed = cell_rows, self._changed_cells(cell_rows, count)
+        for layer in self._layers:
+            if below is not cell_rows:
+                changed = layer.places_that_read(changed)
+            if not len(changed):
+                break
+            layer.update(below, changed)
+            below = layer.values
+        return self._layers[-1].values.reshape(-1, *self.output_shape)[:count]
 
-    def _changed_cells(self, images: np.ndarray) -> np.ndarray:
-        """A flag for each cell of each image. The images are then remembered for the next call."""
-        count = len(images)
+    def _make_room(self, count: int) -> None:
+        for layer in self._layers:
+            layer.make_room(count)
         height, width, _ = self._layers[0].shape
-        if len(self._previous) < count:
-            self._previous = ~images  # Every pixel now differs, so everything is computed.
-        changed_bits = images.view(np.uint32) ^ self._previous[:count].view(np.uint32)
-        in_any_channel = np.bitwise_or.reduce(changed_bits, axis=1)
-        in_any_row_of_a_cell = np.bitwise_or.reduce(in_any_channel.reshape(count, height, _CELL, width), axis=2)
-        self._previous[:count] = images
-        return in_any_row_of_a_cell.reshape(count, -1) != 0
+        cells = np.arange(count * height * width, dtype=np.int32).reshape(-1, width)
+        self._cell_of_row = cells.repeat(_CELL, axis=0).ravel()
+
+    def _changed_cells(self, cell_rows: np.ndarray, count: int) -> np.ndarray:
+        """The images are then remembered for the next call."""
+        previous = self._previous[: len(cell_rows)]
+        differs = (cell_rows != previous).reshape(count, self._image_shape[0], -1)
+        previous[:] = cell_rows
+        in_any_channel = np.bitwise_or.reduce(differs.view(np.uint8), axis=1).view(bool)
+        has_changed = np.zeros(in_any_channel.size // _CELL, bool)
+        has_changed.put(self._cell_of_row.take(in_any_channel.ravel().nonzero()[0]), True)
+        return has_changed.nonzero()[0]
 
     def is_exact(self) -> bool:
         """Whether computing a few places at a time gives the same bits as computing them all at once."""
         random = np.random.default_rng(0)
-        images = random.integers(0, 256, (2, *self._previous.shape[1:]), np.uint8)
+        images = random.integers(0, 256, (2, *self._image_shape), np.uint8)
         self(images)
         for changed_pixels in (1, 1, 2, 3, 5, 8, 13, 50):
             images.reshape(-1)[random.integers(images.size, size=changed_pixels)] ^= 0x80
             piecemeal = self(images).copy()
-            self._previous = ~images
+            self._previous = ~self._previous
             if not np.array_equal(piecemeal, self(images), equal_nan=True):
                 return False
         return True
@@ -135,7 +180,7 @@ class _Encoder:
 def _encoder_before(flatten: Node, graph: Graph, runtime: Runtime) -> _Encoder | None:
     """None unless unpadded convolutions lead to this node from an image of bytes that divides into cells."""
     input_name, chain = _chain_from_input(flatten.inputs[0], graph)
-    normalising = list(itertools.takewhile(lambda node: node.operator in _PER_PIXEL_OPERATORS, chain))
+    normalising = list(itertools.takewhile(lambda node: node.operator in _PER_PIXEL, chain))
     rest = chain[len(normalising) :]
     convolutions, activations = rest[::2], rest[1::2]
     if not convolutions or any(node.operator not in _ACTIVATIONS for node in activations):
@@ -149,7 +194,7 @@ def _encoder_before(flatten: Node, graph: Graph, runtime: Runtime) -> _Encoder |
     if any(side % _CELL for side in (*image.shape[1:], *first_kernel)):
         return None
 
-    layers = [_normalising_layer(image.shape, normalising, graph.constants, runtime)]
+    layers = [_normalising_layer(image.shape, normalising, graph.constants)]
     for convolution, activation in zip(convolutions, activations, strict=True):
         weight, bias = (graph.constants[name] for name in convolution.inputs[1:])
         if convolution is convolutions[0]:
@@ -177,23 +222,27 @@ def _as_cells(array: np.ndarray) -> np.ndarray:
     return split.transpose(0, 2, 4, 1, 3, 5).reshape(*leading, height // _CELL, width // _CELL, -1)
 
 
-def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constants: Arrays, runtime: Runtime) -> _Layer:
+def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constants: Arrays) -> _Layer:
+    """NumPy is quicker at these few steps than a runtime is, and IEEE 754 leaves them only one result."""
     pixel_numbers = _as_cells(np.arange(np.prod(image_shape)).reshape(image_shape))
     height, width, cell_size = pixel_numbers.shape
-    graph = Graph({"patches": Spec((cell_size,), np.dtype(np.uint8)), "places": Spec((), np.dtype(np.int64))})
-    value = "patches"
-    for node in nodes:
-        operands: list[str | np.ndarray] = []
-        for name in node.inputs[1:]:
-            constant = constants[name]
-            if constant.ndim:  # It has a value for each pixel, so each place needs its own part of it.
-                operands.append(graph.add("Gather", _as_cells(constant).reshape(-1, cell_size), "places"))
-            else:
-                operands.append(constant)
-        value = graph.add(node.operator, value, *operands, **node.attributes)
-    graph.outputs["values"] = value
+    steps = [
+        (function, _as_cells(constant).reshape(-1, cell_size) if constant.ndim else constant)
+        for node in nodes
+        for function, constant in zip(
+            _PER_PIXEL[node.operator], map(constants.__getitem__, node.inputs[1:]), strict=True
+        )
+    ]
+
+    def normalise(patches: np.ndarray, places: np.ndarray) -> np.ndarray:
+        values, places_in_image = patches.view(np.uint8).astype(_FLOAT), places % (height * width)
+        for function, constant in steps:
+            # A constant may have a value for each pixel. Each place then needs its own part of it.
+            function(values, constant.take(places_in_image, axis=0) if constant.ndim else constant, values)
+        return values
+
     uint32_numbers = pixel_numbers.reshape(-1, cell_size)[:, ::_CELL] // _CELL
-    return _Layer(runtime(graph), uint32_numbers, (height, width, cell_size))
+    return _Layer(normalise, uint32_numbers, uint32_numbers.size, (height, width, cell_size))
 
 
 def _convolution_layer(
@@ -206,4 +255,9 @@ def _convolution_layer(
     product = graph.add("Gemm", "patches", weight.reshape(len(weight), -1), bias, transB=1)
     graph.outputs["values"] = graph.add(activation, product)
     height, width = windows.shape[:2]
-    return _Layer(runtime(graph), windows.reshape(height * width, -1).copy(), (height, width, len(weight)))
+    network = runtime(graph)
+
+    def convolve(patches: np.ndarray, _places: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(network({"patches": patches})["values"])
+
+    return _Layer(convolve, windows.reshape(height * width, -1), places_below.size, (height, width, len(weight)))

@@ -104,7 +104,9 @@ class NewLifeActor:
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         simulator = self._simulator
-        new_lives = lanes[simulator.lost_life[lanes]].tolist()
+        if not simulator.lost_life and not self._forced_lanes:
+            return {**self._policy.act(lanes, observations), "infos/forced": np.zeros(len(lanes), bool)}
+        new_lives = [lane for lane in lanes.tolist() if lane in simulator.lost_life]
         # With sticky actions, a forced FIRE may never have reached the game. It is then forced again.
         swallowed = {lane for lane in self._forced_lanes if not simulator.is_holding_fire(lane)}
         self._forced_lanes = swallowed | {lane for lane in new_lives if simulator.presses_fire(lane)}
