@@ -3,4 +3,4 @@
 __version__ = "0.1.0"
 
 # Add one to this with any change that can alter a stored value, even another order of summing. Each shard records it.
-NUMERICS_REVISION = 2
+NUMERICS_REVISION = 3

@@ -38,8 +38,16 @@ def breakout(tmp_path_factory):
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
     """Runs Python with the first release of rollpack in the place of today's, and returns what it printed."""
-    checkout = tmp_path_factory.mktemp("first-release")
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "rollpack"], cwd=ROOT, capture_output=True)
+    return release_at(FIRST_RELEASE, tmp_path_factory.mktemp("first-release"))
+
+
+@pytest.fixture(scope="session")
+def release_with_numerics_2(tmp_path_factory):
+    return release_at("dc158e3", tmp_path_factory.mktemp("numerics-2"))
+
+
+def release_at(commit, checkout):
+    archive = subprocess.run(["git", "archive", commit, "rollpack"], cwd=ROOT, capture_output=True)
     needs(archive.returncode == 0, "a clone with its whole history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=checkout, check=True)
 

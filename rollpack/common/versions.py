@@ -59,6 +59,11 @@ def predates_isolation(recorded: dict[str, str]) -> bool:
     return recorded.get("numerics", "1") == "1"
 
 
+def predates_translation(recorded: dict[str, str]) -> bool:
+    """Whether a shard is from before NUMERICS_REVISION 3, when torch ran every Stable-Baselines3 agent."""
+    return recorded.get("numerics") in ("1", "2")
+
+
 def _cpu_model() -> str:
     facts = _first_processor()
     words = [facts.get("model name") or platform.processor(), platform.machine()]

@@ -8,10 +8,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollpack.common import versions
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
-from rollpack.dataset.storage.opening import find_header, suite_members
+from rollpack.dataset.storage.opening import find_header, metadata_of_sound_shards, suite_members
 from rollpack.errors import InputError, abridged, require
 from rollpack.jobs import presence
 from rollpack.policies.locations.references import scheme_of
@@ -60,6 +61,16 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
     raise InputError(
         f"{folder} is not a dataset, and is not empty (it has {abridged(entries, 3)}). Choose another folder."
     )
+
+
+def began_before_translation(folder: Path) -> bool:
+    """If so, its policies go on in their first form, since another runtime would round their outputs otherwise."""
+    if not folder.is_dir():
+        return False
+    manifest, first_shard = read_manifest(folder), next(metadata_of_sound_shards(folder), None)
+    # The manifest of a run that was killed may list no shard yet.
+    recorded = [*(manifest.versions if manifest else []), first_shard.versions if first_shard else {}]
+    return any(map(versions.predates_translation, recorded))
 
 
 def _is_empty_folder(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """A job brings one dataset up to its budget, with the workers of this machine. Every executor ends up running one."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Generator
@@ -20,7 +21,7 @@ from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import CollectionError, InputError, RollpackError
 from rollpack.jobs.checks.sequence import CheckSequence
-from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
+from rollpack.jobs.folder import began_before_translation, claimed, find_earlier_run, require_same_identity
 from rollpack.jobs.gpus import Gpus
 from rollpack.jobs.node import NodeTask, run_tasks
 from rollpack.jobs.parts import WHOLE, Part
@@ -55,7 +56,8 @@ class Job:
 
     @classmethod
     def for_recipe(cls, recipe: Recipe, folder: Path, access: PolicyAccess) -> "Job":
-        access = replace(access, datasets=(folder, *access.datasets))
+        may_translate = functools.cache(lambda: not began_before_translation(folder))
+        access = replace(access, datasets=(folder, *access.datasets), may_translate=may_translate)
         return cls(folder, lambda recorded: resolve(recipe, recorded, access))
 
     def run(self, show: ShowProgress, part: Part = WHOLE, cores: int | None = None) -> StoredDataset:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -112,6 +112,14 @@ class SavedPolicy(Policy, Protocol):
     @property
     def config_sha256(self) -> str:
         """A hash of everything besides the checkpoint that can change an action."""
+
+
+@runtime_checkable
+class Translatable(Protocol):
+    """A policy that may have a faster form, once its environment is known."""
+
+    def translated_for(self, request: ActorRequest) -> Policy:
+        """What workers get in its place. That need only serve requests with the same spaces and extras."""
 
 
 class Network(Protocol):

@@ -15,7 +15,7 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.envs.factories import newer_versions
 from rollpack.errors import InputError, UnknownEnvironmentError, blaming_input, require
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import Policy, PolicyActor, TrainingEnv
+from rollpack.policies.base import Policy, PolicyActor, TrainingEnv, Translatable
 from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
 from rollpack.policies.served.client import ServedPolicy
@@ -33,7 +33,12 @@ class Fitted(NamedTuple):
     sources: dict[str, LoadedSource]  # What their actors have settled, such as the tile, is filled in.
 
 
-def fit_to_environment(recipe: Recipe, loaded: dict[str, LoadedSource], device: Callable[[], Device] | None) -> Fitted:
+def fit_to_environment(
+    recipe: Recipe,
+    loaded: dict[str, LoadedSource],
+    device: Callable[[], Device] | None,
+    may_translate: Callable[[], bool],
+) -> Fitted:
     """If Gymnasium has retired the environment, a trained policy gets the nearest newer version that it fits.
 
     `device` gives where tiles are to be chosen and checked. It is None for a dataset that has its tiles already.
@@ -41,20 +46,25 @@ def fit_to_environment(recipe: Recipe, loaded: dict[str, LoadedSource], device: 
     training = shared_training_env(recipe.env.id, {name: entry.policy for name, entry in loaded.items()})
     training = replace(training, wants_portable=any(entry.source.portable for entry in loaded.values()))
     try:
-        return _fit(recipe, loaded, training, device)
+        return _fit(recipe, loaded, training, device, may_translate)
     except UnknownEnvironmentError:
         retired = recipe.env.id or training.id or ""
         is_trained = any(references.has_files(str(entry.source.policy)) for entry in loaded.values())
         for newer in newer_versions(retired) if is_trained else []:
             with suppress(InputError):
-                fitted = _fit(changed(recipe, env=changed(recipe.env, id=newer)), loaded, training, device)
+                updated = changed(recipe, env=changed(recipe.env, id=newer))
+                fitted = _fit(updated, loaded, training, device, may_translate)
                 log.warning("Gymnasium has retired %s, so %s is used. Its spaces fit the policy.", retired, newer)
                 return fitted
         raise
 
 
 def _fit(
-    recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv, device: Callable[[], Device] | None
+    recipe: Recipe,
+    loaded: dict[str, LoadedSource],
+    training: TrainingEnv,
+    device: Callable[[], Device] | None,
+    may_translate: Callable[[], bool],
 ) -> Fitted:
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
         collector = collector_for(recipe.env, recipe.record, training)
@@ -64,6 +74,8 @@ def _fit(
         source = entry.source
         policy = TaskExpert(collector.expert) if isinstance(entry.policy, TaskExpert) else entry.policy
         with blaming_input(f"The policy {source.policy} does not fit {collector.env.id}"):
+            if isinstance(policy, Translatable) and may_translate():
+                policy = policy.translated_for(actor_request(source, recipe.record, collector))
             actor, tile = _actor_and_tile(policy, source, recipe, collector, device)
         settled = changed(_settled_by(actor, source), tile=tile)
         sources[name] = replace(entry, source=settled, policy=policy, uses_the_device=_uses_the_device(actor))

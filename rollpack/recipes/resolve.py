@@ -45,7 +45,8 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
         name: replace(entry, source=_as_recorded(entry.source, recorded_sources.get(name)))
         for name, entry in loaded.items()
     }
-    collector, layout, loaded = fit_to_environment(recipe, loaded, None if recorded else access.device)
+    device = None if recorded else access.device
+    collector, layout, loaded = fit_to_environment(recipe, loaded, device, access.may_translate)
 
     if not recorded and not all(source.has_budget for source in recipe.sources.values()):
         log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)

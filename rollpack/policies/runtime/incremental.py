@@ -136,7 +136,8 @@ class _Encoder:
         if len(self._previous) < len(cell_rows):
             self._make_room(count)
             self._previous = ~cell_rows  # Every pixel now differs, so everything is computed.
-        below, changed = cell_rows, self._changed_cells(cell_rows, count)
+        below: np.ndarray = cell_rows
+        changed = self._changed_cells(cell_rows, count)
         for layer in self._layers:
             if below is not cell_rows:
                 changed = layer.places_that_read(changed)
@@ -238,7 +239,7 @@ def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constant
         values, places_in_image = patches.view(np.uint8).astype(_FLOAT), places % (height * width)
         for function, constant in steps:
             # A constant may have a value for each pixel. Each place then needs its own part of it.
-            function(values, constant.take(places_in_image, axis=0) if constant.ndim else constant, values)
+            function(values, constant.take(places_in_image, axis=0) if constant.ndim else constant, out=values)
         return values
 
     uint32_numbers = pixel_numbers.reshape(-1, cell_size)[:, ::_CELL] // _CELL

@@ -33,6 +33,7 @@ _OPERATORS: Operators = {
     "Cast": lambda x, to: x.float(),
     "Flatten": lambda x: x.flatten(1),
     "Squeeze": lambda x, axes: x.squeeze(axes[0]),
+    "ReduceMax": lambda x, axes, keepdims: x.amax(axes, bool(keepdims)),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Slice": lambda x, start, stop, axes: x.narrow(axes[0], start[0], stop[0] - start[0]),
     "Gemm": lambda x, weight, bias, transB: functional.linear(x, weight, bias),

@@ -1,7 +1,6 @@
 """An agent's forward pass, from the environment's observations to the parameters of an action distribution."""
 
 import math
-from enum import Enum, auto
 from typing import Any
 
 import gymnasium
@@ -12,20 +11,16 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.errors import InputError, blaming_input, require
 from rollpack.policies.base import ActorRequest
+from rollpack.policies.runtime.graph import Graph
 from rollpack.policies.runtime.torch_network import Tensors, TorchNetwork, make_reproducible
+from rollpack.policies.sb3.acting import AgentKind, WayOfActing
 from rollpack.policies.sb3.agent_zip import AgentZip
 from rollpack.policies.sb3.library_policy import build_policy, is_actor_critic, is_ars, is_maskable
 from rollpack.policies.sb3.training_view import preprocessors_for
+from rollpack.policies.sb3.translation import graph_of
 from rollpack.policies.sb3.zoo import WHOLE_OBSERVATION, Wrappers
 
 _GOAL_KEYS = ("observation", "desired_goal")
-
-
-class AgentKind(Enum):
-    ACTOR_CRITIC = auto()  # PPO, A2C, TRPO, RecurrentPPO and MaskablePPO are of this kind.
-    SQUASHED_ACTOR = auto()  # SAC, TQC and CrossQ are of this kind.
-    DETERMINISTIC_ACTOR = auto()  # TD3, DDPG and ARS are of this kind.
-    Q_NETWORK = auto()  # DQN and QR-DQN are of this kind.
 
 
 class AgentNetwork:
@@ -51,14 +46,21 @@ class AgentNetwork:
             *(preprocessor.state_size for preprocessor in self._preprocessors.values()),
             lstm_state_size,
         ]
-        self.kind = _kind_of(self._policy)
-        self.is_maskable = is_maskable(agent.policy_class)
-        self.squashed = self.kind is not AgentKind.DETERMINISTIC_ACTOR and self._policy.squash_output
-        has_values = self.kind is AgentKind.Q_NETWORK or (self.kind is AgentKind.ACTOR_CRITIC and self._lstm is None)
+        self._kind = kind = _kind_of(self._policy)
+        squashed = kind is not AgentKind.DETERMINISTIC_ACTOR and self._policy.squash_output
+        self.way_of_acting = WayOfActing(kind, is_maskable(agent.policy_class), squashed, agent.final_exploration_rate)
+        has_values = kind is AgentKind.Q_NETWORK or (kind is AgentKind.ACTOR_CRITIC and self._lstm is None)
         require(has_values or "values" not in request.extras, "record.values is not available for this kind of agent")
 
     def on_device(self) -> TorchNetwork:
         return TorchNetwork(self._forward, sum(self._state_sizes), self._request.device)
+
+    def as_graph(self) -> Graph | None:
+        """None if it cannot be translated. The network must be on the CPU."""
+        space, preprocessor = self._request.observation_space, self._preprocessors.get(WHOLE_OBSERVATION)
+        if self._lstm or not isinstance(space, spaces.Spec) or not (preprocessor and preprocessor.changes_nothing):
+            return None
+        return graph_of(self._policy, space, "values" in self._request.extras)
 
     def _seen_space(self) -> Any:
         if WHOLE_OBSERVATION in self._preprocessors:
@@ -84,12 +86,12 @@ class AgentNetwork:
         if self._joins_goal:
             observations = torch.cat([seen[key].float() for key in _GOAL_KEYS], dim=1)
 
-        if self.kind is AgentKind.ACTOR_CRITIC:
+        if self._kind is AgentKind.ACTOR_CRITIC:
             outputs, pieces = self._actor_critic(observations, lstm_state)
             next_state += pieces
-        elif self.kind is AgentKind.SQUASHED_ACTOR:
+        elif self._kind is AgentKind.SQUASHED_ACTOR:
             outputs = self._squashed_actor(observations)
-        elif self.kind is AgentKind.DETERMINISTIC_ACTOR:
+        elif self._kind is AgentKind.DETERMINISTIC_ACTOR:
             outputs = self._deterministic_actor(observations)
         else:
             outputs = self._q_network(observations)
@@ -113,7 +115,7 @@ class AgentNetwork:
         if isinstance(policy.action_space, gymnasium.spaces.Box):
             log_deviations = _sde_log_deviations(policy, latent) if policy.use_sde else policy.log_std
             parameters = torch.cat([parameters, log_deviations.expand_as(parameters)], dim=1)
-        elif isinstance(policy.action_space, gymnasium.spaces.MultiBinary) and not self.is_maskable:
+        elif isinstance(policy.action_space, gymnasium.spaces.MultiBinary) and not self.way_of_acting.is_maskable:
             # The library has one logit for each bit. As a choice between 0 and 1, that is the logits 0 and it.
             parameters = torch.stack([torch.zeros_like(parameters), parameters], dim=2).flatten(1)
         outputs = {"parameters": parameters}

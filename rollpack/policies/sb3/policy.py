@@ -1,22 +1,21 @@
 """A Stable-Baselines3 agent as a policy."""
 
 import hashlib
-import logging
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollpack.errors import import_extra
-from rollpack.policies.acting.masks import from_the_environment
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import ActorRequest, TrainingEnv
+from rollpack.policies.base import ActorRequest, Policy, TrainingEnv
+from rollpack.policies.sb3.acting import AgentAsGraph
 from rollpack.policies.sb3.agent_zip import read_agent_zip
 from rollpack.policies.sb3.normaliser_check import own_normalisers
 from rollpack.policies.sb3.zoo import read_wrappers
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from rollpack.policies.sb3.network import AgentNetwork
 
 _ENV_ID_AT_END = re.compile(r"[A-Z][A-Za-z0-9]*-v\d+$")
 _OLD_MUJOCO_TASK = re.compile(
@@ -53,22 +52,21 @@ class Sb3Policy:
         return TrainingEnv(self._env_id, keys, None if self._env_id == self._trained_env_id else notice)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
-        from rollpack.policies.sb3.network import AgentKind, AgentNetwork
+        agent = self._network(request)
+        return agent.way_of_acting.actor(agent.on_device(), request)
 
-        agent = AgentNetwork(self._zip, self._wrappers, self._trained_env_id, request)
-        exploration = request.exploration
-        if agent.kind is AgentKind.DETERMINISTIC_ACTOR:
-            exploration = replace(exploration, deterministic=True)
-        elif agent.kind is AgentKind.Q_NETWORK and not exploration.deterministic and exploration.temperature == 1:
-            # The library's `predict` takes the best action, or a random one at the rate that training ended with.
-            epsilon = exploration.epsilon or self._zip.final_exploration_rate
-            exploration = replace(exploration, deterministic=True, epsilon=epsilon)
-        masks = None
-        if agent.is_maskable and request.has_action_masks:
-            masks = from_the_environment
-        elif agent.is_maskable:
-            log.warning("The environment has no method action_masks, so this MaskablePPO agent may take any action.")
-        return NetworkActor(agent.on_device(), replace(request, exploration=exploration), agent.squashed, masks=masks)
+    def translated_for(self, request: ActorRequest) -> Policy:
+        is_for_images = len(self._zip.observation_shape or ()) == 3
+        if not is_for_images:
+            return self
+        agent = self._network(request)
+        graph = agent.as_graph()
+        return AgentAsGraph(graph, agent.way_of_acting) if graph else self
+
+    def _network(self, request: ActorRequest) -> "AgentNetwork":
+        from rollpack.policies.sb3.network import AgentNetwork
+
+        return AgentNetwork(self._zip, self._wrappers, self._trained_env_id, request)
 
     def libraries(self, device: str) -> list[str]:
         return ["stable-baselines3", "torch"]

@@ -82,6 +82,10 @@ class Preprocessor:
         else:
             self.space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float32)
 
+    @property
+    def changes_nothing(self) -> bool:
+        return not self._channels_last and self._view.normaliser is None and self._view == View()
+
     def __call__(self, value: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """Returns what the agent sees, and the pieces of the next state."""
         next_state = []

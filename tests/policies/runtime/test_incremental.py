@@ -4,7 +4,7 @@ from helpers import random_weights
 
 from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.runtime.devices import cpu_network
-from rollpack.policies.runtime.incremental import IncrementalNetwork, with_incremental_encoders
+from rollpack.policies.runtime.incremental import IncrementalNetwork, _Layer, with_incremental_encoders
 from rollpack.policies.runtime.onnx_network import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
@@ -47,13 +47,13 @@ def test_the_result_depends_on_the_image_alone(shape, config):
 def test_only_the_places_that_changed_are_computed(monkeypatch):
     network, counts = cpu_network(graph(encoder_conv_architecture="convnet_atari")), []
     network({"observations": (images := np.zeros((1, 4, 84, 84), np.uint8))})
-    run = OnnxNetwork.__call__
+    update = _Layer.update
 
-    def spy(self, inputs):
-        counts.extend([len(set(inputs["places"]))] if "places" in inputs else [])
-        return run(self, inputs)
+    def spy(self, below, places):
+        counts.append(len(places))
+        update(self, below, places)
 
-    monkeypatch.setattr(OnnxNetwork, "__call__", spy)
+    monkeypatch.setattr(_Layer, "update", spy)
     images[0, 3, 41, 41] = 200
     network({"observations": images})
     assert counts == [1, 2 * 2, 3 * 3, 5 * 5]

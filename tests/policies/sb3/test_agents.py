@@ -5,9 +5,11 @@ import importlib
 import io
 import json
 import pickle
+import subprocess
 import sys
 import zipfile
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -16,6 +18,10 @@ from helpers import cli, first_episodes, public_policy, resolved_for
 from hub_server import files_of
 
 import rollpack
+from rollpack.policies.runtime import torch_network
+from rollpack.policies.runtime.devices import network_for
+from rollpack.policies.runtime.incremental import IncrementalNetwork
+from rollpack.recipes.episode_maker import actor_request
 
 pytestmark = [pytest.mark.current, pytest.mark.filterwarnings("ignore")]
 
@@ -134,6 +140,77 @@ def test_log_probs_are_the_librarys(tmp_path, name):
         else:
             expected = model.policy.get_distribution(observation).log_prob(action)
         assert columns["log_probs"][step] == pytest.approx(expected.item(), abs=0.02)
+
+
+CNNS = {
+    "shared features": ("PPO", {}, True),
+    "features and layers of its own": ("A2C", {"share_features_extractor": False, "net_arch": [9]}, True),
+    "unscaled pixels": ("PPO", {"normalize_images": False, "features_extractor_kwargs": {"features_dim": 8}}, True),
+    "masks": ("MaskablePPO", {}, True),
+    "Q-values": ("DQN", {"net_arch": [7]}, True),
+    "quantiles": ("QRDQN", {"n_quantiles": 5}, True),
+    "an unknown layer": ("PPO", {"net_arch": [9], "activation_fn": torch.nn.SiLU}, False),
+}
+
+
+def saved_cnn(name, folder, monkeypatch):
+    kind, policy_options, _ = CNNS[name]
+    options = {**(SMALL if "DQN" in kind else {"n_steps": 64}), "policy_kwargs": policy_options}
+    monkeypatch.setitem(AGENTS, name, (kind, "CnnPolicy", PONG, options))
+    model, _ = make_agent(name)
+    model.save(folder / "agent.zip")
+    return model.policy, folder / "agent.zip"
+
+
+@pytest.mark.parametrize("name", CNNS)
+def test_a_cnn_gives_the_librarys_outputs_without_torch(tmp_path, monkeypatch, name):
+    policy, path = saved_cnn(name, tmp_path, monkeypatch)
+    recorded = {"record__values": True, "record__distribution": True}
+    seen, columns = played(path, PONG, steps=12, **recorded)
+    observations = torch.as_tensor(np.stack(seen))
+    with torch.no_grad():
+        if hasattr(policy, "action_net"):
+            features = policy.extract_features(observations)
+            features = features if policy.share_features_extractor else features[0]
+            parameters = policy.action_net(policy.mlp_extractor.forward_actor(features))
+            values = policy.predict_values(observations)[:, 0]
+        else:
+            is_dqn = hasattr(policy, "q_net")
+            parameters = policy.q_net(observations) if is_dqn else policy.quantile_net(observations).mean(dim=1)
+            values = parameters.amax(dim=1)
+    tolerance = 2e-5 * float(parameters.abs().max() + values.abs().max())
+    np.testing.assert_allclose(columns["infos/distribution"], parameters, atol=tolerance)
+    np.testing.assert_allclose(columns["infos/values"], values, atol=tolerance)
+
+    maker = resolved_for(path, env__id=PONG, **recorded).makers["default"]
+    is_translated = CNNS[name][2]
+    assert ("torch" not in maker.versions()) == is_translated
+    if is_translated:
+        request = actor_request(maker.source, maker.recipe.record, maker.collector)
+        assert isinstance(network_for(maker.policy.graph, request), IncrementalNetwork)
+        on_torch = torch_network.from_graph(maker.policy.graph, "cpu")({"observations": observations.numpy()})
+        np.testing.assert_allclose(on_torch["values"], values, atol=tolerance)
+
+
+def test_a_worker_runs_a_cnn_without_importing_torch(tmp_path, monkeypatch):
+    maker = resolved_for(saved_cnn("Q-values", tmp_path, monkeypatch)[1], env__id=PONG, env__max_episode_steps=3)
+    script = "import pickle, sys; list(pickle.load(sys.stdin.buffer).make_here([0])); print('torch' in sys.modules)"
+    pickled = cloudpickle.dumps(maker.makers["default"])
+    assert subprocess.check_output([sys.executable, "-c", script], input=pickled).strip() == b"False"
+
+
+@pytest.mark.slow
+def test_a_dataset_that_began_on_torch_goes_on_with_it(tmp_path, monkeypatch, release_with_numerics_2):
+    path = saved_cnn("shared features", tmp_path, monkeypatch)[1]
+    options = {"env": PONG, "workers": 1, "settings": {"env.max_episode_steps": 20}}
+    script = f"""import rollpack
+for name, count in ("grown", 1), ("whole", 3):
+    rollpack.collect({str(path)!r}, {str(tmp_path)!r} + "/" + name, episodes=count, **{options!r})
+"""
+    release_with_numerics_2("-c", script)
+    for episodes in (2, 3):
+        grown = rollpack.collect(path, tmp_path / "grown", episodes=episodes, **options)
+    assert grown.digest == rollpack.load(tmp_path / "whole").digest
 
 
 def test_dqn_explores_as_predict_does(tmp_path):
