@@ -232,7 +232,8 @@ class Job:
             return
         if not checks.have_begun:  # The dataset seemed whole, until the last part found a damaged shard.
             checks.before_collecting(self._scanner)
-        works = [SourceWork(checks.makers[name], planner) for name, planner in planners.items()]
+        has_siblings = len(self.recipe.sources) > 1
+        works = [SourceWork(checks.makers[name], planner, has_siblings) for name, planner in planners.items()]
         batch = Batch(works, self.header, self.folder, devices)
         yield batch
         if batch.failure:

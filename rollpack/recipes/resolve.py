@@ -52,10 +52,11 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
         log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
 
     recipe = changed(recipe, env=collector.env, sources={name: loaded[name].source for name in sorted(loaded)})
-    makers: dict[str, EpisodeMaker] = {
-        name: PolicyEpisodeMaker(recipe, name, layout, collector, loaded[name].policy, loaded[name].uses_the_device)
-        for name in recipe.sources
-    }
+    makers: dict[str, EpisodeMaker] = {}
+    for name, source in recipe.sources.items():
+        # A maker is pickled several times, which must not cost more the more sources there are.
+        own_recipe, entry = changed(recipe, sources={name: source}), loaded[name]
+        makers[name] = PolicyEpisodeMaker(own_recipe, name, layout, collector, entry.policy, entry.uses_the_device)
     policy_files = {parts: content for entry in loaded.values() for parts, content in entry.files_to_keep.items()}
     return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, policy_files)
 

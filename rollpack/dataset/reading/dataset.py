@@ -60,7 +60,7 @@ class Dataset:
     ) -> None:
         self.path = folder
         self.complete = stored.complete
-        self.recipe = stored.provenance.recipe
+        self.recipe = copy.deepcopy(stored.provenance.recipe)  # Other datasets may share the original.
         self._lookups = lookups
         self._reader = ColumnReader.of(stored, memory, cache)
         self._rows = np.arange(len(stored.episodes))  # These are the reader's episodes that this view has.

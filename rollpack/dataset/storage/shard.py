@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rollpack.common.counting import divide_rounding_up
+from rollpack.common.documents import parse_json
 from rollpack.dataset.schema.header import Header, check_format_version
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.storage import episode_metadata, files, hdf5
@@ -39,6 +40,13 @@ class ShardMetadata:
     versions: dict[str, str]
     table: np.ndarray
     not_reproducible: str | None  # It gives the cause, in the shard that marks a dataset so.
+
+
+@functools.lru_cache(maxsize=1)
+def _parsed_header(identity: bytes, *attributes: tuple[str, bytes]) -> Header:
+    """The shards of a dataset mostly say the same, and with many sources that is slow to parse."""
+    documents = {name: parse_json(content, f"the attribute {name}") for name, content in attributes}
+    return Header.from_json({**documents, "identity": identity.decode()})
 
 
 class Shard:
@@ -80,8 +88,7 @@ class Shard:
         with self._errors_naming_the_shard(), self.path.open("rb") as stream, hdf5.opened(stream) as file:
             check_format_version(int(file.attrs["format_version"]), self.path)
             names = ["origin" if "origin" in file.attrs else "recipe", "spaces", "columns"]
-            documents = {name: hdf5.read_attribute(file, name) for name in names}
-            header = Header.from_json({**documents, "identity": bytes(file.attrs["identity"]).decode()})
+            header = _parsed_header(bytes(file.attrs["identity"]), *((name, bytes(file.attrs[name])) for name in names))
             table = read_table(file, stream, header.source_names, SHARD_FIELDS)
             table["row"] = np.arange(len(table))
             is_mark = "not_reproducible" in file.attrs

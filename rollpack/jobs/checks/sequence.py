@@ -10,7 +10,8 @@ from rollpack.dataset.storage.scanner import ShardScanner
 from rollpack.jobs.checks.checker import Checker, CheckFailedError
 from rollpack.jobs.checks.growth import GrowthCheck
 from rollpack.jobs.checks.remaking import remake, sample_of
-from rollpack.jobs.checks.trial import Mismatch, TrialResult, trial
+from rollpack.jobs.checks.trial import Mismatch, TrialResult, trial, trial_ids
+from rollpack.policies.locations import references
 from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.recipes.resolve import ResolvedRecipe
 
@@ -26,6 +27,7 @@ class CheckSequence:
         self._checker = Checker()
         self._earlier_shards: set[str] = set()
         self._are_needed = not resolved.checks_every_episode
+        self._passed_trials: dict[int, TrialResult] = {}  # They go by the number of different episodes that were made.
         self.have_begun = False
         # The trial may find that a source needs to be run in another way.
         self.makers = {name: maker.on(device) for name, maker in resolved.makers.items()}
@@ -87,11 +89,18 @@ class CheckSequence:
         maker = self.makers[name]
         if maker.is_known_to_repeat:
             return TrialResult()
+        # Where only the environment is in doubt, one trial that it passes serves for all sources.
+        tests_only_the_environment = not maker.recipe.imports and not references.is_code(str(maker.source.policy))
+        episode_count = len(set(trial_ids(maker)))
+        if tests_only_the_environment and episode_count in self._passed_trials:
+            return self._passed_trials[episode_count]
         try:
             result = self._checker.call_with_retry(trial, maker)
         except CheckFailedError:
             # The workers will meet the same fault, and they keep the episodes that come before it.
             return TrialResult()
+        if tests_only_the_environment and not result.mismatch:
+            self._passed_trials[episode_count] = result
         if result.policy_keeps_state:
             log.warning("%s keeps state from call to call, so each episode gets a copy of it.", maker.source.policy)
         self.makers[name] = replace(maker, copy_policy=result.copy_policy)

@@ -28,11 +28,14 @@ class TrialResult(NamedTuple):
     uses_global_generators: bool = False
 
 
+def trial_ids(maker: EpisodeMaker) -> list[int]:
+    """With a budget of fewer episodes, one of them is made several times."""
+    return [number % (maker.budget.episodes or _EPISODES) for number in range(_EPISODES)]
+
+
 def trial(player: Player) -> TrialResult:
     maker = player.new_maker()
-    # With a budget of fewer episodes, one of them is made several times.
-    ids = [number % (maker.budget.episodes or _EPISODES) for number in range(_EPISODES)]
-    starts = [_shortened(maker.start_of(episode_id)) for episode_id in ids]
+    starts = [_shortened(maker.start_of(episode_id)) for episode_id in trial_ids(maker)]
     together = _play(player, maker, starts, lanes=_EPISODES)
     mismatch = _first_mismatch(together, _play_in_turn(player, player.new_maker(), starts))
     result = TrialResult(mismatch)

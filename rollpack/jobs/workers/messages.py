@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollpack.common.device import Device
-from rollpack.dataset.schema.header import Header
 from rollpack.errors import RollpackError
 
 
@@ -24,7 +23,7 @@ class Writing:
 class Assignment(NamedTuple):
     imports: list[str]
     pickled_maker: bytes  # It is unpickled only after the imports, since it may refer to what they define.
-    header: Header
+    pickled_header: bytes
     folder: Path
     device: Device
 

@@ -1,5 +1,6 @@
 """What a job hands to the pool: the missing episodes of its sources."""
 
+import pickle
 import time
 from pathlib import Path
 
@@ -23,7 +24,7 @@ class SourceWork(Demand):
 
     batch: "Batch"
 
-    def __init__(self, maker: EpisodeMaker, planner: Planner) -> None:
+    def __init__(self, maker: EpisodeMaker, planner: Planner, has_siblings: bool) -> None:
         super().__init__(planner, maker.lanes)
         self._imports = maker.recipe.imports
         self._pickled_maker = cloudpickle.dumps(maker)
@@ -33,12 +34,12 @@ class SourceWork(Demand):
         self.most_workers = planner.most_workers()
         self.deaths = 0
         label = str(maker.recipe.env.id)
-        self.progress = Progress(f"{label} {maker.source_name}" if len(maker.recipe.sources) > 1 else label)
+        self.progress = Progress(f"{label} {maker.source_name}" if has_siblings else label)
 
     def assignment(self, slot: int) -> Assignment:
         batch = self.batch
         device = batch.devices[slot % len(batch.devices)]
-        return Assignment(self._imports, self._pickled_maker, batch.header, batch.folder, device)
+        return Assignment(self._imports, self._pickled_maker, batch.pickled_header, batch.folder, device)
 
     def take_update(self, worker: int, update: WorkerUpdate, earlier: WorkerUpdate) -> None:
         """`earlier` is the update before it from the same worker."""
@@ -80,7 +81,7 @@ class Batch:
 
     def __init__(self, works: list[SourceWork], header: Header, folder: Path, devices: list[Device]) -> None:
         self.works = works
-        self.header = header
+        self.pickled_header = pickle.dumps(header)
         self.folder = folder
         self.devices = devices
         self.surroundings = Surroundings.now()

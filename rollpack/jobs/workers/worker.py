@@ -1,5 +1,6 @@
 """A worker process. For one source after another, it asks for episode ids, rolls them out, and seals shards."""
 
+import functools
 import gc
 import math
 import pickle
@@ -28,6 +29,10 @@ _IDLE_SECONDS = 0.02
 _REPLY_MILLISECONDS = 2
 
 
+# A header describes all sources of a job, so it is large where there are many to go through.
+_unpickled_header = functools.lru_cache(maxsize=1)(pickle.loads)
+
+
 class _Terminated(BaseException):
     """It is not an Exception, so that no environment catches it."""
 
@@ -40,9 +45,8 @@ class Worker:
         self._settings = maker.recipe.run
         self._folder = folder = assignment.folder
         self._rollout = maker.rollout(trace.of_first_lanes(maker.lanes), files.inside(folder, files.SHARDS))
-        self._writer = ShardWriter(
-            folder, assignment.header, maker.source_name, self._settings.compression, maker.versions()
-        )
+        header = _unpickled_header(assignment.pickled_header)
+        self._writer = ShardWriter(folder, header, maker.source_name, self._settings.compression, maker.versions())
         self._connection = connection
         self._replies = select.poll()
         self._replies.register(connection, select.POLLIN)
