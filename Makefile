@@ -1,4 +1,4 @@
-# Each target makes the virtual environments that it needs.
+# Each target but test-gpu makes the virtual environments that it needs.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # Tests start hundreds of processes, which must not each compile every module again.
@@ -6,8 +6,10 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 --dist worksteal $(ARGS)
 # These use every library of the base install, and the Hub's client. They need no torch.
 OLDEST_TESTS = tests/project/test_oldest.py tests/project/test_reverb.py tests/formats/hub
+# Only these files are loaded, since others import libraries that a GPU machine may lack.
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'GPU]|TORCH_DEVICES|mark.cuda' tests)
 
-.PHONY: demo test test-slow test-sample-factory test-peers test-metaworld test-oldest lint benchmark system-packages
+.PHONY: demo test test-slow test-sample-factory test-peers test-metaworld test-oldest test-gpu lint benchmark system-packages
 
 demo: .venv/.base
 	.venv/bin/rollpack collect demo:pong -o datasets/pong --episodes 8
@@ -32,6 +34,13 @@ test-metaworld: .venv-metaworld/.dev-metaworld system-packages
 test-oldest: .venv-oldest/.dev-oldest system-packages
 	.venv-oldest/bin/python $(PYTEST) -m "not slow and not peers" $(OLDEST_TESTS)
 
+# GPU machines often have no network. So this one installs nothing, and runs in the environment of $(PYTHON).
+test-gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	$(PYTHON) -m pytest -q $(ARGS) -m cuda $(GPU_TESTS)
+	$(PYTHON) scripts/benchmark/gpu.py
+
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -40,6 +49,10 @@ lint: .venv/.dev
 
 benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
 	.venv/bin/python scripts/benchmark/collect.py
+	.venv/bin/python scripts/benchmark/lanes.py
+	.venv/bin/python scripts/benchmark/general_path.py
+	.venv/bin/python scripts/benchmark/suites.py
+	.venv/bin/python scripts/benchmark/round_trip.py
 	.venv/bin/python scripts/benchmark/breakdown.py
 	.venv/bin/python scripts/benchmark/fast_path.py
 	.venv/bin/python scripts/benchmark/networks.py

@@ -82,11 +82,9 @@ class GymnasiumSimulator:
         infos = []
         env_actions = self._action_for_each_env(actions, len(lanes))
         # This loop runs once for each lane and step, so it uses local names, and a memoryview of the array.
-        envs, current_lane, swaps_generators = (
-            self._envs.by_lane,
-            self.current_lane.data,
-            global_generators.count_in_use(),
-        )
+        envs, current_lane = self._envs.by_lane, self.current_lane.data
+        swaps_generators = global_generators.count_in_use()
+        dtype, shape = self._usual_forms.get("observations", (None, None))
         for row, lane in enumerate(lanes.tolist()):
             current_lane[0] = lane
             if swaps_generators:
@@ -97,7 +95,10 @@ class GymnasiumSimulator:
             rewards[row] = reward.item() if isinstance(reward, np.ndarray) else reward
             if self._stability_checks:
                 self._stability_checks[lane].raise_if_unstable(lane)
-            self._keep_observation(lane, observation)
+            if type(observation) is np.ndarray and observation.shape == shape and observation.dtype == dtype:
+                self._observations["observations"][lane] = observation
+            else:
+                self._keep_observation(lane, observation)
             if info:
                 self._success[lane] = success_after(info, self._success[lane])
             if self._with_infos:

@@ -12,6 +12,19 @@ from rollpack.envs.mujoco.stability import StabilityCheck
 from rollpack.envs.mujoco.tasks import TASKS
 
 
+class _Field:
+    """One array of each lane's MjData."""
+
+    def __init__(self, views: list[np.ndarray]) -> None:
+        self.views = views
+        self._buffers = [view.data for view in views]
+
+    def gather(self, lanes: list[int] | None = None) -> np.ndarray:
+        """A row for each of these lanes, or for all. Joining bytes is several times quicker than joining arrays."""
+        buffers = self._buffers if lanes is None else [self._buffers[lane] for lane in lanes]
+        return np.ndarray((len(buffers), *self.views[0].shape), self.views[0].dtype, bytearray().join(buffers))
+
+
 class DirectSimulator:
     """The lanes share one model and one Gymnasium environment, which is used for resets alone."""
 
@@ -24,9 +37,8 @@ class DirectSimulator:
         self._stability_checks = [StabilityCheck(data) for data in self._data]
         self._warning_counts = [check.warning_counts for check in self._stability_checks]
         self._controls = [data.ctrl for data in self._data]
-        # These are views into each MjData, so that one concatenation gathers a field from all lanes.
-        self._views = {field: [getattr(data, field)[None] for data in self._data] for field in self._task.fields}
-        self._state = {field: np.concatenate(views) for field, views in self._views.items()}
+        self._fields = {name: _Field([getattr(data, name) for data in self._data]) for name in self._task.fields}
+        self._state = {name: field.gather() for name, field in self._fields.items()}
         self._observations = np.zeros((lanes, *self._env.observation_space.shape), dtype)
         self.current_lane = np.zeros(1, np.int64)
 
@@ -34,8 +46,8 @@ class DirectSimulator:
         # Gymnasium's own reset runs on this lane's data, so that a seed gives the start that it gives there.
         self._env.data = self._data[lane]
         self._observations[lane], _ = self._env.reset(seed=seed)
-        for field, views in self._views.items():
-            self._state[field][lane] = views[lane]
+        for name, field in self._fields.items():
+            self._state[name][lane] = field.views[lane]
         return {"observations": self._observations[lane].copy()}
 
     def observe(self, lanes: np.ndarray) -> Arrays:
@@ -65,7 +77,7 @@ class DirectSimulator:
         # This loop runs once for each lane and step, so it uses local names, and a memoryview of the array.
         model, frame_skip, data, lane_controls = self._model, self._frame_skip, self._data, self._controls
         current_lane, mj_step = self.current_lane.data, mujoco.mj_step
-        needs_contact_forces = "cfrc_ext" in self._views
+        needs_contact_forces = "cfrc_ext" in self._fields
         for lane, control in zip(lanes, controls, strict=True):
             current_lane[0] = lane
             lane_controls[lane][...] = control
@@ -80,11 +92,10 @@ class DirectSimulator:
         """Returns the task's fields for these lanes, from before the step and after it."""
         if len(lanes) == len(self._data):
             before = self._state
-            self._state = {field: np.concatenate(views) for field, views in self._views.items()}
+            self._state = {name: field.gather() for name, field in self._fields.items()}
             return before, self._state
-        before = {field: values[lanes] for field, values in self._state.items()}
-        after = {}
-        for field, views in self._views.items():
-            after[field] = np.concatenate([views[lane] for lane in lanes.tolist()])
-            self._state[field][lanes] = after[field]
+        before = {name: values[lanes] for name, values in self._state.items()}
+        after = {name: field.gather(lanes.tolist()) for name, field in self._fields.items()}
+        for name, values in after.items():
+            self._state[name][lanes] = values
         return before, after

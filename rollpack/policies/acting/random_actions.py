@@ -24,6 +24,7 @@ class _RandomArray:
         self.size = len(self._low)
         has_low, has_high = np.isfinite(self._low), np.isfinite(self._high)
         self._has_both_bounds = has_low & has_high
+        self._is_uniform = bool(self._has_both_bounds.all())
         self._has_any_bound = has_low | has_high
         # Values are measured from the lower bound upwards, or else from the upper bound downwards.
         self._origin = np.where(has_low, self._low, np.where(has_high, self._high, 0))
@@ -35,7 +36,7 @@ class _RandomArray:
 
     def sample(self, normals: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         values = self._origin + self._width * uniforms
-        if not self._has_both_bounds.all():
+        if not self._is_uniform:
             exponentials = -self._maths.log1p(-uniforms)
             unbounded = np.where(self._has_any_bound, self._origin + self._direction * exponentials, normals)
             values = np.where(self._has_both_bounds, values, unbounded)
@@ -45,8 +46,8 @@ class _RandomArray:
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
         values = actions.reshape(len(actions), -1).astype(np.float64)
-        logs = np.broadcast_to(self._uniform_log_probs, values.shape)
-        if not self._has_both_bounds.all():
+        logs = self._uniform_log_probs
+        if not self._is_uniform:
             unbounded = np.where(self._has_any_bound, -abs(values - self._origin), -0.5 * values**2 - LOG_SQRT_2PI)
             logs = np.where(self._has_both_bounds, logs, unbounded)
         return self._maths.row_sums(np.where((values >= self._low) & (values <= self._high), logs, -np.inf))

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _COMPARED_STEPS = 60
 # The array maths of a step costs much the same for any number of lanes, so many lanes pay off.
-_FAST_PATH_LANES = 128
+_FAST_PATH_LANES = 256
 
 
 class MujocoCollector(GymnasiumCollector):
