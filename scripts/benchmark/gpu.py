@@ -1,4 +1,4 @@
-"""Short Atari jobs with the Nature CNN and the ResNet: on all cores alone, and then with a GPU in tiles of three sizes."""
+"""Short Atari jobs with the Nature CNN and the ResNet: without a GPU, and then with one in tiles of three sizes."""
 
 import argparse
 import tempfile

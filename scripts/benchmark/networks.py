@@ -1,4 +1,4 @@
-"""Times whole `rollpack collect` commands with one network in several forms: an MLP on HalfCheetah, and a CNN on Pong."""
+"""Times whole commands with one network in several forms: an MLP on HalfCheetah, and a CNN on Pong."""
 
 import argparse
 import json
