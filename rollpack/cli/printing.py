@@ -232,7 +232,8 @@ def print_plan(folder: Path, recipe: "Recipe", estimates: dict[str, "Estimate"])
 def print_total(total: "Total | None") -> None:
     if total:
         workers = f"{total.workers:,} worker{'s' if total.workers > 1 else ''}"
-        click.echo(f"# In all: about {time_text(total.seconds)} with {workers}, and {size_text(total.size)}")
+        certainty = "at most" if total.is_upper_bound else "about"
+        click.echo(f"# In all: {certainty} {time_text(total.seconds)} with {workers}, and {size_text(total.size)}")
 
 
 def _what_is_missing(estimate: "Estimate") -> str:

@@ -52,6 +52,7 @@ class Total(NamedTuple):
     seconds: float
     size: float
     workers: int
+    is_upper_bound: bool
 
 
 class _Lack(NamedTuple):
@@ -75,6 +76,7 @@ class Estimator:
         self._tasks: list[_TaskLack] = []
         self._size = 0.0
         self._has_a_total = True
+        self._is_upper_bound = False
 
     def estimate(self, recipe: Recipe, folder: Path) -> tuple[Recipe, dict[str, Estimate]]:
         """The task's resolved recipe, and an estimate for each of its sources. Nothing is written."""
@@ -107,7 +109,8 @@ class Estimator:
         for _, neighbours in itertools.groupby(self._tasks, lambda task: what_tasks_share(task.recipe)):
             tasks = list(neighbours)
             seconds += _seconds_for(tasks, _workers_of(tasks[0].recipe))
-        return Total(seconds, self._size, max(_workers_of(task.recipe) for task in self._tasks))
+        workers = max(_workers_of(task.recipe) for task in self._tasks)
+        return Total(seconds, self._size, workers, self._is_upper_bound)
 
     def _estimate_source(self, maker: EpisodeMaker, lengths: np.ndarray, sample: Sample, task: _TaskLack) -> Estimate:
         recipe, budget = maker.recipe, maker.budget
@@ -128,11 +131,13 @@ class Estimator:
         lack = _Lack(divide_rounding_up(episodes, jobs), max(round(length), 1), maker.lanes, sample.costs)
         task.sources.append(lack)
         self._size += missing * sample.bytes_per_step
+        is_upper_bound = known_length is None and to_reach_episodes <= to_reach_steps
+        self._is_upper_bound |= is_upper_bound
         return Estimate(
             stored_episodes,
             stored_steps,
             missing_steps=missing,
-            is_upper_bound=known_length is None and to_reach_episodes <= to_reach_steps,
+            is_upper_bound=is_upper_bound,
             steps_per_second=missing / _seconds_for([_TaskLack(recipe, [lack], 0)], _workers_of(recipe)),
             bytes_per_step=sample.bytes_per_step,
         )

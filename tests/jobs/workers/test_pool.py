@@ -121,7 +121,7 @@ def test_a_dry_run_knows_that_one_game_needs_one_core_and_that_tasks_overlap(tmp
         times = re.findall(rf"{before} ([\d:]+)", plan.stdout)
         return [sum(int(part) * 60**power for power, part in enumerate(text.split(":")[::-1])) for text in times]
 
-    alone, [in_all] = seconds("2,000,000 steps:"), seconds("In all: about")
+    alone, [in_all] = seconds("2,000,000 steps:"), seconds("In all: at most")
     # No step of Gymnasium's Pendulum takes less than 5 microseconds, so more cores cannot have been counted.
     assert len(alone) == 3 and min(alone) >= 10
     assert max(alone) <= in_all < sum(alone) - min(alone)
