@@ -61,7 +61,7 @@ def predates_isolation(recorded: dict[str, str]) -> bool:
 
 def predates_translation(recorded: dict[str, str]) -> bool:
     """Whether a shard is from before NUMERICS_REVISION 3, when torch ran every Stable-Baselines3 agent."""
-    return recorded.get("numerics") in ("1", "2")
+    return recorded.get("numerics", "1") in ("1", "2")
 
 
 def _cpu_model() -> str:

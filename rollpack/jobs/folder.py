@@ -70,7 +70,8 @@ def began_before_translation(folder: Path) -> bool:
     manifest, first_shard = read_manifest(folder), next(metadata_of_sound_shards(folder), None)
     # The manifest of a run that was killed may list no shard yet.
     recorded = [*(manifest.versions if manifest else []), first_shard.versions if first_shard else {}]
-    return any(map(versions.predates_translation, recorded))
+    # A shard that only marks the dataset has no versions.
+    return any(versions.predates_translation(each) for each in recorded if each)
 
 
 def _is_empty_folder(path: Path) -> bool:
