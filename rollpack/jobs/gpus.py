@@ -14,7 +14,8 @@ from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.device import CPU, Device
 from rollpack.errors import InputError, import_extra
 from rollpack.jobs.workers.process import ChildProcess, Surroundings
-from rollpack.policies.locations import references
+from rollpack.policies.served.messages import Alive, MakingWay
+from rollpack.recipes.episode_maker import policy_code
 from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.schema import Recipe
 
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # A GPU that has worked is given up after this many processes in a row have failed to start on it.
 _ATTEMPTS_TO_RESTART = 3
+# A recipe's timeout may be any number of seconds, and the system refuses to wait for much longer than this.
+_LONGEST_WAIT = 1e6
 
 
 class Gpus:
@@ -89,15 +92,18 @@ def listed_gpus(choice: str) -> list[str]:
     return [f"cuda:{index}" for index in range(count)]
 
 
-def code_for_the_gpu(recipe: Recipe) -> str:
-    """Names the user's code that an inference process may run for this recipe. It is empty if there is none.
+def code_for_the_gpu(recipe: Recipe) -> object:
+    """Names the user's code that an inference process may run for this recipe. It is None if there is none.
 
     Such code may change anything in its process. So tasks share one only if this is the same for them.
     """
-    policies = sorted({str(each.policy) for each in recipe.sources.values() if references.is_code(str(each.policy))})
-    env_module = (recipe.env.id or "").rpartition(":")[0]
-    has_code = recipe.imports or policies or env_module
-    return repr((recipe.imports, policies, env_module)) if has_code and recipe.run.device != "cpu" else ""
+    if recipe.run.device == "cpu":
+        return None
+    policy, *other_policies = {policy_code(source) for source in recipe.sources.values()}
+    if other_policies:
+        return object()  # It equals nothing. The task's own sources take turns, so no other task can run beside it.
+    code = recipe.imports, policy, (recipe.env.id or "").rpartition(":")[0]
+    return code if any(code) else None
 
 
 class InferenceProcess:
@@ -142,6 +148,7 @@ class InferenceProcess:
         """Returns when the process has ended, or is no longer needed. Raises InputError if it does not start."""
         child = ChildProcess("rollpack.jobs.inference_process", 0, self._surroundings)
         answer: Device | str | None = None
+        last_word = None
         try:
             with suppress(EOFError, ConnectionError):
                 child.connection.send(self._name)
@@ -150,12 +157,23 @@ class InferenceProcess:
                 answer = child.connection.recv() if has_answered else f"no answer after {START_UP_SECONDS} s"
             if isinstance(answer, Device):
                 self.first_start.put(answer._replace(server_address=self._address))
-                wait([child.connection, self._bell])
+                last_word = self._listen_to(child)
         finally:
             how_it_ended = child.end()
         if not isinstance(answer, Device):
             raise InputError(answer or f"its process died of {how_it_ended}")
-        if not self._is_closed():
-            log.warning(
-                "The inference process of %s has ended (%s). Another takes its place.", self._name, how_it_ended
-            )
+        if not self._is_closed() and not isinstance(last_word, MakingWay):
+            fault = "hangs" if last_word else f"has ended ({how_it_ended})"
+            log.warning("The inference process of %s %s. Another takes its place.", self._name, fault)
+
+    def _listen_to(self, child: ChildProcess) -> Alive | MakingWay | None:
+        """Gives its last message, once it falls silent or makes way. It gives None if the process has died."""
+        message = Alive(START_UP_SECONDS)
+        while isinstance(message, Alive):
+            if wait([child.connection, self._bell], min(message.patience_seconds, _LONGEST_WAIT)) != [child.connection]:
+                break
+            try:
+                message = child.connection.recv()
+            except (EOFError, ConnectionError):
+                return None
+        return message

@@ -1,4 +1,4 @@
-"""The only process that opens a GPU. It answers its parent once, with the device or with why that cannot start."""
+"""The only process that opens a GPU. It first answers its parent with the device or with why that cannot start."""
 
 import socket
 from multiprocessing.connection import Connection
@@ -22,7 +22,7 @@ def serve(connection: Connection, _trace: Trace) -> None:
         connection.send(one_line(error))
         return
     connection.send(Device(name, model))
-    Server(listener).run()
+    Server(listener, connection).run()
 
 
 def _open(device: torch.device) -> str:

@@ -233,12 +233,17 @@ class Job:
         if not checks.have_begun:  # The dataset seemed whole, until the last part found a damaged shard.
             checks.before_collecting(self._scanner)
         has_siblings = len(self.recipe.sources) > 1
-        works = [SourceWork(checks.makers[name], planner, has_siblings) for name, planner in planners.items()]
-        batch = Batch(works, self.header, self.folder, devices)
-        yield batch
-        if batch.failure:
-            raise batch.failure
-        self.work_done += [work.progress for work in works]
+        # Sources that cannot share an inference process take turns. On a CPU, all of them are in one batch.
+        turns: dict[str, list[str]] = {}
+        for name in planners:
+            turns.setdefault(checks.makers[name].code_on_the_device, []).append(name)
+        for names in turns.values():
+            works = [SourceWork(checks.makers[name], planners[name], has_siblings) for name in names]
+            batch = Batch(works, self.header, self.folder, devices)
+            yield batch
+            if batch.failure:
+                raise batch.failure
+            self.work_done += [work.progress for work in works]
 
     def _all_parts_finished(self, part_count: int) -> bool:
         """It judges from the shards alone, so there are no marker files that could go stale."""

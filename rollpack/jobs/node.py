@@ -38,7 +38,7 @@ def run_tasks(tasks: Sequence[NodeTask[Result]], show: ShowProgress, cores: int 
     return results
 
 
-def what_tasks_share(recipe: Recipe) -> tuple[int | None, str]:
+def what_tasks_share(recipe: Recipe) -> tuple[int | None, object]:
     """Neighbours in a suite run side by side if this is the same for them."""
     return recipe.run.workers, code_for_the_gpu(recipe)
 

@@ -23,6 +23,7 @@ from rollpack.envs.probes import ProbedSimulator
 from rollpack.policies.base import Actor, ActorRequest, Policy
 from rollpack.policies.locations import references
 from rollpack.policies.served.client import ServedPolicy
+from rollpack.policies.served.messages import Terms
 from rollpack.recipes.schema import Recipe, Source
 
 
@@ -55,6 +56,11 @@ class EpisodeMaker(ABC):
     def is_known_to_repeat(self) -> bool:
         """Whether its episodes run only code that rollpack vouches for."""
         return self.collector.known_to_repeat and not self.recipe.imports
+
+    @property
+    def code_on_the_device(self) -> str:
+        """Sources can share an inference process only if this is the same for them."""
+        return ""
 
     def on(self, device: Device) -> "EpisodeMaker":
         return replace(self, device=device)
@@ -131,10 +137,14 @@ class PolicyEpisodeMaker(EpisodeMaker):
     def is_known_to_repeat(self) -> bool:
         return super().is_known_to_repeat and not references.is_code(str(self.source.policy))
 
+    @property
+    def code_on_the_device(self) -> str:
+        return policy_code(self.source) if isinstance(self.policy, ServedPolicy) else ""
+
     def on(self, device: Device) -> "PolicyEpisodeMaker":
         if device == CPU or not self.uses_the_device or isinstance(self.policy, ServedPolicy):
             return replace(self, device=device)
-        return replace(self, device=device, policy=ServedPolicy(self.policy, self.recipe.imports))
+        return replace(self, device=device, policy=served(self.policy, self.recipe, self.source))
 
     def actor(self, simulator: Simulator, lanes: int) -> Actor:
         request = replace(
@@ -151,6 +161,15 @@ class PolicyEpisodeMaker(EpisodeMaker):
     def versions(self) -> dict[str, str]:
         libraries = [] if self.source.portable else self.policy.libraries(self.device.name)
         return super().versions() | versions.current(libraries, self.device)
+
+
+def policy_code(source: Source) -> str:
+    """Names a policy that is written in Python, with all that it is made from. It is empty for any other."""
+    return repr((source.policy, source.kwargs, source.files)) if references.is_code(str(source.policy)) else ""
+
+
+def served(policy: Policy, recipe: Recipe, source: Source) -> ServedPolicy:
+    return ServedPolicy(policy, Terms(recipe.imports, policy_code(source), recipe.run.timeout_seconds))
 
 
 def actor_request(source: Source, record: RecordSettings, collector: Collector, device: Device = CPU) -> ActorRequest:

@@ -18,8 +18,7 @@ from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import Policy, PolicyActor, TrainingEnv, Translatable
 from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
-from rollpack.policies.served.client import ServedPolicy
-from rollpack.recipes.episode_maker import actor_request
+from rollpack.recipes.episode_maker import actor_request, served
 from rollpack.recipes.loaded_source import LoadedSource
 from rollpack.recipes.schema import Recipe, Source
 from rollpack.recipes.training_env import shared_training_env
@@ -97,7 +96,7 @@ def _actor_and_tile(
         if device is None and source.tile:
             return actor, source.tile
         place = device() if device and _uses_the_device(actor) else CPU
-        placed = policy if place == CPU else ServedPolicy(policy, recipe.imports)
+        placed = policy if place == CPU else served(policy, recipe, source)
         actor = placed.actor(actor_request(source, recipe.record, collector, place))
     if isinstance(actor, NetworkActor) and actor.network.fell_back:
         log.warning(

@@ -5,10 +5,12 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 from helpers import GPU, WATCHED, first_episodes, resolved_for, untrained_experiment, wait_for
 
@@ -194,3 +196,90 @@ def test_the_tile_is_chosen_on_the_device_that_runs_it(tmp_path, stand_in, caplo
 def test_an_error_in_the_network_is_reported_with_its_episode(tmp_path, stand_in):
     with pytest.raises(rollpack.CollectionError, match=r"episodes 0, 1.*RuntimeError: the device fell over"):
         collect_fickle(tmp_path, breaks=True)
+
+
+def recipe_on_the_device(tmp_path, **keys):
+    path = tmp_path / "recipe.toml"
+    path.write_text(tomli_w.dumps({"episodes": 3, **keys, "run": {"device": "cuda", **keys["run"]}}))
+    return path
+
+
+@pytest.mark.slow
+def test_a_process_that_hangs_is_replaced_so_that_later_tasks_go_on(tmp_path, stand_in, caplog):
+    policy = str(untrained_experiment(tmp_path / "policy", "CartPole-v1"))
+    tasks = {
+        name: {"env": {"id": "Watched-v0", "kwargs": {"note": str(tmp_path / name), "awaited": str(tmp_path / "go")}}}
+        for name in ("first", "second")
+    }
+    run = {"workers": 1, "timeout_seconds": 5}
+    path = recipe_on_the_device(tmp_path, policy=policy, imports=[WATCHED], tasks=tasks, run=run)
+
+    def freeze_in_mid_episode():
+        try:
+            wait_for((tmp_path / "first").exists)
+            os.kill(descendants(os.getpid(), "inference_process")[0], signal.SIGSTOP)
+        finally:
+            (tmp_path / "go").touch()
+
+    freezer = threading.Thread(target=freeze_in_mid_episode)
+    freezer.start()
+    # The first task survives if its worker is still waiting when the successor has started.
+    with suppress(rollpack.CollectionError):
+        rollpack.collect(path, tmp_path / "out")
+    freezer.join()
+    assert "The inference process of cpu:0 hangs" in caplog.text
+    assert len(rollpack.load(tmp_path / "out/second")) == 3
+
+
+# It keeps a setting in its module, so the policy that was made last decides what all of them do. Given other than four
+# numbers, it fails to load and spoils its process, as an error in CUDA does.
+ONE_SIDED = """
+import sys
+
+import rollpack
+import torch
+
+
+class OneSided(torch.nn.Module):
+    def forward(self, observations):
+        if getattr(torch, "is_spoilt", False):
+            raise RuntimeError("the device is in a bad state")
+        return observations[:, :2] * 0 + torch.tensor([-99.0, 99.0] if pushes_right else [99.0, -99.0])
+
+
+def make(observation_space, action_space, right):
+    global pushes_right
+    pushes_right = right
+    if "rollpack.jobs.inference_process" in sys.modules and observation_space.shape != (4,):
+        torch.is_spoilt = True
+        raise RuntimeError("the device fell over")
+    return rollpack.Network(OneSided(), outputs="logits")
+"""
+
+
+@pytest.fixture
+def one_sided(tmp_path):
+    (tmp_path / "one_sided.py").write_text(ONE_SIDED)
+    yield f"py:{tmp_path}/one_sided.py:make"
+    del sys.modules["one_sided"]
+    sys.path.remove(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_one_sources_code_does_not_reach_the_network_of_another(tmp_path, stand_in, one_sided, caplog):
+    sources = {"left": {"kwargs": {"right": False}}, "right": {"kwargs": {"right": True}}}
+    env = {"id": "CartPole-v1"}
+    path = recipe_on_the_device(tmp_path, policy=one_sided, sources=sources, env=env, run={"workers": 2})
+    data = rollpack.collect(path, tmp_path / "out")
+    assert [set(episode.actions.tolist()) for episode in data] == [{0}] * 3 + [{1}] * 3
+    assert not caplog.text
+
+
+@pytest.mark.slow
+def test_a_process_in_which_a_network_has_failed_to_load_is_replaced(tmp_path, stand_in, one_sided):
+    five_numbers = {"id": "CartPole-v1", "wrappers": ["TimeAwareObservation"]}
+    tasks = {"first": {"env": five_numbers}, "second": {"env": {"id": "CartPole-v1"}}}
+    path = recipe_on_the_device(tmp_path, policy=one_sided, kwargs={"right": True}, tasks=tasks, run={"workers": 1})
+    with pytest.raises(rollpack.RollpackError, match="the device fell over"):
+        rollpack.collect(path, tmp_path / "out")
+    assert len(rollpack.load(tmp_path / "out/second")) == 3

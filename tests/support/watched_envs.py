@@ -25,4 +25,26 @@ class Watched(CartPoleEnv):
         return super().step(action)
 
 
+class Licensed(CartPoleEnv):
+    """Only one can be running at a time, and a worker takes a while to close it."""
+
+    def __init__(self, licence):
+        super().__init__()
+        self.licence, self.has_licence = Path(licence), False
+
+    def step(self, action):
+        if "rollpack.jobs.workers.worker" in sys.modules:
+            self.licence.touch()
+            self.has_licence = True
+        elif self.licence.exists():
+            self.licence.with_suffix(".clash").touch()
+        return super().step(action)
+
+    def close(self):
+        if self.has_licence:
+            time.sleep(1)
+            self.licence.unlink()
+
+
 gymnasium.register("Watched-v0", Watched, max_episode_steps=100)
+gymnasium.register("Licensed-v0", Licensed, max_episode_steps=100)

@@ -50,12 +50,15 @@ class WorkerProcess(ChildProcess):
         self._lanes = max(first_work.lanes, _USUAL_LANES)
         super().__init__("rollpack.jobs.workers.worker", self._lanes, first_work.batch.surroundings)
         self._users_code = first_work.users_code
+        self._surroundings = first_work.batch.surroundings
         self.slot = slot
         self.stint: _Stint | None = None
-        self.is_free = False  # With no stint and without this, it is closing the environments of its last one.
+        self.closing: SourceWork | None = None  # It has left this, and is closing its environments.
+        self.is_free = False
 
     def suits(self, work: SourceWork) -> bool:
-        return work.users_code == self._users_code and work.lanes <= self._lanes
+        is_alike = work.users_code == self._users_code and self._surroundings.are_as_good_as(work.batch.surroundings)
+        return is_alike and work.lanes <= self._lanes
 
 
 class Pool:
@@ -136,7 +139,9 @@ class Pool:
     def _retire(self, works: list[SourceWork]) -> None:
         """Takes out those of these works that have no workers and need none."""
         for work in works:
-            if not work.progress.over and not work.workers and (work.planner.done or work.batch.is_stopping):
+            # The closing check must wait for both, since an environment may not be able to exist twice.
+            has_workers = work.workers or work.closing_workers
+            if not work.progress.over and not has_workers and (work.planner.done or work.batch.is_stopping):
                 self._sharing.demands.remove(work)
                 work.finish()
                 work.batch.unfinished_works -= 1
@@ -190,6 +195,7 @@ class Pool:
         stint = worker.stint
         if stint is None:
             worker.is_free = True
+            self._end_closing(worker)
         elif isinstance(message, Listening):
             worker.connection.send(stint.work.assignment(worker.slot))
         elif isinstance(message, WorkerUpdate):
@@ -197,6 +203,8 @@ class Pool:
             if not message.final:
                 worker.connection.send(self._reply_to(stint, message))
             elif stint.was_told_to_stop and not stint.work.batch.is_stopping:
+                worker.closing = stint.work
+                stint.work.closing_workers += 1
                 self._end_stint(worker, stint)
             else:
                 self._remove_worker(worker, said_goodbye=True)
@@ -215,12 +223,19 @@ class Pool:
         self._sharing.leave(work, stint.number, stint.unsealed_ids)
         self._retire(work.batch.works if work.batch.is_stopping else [work])
 
+    def _end_closing(self, worker: WorkerProcess) -> None:
+        work, worker.closing = worker.closing, None
+        if work:
+            work.closing_workers -= 1
+            self._retire([work])
+
     def _remove_worker(self, worker: WorkerProcess, said_goodbye: bool = False) -> None:
         """`said_goodbye` is true if it sent a final update, rather than dying."""
         del self._workers[worker.slot]
         how_it_ended = worker.end(patience=_CLOSING_SECONDS)
         stint = worker.stint
         if stint is None:
+            self._end_closing(worker)
             return
         work, episode = stint.work, worker.trace.describe()
         # A worker that someone else has terminated says goodbye too, and still counts as a death.
@@ -260,7 +275,7 @@ def _look_after(worker: WorkerProcess, seconds: float) -> bool:
     """Fails the job of a worker that hangs, and interrupts one that is slow to stop. Says whether to kill it."""
     stint = worker.stint
     if stint is None:
-        return not worker.is_free and worker.silent_seconds(seconds) > _CLOSING_SECONDS
+        return worker.closing is not None and worker.silent_seconds(seconds) > _CLOSING_SECONDS
     timeout, batch = stint.work.timeout_seconds, stint.work.batch
     if worker.silent_seconds(seconds) > (timeout if stint.is_set_up else max(timeout, START_UP_SECONDS)):
         hang = f"{worker.trace.describe()}: no progress for {timeout:g} s (run.timeout_seconds)"

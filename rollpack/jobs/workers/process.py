@@ -27,6 +27,8 @@ from rollpack.common.signals import STOP_SIGNALS
 # Slurm sends these to all processes of a job at once. The parent acts on them for its children.
 _SIGNALS_FOR_THE_PARENT = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+# Importing ONNX Runtime, Gymnasium or OpenCV sets these, so a child that needs them sets them for itself.
+_SET_BY_IMPORTS = {"ORT_DISABLE_TELEMETRY", "PYGAME_HIDE_SUPPORT_PROMPT", "LD_LIBRARY_PATH"}
 _STANDARD_ERROR = 2
 _PR_SET_PDEATHSIG = 1
 # The guard waits for its input to close, as it does even if the parent is killed. Then it kills its process group.
@@ -45,6 +47,11 @@ class Surroundings(NamedTuple):
         variables["PYTHONHASHSEED"] = "0"  # A set of strings then has the same order in every process.
         variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         return cls(os.getcwd(), variables)
+
+    def are_as_good_as(self, other: "Surroundings") -> bool:
+        """Preparing a task may set a variable, such as MUJOCO_GL, that a library reads only as it is imported."""
+        changed = {name for name, _ in self.variables.items() ^ other.variables.items()}
+        return self.working_folder == other.working_folder and changed <= _SET_BY_IMPORTS
 
 
 class ChildProcess:

@@ -35,7 +35,8 @@ class Sharing:
     @property
     def has_work_in_store(self) -> bool:
         """Whether a source is ready, and has had no worker so far."""
-        return bool(self.demands) and not self.demands[-1].has_begun
+        # Another thread may empty the list at any moment, so it is read only once.
+        return any(not demand.has_begun for demand in self.demands[-1:])
 
     def vacancy(self) -> Demand | None:
         """Where a free worker should go. Ids that are unlikely to be kept come after all others."""

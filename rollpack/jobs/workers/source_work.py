@@ -15,8 +15,7 @@ from rollpack.jobs.workers.messages import Assignment, WorkerUpdate
 from rollpack.jobs.workers.planner import Planner
 from rollpack.jobs.workers.process import Surroundings
 from rollpack.jobs.workers.sharing import Demand
-from rollpack.policies.locations import references
-from rollpack.recipes.episode_maker import EpisodeMaker
+from rollpack.recipes.episode_maker import EpisodeMaker, policy_code
 
 
 class SourceWork(Demand):
@@ -33,6 +32,7 @@ class SourceWork(Demand):
         self.timeout_seconds = maker.recipe.run.timeout_seconds
         self.most_workers = planner.most_workers()
         self.deaths = 0
+        self.closing_workers = 0  # These have left it, and are still closing its environments.
         label = str(maker.recipe.env.id)
         self.progress = Progress(f"{label} {maker.source_name}" if has_siblings else label)
 
@@ -104,8 +104,7 @@ def _users_code(maker: EpisodeMaker) -> str:
 
     Such code may change anything in its process. So a worker goes on only to a source for which this is the same.
     """
-    recipe, source = maker.recipe, maker.source
-    policy = (source.policy, source.kwargs, source.files) if references.is_code(str(source.policy)) else None
+    recipe, policy = maker.recipe, policy_code(maker.source)
     if not recipe.imports and not policy and not getattr(recipe.env, "wrappers", None):
         return ""
     return repr((recipe.imports, recipe.env, policy))

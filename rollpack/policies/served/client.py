@@ -16,7 +16,7 @@ from rollpack.errors import CollectionError, RollpackError
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.acting.tiles import InTiles
 from rollpack.policies.base import ActorRequest, Policy
-from rollpack.policies.served.messages import DONE, NetworkFacts, NetworkRequest, PolicyWanted, Slots, forms_of
+from rollpack.policies.served.messages import DONE, NetworkFacts, NetworkRequest, PolicyWanted, Slots, Terms, forms_of
 
 # A process that dies this often on one request is taken to die of that request.
 _ATTEMPTS = 4
@@ -30,14 +30,14 @@ class ServedPolicy:
     training_env = None
     training_return = None
 
-    def __init__(self, policy: Policy, imports: list[str]) -> None:
+    def __init__(self, policy: Policy, terms: Terms) -> None:
         self._pickled = cloudpickle.dumps(policy)
         self._sha256 = hashlib.sha256(self._pickled).hexdigest()
-        self._imports = imports
+        self._terms = terms
         self._libraries = policy.libraries("cuda")
 
     def actor(self, request: ActorRequest) -> NetworkActor:
-        wanted = NetworkRequest(self._imports, self._sha256, request.of_the_network_alone())
+        wanted = NetworkRequest(self._terms, self._sha256, request.of_the_network_alone())
         network = ServedNetwork(request.server_address, wanted, self._pickled, request.lanes)
         return NetworkActor(network, replace(request, exploration=network.facts.exploration), *network.facts.options)
 

@@ -5,6 +5,8 @@ A client connects and sends a `NetworkRequest`. If the answer is `PolicyWanted`,
 
 From then on, it writes rows to that memory and sends their count. The answer is `DONE`, once the outputs are there too.
 In the place of any answer, there may be a `RollpackError`.
+
+To its parent, the process sends `Alive` again and again, and `MakingWay` before it ends of its own accord.
 """
 
 import math
@@ -22,8 +24,24 @@ DONE = b""
 _ALIGNMENT = 64
 
 
-class NetworkRequest(NamedTuple):
+class Alive(NamedTuple):
+    patience_seconds: float  # If it then says nothing for this long, it hangs.
+
+
+class MakingWay:
+    """The process wants a new one to take its place. That is no fault of its own."""
+
+
+class Terms(NamedTuple):
+    """What a recipe asks of the process that runs one source's network."""
+
     imports: list[str]  # They may register a custom model.
+    policy_code: str  # A process runs networks only as long as this is the same for them.
+    timeout_seconds: float
+
+
+class NetworkRequest(NamedTuple):
+    terms: Terms
     policy_sha256: str
     actor_request: ActorRequest
 

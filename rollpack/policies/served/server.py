@@ -5,6 +5,7 @@ import pickle
 import selectors
 import socket
 import struct
+import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,16 +14,22 @@ from multiprocessing.reduction import recv_handle
 
 import numpy as np
 
+from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
 from rollpack.policies.acting.tiles import InTiles
 from rollpack.policies.runtime.torch_network import make_reproducible
-from rollpack.policies.served.messages import DONE, NetworkFacts, NetworkRequest, PolicyWanted, Slots
+from rollpack.policies.served.messages import DONE, Alive, MakingWay, NetworkFacts, NetworkRequest, PolicyWanted, Slots
 
 # This many networks that no client uses stay on the GPU, since a source's checks and workers come one after another.
 _SPARE_NETWORKS = 4
+_HEARTBEAT_SECONDS = 0.5
 _CREDENTIALS = struct.Struct("iII")  # These are the peer's process, user and group.
+
+
+class _SuccessorNeededError(Exception):
+    """This process cannot be trusted with any further network."""
 
 
 @dataclass(eq=False)
@@ -42,26 +49,45 @@ class _Client:
 
 
 class Server:
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, parent: Connection) -> None:
         self._listener = listener
+        self._parent = parent
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         self._networks: dict[bytes, _Loaded] = {}  # They go by their pickled requests, the latest one last.
         self._tf32: bool | None = None
+        self._policy_code: str | None = None  # The first client settles it.
+        self._timeout_seconds = 0.0  # It is the longest that any client has allowed.
+        self._next_heartbeat_at = 0.0
 
     def run(self) -> None:
-        """It returns after a network has failed. CUDA may be unusable from then on, so a new process takes over."""
-        while True:
-            waiting: dict[_Loaded, list[_Client]] = defaultdict(list)
-            for key, _ in self._selector.select():
-                client = key.data
-                if client is None:
-                    self._accept()
-                elif self._hear_from(client):
-                    waiting[client.loaded].append(client)
-            for loaded, clients in waiting.items():
-                if not self._answer(loaded, clients):
-                    return
+        """It returns when a new process must take over, and its clients then turn to that one.
+
+        That is so after a network has failed, since CUDA may be unusable from then on. It is also so before it would
+        run a second policy that is written in Python, since the first may have changed anything in this process.
+        """
+        with suppress(_SuccessorNeededError):
+            while True:
+                self._serve_waiting_clients()
+        self._parent.send(MakingWay())
+
+    def _serve_waiting_clients(self) -> None:
+        if time.monotonic() >= self._next_heartbeat_at:
+            self._show_life(self._timeout_seconds or START_UP_SECONDS)
+        waiting: dict[_Loaded, list[_Client]] = defaultdict(list)
+        for key, _ in self._selector.select(_HEARTBEAT_SECONDS):
+            client = key.data
+            if client is None:
+                self._accept()
+            elif self._hear_from(client):
+                waiting[client.loaded].append(client)
+        for loaded, clients in waiting.items():
+            self._answer(loaded, clients)
+
+    def _show_life(self, patience_seconds: float) -> None:
+        # The next piece of work may begin two heartbeats from now, and is to have all of its time.
+        self._parent.send(Alive(patience_seconds + 2 * _HEARTBEAT_SECONDS))
+        self._next_heartbeat_at = time.monotonic() + _HEARTBEAT_SECONDS
 
     def _accept(self) -> None:
         peer, _ = self._listener.accept()
@@ -94,21 +120,29 @@ class Server:
 
     def _introduce(self, client: _Client) -> None:
         pickled_request = client.connection.recv_bytes()
+        request: NetworkRequest = pickle.loads(pickled_request)
+        if self._policy_code not in (None, request.terms.policy_code):
+            raise _SuccessorNeededError
+        self._policy_code = request.terms.policy_code
+        self._timeout_seconds = max(self._timeout_seconds, request.terms.timeout_seconds)
         loaded = self._networks.pop(pickled_request, None)
         if loaded is None:
             self._drop_spare_networks()
             client.connection.send(PolicyWanted())
             pickled_policy = client.connection.recv_bytes()
+            self._show_life(max(self._timeout_seconds, START_UP_SECONDS))
             try:
-                loaded = self._load(pickle.loads(pickled_request), pickled_policy)
+                loaded = self._load(request, pickled_policy)
             except Exception as error:
-                client.connection.send(error if isinstance(error, InputError) else _as_failure(error))
-                return
+                with suppress(ConnectionError):
+                    client.connection.send(error if isinstance(error, InputError) else _as_failure(error))
+                raise _SuccessorNeededError from error
+            self._show_life(self._timeout_seconds)
         client.loaded = self._networks[pickled_request] = loaded
         client.connection.send(loaded.facts)
 
     def _load(self, request: NetworkRequest, pickled_policy: bytes) -> _Loaded:
-        import_modules(request.imports)
+        import_modules(request.terms.imports)
         self._tf32 = None  # The policy, or a user's module, may change torch's settings.
         actor = pickle.loads(pickled_policy).actor(request.actor_request)
         network = actor.network
@@ -123,8 +157,7 @@ class Server:
         for request in spare[:-_SPARE_NETWORKS]:
             del self._networks[request]
 
-    def _answer(self, loaded: _Loaded, clients: list[_Client]) -> bool:
-        """Says whether the network ran."""
+    def _answer(self, loaded: _Loaded, clients: list[_Client]) -> None:
         try:
             self._run_rows(loaded, clients)
             answer = DONE
@@ -133,7 +166,8 @@ class Server:
         for client in clients:
             with suppress(ConnectionError):  # The next read notices that it has gone.
                 client.connection.send_bytes(answer)
-        return answer == DONE
+        if answer != DONE:
+            raise _SuccessorNeededError
 
     def _run_rows(self, loaded: _Loaded, clients: list[_Client]) -> None:
         if loaded.tf32 != self._tf32:  # It is a setting of the whole process.

@@ -4,6 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from helpers import cli
+
+import rollpack
 
 pytestmark = [pytest.mark.current, pytest.mark.slow]
 
@@ -42,3 +45,26 @@ with pytest.raises(rollpack.InputError, match=r"no camera 2. It has: fixed .0., 
 def test_pictures_states_and_rewards(tmp_path, opengl):
     done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+SUITE = """
+policy = "random"
+episodes = 1
+env.max_episode_steps = 3
+run.workers = 1
+
+[tasks.without_pictures]
+env.id = "CartPole-v1"
+
+[tasks.with_pictures]
+env.id = "dm_control/reacher-easy-v0"
+record.pixels = { camera = "hand", size = [24, 32] }
+"""
+
+
+def test_pictures_after_a_task_that_needed_none(tmp_path, opengl, monkeypatch):
+    for variable in ("MUJOCO_GL", "PYOPENGL_PLATFORM"):
+        monkeypatch.delenv(variable, raising=False)
+    (tmp_path / "suite.toml").write_text(SUITE)
+    cli("collect", tmp_path / "suite.toml", "-o", tmp_path / "out")
+    assert rollpack.load(tmp_path / "out/with_pictures")[0].pixels.std() > 0

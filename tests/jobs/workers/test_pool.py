@@ -66,6 +66,12 @@ def test_a_free_core_takes_up_the_next_tasks_while_a_long_game_goes_on(tmp_path)
     assert [len(data) for data in rollpack.collect(path, tmp_path / "out").values()] == [1, 1, 1]
 
 
+def test_the_closing_check_waits_until_workers_have_closed_their_environments(tmp_path):
+    env = {"id": "Licensed-v0", "kwargs": {"licence": str(tmp_path / "licence")}}
+    rollpack.collect(recipe(tmp_path, imports=[WATCHED], env=env), tmp_path / "out")
+    assert not list(tmp_path.glob("licence*"))
+
+
 MEDDLING = """
 import gymnasium.envs.classic_control as tasks
 import sys
