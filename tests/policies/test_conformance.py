@@ -101,7 +101,7 @@ def actor(case):
         yield maker.policy.actor(replace(request, lanes=LANES))
         return
     with closing(maker.collector.simulator(LANES)) as simulator:
-        yield maker.actor(simulator, LANES, "cpu")
+        yield maker.actor(simulator, LANES)
 
 
 def observations_for(case, places):
