@@ -35,9 +35,19 @@ def finish(process, folder):
 
 
 def workers_of(process):
-    with suppress(FileNotFoundError):
-        return list(map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()))
+    """Each thread lists only the children that it has started."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        lists = Path(f"/proc/{process.pid}/task").glob("*/children")
+        return [int(child) for path in lists for child in path.read_text().split()]
     return []
+
+
+def require_workers(process):
+    """If this script could not see the workers, it would never kill one or find one left behind."""
+    while not workers_of(process):
+        if process.poll() is not None:
+            sys.exit(f"The job ended before any of its workers was seen:\n{process.stderr.read()}")
+        time.sleep(0.05)
 
 
 def alive(pid):
@@ -78,6 +88,7 @@ def main():
         for name, job in JOBS.items():
             started, folder = time.monotonic(), os.path.join(scratch, name)
             process = start(job, folder, 2)
+            require_workers(process)
             process.wait()
             seconds, expected = time.monotonic() - started, finish(process, folder)
             kills = rounds = 0

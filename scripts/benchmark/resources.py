@@ -29,7 +29,9 @@ def collect(folder, *arguments):
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
     while process.poll() is None:
         with suppress(OSError, TypeError):
-            for child in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split():
+            # Each thread lists only the children that it has started.
+            lists = Path(f"/proc/{process.pid}/task").glob("*/children")
+            for child in " ".join(path.read_text() for path in lists).split():
                 peak = max(peak, int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child}/status").read_text())[1]))
         time.sleep(0.02)
     if process.returncode:

@@ -14,6 +14,7 @@ import pytest
 from helpers import (
     ROLLPACK,
     UNRULY,
+    children_of,
     cli,
     info,
     needs,
@@ -87,8 +88,7 @@ def test_a_dead_worker_is_replaced(tmp_path, digest):
 def test_even_a_deadlocked_worker_dies_with_its_parent(tmp_path):
     process = start_cli(*faulty("deadlock", tmp_path / "d", once=tmp_path / "struck"))
     wait_for((tmp_path / "struck").exists)
-    workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    assert workers
+    assert children_of(process.pid, "workers.worker")
     process.kill()
     process.communicate(timeout=60)  # every worker holds standard error open for as long as it lives
 

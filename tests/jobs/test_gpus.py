@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 import torch
-from helpers import GPU, WATCHED, first_episodes, resolved_for, untrained_experiment, wait_for
+from helpers import GPU, WATCHED, children_of, first_episodes, resolved_for, untrained_experiment, wait_for
 
 import rollpack
 from rollpack.common.device import Device
@@ -34,11 +34,6 @@ def torch_as_in_an_inference_process():
     yield
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(False)
-
-
-def descendants(pid, naming=""):
-    children = [int(each) for path in Path(f"/proc/{pid}/task").glob("*/children") for each in path.read_text().split()]
-    return [child for child in children if naming in Path(f"/proc/{child}/cmdline").read_text()]
 
 
 def digests_in_process(data, device):
@@ -67,7 +62,7 @@ def test_the_digest_is_that_of_the_same_runtime_in_process(tmp_path, monkeypatch
     settings = {"env.max_episode_steps": 40, "record.values": True, "run.lanes": 3}
     data = rollpack.collect("demo:pong", tmp_path, episodes=7, workers=2, device="cuda", settings=settings)
     assert stored_digests(data) == digests_in_process(data, device)
-    assert not descendants(os.getpid(), "inference_process")
+    assert not children_of(os.getpid(), "inference_process")
 
 
 def test_a_killed_process_is_replaced_and_no_worker_imports_torch(tmp_path, stand_in, caplog):
@@ -77,7 +72,7 @@ def test_a_killed_process_is_replaced_and_no_worker_imports_torch(tmp_path, stan
     def kill_in_mid_episode():
         try:
             wait_for(lambda: len(list(tmp_path.glob("notes/*"))) == 2)
-            killed.extend(descendants(os.getpid(), "inference_process"))
+            killed.extend(children_of(os.getpid(), "inference_process"))
             os.kill(killed[0], signal.SIGKILL)
         finally:
             (tmp_path / "go").touch()
@@ -101,7 +96,7 @@ rollpack.collect({policy!r}, {str(tmp_path / "out")!r}, **{options!r})
 """
     command = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE)
     wait_for(lambda: len(list(tmp_path.glob("notes/*"))) == 2)
-    children, [server] = descendants(command.pid), descendants(command.pid, "inference_process")
+    children, [server] = children_of(command.pid), children_of(command.pid, "inference_process")
     shared = [line for line in Path(f"/proc/{server}/maps").read_text().splitlines() if " rw-s " in line]
     # Memory that has no name in any file system goes with the last process that maps it.
     assert sum("/memfd:rollpack-rows (deleted)" in line for line in shared) >= 2
@@ -124,7 +119,7 @@ def test_workers_spread_over_the_devices_that_start(tmp_path, monkeypatch, caplo
     def look():
         try:
             wait_for(lambda: len(list(tmp_path.glob("notes/*"))) == 2)
-            for server in descendants(os.getpid(), "inference_process"):
+            for server in children_of(os.getpid(), "inference_process"):
                 has_clients.append("rollpack-rows" in Path(f"/proc/{server}/maps").read_text())
         finally:
             (tmp_path / "go").touch()
@@ -217,7 +212,7 @@ def test_a_process_that_hangs_is_replaced_so_that_later_tasks_go_on(tmp_path, st
     def freeze_in_mid_episode():
         try:
             wait_for((tmp_path / "first").exists)
-            os.kill(descendants(os.getpid(), "inference_process")[0], signal.SIGSTOP)
+            os.kill(children_of(os.getpid(), "inference_process")[0], signal.SIGSTOP)
         finally:
             (tmp_path / "go").touch()
 

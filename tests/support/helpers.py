@@ -54,6 +54,12 @@ def start_cli(*arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
+def children_of(pid, naming=""):
+    """Those of all its threads, if they have this text in their command line."""
+    children = [int(each) for path in Path(f"/proc/{pid}/task").glob("*/children") for each in path.read_text().split()]
+    return [child for child in children if naming in Path(f"/proc/{child}/cmdline").read_text()]
+
+
 def info(folder):
     return json.loads(cli("info", folder, "--json").stdout)
 
