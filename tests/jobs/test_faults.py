@@ -1,5 +1,6 @@
 """Each fault is a real one. Each ends in a correct dataset, or in an error that names the episode."""
 
+import functools
 import os
 import shlex
 import shutil
@@ -29,6 +30,7 @@ from helpers import (
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
+from rollpack.jobs.checks import growth
 
 BAD_SEED = Seeds(0, "default").start_of(17).env_seed
 NO_LOCKS = """
@@ -83,6 +85,26 @@ def test_a_dead_worker_is_replaced(tmp_path, digest):
     done = cli(*faulty("crash", tmp_path / "d", once=tmp_path / "struck"), cwd=tmp_path)
     assert "A worker died (signal 6, Aborted) during episode 17" in done.stderr
     assert info(tmp_path / "d")["digest"] == digest
+
+
+def remake_after_kills(tally, kills, *arguments):
+    """The checker's process runs this, and is killed the first `kills` times."""
+    if len(tally.read_text()) < kills:
+        tally.write_text(tally.read_text() + "x")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return growth.remake(*arguments)
+
+
+def test_a_killed_check_does_not_keep_a_dataset_from_growing(tmp_path, digest, monkeypatch):
+    job, tally = {"env": "Counter-v0", "imports": "toy_envs"}, tmp_path / "kills"
+    rollpack.collect("random", tmp_path / "d", episodes=20, **job)
+    tally.touch()
+    monkeypatch.setattr(growth, "remake", functools.partial(remake_after_kills, tally, 7))
+    with pytest.raises(rollpack.InputError, match=r"its process died \(signal 9"):
+        rollpack.collect("random", tmp_path / "d", episodes=40, **job)
+    assert len(tally.read_text()) == 4
+    assert rollpack.collect("random", tmp_path / "d", episodes=40, **job).digest == digest
+    assert len(tally.read_text()) == 7
 
 
 def test_even_a_deadlocked_worker_dies_with_its_parent(tmp_path):

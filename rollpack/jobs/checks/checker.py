@@ -6,6 +6,7 @@ crashing or changing itself, does not reach the caller's program.
 
 import gc
 import pickle
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from rollpack.recipes.episode_maker import EpisodeMaker
 
 MOST_LANES = 4
 _TICK_SECONDS = 0.1
+_RETRIES_AFTER_A_KILL = 3  # A worker is replaced as often.
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -35,6 +37,10 @@ Result = TypeVar("Result")
 
 class CheckFailedError(CollectionError):
     """An episode raised an error or crashed, so the check has no result."""
+
+
+class _KilledError(CheckFailedError):
+    """The process got SIGKILL, as when the system runs out of memory. That says nothing about the episode."""
 
 
 class Player:
@@ -110,7 +116,9 @@ class Checker:
             answer = _wait_for_answer(child, maker)
         except (EOFError, OSError):
             self._child = None
-            raise CheckFailedError(f"{child.trace.describe()}: its process died ({child.end(patience=1)})") from None
+            message = f"{child.trace.describe()}: its process died ({child.end(patience=1)})"
+            was_killed = child.process.returncode == -signal.SIGKILL
+            raise (_KilledError if was_killed else CheckFailedError)(message) from None
         if answer.failure:
             raise CheckFailedError(answer.failure)
         return answer.result
@@ -123,11 +131,15 @@ class Checker:
         **no_keywords: Arguments.kwargs,
     ) -> Result:
         """A failure may be a passing one, such as a lack of memory. So the check is tried again in a new process."""
-        try:
-            return self.call(check, maker, *arguments, **no_keywords)
-        except CheckFailedError:
+        retries = 0
+        while True:
+            try:
+                return self.call(check, maker, *arguments, **no_keywords)
+            except CheckFailedError as error:
+                if retries >= (_RETRIES_AFTER_A_KILL if isinstance(error, _KilledError) else 1):
+                    raise
             self.close()
-            return self.call(check, maker, *arguments, **no_keywords)
+            retries += 1
 
     def close(self) -> None:
         if self._child:

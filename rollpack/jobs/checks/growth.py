@@ -59,7 +59,7 @@ class GrowthCheck:
 
     def _remake(self) -> list[Remade]:
         try:
-            return self._checker.call(remake, self._maker, self._sample, _SECONDS)
+            return self._checker.call_with_retry(remake, self._maker, self._sample, _SECONDS)
         except CheckFailedError as error:
             self._refuse(f"making its episodes again failed ({error})")
 
