@@ -24,12 +24,11 @@ from rollpack.common.user_modules import import_modules
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
 from rollpack.errors import CollectionError, one_line
-from rollpack.jobs.workers.process import ChildProcess, Surroundings
+from rollpack.jobs.workers.process import REPLACEMENTS_PER_WORKER, ChildProcess, Surroundings
 from rollpack.recipes.episode_maker import EpisodeMaker
 
 MOST_LANES = 4
 _TICK_SECONDS = 0.1
-_RETRIES_AFTER_A_KILL = 3  # A worker is replaced as often.
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -136,7 +135,7 @@ class Checker:
             try:
                 return self.call(check, maker, *arguments, **no_keywords)
             except CheckFailedError as error:
-                if retries >= (_RETRIES_AFTER_A_KILL if isinstance(error, _KilledError) else 1):
+                if retries >= (REPLACEMENTS_PER_WORKER if isinstance(error, _KilledError) else 1):
                     raise
             self.close()
             retries += 1

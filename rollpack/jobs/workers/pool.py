@@ -14,13 +14,12 @@ from typing import cast
 from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.errors import CollectionError
 from rollpack.jobs.workers.messages import Listening, PoolReply, WorkerUpdate, Writing
-from rollpack.jobs.workers.process import ChildProcess
+from rollpack.jobs.workers.process import REPLACEMENTS_PER_WORKER, ChildProcess
 from rollpack.jobs.workers.sharing import Sharing
 from rollpack.jobs.workers.source_work import Batch, SourceWork
 
 log = logging.getLogger(__name__)
 
-REPLACEMENTS_PER_WORKER = 3
 _TICK_SECONDS = 0.1
 # A worker has this long to close its environments.
 _CLOSING_SECONDS = 2

@@ -24,6 +24,7 @@ import numpy as np
 from rollpack.collectors.trace import Trace
 from rollpack.common.signals import STOP_SIGNALS
 
+REPLACEMENTS_PER_WORKER = 3
 # Slurm sends these to all processes of a job at once. The parent acts on them for its children.
 _SIGNALS_FOR_THE_PARENT = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
