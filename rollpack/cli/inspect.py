@@ -72,6 +72,7 @@ def _facts(dataset: "StoredDataset") -> dict[str, Any]:
         "digest": dataset.digest,
         "complete": dataset.complete,
         "reproducible": verdict_on(dataset).reproducible,
+        "checked_episodes": dataset.checked_count,
         "env": dataset.provenance.env_id,
         "shards": len(dataset.shards),
         "sources": sources,

@@ -13,11 +13,11 @@ from multiprocessing.reduction import send_handle
 from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.device import CPU, Device
 from rollpack.errors import InputError, import_extra
-from rollpack.jobs.workers.process import ChildProcess, Surroundings
 from rollpack.policies.served.messages import Alive, MakingWay
 from rollpack.recipes.episode_maker import policy_code
 from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.schema import Recipe
+from rollpack.run.process import ChildProcess, Surroundings
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ import numpy as np
 from rollpack.common import versions
 from rollpack.common.device import Device
 from rollpack.dataset.storage import files
-from rollpack.dataset.storage.manifest import write_manifest
+from rollpack.dataset.storage.manifest import read_manifest, write_manifest
 from rollpack.dataset.storage.opening import has_lost_manifest_or_index
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
 from rollpack.dataset.storage.shard import DamagedShardError
 from rollpack.dataset.storage.shard_writer import ShardWriter
-from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.dataset.storage.stored_dataset import CheckedIds, StoredDataset
 from rollpack.errors import CollectionError, InputError, RollpackError
 from rollpack.jobs.checks.sequence import CheckSequence
 from rollpack.jobs.folder import began_before_translation, claimed, find_earlier_run, require_same_identity
@@ -52,6 +52,7 @@ class Job:
             # The recorded hash stays. A release with more recipe keys computes another for the very same dataset.
             self.header = replace(self.header, identity=earlier.header.identity)
         self._scanner = ShardScanner(self.folder, self.header, self._manifest)
+        self._checked = {name: set(ids) for name, ids in self.resolved.checked.items()}
         self.work_done: list[Progress] = []  # There is an entry for each time that workers have made a source.
 
     @classmethod
@@ -158,6 +159,11 @@ class Job:
             self._scanner.scan(Scrutiny.TABLES)
             checks.after_collecting(self._scanner, seconds_of_work)
             self._mark_if_not_reproducible(checks.cause)
+        self._note_as_checked(checks.checked)
+
+    def _note_as_checked(self, checked: CheckedIds) -> None:
+        for name, ids in checked.items():
+            self._checked.setdefault(name, set()).update(ids)
 
     def _mark_if_not_reproducible(self, new_cause: str | None) -> None:
         """It also restores a mark that is known from the manifest alone."""
@@ -190,7 +196,11 @@ class Job:
         try:
             while True:
                 self._scanner.set_aside_damaged()
-                dataset = self._scanner.dataset()
+                # Another run on this folder may have checked some episodes too.
+                latest = read_manifest(self.folder)
+                self._note_as_checked(latest.checked if latest else {})
+                checked = {name: sorted(ids) for name, ids in sorted(self._checked.items()) if ids}
+                dataset = replace(self._scanner.dataset(), checked=checked)
                 write_manifest(self.folder, dataset)
                 recipe_file.follow_manifest(self.folder)
                 found_more = self._scanner.scan(Scrutiny.TABLES)

@@ -1,12 +1,13 @@
 """Loads a recipe's policies and environment, and fills in its defaults. Bad input is found here, before any write."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rollpack.collectors.base import Collector
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema.header import Header
+from rollpack.dataset.storage.stored_dataset import CheckedIds
 from rollpack.errors import InputError
 from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
 from rollpack.recipes.fitting import fit_to_environment
@@ -32,6 +33,7 @@ class ResolvedRecipe:
     policy_files: KeptFiles
     not_reproducible: str | None = None  # A copy of a dataset that is marked so has the original's cause here.
     checks_every_episode: bool = False  # If its makers hold each episode to a known digest, no other check is needed.
+    checked: CheckedIds = field(default_factory=dict)  # A copy has those of the original.
 
 
 def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess | None = None) -> ResolvedRecipe:

@@ -38,6 +38,8 @@ _SOURCE_IDENTITY_KEYS = (
     "outputs",
 )
 
+MOST_LANES = 4096
+
 Name = Annotated[str, StringConstraints(pattern=SOURCE_NAME)]
 _SHA256 = r"^[0-9a-f]{64}$"
 Sha256 = Annotated[str, StringConstraints(pattern=_SHA256)]
@@ -111,7 +113,7 @@ class Source(Settings):
 
 class RunSettings(Settings):
     workers: int | None = Field(None, ge=1, le=4096, description="Processes; by default, one for each usable core.")
-    lanes: int | None = Field(None, ge=1, le=4096, description="Episodes that a worker runs side by side.")
+    lanes: int | None = Field(None, ge=1, le=MOST_LANES, description="Episodes that a worker runs side by side.")
     device: Annotated[Literal["cpu", "cuda", "auto"], Lowercase] = Field("cpu", description="Where networks run.")
     compression: Annotated[Literal["gzip", "zstd"], Lowercase] = Field(
         "gzip", description="How to compress new shards."

@@ -1,6 +1,7 @@
 """Checks that stored episodes come out the same when they are replayed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from rollpack.recipes.schema import Recipe
 from rollpack.replay.environment import RecordedEnvironment
 from rollpack.replay.episode_maker import ReplayEpisodeMaker
 from rollpack.replay.groups import ReplayGroup, replay_groups
+from rollpack.run.checker import Checker, Player
 
 
 @dataclass
@@ -42,12 +44,21 @@ def compare_with_replay(
 
 
 def _differences(group: ReplayGroup, rows: np.ndarray, recipe: Recipe, collector: Collector) -> list[str]:
-    """Replays these rows of the episode table in this process, and gives a line for each that comes out otherwise."""
+    """Replays these rows of the episode table, and gives a line for each that comes out otherwise."""
     lines = []
-    for name, source in group.sources.items():
-        maker = ReplayEpisodeMaker(recipe, name, group.layout_for(collector), collector, source)
-        ids = source.ids[np.isin(source.rows, rows)].tolist()
-        # They go last to first, so that state in a class or a module cannot build up as it did in a worker.
-        faults = {episode.id: maker.fault_of(episode) for episode in maker.make_here(ids[::-1])}
-        lines += [f"{source.name_of(number)} {faults[number]}" for number in ids if faults[number]]
+    with closing(Checker()) as checker:
+        for name, source in group.sources.items():
+            maker = ReplayEpisodeMaker(recipe, name, group.layout_for(collector), collector, source)
+            faults = checker.stream(faults_among, maker, source.ids[np.isin(source.rows, rows)].tolist())
+            lines += [f"{source.name_of(episode_id)} {fault}" for episode_id, fault in sorted(faults)]
     return lines
+
+
+def faults_among(player: Player, episode_ids: list[int]) -> Iterator[tuple[int, str]]:
+    """Replays episodes in the checker. For each that differs, it gives the id and the rest of a sentence."""
+    maker = player.new_maker()
+    # They go last to first, so that state in a class or a module cannot build up as it did in a worker.
+    for episode in player.play_afresh(maker, episode_ids[::-1]):
+        fault = maker.fault_of(episode)
+        if fault:
+            yield episode.id, fault

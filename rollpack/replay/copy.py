@@ -43,7 +43,11 @@ def plan_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str]
     imports = [absolute_import(reference, Path.cwd()) for reference in imports]
     groups = replay_groups(original, ColumnReader.of(original))
     resolved = [
-        replace(_resolve(group, changes, folder, imports, trust), not_reproducible=original.not_reproducible)
+        replace(
+            _resolve(group, changes, folder, imports, trust),
+            not_reproducible=original.not_reproducible,
+            checked=original.checked,
+        )
         for group in groups
     ]
     provenance = original.provenance

@@ -69,7 +69,7 @@ def replay_groups(dataset: StoredDataset, reader: EpisodeReader) -> list[ReplayG
     """Episodes that rollpack did not collect are in no group. Raises InputError if there are no others."""
     groups = []
     is_selection = bool(dataset.provenance.ancestors)
-    for names, provenance, made_with in dataset.ancestors:
+    for names, provenance, made_with, _ in dataset.ancestors:
         if provenance.recipe is None:
             continue
         sources = {}

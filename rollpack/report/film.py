@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.base import ONLY_LANE
 from rollpack.errors import RollpackError, import_extra, one_line, require
 from rollpack.replay.environment import RecordedEnvironment
+from rollpack.replay.episode_maker import ReplayEpisodeMaker, StoredSource
+from rollpack.run.checker import Checker, Player
 
 _MOST_FRAMES_PER_SECOND = 50
 
@@ -32,36 +35,44 @@ class Film:
         )
         environment = RecordedEnvironment.of(provenance, imports, trust)
         record = changed(environment.recipe.record, pixels=environment.family.film_pixels(side), infos=False)
-        self._collector = environment.collector(record)
-        self._camera = self._collector.probes["pixels"]
-        self._reader = ColumnReader.of(dataset)
-        self.playback_rate = self._collector.playback_rate
-        self.height, self.width, _ = self._camera.column.shape
+        collector = environment.collector(record)
+        stored = StoredSource(ColumnReader.of(dataset), source, np.array([position]), np.array([position]))
+        self._maker = ReplayEpisodeMaker(environment.recipe, source, collector.layout, collector, stored)
+        self.playback_rate = collector.playback_rate
+        self.height, self.width, _ = collector.probes["pixels"].column.shape
 
     def frames(self, every: int) -> Iterator[np.ndarray]:
         """Pictures of the start, of every so many steps, and of the end. Raises if the replay is not as stored."""
-        reader, position = self._reader, self.position
-        actions = {path: reader.as_stored(path, position) for path in reader.layout.action_specs}
-        observations = {
-            path: itertools.islice(itertools.chain.from_iterable(reader.blocks_as_stored(path, position)), 1, None)
-            for path in reader.layout.observation_specs
-        }
-        global_generators.assume_all_in_use()
-        length = int(reader.lengths[position])
-        with closing(self._collector.simulator(1)) as simulator:
-            simulator.reset(0, int(reader.table["seed"][position]))
-            yield np.array(self._camera.read(simulator.backend(0)))
-            for step in range(length):
-                outcome = simulator.step(ONLY_LANE, {path: rows[step : step + 1] for path, rows in actions.items()})
-                steps_taken = step + 1
-                for path, rows in observations.items():
-                    if not np.array_equal(outcome.columns[path][0], next(rows)):
-                        raise RollpackError(
-                            f"The replay of episode {position} strays from the dataset at step {step}. "
-                            "`rollpack verify --replay` says what has changed."
-                        )
-                if steps_taken % every == 0 or steps_taken == length:
-                    yield np.array(self._camera.read(simulator.backend(0)))
+        with closing(Checker()) as checker:
+            yield from checker.stream(_frames, self._maker, self.position, every)
+
+
+def _frames(player: Player, position: int, every: int) -> Iterator[np.ndarray]:
+    """Runs in the checker."""
+    maker = cast(ReplayEpisodeMaker, player.new_maker())
+    reader, camera = cast(ColumnReader, maker.original.reader), maker.collector.probes["pixels"]
+    actions = {path: reader.as_stored(path, position) for path in reader.layout.action_specs}
+    observations = {
+        path: itertools.islice(itertools.chain.from_iterable(reader.blocks_as_stored(path, position)), 1, None)
+        for path in reader.layout.observation_specs
+    }
+    global_generators.assume_all_in_use()
+    length = int(reader.lengths[position])
+    with closing(maker.simulator(1)) as simulator:
+        simulator.reset(0, int(reader.table["seed"][position]))
+        yield np.array(camera.read(simulator.backend(0)))
+        for step in range(length):
+            outcome = simulator.step(ONLY_LANE, {path: rows[step : step + 1] for path, rows in actions.items()})
+            player.show_life()
+            steps_taken = step + 1
+            for path, rows in observations.items():
+                if not np.array_equal(outcome.columns[path][0], next(rows)):
+                    raise RollpackError(
+                        f"The replay of episode {position} strays from the dataset at step {step}. "
+                        "`rollpack verify --replay` says what has changed."
+                    )
+            if steps_taken % every == 0 or steps_taken == length:
+                yield np.array(camera.read(simulator.backend(0)))
 
 
 def write_video(

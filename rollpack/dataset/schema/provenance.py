@@ -46,6 +46,7 @@ class Ancestor(NamedTuple):
     sources: dict[str, str]  # For each source of the selection that came from it, this has the name that it had there.
     provenance: "Provenance"
     versions: list[dict[str, str]]
+    checked: int  # A check had made this many of its episodes again.
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,8 @@ class Provenance:
             document["in_written_order"] = True
         if self.ancestors:
             document["ancestors"] = [
-                {"sources": sources, **provenance.to_json(), "versions": versions}
-                for sources, provenance, versions in self.ancestors
+                {"sources": sources, **provenance.to_json(), "versions": versions, "checked": checked}
+                for sources, provenance, versions, checked in self.ancestors
             ]
         return {"origin": document}
 
@@ -134,7 +135,12 @@ class Provenance:
         document = header["origin"]
         origin = Origin.from_json(document)
         ancestors = [
-            Ancestor(dict(entry["sources"]), cls.from_json(entry), [dict(each) for each in entry["versions"]])
+            Ancestor(
+                dict(entry["sources"]),
+                cls.from_json(entry),
+                [dict(each) for each in entry["versions"]],
+                int(entry.get("checked", 0)),
+            )
             for entry in document.get("ancestors", ())
         ]
         if ancestors:

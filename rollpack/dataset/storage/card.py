@@ -50,6 +50,8 @@ _AGAIN_PORTABLY = (
     "`rollpack collect recipe.toml -o NEW` makes it again. Its policies use portable arithmetic, so the digest is the "
     "same on any machine where the environment behaves alike."
 )
+_CHECKED = "Episodes that rollpack has made again, whole, and found to be the same:"
+_UNFINISHED = "`rollpack collect recipe.toml -o .` finishes it."
 _NOT_AGAIN = "**It is not reproducible.** Collecting its recipe again gives other episodes, for this reason:"
 _NO_RECIPE = "It has no recipe, so rollpack cannot make it again."
 _SELECTED = "Its episodes were selected from other datasets. Under `ancestors`, manifest.json has how those were made."
@@ -88,7 +90,8 @@ _PATTERNS = _Passages(
     r"\| *[\d,]+ *\| *[\d,]+ *\|[^|\n]*\| *`[0-9a-f]{64}` *\|",
     columns=_block_pattern("text", r"terminations: T rows of bool"),
     origin=rf"{re.escape(_ORIGIN)}\n\n{_block_pattern('text')}",
-    promise="|".join(map(re.escape, [_AGAIN, _AGAIN_PORTABLY, _NO_RECIPE, _SELECTED, _NOT_AGAIN]))
+    promise=rf"(?:{re.escape(_AGAIN)}|{re.escape(_AGAIN_PORTABLY)})(?:\n{re.escape(_CHECKED)} .*)?|"
+    + "|".join(map(re.escape, [_UNFINISHED, _NO_RECIPE, _SELECTED, _NOT_AGAIN]))
     + rf"\n\n{_block_pattern('text')}",
     recipe=rf"(?:{re.escape(_RUNS_CODE)}\n\n{_block_pattern('text')}\n\n)?"
     + _block_pattern("toml", r"\[record\]\ndistribution = "),
@@ -183,7 +186,12 @@ def _promise(dataset: StoredDataset) -> str:
         return _SELECTED
     if dataset.provenance.recipe is None:
         return _NO_RECIPE
-    return _AGAIN_PORTABLY if dataset.provenance.is_portable else _AGAIN
+    if not dataset.complete:
+        return _UNFINISHED
+    again = _AGAIN_PORTABLY if dataset.provenance.is_portable else _AGAIN
+    # A finished run has checked some episodes, unless rollpack vouches for all that it ran.
+    checked = dataset.checked_count
+    return f"{again}\n{_CHECKED} {checked:,} of {len(dataset.episodes):,}." if checked else again
 
 
 def _recipe(dataset: StoredDataset) -> str:

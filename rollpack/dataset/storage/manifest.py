@@ -13,7 +13,7 @@ from rollpack.dataset.storage import files, hdf5
 from rollpack.dataset.storage.card import write_card
 from rollpack.dataset.storage.episode_table import INDEX_FIELDS, read_table, write_table
 from rollpack.dataset.storage.shard import Shard
-from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.dataset.storage.stored_dataset import CheckedIds, StoredDataset, read_checked
 from rollpack.errors import RefusedError
 
 
@@ -31,6 +31,7 @@ class Manifest:
     digest: str
     complete: bool
     not_reproducible: str | None
+    checked: CheckedIds
 
     def dataset(self, folder: Path) -> StoredDataset | None:
         """Reads the index. Returns None where that is lost, or is not the one written with this manifest."""
@@ -47,7 +48,9 @@ class Manifest:
         if ((episodes["shard"] < 0) | (episodes["shard"] >= len(self.shards))).any():
             return None
         shards = [Shard(folder, name, listed.size, listed.sha256) for name, listed in self.shards.items()]
-        dataset = StoredDataset(self.header, shards, self.versions, episodes, self.complete, self.not_reproducible)
+        dataset = StoredDataset(
+            self.header, shards, self.versions, episodes, self.complete, self.not_reproducible, self.checked
+        )
         dataset.digest = self.digest
         return dataset
 
@@ -73,6 +76,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             digest=document["digest"],
             complete=document["complete"],
             not_reproducible=str(document["not_reproducible"]) if "not_reproducible" in document else None,
+            checked=read_checked(document),
         )
     except RefusedError:
         raise
@@ -100,6 +104,8 @@ def write_manifest(folder: Path, dataset: StoredDataset) -> None:
     }
     if dataset.not_reproducible:
         document["not_reproducible"] = dataset.not_reproducible
+    if dataset.checked:
+        document["checked"] = dataset.checked
     document["checksum"] = checksum(document)
     files.write_if_changed(files.inside(folder, files.INDEX), index)
     write_card(folder, dataset)

@@ -45,6 +45,7 @@ class ShardScanner:
         self._header = header  # It gains the columns of info keys as shards show them.
         self._listed = manifest.shards if manifest else {}
         self._cause_in_manifest = manifest.not_reproducible if manifest else None
+        self._checked = manifest.checked if manifest else {}
         self._sound: dict[str, _SoundShard] = {}
         self._dropped_info_keys: set[str] = set()
         self.damaged: dict[str, DamagedShardError] = {}
@@ -149,7 +150,7 @@ class ShardScanner:
             episodes, complete = episode_table.within_budgets(self.distinct_episodes(), budgets)
         shards = [sound.shard for sound in self._sound_by_name()]
         cause = self.marked_cause() or self._cause_in_manifest
-        return StoredDataset(self._header, shards, versions, episodes, complete, cause)
+        return StoredDataset(self._header, shards, versions, episodes, complete, cause, self._checked)
 
     def marked_cause(self) -> str | None:
         """Why the dataset is not reproducible, if a sound shard marks it so."""

@@ -1,8 +1,8 @@
 """A dataset as it is on disk: its header, its shards, and the table of the episodes that count."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,14 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Ancestor, Provenance
 from rollpack.dataset.storage import episode_table
 from rollpack.dataset.storage.shard import Shard
+
+# By source, the ids of the episodes that a check has made again, whole, and has found to be the same.
+CheckedIds: TypeAlias = dict[str, list[int]]
+
+
+def read_checked(document: dict[str, Any]) -> CheckedIds:
+    """From a manifest or a thin file. A malformed entry raises ValueError or TypeError."""
+    return {name: list(map(int, ids)) for name, ids in dict(document.get("checked", {})).items()}
 
 
 class Totals(NamedTuple):
@@ -31,6 +39,7 @@ class StoredDataset:
     episodes: np.ndarray  # This is an episode table, in the order of the dataset.
     complete: bool
     not_reproducible: str | None = None  # It gives the cause, if its recipe is known not to make it again.
+    checked: CheckedIds = field(default_factory=dict)
 
     @property
     def layout(self) -> Layout:
@@ -47,8 +56,14 @@ class StoredDataset:
     @property
     def ancestors(self) -> list[Ancestor]:
         """Those of a selection. Any other dataset is its own only ancestor."""
-        itself = Ancestor({name: name for name in self.header.source_names}, self.provenance, self.versions)
-        return list(self.provenance.ancestors) or [itself]
+        names = {name: name for name in self.header.source_names}
+        return list(self.provenance.ancestors) or [Ancestor(names, self.provenance, self.versions, self.checked_count)]
+
+    @property
+    def checked_count(self) -> int:
+        """How many of its episodes are among the checked ones. Others may lie past the budget."""
+        names = self.checked.keys() & set(self.header.source_names)
+        return sum(int(np.isin(self.episodes_of(name)["id"], self.checked[name]).sum()) for name in names)
 
     def rows_of(self, source: str) -> np.ndarray:
         """The positions of one source's episodes in `episodes`."""

@@ -1,22 +1,17 @@
 """Decides whether today's code and weights may add to the episodes that a folder holds."""
 
 import logging
-from dataclasses import replace
 from typing import NoReturn
 
-from rollpack.collectors.base import WrappingKeys
-from rollpack.collectors.families import registry
 from rollpack.common import versions
-from rollpack.common.settings import changed
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.errors import InputError
 from rollpack.jobs.checks import rounding
-from rollpack.jobs.checks.checker import Checker, CheckFailedError
 from rollpack.jobs.checks.remaking import Remade, comes_out_otherwise, remake
 from rollpack.jobs.checks.trial import TrialResult
-from rollpack.policies.base import TrainingEnv
 from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.replay.differences import describe
+from rollpack.run.checker import Checker, CheckFailedError
 
 log = logging.getLogger(__name__)
 
@@ -24,30 +19,29 @@ _SECONDS = 1.0
 
 
 class GrowthCheck:
-    """It is for one source that has stored episodes."""
+    """Makes some of one source's stored episodes again, before any are added to them."""
 
     def __init__(self, checker: Checker, maker: EpisodeMaker, sample: ColumnReader) -> None:
         self._checker = checker
         self._maker = maker
         self._sample = sample
         self._folder = self._sample.shards[0].folder
-        self._versions_then = [shard.read_metadata().versions for shard in self._sample.shards]
-        self._predates_isolation = any(map(versions.predates_isolation, self._versions_then))
+        versions_then = [shard.read_metadata().versions for shard in self._sample.shards]
         current = maker.versions_that_matter()
         # rollpack's own version says nothing about how a simulator rounds.
         now = {key: value for key, value in current.items() if key not in versions.OWN_KEYS}
-        self._changes = versions.changes(self._versions_then, now)
+        self._changes = versions.changes(versions_then, now)
+        self.repeated: list[int] = []  # The episodes with these ids have come out just as they are stored.
 
     def run(self, trial: TrialResult) -> str | None:
         """Raises InputError to refuse. Returns the cause if the dataset may grow but is not reproducible."""
-        if trial.mismatch and self._predates_isolation:
-            return None  # It has probably never repeated, and the trial's own finding marks it.
         results = self._remake()
         faults = self._faults_among(results)
         if faults:
             return self._cause_of(faults, results, trial)
         if trial.mismatch:
             self._refuse(f"made twice, episode {trial.mismatch.episode_id} now {trial.mismatch.departure}")
+        self.repeated = [result.id for result in results if not result.departure]
         rounded = [result for result in results if result.departure]
         if rounded:
             log.warning(
@@ -83,25 +77,12 @@ class GrowthCheck:
         finding = f"{self._name_of(episode_id)} {fault}"
         if self._maker.is_known_to_repeat or trial.mismatch:
             self._refuse(finding)
-        if self._predates_isolation and self._leaks_without_isolation(results, trial):
-            return f"An earlier version of rollpack let its episodes affect each other. Made again, {finding}."
         # Some things vary only after many episodes in one process, and others only from one process to the next.
         varies = self._checker.call(comes_out_otherwise, self._maker, self._sample, results)
         self._checker.close()
         if varies or self._checker.call(comes_out_otherwise, self._maker, self._sample, results):
             return f"Its episodes come out differently each time. Made again, {finding}."
         self._refuse(finding)
-
-    def _leaks_without_isolation(self, results: list[Remade], trial: TrialResult) -> bool:
-        """Whether the episodes affect each other when they share an environment, a policy and the global generators."""
-        if trial.uses_global_generators or trial.policy_keeps_state:
-            return True
-        recipe = self._maker.recipe
-        family = registry.family_of_dataset(recipe.env)
-        if not issubclass(family.keys, WrappingKeys):
-            return False
-        reusing = registry.make_collector(family, changed(recipe.env, reuse=True), recipe.record, TrainingEnv())
-        return self._checker.call(comes_out_otherwise, replace(self._maker, collector=reusing), self._sample, results)
 
     def _name_of(self, episode_id: int) -> str:
         return f"episode {episode_id} of source {self._maker.source_name}"

@@ -6,14 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from rollpack.common.device import Device
+from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.storage.scanner import ShardScanner
-from rollpack.jobs.checks.checker import Checker, CheckFailedError
+from rollpack.dataset.storage.stored_dataset import CheckedIds
 from rollpack.jobs.checks.growth import GrowthCheck
 from rollpack.jobs.checks.remaking import remake, sample_of
 from rollpack.jobs.checks.trial import Mismatch, TrialResult, trial, trial_ids
 from rollpack.policies.locations import references
-from rollpack.recipes.episode_maker import EpisodeMaker
+from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
 from rollpack.recipes.resolve import ResolvedRecipe
+from rollpack.replay.compare import faults_among
+from rollpack.replay.episode_maker import ReplayEpisodeMaker, StoredSource
+from rollpack.run.checker import Checker, CheckFailedError
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ class CheckSequence:
         # The trial may find that a source needs to be run in another way.
         self.makers = {name: maker.on(device) for name, maker in resolved.makers.items()}
         self.cause = resolved.not_reproducible  # It says why the dataset is not reproducible, once that is known.
+        self.checked: CheckedIds = {}
 
     def before_collecting(self, scanner: ShardScanner) -> None:
         """Writes nothing. Raises InputError if new episodes would not be of a kind with the stored ones."""
@@ -42,17 +47,17 @@ class CheckSequence:
         self._earlier_shards = {shard.name for shard in dataset.shards}
         self.cause = self.cause or dataset.not_reproducible
         is_marked = self.cause is not None
-        if is_marked and len(stored):
-            log.warning("The dataset is not reproducible, so a change to its environment or policy goes unnoticed.")
         for position, name in enumerate(dataset.header.source_names):
             result = self._trial(name)
-            own = stored[stored["source"] == position]
-            sample = sample_of(dataset, own) if len(own) and not is_marked else None
+            maker, own = self.makers[name], stored[stored["source"] == position]
+            sample = sample_of(dataset, own, maker.is_known_to_repeat) if len(own) and not is_marked else None
             if sample:
-                cause = GrowthCheck(self._checker, self.makers[name], sample).run(result)
+                growth = GrowthCheck(self._checker, maker, sample)
+                cause = growth.run(result)
                 self.cause = self.cause or cause
+                self._note_as_checked(maker, growth.repeated)
             if result.mismatch:
-                self.cause = self.cause or _cause(self.makers[name], result.mismatch)
+                self.cause = self.cause or _cause(maker, result.mismatch)
 
     def after_collecting(self, scanner: ShardScanner, seconds_of_work: float) -> None:
         """Makes some of the new episodes again. It finds leaks that need many episodes, or another process, to show."""
@@ -69,21 +74,39 @@ class CheckSequence:
                 [shard.name not in self._earlier_shards and made == here for shard, made in shards], bool
             )
             own = stored[(stored["source"] == dataset.header.source_names.index(name)) & is_ours[stored["shard"]]]
-            sample = sample_of(dataset, own) if len(own) else None
-            if sample is None:
-                continue
+            sample = sample_of(dataset, own, is_vouched_for=False) if len(own) else None
             try:
-                results = self._checker.call_with_retry(remake, maker, sample, seconds)
+                self.cause = self._why_not_repeated(maker, sample, seconds) if sample else None
             except CheckFailedError as error:
                 self.cause = f"Making its episodes a second time failed: {error}."
+            if self.cause:
                 return
-            for result in results:
-                if result.departure:
-                    self.cause = _cause(maker, Mismatch(result.id, result.departure))
-                    return
 
     def close(self) -> None:
         self._checker.close()
+
+    def _why_not_repeated(self, maker: EpisodeMaker, sample: ColumnReader, seconds: float) -> str | None:
+        results = self._checker.call_with_retry(remake, maker, sample, seconds)
+        for result in results:
+            if result.departure:
+                return _cause(maker, Mismatch(result.id, result.departure))
+        ids = [result.id for result in results]
+        if isinstance(maker, PolicyEpisodeMaker) and references.is_code(str(maker.source.policy)):
+            # With the policy at hand, an episode repeats even if that changes the environment. A replay has no policy.
+            faults = list(self._checker.stream(faults_among, _without_its_policy(maker, sample), ids))
+            if faults:
+                episode_id, fault = min(faults)
+                return (
+                    f"Without the policy, episode {episode_id} of source {maker.source_name} {fault}. A policy may "
+                    "look at the environment, but not change it. Do that in one of env.wrappers."
+                )
+        self._note_as_checked(maker, ids)
+        return None
+
+    def _note_as_checked(self, maker: EpisodeMaker, episode_ids: list[int]) -> None:
+        """A replay says nothing about the policy, so only episodes that were made with it count."""
+        if isinstance(maker, PolicyEpisodeMaker) and not maker.is_known_to_repeat:
+            self.checked.setdefault(maker.source_name, []).extend(episode_ids)
 
     def _trial(self, name: str) -> TrialResult:
         maker = self.makers[name]
@@ -105,6 +128,12 @@ class CheckSequence:
             log.warning("%s keeps state from call to call, so each episode gets a copy of it.", maker.source.policy)
         self.makers[name] = replace(maker, copy_policy=result.copy_policy)
         return result
+
+
+def _without_its_policy(maker: EpisodeMaker, sample: ColumnReader) -> ReplayEpisodeMaker:
+    rows = sample.table["id"].argsort()
+    stored = StoredSource(sample, maker.source_name, rows, sample.table["id"][rows])
+    return ReplayEpisodeMaker(maker.recipe, maker.source_name, sample.layout, maker.collector, stored)
 
 
 def _cause(maker: EpisodeMaker, mismatch: Mismatch) -> str:

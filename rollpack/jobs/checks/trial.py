@@ -1,16 +1,18 @@
-"""Makes a few short episodes twice, to see that nothing but its id decides an episode. It runs in the checker."""
+"""Makes the beginnings of a few episodes twice, to find early what leaks between them. It runs in the checker.
+
+It settles whether each episode needs a copy of the policy. Passing it proves nothing about whole episodes.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from rollpack.collectors.seeds import EpisodeStart
-from rollpack.common import global_generators
 from rollpack.errors import RollpackError
-from rollpack.jobs.checks.checker import Player
 from rollpack.policies.python.policy import PythonPolicy
 from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
 from rollpack.replay.differences import Departure, EpisodeColumns, compare
+from rollpack.run.checker import Player
 
 _EPISODES = 3
 _STEPS = 50
@@ -25,7 +27,6 @@ class TrialResult(NamedTuple):
     mismatch: Mismatch | None = None
     copy_policy: bool = False  # Each episode is to have a copy of the policy.
     policy_keeps_state: bool = False  # Without those copies, the episodes did not repeat.
-    uses_global_generators: bool = False
 
 
 def trial_ids(maker: EpisodeMaker) -> list[int]:
@@ -47,7 +48,7 @@ def trial(player: Player) -> TrialResult:
                 # Copies also guard against state that these few episodes did not touch.
                 as_copies = _play_in_turn(player, _copying_maker(player), starts)
                 result = TrialResult(copy_policy=not _first_mismatch(together, as_copies))
-    return result._replace(uses_global_generators=global_generators.count_in_use() > 0)
+    return result
 
 
 def _trial_with_copies(player: Player, starts: list[EpisodeStart], are_cheap: bool) -> TrialResult:
@@ -76,7 +77,7 @@ def _play(
 ) -> list[tuple[int, EpisodeColumns]]:
     return [
         (episode.id, EpisodeColumns.made(episode, maker.layout, maker.recipe.run.compression))
-        for _, finished in player.play(maker, list(starts), lanes)
+        for finished in player.play(maker, list(starts), lanes)
         for episode in finished
     ]
 

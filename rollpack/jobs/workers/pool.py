@@ -14,9 +14,9 @@ from typing import cast
 from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.errors import CollectionError
 from rollpack.jobs.workers.messages import Listening, PoolReply, WorkerUpdate, Writing
-from rollpack.jobs.workers.process import REPLACEMENTS_PER_WORKER, ChildProcess
 from rollpack.jobs.workers.sharing import Sharing
 from rollpack.jobs.workers.source_work import Batch, SourceWork
+from rollpack.run.process import REPLACEMENTS_PER_WORKER, ChildProcess
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from rollpack.jobs.progress import Progress
 from rollpack.jobs.workers.endless import EndlessWatch
 from rollpack.jobs.workers.messages import Assignment, WorkerUpdate
 from rollpack.jobs.workers.planner import Planner
-from rollpack.jobs.workers.process import Surroundings
 from rollpack.jobs.workers.sharing import Demand
 from rollpack.recipes.episode_maker import EpisodeMaker, policy_code
+from rollpack.run.process import Surroundings
 
 
 class SourceWork(Demand):

@@ -89,4 +89,4 @@ def _resolve(
         then = thin.versions_by_source[source.name]
         makers[name] = ExpandingMaker(for_makers, name, layout, collector, source, thin.has_states, then, changes)
     header = recipe.header(layout) if group.is_selection else thin.stored.header
-    return ResolvedRecipe(recipe, header, collector, makers, {}, checks_every_episode=True)
+    return ResolvedRecipe(recipe, header, collector, makers, {}, checks_every_episode=True, checked=thin.stored.checked)

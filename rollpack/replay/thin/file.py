@@ -18,7 +18,7 @@ from rollpack.dataset.schema.header import Header, check_format_version
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import episode_table, files
-from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.dataset.storage.stored_dataset import StoredDataset, read_checked
 from rollpack.errors import DatasetError, RefusedError, one_line
 from rollpack.version import __version__
 
@@ -79,6 +79,7 @@ class ThinWriter:
                 name: stored.versions.index(each) for name, each in dataset.versions_by_source.items()
             },
             "card": dataset.card,
+            "checked": stored.checked,
         }
         self._add(f"{dataset.number}/dataset.json", json.dumps(document).encode(), zipfile.ZIP_DEFLATED)
         digests = np.frombuffer(bytes.fromhex(stored.episodes["digest"].tobytes().decode()), np.uint8)
@@ -121,7 +122,8 @@ def _read_dataset(archive: zipfile.ZipFile, path: Path, number: int) -> ThinData
     for field, values in zip(_TABLE_FIELDS, fields, strict=True):
         table[field] = values
     table["digest"] = np.frombuffer(digests.tobytes().hex().encode(), "S64")
-    stored = StoredDataset(header, [], [dict(each) for each in document["versions"]], table, complete=True)
+    made_with = [dict(each) for each in document["versions"]]
+    stored = StoredDataset(header, [], made_with, table, complete=True, checked=read_checked(document))
     if stored.digest != document["digest"] or (table["length"] < 1).any() or (np.diff(table["shard"]) < 0).any():
         raise ValueError("its table of episodes does not match its digest")
     kept = {name: Column.from_json(column) for name, column in document["kept"].items()}

@@ -2,7 +2,7 @@
 
 import logging
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -20,11 +20,14 @@ from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.mujoco.poses import POSE_PATHS, data_of, pose_probes
 from rollpack.errors import InputError, require
 from rollpack.recipes.schema import RunSettings
+from rollpack.replay.compare import faults_among
+from rollpack.replay.differences import EpisodeColumns
 from rollpack.replay.environment import RecordedEnvironment
 from rollpack.replay.episode_maker import ReplayEpisodeMaker, is_from_the_simulator
 from rollpack.replay.groups import ReplayGroup, replay_groups, require_all_collected
 from rollpack.replay.thin.expanding import plan_expansion
 from rollpack.replay.thin.file import ThinDataset, ThinWriter, read_thin
+from rollpack.run.checker import Checker, Player
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +47,20 @@ def write_thin(datasets: dict[str, StoredDataset], path: Path, imports: Sequence
     with zipfile.ZipFile(path, "x") as archive:
         writer = ThinWriter(archive, list(datasets))
         for number, dataset in enumerate(datasets.values()):
-            _add_dataset(writer, path, number, dataset, imports, trust)
+            with closing(Checker()) as checker:
+                _add_dataset(writer, checker, path, number, dataset, imports, trust)
     for thin in read_thin(path).values():
         _try_expanding(thin, imports, trust)
 
 
 def _add_dataset(
-    writer: ThinWriter, path: Path, number: int, dataset: StoredDataset, imports: Sequence[str], trust: bool
+    writer: ThinWriter,
+    checker: Checker,
+    path: Path,
+    number: int,
+    dataset: StoredDataset,
+    imports: Sequence[str],
+    trust: bool,
 ) -> None:
     reader, columns = ColumnReader.of(dataset), dataset.layout.columns
     poses = None
@@ -75,7 +85,7 @@ def _add_dataset(
             path: np.concatenate([piece for row in rows for piece in reader.blocks_for_copying(path, row)])
             for path in copied
         }
-        arrays |= poses.of(rows) if poses else {}
+        arrays |= poses.of(rows, checker) if poses else {}
         writer.add_block(number, block, arrays, [reader.metadata(row) for row in rows])
     described = replace(dataset, episodes=table)
     writer.add_description(
@@ -105,23 +115,28 @@ class _PoseReplay:
                 maker = ReplayEpisodeMaker(environment.recipe, name, layout, with_probes(collector, probes), source)
                 self._makers.append((maker, group.changes(collector)))
 
-    def of(self, rows: np.ndarray) -> Arrays:
+    def of(self, rows: np.ndarray, checker: Checker) -> Arrays:
         """The pose columns of these episodes, one after the other."""
         by_row: dict[int, Arrays] = {}
         for maker, changes in self._makers:
             ids = maker.original.ids[np.isin(maker.original.rows, rows)].tolist()
-            for episode in maker.make_here(ids):
-                fault = maker.fault_of(episode)
+            for episode_id, fault, poses in checker.stream(_replayed_poses, maker, ids):
                 if fault:
                     since = f" Since it was collected, {'; '.join(changes)}." if changes else ""
                     raise InputError(
-                        f"Thinning pictures takes a replay, in which {maker.original.name_of(episode.id)} {fault}."
+                        f"Thinning pictures takes a replay, in which {maker.original.name_of(episode_id)} {fault}."
                         f"{since} Thin the dataset on a machine like the one that collected it."
                     )
-                by_row[maker.original.row_of(episode.id)] = {
-                    path: np.concatenate(list(episode.blocks(path, self.columns[path], ""))) for path in POSE_PATHS
-                }
+                by_row[maker.original.row_of(episode_id)] = poses
         return {path: np.concatenate([by_row[row][path] for row in rows.tolist()]) for path in POSE_PATHS}
+
+
+def _replayed_poses(player: Player, episode_ids: list[int]) -> Iterator[tuple[int, str | None, Arrays]]:
+    """Runs in the checker. It gives each episode's id, how its replay differs if it does, and its poses."""
+    maker = player.new_maker()
+    for episode in player.play_afresh(maker, episode_ids):
+        again = EpisodeColumns.made(episode, maker.layout, maker.recipe.run.compression)
+        yield episode.id, maker.fault_of(episode), {path: again.whole(path) for path in POSE_PATHS}
 
 
 def _versions_by_source(dataset: StoredDataset) -> dict[str, dict[str, str]]:
@@ -145,12 +160,19 @@ def _owners_card(dataset: StoredDataset) -> str | None:
 
 
 def _try_expanding(thin: ThinDataset, imports: Sequence[str], trust: bool) -> None:
-    """Makes the shortest episode of each recipe from the file, so that one which cannot work is never written."""
+    """Makes the file's episodes from it, so that one which cannot be expanded is never written.
+
+    Where rollpack vouches for the task, the shortest episode of each source stands for them all.
+    """
     plan = plan_expansion(thin, RunSettings.model_construct(), imports, trust)
     lengths = thin.stored.episodes["length"]
     for group, resolved in zip(plan.groups, plan.resolved, strict=True):
-        name, source = min(group.sources.items(), key=lambda item: lengths[item[1].rows].min())
-        maker = resolved.makers[name]
-        [episode] = maker.make_here([int(source.ids[lengths[source.rows].argmin()])])
-        fault = maker.fault_of(episode)
-        require(not fault, f"This dataset cannot be thinned. In a trial, {source.name_of(episode.id)} {fault}")
+        with closing(Checker()) as checker:
+            for name, source in group.sources.items():
+                maker = resolved.makers[name]
+                is_vouched_for = maker.is_known_to_repeat and not group.provenance.imports
+                ids = source.ids[[lengths[source.rows].argmin()]] if is_vouched_for else source.ids
+                for episode_id, fault in checker.stream(faults_among, maker, ids.tolist()):
+                    raise InputError(
+                        f"This dataset cannot be thinned. In a trial, {source.name_of(episode_id)} {fault}."
+                    )

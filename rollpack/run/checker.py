@@ -1,33 +1,33 @@
-"""A process that makes episodes for the checks, and stores none.
+"""A process that makes episodes for checks, replays and videos, and stores none.
 
 It is set up as a worker is, so it computes the same bits. Whatever an environment or a policy does there, such as
 crashing or changing itself, does not reach the caller's program.
 """
 
 import gc
+import inspect
 import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import cloudpickle
 
-from rollpack.collectors.rollout import Rollout
 from rollpack.collectors.seeds import EpisodeStart
 from rollpack.collectors.trace import IDLE, Trace
 from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
-from rollpack.errors import CollectionError, one_line
-from rollpack.jobs.workers.process import REPLACEMENTS_PER_WORKER, ChildProcess, Surroundings
+from rollpack.errors import CollectionError, DatasetError, one_line
 from rollpack.recipes.episode_maker import EpisodeMaker
+from rollpack.recipes.schema import MOST_LANES
+from rollpack.run.process import REPLACEMENTS_PER_WORKER, ChildProcess, Surroundings
 
-MOST_LANES = 4
 _TICK_SECONDS = 0.1
 
 Arguments = ParamSpec("Arguments")
@@ -61,8 +61,11 @@ class Player:
         starts: list[EpisodeStart],
         lanes: int,
         wrap: Callable[[Simulator], Simulator] | None = None,
-    ) -> Iterator[tuple[Rollout, list[EncodedEpisode]]]:
-        """Yields after each step. Each episode is taken off `starts` as it begins, so the caller can drop the rest."""
+    ) -> Iterator[list[EncodedEpisode]]:
+        """Yields after each step, with the episodes that it finished.
+
+        Each episode is taken off `starts` as it begins, so the caller can drop the rest.
+        """
         # A recipe may have few lanes because its environment cannot exist several times in one process.
         lanes = min(lanes, maker.lanes, len(starts))
 
@@ -74,7 +77,14 @@ class Player:
         with closing(maker.rollout(self._trace.of_first_lanes(lanes), wrap=wrap)) as rollout:
             for finished in rollout.play(remaining()):
                 self.show_life()
-                yield rollout, finished
+                yield finished
+
+    def play_afresh(self, maker: EpisodeMaker, episode_ids: Sequence[int]) -> Iterator[EncodedEpisode]:
+        """Yields episodes as they finish. Each has a new environment, even where workers would reuse one."""
+        for first in range(0, len(episode_ids), maker.lanes):
+            starts = [maker.start_of(episode_id) for episode_id in episode_ids[first : first + maker.lanes]]
+            for finished in self.play(maker, starts, len(starts)):
+                yield from finished
 
     def show_life(self) -> None:
         if time.monotonic() >= self._next_heartbeat_at:
@@ -90,8 +100,9 @@ class _Request(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    result: Any
-    failure: str | None = None
+    result: Any = None
+    failure: Exception | None = None
+    is_last: bool = True
 
 
 class Checker:
@@ -108,19 +119,18 @@ class Checker:
         **_: Arguments.kwargs,
     ) -> Result:
         """Runs `check` in the checker's process. Raises CheckFailedError, or CollectionError if an episode hangs."""
-        request = _Request(maker.recipe.imports, cloudpickle.dumps(maker), check, arguments)
-        child = self._child = self._child or ChildProcess(__name__, MOST_LANES, Surroundings.now())
-        try:
-            child.connection.send(request)
-            answer = _wait_for_answer(child, maker)
-        except (EOFError, OSError):
-            self._child = None
-            message = f"{child.trace.describe()}: its process died ({child.end(patience=1)})"
-            was_killed = child.process.returncode == -signal.SIGKILL
-            raise (_KilledError if was_killed else CheckFailedError)(message) from None
-        if answer.failure:
-            raise CheckFailedError(answer.failure)
+        [answer] = self._answers(check, maker, arguments)
         return answer.result
+
+    def stream(
+        self,
+        check: Callable[Concatenate[Player, Arguments], Iterator[Result]],
+        maker: EpisodeMaker,
+        *arguments: Arguments.args,
+        **_: Arguments.kwargs,
+    ) -> Iterator[Result]:
+        """The same for a generator. A caller that does not take all of its items must close the checker."""
+        return (answer.result for answer in self._answers(check, maker, arguments) if not answer.is_last)
 
     def call_with_retry(
         self,
@@ -144,6 +154,22 @@ class Checker:
         if self._child:
             self._child.end()
             self._child = None
+
+    def _answers(self, check: Callable[..., Any], maker: EpisodeMaker, arguments: tuple[Any, ...]) -> Iterator[_Answer]:
+        request = _Request(maker.recipe.imports, cloudpickle.dumps(maker), check, arguments)
+        child = self._child = self._child or ChildProcess(__name__, MOST_LANES, Surroundings.now())
+        try:
+            child.connection.send(request)
+            while not (answer := _wait_for_answer(child, maker)).is_last:
+                yield answer
+        except (EOFError, OSError):
+            self._child = None
+            message = f"{child.trace.describe()}: its process died ({child.end(patience=1)})"
+            was_killed = child.process.returncode == -signal.SIGKILL
+            raise (_KilledError if was_killed else CheckFailedError)(message) from None
+        if answer.failure:
+            raise answer.failure
+        yield answer
 
 
 def _wait_for_answer(child: ChildProcess, maker: EpisodeMaker) -> _Answer:
@@ -175,8 +201,14 @@ def serve(connection: Connection, trace: Trace) -> None:
                 has_imported = True
             player = Player(request.pickled_maker, trace, connection)
             answer = _Answer(request.check(player, *request.arguments))
+            if inspect.isgenerator(answer.result):
+                for item in answer.result:
+                    connection.send(_Answer(item, is_last=False))
+                answer = _Answer()
+        except DatasetError as error:
+            answer = _Answer(failure=error)
         except Exception as error:
-            answer = _Answer(None, one_line(error))
+            answer = _Answer(failure=CheckFailedError(one_line(error)))
         trace.array[:] = IDLE
         sys.stdout.flush()
         connection.send(answer)

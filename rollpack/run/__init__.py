@@ -1,0 +1,1 @@
+"""The processes in which episodes are made, for collecting, checks, replays and videos alike."""
