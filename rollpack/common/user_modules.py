@@ -1,15 +1,14 @@
 """Imports the user's modules, which register custom environments and models."""
 
-import importlib.machinery
-import importlib.util
+import importlib
 import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-from rollpack.common import sample_factory
-from rollpack.errors import InputError, blaming_input, install_hint, one_line
+from rollpack.common import local_modules, sample_factory
+from rollpack.errors import InputError, install_hint, one_line
 
 
 def import_modules(references: Iterable[str]) -> None:
@@ -28,12 +27,13 @@ def import_modules(references: Iterable[str]) -> None:
 
 def import_module(target: str) -> ModuleType:
     """Imports a .py file, or a module by its name. A module may also lie in the working folder."""
+    search_beside(target)
     if not target.endswith(".py"):
-        return _import(target, os.getcwd(), target)
+        return _import(target, target)
     path = Path(target).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"Cannot import {target}: there is no such file.")
-    module = _import(path.stem, str(path.parent), target)
+    module = _import(path.stem, target)
     if Path(getattr(module, "__file__", None) or "").resolve() != path:
         raise InputError(f"Cannot import {target}: another module is already called {path.stem}. Rename the file.")
     return module
@@ -45,29 +45,22 @@ def module_name(target: str) -> str:
 
 
 def module_file(target: str) -> Path:
-    """Where a module's code is. It is not run, and neither are its packages, unless only they can find it."""
-    if target.endswith(".py"):
-        return Path(target)
-    _search_in(os.getcwd())
-    with blaming_input(f"Cannot import {target}"):
-        top_level, *inner_names = target.split(".")
-        spec = importlib.util.find_spec(top_level)
-        for name in inner_names:
-            folders = list(spec.submodule_search_locations or []) if spec else []
-            spec = importlib.machinery.PathFinder.find_spec(name, folders)
-        spec = spec or importlib.util.find_spec(target)
-    if spec is None or not spec.has_location:
+    """Where a module's code is. It is not run, and neither are its packages."""
+    search_beside(target)
+    path = Path(target) if target.endswith(".py") else local_modules.find_file(target)
+    if path is None:
         raise InputError(f"Cannot import {target}: there is no such module.")
-    return Path(str(spec.origin))
+    return path
 
 
-def _search_in(folder: str) -> None:
+def search_beside(target: str) -> None:
+    """Lets Python find a .py file and the modules beside it, or a module that lies in the working folder."""
+    folder = str(Path(target).expanduser().resolve().parent) if target.endswith(".py") else os.getcwd()
     if folder not in sys.path:
         sys.path.append(folder)
 
 
-def _import(name: str, folder: str, as_given: str) -> ModuleType:
-    _search_in(folder)
+def _import(name: str, as_given: str) -> ModuleType:
     try:
         module = importlib.import_module(name)
     except Exception as error:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollpack.common import versions
+from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
@@ -21,6 +22,7 @@ from rollpack.recipes.first_release import with_old_noise_noted
 from rollpack.recipes.policy_files import write_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import Recipe
+from rollpack.recipes.user_code import require_same_code
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ def _has_episodes(folder: Path, manifest: Manifest | None) -> bool:
 
 def require_same_identity(resolved: ResolvedRecipe, earlier: EarlierRun, folder: Path) -> None:
     """Raises InputError if the recipe would make other episodes than the folder holds."""
+    if earlier.recipe.env.id == resolved.recipe.env.id:
+        require_same_code(earlier.recipe, resolved.recipe, folder)
     differences = earlier.recipe.identity_differences(resolved.recipe, "there", "here")
     if not differences and earlier.header and not earlier.header.layout.has_spaces_of(resolved.header.layout):
         differences.append("the environment's spaces")
@@ -103,7 +107,7 @@ def require_same_identity(resolved: ResolvedRecipe, earlier: EarlierRun, folder:
 @contextmanager
 def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
     """Writes recipe.toml and the copy of the weights. Of two recipes that start at once, the first to write wins."""
-    content = recipe_file.content_for(resolved.recipe.document())
+    content = recipe_file.content_for(local_paths.shareable(resolved.recipe.document()))
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from rollpack.common import versions
 from rollpack.common.device import Device
+from rollpack.dataset.schema.local_paths import without_folders
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import read_manifest, write_manifest
 from rollpack.dataset.storage.opening import has_lost_manifest_or_index
@@ -171,6 +172,7 @@ class Job:
         if cause is None or self._scanner.marked_cause():
             return
         log.warning("The dataset is marked as not reproducible. %s", cause)
+        cause = without_folders(cause)
         try:
             ShardWriter(self.folder, self.header, self.header.source_names[0], "gzip", {}).seal_mark(cause)
         except OSError as error:

@@ -12,6 +12,7 @@ from rollpack.recipes import recipe_file
 from rollpack.recipes.policy_files import find_kept_copy, folder_in_dataset
 from rollpack.recipes.python_sources import find_kept_code, find_kept_network
 from rollpack.recipes.schema import Recipe, Source
+from rollpack.recipes.user_code import KEPT_IN, missing_from_copy
 
 
 @dataclass
@@ -32,6 +33,7 @@ def audit(folder: Path, dataset: StoredDataset) -> Findings:
     if differences:
         findings.problems.append(f"the recipe in {files.MANIFEST} is not the shards' own: {abridged(differences)}")
     _check_recipe_file(folder, in_manifest, findings)
+    _check_copy_of_modules(folder, in_manifest, findings)
     for name, source in in_shards.sources.items():
         if references.is_kept_in_datasets(str(source.policy)):
             _check_kept_copy(folder, name, source, bool(in_shards.imports), findings)
@@ -70,6 +72,14 @@ def recipe_differences(recorded: Recipe, in_file: Recipe) -> list[str]:
 
 def _code_and_policies(recipe: Recipe) -> list[str | None]:
     return [*recipe.imports, *(source.policy for source in recipe.sources.values())]
+
+
+def _check_copy_of_modules(folder: Path, recipe: Recipe, findings: Findings) -> None:
+    missing = missing_from_copy(folder, recipe)
+    if missing and files.inside(folder, *KEPT_IN).is_dir():
+        findings.problems.append(f"{'/'.join(KEPT_IN)} lacks {abridged(missing)}, or it has been altered")
+    elif missing:
+        findings.notes.append(f"It has no copy of {abridged(missing)}, so growing it needs the originals.")
 
 
 def _check_kept_code(folder: Path, name: str, source: Source, findings: Findings) -> None:

@@ -1,14 +1,15 @@
 """Lays one table of a recipe over another: a task over its suite, a source over the defaults, flags over them all."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from rollpack.common.settings import Settings, Table, changed
+from rollpack.common.user_modules import module_name, split_reference
 from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.errors import InputError, suggestion
-from rollpack.policies.locations.references import RANDOM
+from rollpack.policies.locations.references import RANDOM, is_code
 from rollpack.recipes.schema import PIN_KEYS, Recipe, Source, Task
 
 log = logging.getLogger(__name__)
@@ -66,8 +67,26 @@ def merge_recipe(written: Task, flags: Task, where: str) -> Recipe:
         if name not in names:
             raise InputError(f"The recipe has no source {name}.{suggestion(name, names)}")
     sources = {name: _merge_source(name, written, flags, where) for name in names}
-    imports = list(dict.fromkeys([*written.imports, *flags.imports]))
-    return changed(overlay(narrowed(written, Recipe), narrowed(flags, Recipe)), sources=sources, imports=imports)
+    recipe = changed(overlay(narrowed(written, Recipe), narrowed(flags, Recipe)), sources=sources)
+    if written.code and _names_code(flags):
+        # The caller has chosen the code to run, so the recipe's pin on it no longer holds.
+        return changed(recipe, imports=replacing_namesakes(written.imports, flags.imports), code={})
+    return changed(recipe, imports=list(dict.fromkeys([*written.imports, *flags.imports])))
+
+
+def replacing_namesakes(recorded: Sequence[str], given: Sequence[str]) -> list[str]:
+    """Both lists of imports. A given module takes the place of a recorded one of its name, which may have moved."""
+
+    def name_of(reference: str) -> str:
+        return module_name(split_reference(reference)[0])
+
+    by_name = {name_of(reference): reference for reference in given}
+    return list(dict.fromkeys([*(by_name.get(name_of(reference), reference) for reference in recorded), *given]))
+
+
+def _names_code(flags: Task) -> bool:
+    policies = [str(source.policy) for source in (flags, *flags.sources.values())]
+    return bool(flags.imports or flags.env.wrappers or any(map(is_code, policies)))
 
 
 def _merge_source(name: str, written: Task, flags: Task, where: str) -> Source:

@@ -1,6 +1,7 @@
 """Makes the paths in a recipe absolute, so that it means the same in any working folder and on any node."""
 
 import os
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,6 +10,7 @@ from rollpack.collectors.families.registry import EnvSettings
 from rollpack.common import trees
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import split_reference
+from rollpack.dataset.schema.local_paths import path_in
 from rollpack.policies.locations import references
 from rollpack.recipes.schema import Source, Task
 
@@ -20,12 +22,12 @@ SourceKeys = TypeVar("SourceKeys", bound=Source)
 def with_absolute_paths(task: Task, base: Path, task_name: str) -> Task:
     """Relative paths start at `base`. In a suite, `task_name` also takes the place of {name}."""
     listed_files = [file for source in (task, *task.sources.values()) for file in source.files or []]
-    place = _Place(base, task_name, listed_files)
+    place = _Place(base, task_name, listed_files, task.paths)
     task = place.source(task)
     if task.sources:
         task = changed(task, sources={name: place.source(source) for name, source in task.sources.items()})
     if task.imports:
-        task = changed(task, imports=[absolute_import(reference, base) for reference in task.imports])
+        task = changed(task, imports=[place.located(reference, absolute_import) for reference in task.imports])
     env = place.env(task.env)
     return task if env == task.env else changed(task, env=env)
 
@@ -34,19 +36,27 @@ class _Place(NamedTuple):
     base: Path
     task_name: str
     listed_files: list[str]
+    shortened: Collection[str]  # A dataset's recipe has these paths in the place of absolute ones.
+
+    def located(self, text: Any, absolute: Callable[[Any, Path], Any]) -> Any:
+        """A shortened path starts at the working folder. If it leads nowhere, it goes on standing for the original."""
+        path = path_in(text) if isinstance(text, str) else None
+        if path not in self.shortened:
+            return absolute(text, self.base)
+        return absolute(text, Path.cwd()) if os.path.exists(str(path)) else text
 
     def named(self, text: str) -> str:
         return text.replace("{name}", self.task_name) if self.task_name else text
 
     def file(self, text: str) -> str:
         is_on_hub = references.scheme_of(text) == "hf"
-        return self.named(text) if is_on_hub else references.absolute(self.named(text), self.base)
+        return self.named(text) if is_on_hub else self.located(self.named(text), references.absolute)
 
     def source(self, source: SourceKeys) -> SourceKeys:
         if source.policy is not None:
-            source = changed(source, policy=references.normalise(self.named(source.policy), self.base))
+            source = changed(source, policy=self.located(self.named(source.policy), references.normalise))
         if source.checkpoint is not None:
-            source = changed(source, checkpoint=_absolute_checkpoint(source.checkpoint, self.base))
+            source = changed(source, checkpoint=self.located(source.checkpoint, _absolute_checkpoint))
         if source.files:
             source = changed(source, files=[self.file(file) for file in source.files])
         if source.kwargs:
@@ -64,17 +74,18 @@ class _Place(NamedTuple):
         return env
 
     def _wrapper(self, wrapper: Wrapper) -> Wrapper:
-        return changed(wrapper, name=absolute_import(wrapper.name, self.base), kwargs=self._arguments(wrapper.kwargs))
+        name = self.located(wrapper.name, absolute_import)
+        return changed(wrapper, name=name, kwargs=self._arguments(wrapper.kwargs))
 
     def _arguments(self, table: dict[str, Any]) -> dict[str, Any]:
         named = trees.map_document(lambda value: self.named(value) if isinstance(value, str) else value, table)
-        return {key: _absolute_argument(value, self.base) for key, value in named.items()}
+        return {key: self.located(value, _absolute_argument) for key, value in named.items()}
 
     def _factory_argument(self, value: Any) -> Any:
         if not isinstance(value, str):
             return value
         is_listed = os.path.normpath(value) in map(os.path.normpath, self.listed_files)
-        return self.file(value) if is_listed else _absolute_argument(self.named(value), self.base)
+        return self.file(value) if is_listed else self.located(self.named(value), _absolute_argument)
 
 
 def _absolute_checkpoint(checkpoint: str, base: Path) -> str:

@@ -8,13 +8,14 @@ import hashlib
 import os
 import pickle
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from rollpack.common.settings import changed
-from rollpack.common.user_modules import module_file
+from rollpack.common.user_modules import module_file, module_name
 from rollpack.dataset.storage import files
 from rollpack.errors import InputError, RollpackError, UntrustedCodeError, blaming_input, require
 from rollpack.policies.locations.hub import fetch_file
@@ -27,11 +28,13 @@ from rollpack.policies.python.policy import PythonPolicy
 from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
 from rollpack.recipes.policy_files import KeptFiles, folder_in_dataset
 from rollpack.recipes.schema import Source
+from rollpack.recipes.user_code import is_from_a_copy
 
 _NETWORK, _NETWORK_CHECKSUM = "network.pkl", "network.sha256"
 
 
-def load_factory(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
+def load_factory(source: Source, access: PolicyAccess) -> LoadedSource:
+    kept: KeptFiles | None = None
     try:
         source, factory, contents = _from_originals(source)
     except RollpackError:
@@ -48,18 +51,26 @@ def load_factory(source: Source, recorded: Source | None, access: PolicyAccess) 
     sha256 = fingerprints.factory_sha256(contents[0], factory.name, factory.function())
     _require_pinned(source, source.checkpoint_sha256, sha256)
     source = changed(source, checkpoint_sha256=sha256, config_sha256=fingerprints.files_sha256(contents))
-    if _lacks_second_hash(recorded) and not source.files:
-        return LoadedSource(changed(source, config_sha256=None, checkpoint_file=None), PythonPolicy(factory))
-    return LoadedSource(source, PythonPolicy(factory), dict(zip(_places_in_dataset(source), contents, strict=True)))
+    kept = kept or dict(zip(_places_in_dataset(source), contents, strict=True))
+    return LoadedSource(source, PythonPolicy(factory), kept)
 
 
 def find_kept_code(dataset: Path, source: Source) -> KeptFiles | None:
     """The dataset's copy of a factory's files, if it is whole and has the pinned hash. None of it is run."""
+    folder = files.inside(dataset, *folder_in_dataset(source))
+    stored = [path.relative_to(dataset).parts for path in sorted(folder.rglob("*")) if path.is_file()]
+    # A recorded path has lost its beginning, so each file is found by how its path ends.
+    places = [max(stored, key=partial(_likeness, place), default=place) for place in _places_in_dataset(source)]
     with suppress(OSError):
-        kept = {parts: files.inside(dataset, *parts).read_bytes() for parts in _places_in_dataset(source)}
+        kept = {parts: files.inside(dataset, *parts).read_bytes() for parts in places}
         if fingerprints.files_sha256(list(kept.values())) == source.config_sha256:
             return kept
     return None
+
+
+def _likeness(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[int, int]:
+    """How many parts two paths share at their ends. Among equals, the shorter path wins."""
+    return sum(first[-count:] == second[-count:] for count in range(1, len(first) + 1)), -len(second)
 
 
 def _is_another_file(path: Path, content: bytes) -> bool:
@@ -74,6 +85,7 @@ def _from_originals(source: Source) -> tuple[Source, Factory, list[bytes]]:
     own_file = module_file(target)
     require(own_file.is_file(), f"Cannot import {target}: there is no such file")
     listed = source.files or []
+    require(not (listed and is_from_a_copy(module_name(target))), f"The dataset's copy of {target} lacks its `files`")
     require(len({str(own_file), *listed}) > len(listed), "`files` names a file twice, or names the policy's own file")
     paths = [fetch_file(name) if scheme_of(name) == "hf" else Path(name) for name in listed]
     for path in paths:
@@ -101,7 +113,7 @@ def _places_in_dataset(source: Source) -> list[tuple[str, ...]]:
     return [(*folder_in_dataset(source), *place) for place in places]
 
 
-def load_object(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
+def load_object(source: Source, access: PolicyAccess) -> LoadedSource:
     """For what was given to `rollpack.collect`. A dataset keeps a pickle of a Network, but of no other object."""
     policy_object = access.policy_object
     if policy_object is None:
@@ -111,8 +123,7 @@ def load_object(source: Source, recorded: Source | None, access: PolicyAccess) -
     sha256, definition_sha256 = fingerprints.object_sha256(function), fingerprints.definition_sha256(function)
     _require_pinned(source, source.checkpoint_sha256, sha256)
     _require_pinned(source, source.config_sha256, definition_sha256)
-    config_sha256 = None if _lacks_second_hash(recorded) else definition_sha256
-    source = changed(source, checkpoint_sha256=sha256, config_sha256=config_sha256)
+    source = changed(source, checkpoint_sha256=sha256, config_sha256=definition_sha256)
     if not is_network:
         return LoadedSource(source, PythonPolicy(policy_object))
     # Pickles of one network differ from process to process, so a sound copy is not written again.
@@ -157,8 +168,3 @@ def _load_kept_network(source: Source, access: PolicyAccess) -> LoadedSource:
 
 def _require_pinned(source: Source, pinned: Any, found: str) -> None:
     require(pinned in (None, found), f"{source.policy} has changed since it was pinned")
-
-
-def _lacks_second_hash(recorded: Source | None) -> bool:
-    """A dataset of the first release does. It goes on without one, so that its identity stays the same."""
-    return recorded is not None and recorded.config_sha256 is None

@@ -4,8 +4,9 @@ import logging
 from dataclasses import dataclass, field, replace
 
 from rollpack.collectors.base import Collector
-from rollpack.common.settings import changed
+from rollpack.common.settings import changed, validate
 from rollpack.common.user_modules import import_modules
+from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage.stored_dataset import CheckedIds
 from rollpack.errors import InputError
@@ -16,6 +17,7 @@ from rollpack.recipes.milestones import expand_milestones
 from rollpack.recipes.policy_files import KeptFiles
 from rollpack.recipes.schema import Recipe, Source
 from rollpack.recipes.sources import load_source
+from rollpack.recipes.user_code import pin_code, with_code_as_pinned
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +40,10 @@ class ResolvedRecipe:
 
 def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess | None = None) -> ResolvedRecipe:
     """`recorded` is the recipe of the dataset that is being resumed, if there is one."""
-    recipe = _with_env_module_in_imports(recipe)
-    import_modules(recipe.imports)
-    recorded_sources = recorded.sources if recorded else {}
     access = access or PolicyAccess()
+    recipe = with_code_as_pinned(_with_env_module_in_imports(recipe), access.datasets)
+    import_modules(recipe.imports)
+    recorded_sources = _with_paths_of(recipe, recorded).sources if recorded else {}
     loaded = _load_sources(recipe, recorded_sources, access)
     loaded = {
         name: replace(entry, source=_as_recorded(entry.source, recorded_sources.get(name)))
@@ -54,13 +56,14 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
         log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
 
     recipe = changed(recipe, env=collector.env, sources={name: loaded[name].source for name in sorted(loaded)})
+    recipe, kept_code = pin_code(recipe, access.policy_object)
     makers: dict[str, EpisodeMaker] = {}
     for name, source in recipe.sources.items():
         # A maker is pickled several times, which must not cost more the more sources there are.
         own_recipe, entry = changed(recipe, sources={name: source}), loaded[name]
         makers[name] = PolicyEpisodeMaker(own_recipe, name, layout, collector, entry.policy, entry.uses_the_device)
     policy_files = {parts: content for entry in loaded.values() for parts, content in entry.files_to_keep.items()}
-    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, policy_files)
+    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, policy_files | kept_code)
 
 
 def _with_env_module_in_imports(recipe: Recipe) -> Recipe:
@@ -70,6 +73,10 @@ def _with_env_module_in_imports(recipe: Recipe) -> Recipe:
         return recipe
     imports = list(dict.fromkeys([*recipe.imports, module]))
     return changed(recipe, imports=imports, env=changed(recipe.env, id=name))
+
+
+def _with_paths_of(recipe: Recipe, recorded: Recipe) -> Recipe:
+    return validate(Recipe, local_paths.restored(recorded.document(), recipe.document()), "the recorded recipe")
 
 
 def _load_sources(recipe: Recipe, recorded: dict[str, Source], access: PolicyAccess) -> dict[str, LoadedSource]:

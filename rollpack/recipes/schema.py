@@ -15,6 +15,7 @@ from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import trees
 from rollpack.common.settings import Arguments, Count, Lowercase, Settings, validate
 from rollpack.common.user_modules import module_name
+from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
@@ -43,6 +44,7 @@ MOST_LANES = 4096
 Name = Annotated[str, StringConstraints(pattern=SOURCE_NAME)]
 _SHA256 = r"^[0-9a-f]{64}$"
 Sha256 = Annotated[str, StringConstraints(pattern=_SHA256)]
+FileName = Annotated[str, StringConstraints(pattern=r"^[^/.]+(/[^/.]+)*\.[^/]+$")]
 
 
 class Source(Settings):
@@ -167,6 +169,8 @@ class Recipe(Settings):
     slurm: SlurmSettings = SlurmSettings.model_construct()
     ray: RaySettings = RaySettings.model_construct()
     sources: dict[Name, Source] = Field({}, description="Named policies, whose episodes make up the dataset.")
+    code: dict[FileName, Sha256] = Field({}, description="Filled in: the hash of each of your files that it runs.")
+    paths: dict[str, str] = Field({}, description="Filled in: a hash of the path that each short one stands for.")
 
     @classmethod
     def recorded(cls, provenance: Provenance, origin: str = "the dataset") -> "Recipe":
@@ -177,11 +181,11 @@ class Recipe(Settings):
 
     def header(self, layout: Layout) -> Header:
         """What the shards and the manifest of its dataset will say."""
-        return Header(self.identity_hash(), Provenance.from_recipe(self.document()), layout)
+        return Header(self.identity_hash(), Provenance.from_recipe(local_paths.shareable(self.document())), layout)
 
     def document(self) -> dict[str, Any]:
-        """As recipe.toml has it. Settings that cannot change an episode appear only where they are not the default."""
-        optional = {"imports", "run", "slurm", "ray"}
+        """As a TOML file has it. Settings that cannot change an episode appear only where they are not the default."""
+        optional = {"imports", "run", "slurm", "ray", "code", "paths"}
         # A dataset does not record the digest that was expected of it, which would be wrong as soon as it grew.
         always = self.model_dump(exclude_none=True, exclude={*optional, "expected_digest"})
         chosen = self.model_dump(exclude_none=True, exclude_defaults=True, include=optional)
@@ -190,15 +194,17 @@ class Recipe(Settings):
     def identity(self) -> dict[str, Any]:
         """The keys that decide the episodes, by dotted name."""
         keys: dict[str, Any] = {"seed": self.seed, "sources": sorted(self.sources)}
-        keys |= {f"env.{key}": value for key, value in self.env.model_dump(exclude={"reuse"}).items()}
-        # Files may move. What matters is their content, which a hash or the check before growing covers.
-        keys["env.wrappers"] = [_without_folder(wrapper) for wrapper in keys["env.wrappers"] or []] or None
+        keys |= {"code": self.code} if self.code else {}
+        env = self.env.model_dump(exclude={"reuse"})
+        # Code may move. What matters is its content.
+        env["wrappers"] = [_without_folder(wrapper) for wrapper in env["wrappers"] or []] or None
+        keys |= {f"env.{key}": value for key, value in local_paths.comparable({"env": env}, self.paths)["env"].items()}
         keys |= {f"record.{key}": value for key, value in self.record.model_dump().items()}
         for name, source in self.sources.items():
             keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _SOURCE_IDENTITY_KEYS}
             keys[f"sources.{name}.portable"] = bool(source.portable)
             positions = [f"files[{position}]" for position in range(len(source.files or []))]
-            keys[f"sources.{name}.kwargs"] = source.kwargs_with(positions) or None
+            keys[f"sources.{name}.kwargs"] = local_paths.comparable(source.kwargs_with(positions), self.paths) or None
         return keys
 
     def identity_differences(self, other: "Recipe", our_place: str, their_place: str) -> list[str]:

@@ -26,7 +26,7 @@ def load_source(source: Source, recorded: Source | None, access: PolicyAccess) -
         is_usable = not getattr(source, key) or references.scheme_of(str(source.policy)) == "py"
         require(is_usable, f"`{key}` is for a py: policy, and not for {source.policy}. The environment's go in [env]")
     if not references.has_files(str(source.policy)):
-        return _load_without_files(source, recorded, access)
+        return _load_without_files(source, access)
     if recorded and not source.checkpoint_sha256 and _asks_for_the_same_checkpoint(source, recorded):
         _warn_of_newer_weights(source, recorded)
         source = changed(source, **{key: getattr(recorded, key) for key in PIN_KEYS})
@@ -67,7 +67,7 @@ def _warn_of_newer_weights(source: Source, recorded: Source) -> None:
         log.warning("The experiment has changed. Going on with the recorded %s.", recorded.checkpoint_file)
 
 
-def _load_without_files(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
+def _load_without_files(source: Source, access: PolicyAccess) -> LoadedSource:
     require(not source.checkpoint and not source.policy_index, f"{source.policy} has no checkpoints to choose from")
     if source.policy == references.RANDOM:
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), RandomPolicy())
@@ -76,7 +76,7 @@ def _load_without_files(source: Source, recorded: Source | None, access: PolicyA
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), TaskExpert())
     _refuse_portable(source, "a policy written in Python")
     load = load_factory if references.scheme_of(str(source.policy)) == "py" else load_object
-    return load(source, recorded, access)
+    return load(source, access)
 
 
 def _refuse_portable(source: Source, kind: str) -> None:

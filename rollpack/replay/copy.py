@@ -7,7 +7,6 @@ from typing import Any
 
 from rollpack.collectors.base import Collector
 from rollpack.common.settings import changed
-from rollpack.common.user_modules import module_name, split_reference
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance
@@ -15,12 +14,12 @@ from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
 from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.recipes.first_release import with_old_noise_noted
-from rollpack.recipes.merging import given
+from rollpack.recipes.merging import overlay, replacing_namesakes
 from rollpack.recipes.overrides import as_task
 from rollpack.recipes.paths import absolute_import
 from rollpack.recipes.policy_files import read_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe
-from rollpack.recipes.schema import Task
+from rollpack.recipes.schema import Recipe, Task
 from rollpack.replay.environment import RecordedEnvironment
 from rollpack.replay.episode_maker import ReplayEpisodeMaker
 from rollpack.replay.groups import ReplayGroup, ReplayPlan, replay_groups, require_all_collected
@@ -61,16 +60,18 @@ def plan_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str]
 
 def _resolve(group: ReplayGroup, changes: Task, folder: Path, imports: Sequence[str], trust: bool) -> ResolvedRecipe:
     environment = RecordedEnvironment.of(group.provenance, imports, trust)
-    record = changed(environment.recipe.record, **given(changes.record))
+    record = overlay(environment.recipe.record, changes.record)
     recipe = changed(with_old_noise_noted(environment.recipe, folder), record=record, run=changes.run)
     collector = environment.collector(record)
     require(group.fits(collector), "The environment's spaces are no longer the stored ones")
     layout = _with_columns_of(collector, group.layout_for(collector))
+    redraws = record.pixels != environment.recipe.record.pixels
     makers: dict[str, EpisodeMaker] = {
-        name: ReplayEpisodeMaker(recipe, name, layout, collector, source) for name, source in group.sources.items()
+        name: ReplayEpisodeMaker(recipe, name, layout, collector, source, redraws=redraws)
+        for name, source in group.sources.items()
     }
     # The copy keeps the weights, and the imports that only the policy needs, so that it can be grown like any dataset.
-    recipe = changed(recipe, imports=_with_recorded_imports(imports, group.provenance.imports))
+    recipe = changed(recipe, imports=replacing_namesakes(Recipe.recorded(group.provenance).imports, imports))
     return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, read_kept_files(folder))
 
 
@@ -83,13 +84,3 @@ def _with_columns_of(collector: Collector, layout: Layout) -> Layout:
 
 def _with_record_of(resolved: ResolvedRecipe, provenance: Provenance) -> Provenance:
     return Provenance.from_recipe({**(provenance.recipe or {}), "record": resolved.recipe.document()["record"]})
-
-
-def _with_recorded_imports(given: Sequence[str], recorded: Sequence[str]) -> list[str]:
-    """A module that was given takes the place of a recorded one of the same name, which may have moved."""
-
-    def name_of(reference: str) -> str:
-        return module_name(split_reference(reference)[0])
-
-    given_names = set(map(name_of, given))
-    return [*given, *(reference for reference in recorded if name_of(reference) not in given_names)]

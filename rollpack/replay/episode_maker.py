@@ -1,7 +1,7 @@
 """Makes a source's episodes again from their stored seeds and actions."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, cast
 
 import numpy as np
@@ -107,6 +107,7 @@ class ReplayActor:
 @dataclass(frozen=True)
 class ReplayEpisodeMaker(EpisodeMaker):
     original: StoredSource
+    redraws: bool = field(default=False, kw_only=True)  # Its pictures are meant to differ from the stored ones.
 
     @property
     def budget(self) -> Budget:
@@ -126,7 +127,8 @@ class ReplayEpisodeMaker(EpisodeMaker):
 
     def fault_of(self, episode: EncodedEpisode) -> str | None:
         stored = EpisodeColumns.stored(cast(ColumnReader, self.original.reader), self.original.row_of(episode.id))
-        again = EpisodeColumns.made(episode, self.layout, self.recipe.run.compression)
+        layout = self.layout.without(["pixels"]) if self.redraws else self.layout
+        again = EpisodeColumns.made(episode, layout, self.recipe.run.compression)
         # A copy that records other info keys has none of the stored ones in its layout.
         with_infos = any(column.mask for column in self.layout.columns.values())
         departure = compare(

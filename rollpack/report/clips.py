@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from rollpack.common.counting import divide_rounding_up
+from rollpack.dataset.schema.local_paths import without_folders
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import DatasetError, RollpackError
 from rollpack.report.charts import number
@@ -42,7 +43,7 @@ def clips_of(
         raise
     except RollpackError as error:
         log.warning("The report has no clips of %s. %s", dataset.provenance.env_name, error)
-        return [], str(error)
+        return [], without_folders(str(error))
 
 
 def _clip(film: Film, label: str, episode: np.void) -> str:

@@ -167,6 +167,6 @@ def _provenance(dataset: StoredDataset) -> str:
     rows += [(label.capitalize(), text) for origin in dataset.provenance.origins for label, text in origin.facts()]
     for versions in dataset.versions:
         rows.append(("Made with", ", ".join(f"{key} {value}" for key, value in versions.items())))
-    recipes = [tomli_w.dumps(root.recipe) for root in dataset.provenance.roots if root.recipe]
+    recipes = [tomli_w.dumps(root.shareable_recipe) for root in dataset.provenance.roots if root.recipe]
     details = [f"<details><summary>Recipe</summary><pre>{escape(recipe)}</pre></details>" for recipe in recipes]
     return charts.table([], rows, "text") + "".join(details)

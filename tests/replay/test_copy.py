@@ -33,6 +33,14 @@ def test_a_replay_is_what_collecting_would_have_given_and_resumes(opengl, tmp_pa
     assert pixels.shape == (13, 40, 56, 3) and pixels[0].std() > 10 and (pixels[0] != pixels[-1]).any()
 
 
+def test_a_replay_draws_from_another_camera_at_the_same_size(opengl, tmp_path):
+    job = ["random", "--env", "Humanoid-v5", "--episodes", 1, "--set", "env.max_episode_steps=2"]
+    cli("collect", *job, "--set", "record.pixels.size=48", "-o", tmp_path / "first")
+    cli("replay", tmp_path / "first", "--set", "record.pixels.camera=egocentric", "-o", tmp_path / "second")
+    first, second = (rollpack.load(tmp_path / name)[0].pixels for name in ("first", "second"))
+    assert first.shape == second.shape == (3, 48, 48, 3) and (first != second).mean() > 0.5
+
+
 def test_a_replay_that_strays_stores_nothing_of_that_episode(tmp_path):
     cli("collect", *toy("Unseeded-v0"), "--episodes", 1, "-o", tmp_path / "a")
     done = cli("replay", tmp_path / "a", "-o", tmp_path / "b", "--set", "record.infos=true", "--import", TOYS, status=1)
@@ -50,7 +58,7 @@ def test_the_recipe_of_a_copy_can_be_collected_from_anywhere(tmp_path):
     again = rollpack.load(tmp_path / "c")
     assert again.digest == rollpack.load(tmp_path / "a").digest == rollpack.load(tmp_path / "b").digest
     assert any(episode.terminations[-1] for episode in again)
-    assert again.recipe["imports"] == [f"{tmp_path}/moved/toy_envs.py", f"{tmp_path}/for_the_policy.py"]
+    assert again.recipe["imports"] == ["toy_envs", "for_the_policy"]
 
 
 def test_a_replay_cannot_change_the_episodes(hopper, tmp_path):

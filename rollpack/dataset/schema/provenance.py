@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.origin import Origin
 
@@ -60,13 +61,16 @@ class Provenance:
     imports: tuple[str, ...] = ()
     wrappers: tuple[str, ...] = ()
     recipe: dict[str, Any] | None = None  # Only a collected dataset has one.
+    # What gets written is this. It differs only where an earlier release has stored the paths of its machine.
+    shareable_recipe: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None  # Every other dataset has this.
     ancestors: tuple[Ancestor, ...] = ()  # Only a selection has any.
     in_written_order: bool = False  # If false, episodes are in order of source and id.
 
     @classmethod
-    def from_recipe(cls, recipe: dict[str, Any]) -> "Provenance":
+    def from_recipe(cls, as_stored: dict[str, Any]) -> "Provenance":
         """A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
+        recipe = local_paths.shareable(as_stored)
         env = recipe["env"]
         if not isinstance(env["id"], str):
             raise ValueError("it names no environment")
@@ -80,7 +84,8 @@ class Provenance:
             expected_return=_number(recipe.get("expected_return")),
             imports=tuple(map(str, recipe.get("imports", ()))),
             wrappers=tuple(str(wrapper["name"]) for wrapper in env.get("wrappers", ())),
-            recipe=recipe,
+            recipe=as_stored,
+            shareable_recipe=recipe,
         )
 
     @classmethod
@@ -116,7 +121,7 @@ class Provenance:
     def to_json(self) -> dict[str, Any]:
         """The one entry that it adds to a header."""
         if self.origin is None:
-            return {"recipe": self.recipe}
+            return {"recipe": self.shareable_recipe}
         counts = {name: source.budget.episodes for name, source in self.sources.items()}
         document: dict[str, Any] = {"env": self.env_id, "episodes": counts, **self.origin.to_json()}
         if self.in_written_order:
@@ -198,12 +203,12 @@ class Provenance:
             ours, theirs = self.env_table, other.env_table
             return self.env_id == other.env_id and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
         ignored = {"reuse": None, "portable_resize": None}
-        return bool(self.recipe["env"] | ignored == other.recipe["env"] | ignored)
+        return bool(_comparable_env(self.recipe) | ignored == _comparable_env(other.recipe) | ignored)
 
     @property
     def env_table(self) -> dict[str, Any]:
         """The keys of [env], as far as they are known."""
-        return self.origin.environment if self.origin else (self.recipe or {})["env"]
+        return self.origin.environment if self.origin else self.shareable_recipe["env"]
 
     def with_budgets_of(self, later_recipe: dict[str, Any]) -> "Provenance":
         """The same provenance, but with the budgets that a later recipe gives to its sources."""
@@ -222,6 +227,10 @@ def with_shared_environment(roots: Sequence[Provenance]) -> Provenance | None:
     """The one that says the most about the environment. It is None unless they all have the same."""
     first, *rest = sorted(roots, key=lambda root: root.recipe is None)
     return first if all(first.has_environment_of(other) for other in rest) else None
+
+
+def _comparable_env(recipe: dict[str, Any]) -> dict[str, Any]:
+    return dict(local_paths.comparable(recipe, recipe.get("paths", {}))["env"])
 
 
 def _read_sources(tables: Mapping[str, Any]) -> dict[str, SourceProvenance]:

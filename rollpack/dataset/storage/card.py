@@ -105,8 +105,11 @@ def write_card(folder: Path, dataset: StoredDataset, owners_card: str | None = N
     old_card = path.read_text("utf-8", "surrogateescape") if path.is_file() else ""
     if owners_card and old_card == new_card(dataset):
         old_card = owners_card
-    card = _updated(old_card, _passages_for(dataset)) if old_card.strip() else new_card(dataset)
-    files.write_if_changed(path, card.encode("utf-8", "surrogateescape"))
+    files.write_if_changed(path, updated_card(old_card, dataset).encode("utf-8", "surrogateescape"))
+
+
+def updated_card(card: str, dataset: StoredDataset) -> str:
+    return _updated(card, _passages_for(dataset)) if card.strip() else new_card(dataset)
 
 
 def new_card(dataset: StoredDataset) -> str:
@@ -198,7 +201,7 @@ def _recipe(dataset: StoredDataset) -> str:
     provenance = dataset.provenance
     if provenance.recipe is None:
         return ""
-    recipe = _verbatim(tomli_w.dumps(provenance.recipe), "toml")
+    recipe = _verbatim(tomli_w.dumps(provenance.shareable_recipe), "toml")
     if not provenance.code:
         return recipe
     code = _verbatim("".join(f"{name}\n" for name in provenance.code), "text")

@@ -10,6 +10,7 @@ from typing import Any
 from rollpack.common import hub
 from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
 from rollpack.dataset.storage import files
+from rollpack.dataset.storage.shard import Shard
 from rollpack.errors import InputError, abridged, require
 from rollpack.formats.hub.download import THIN_FILE
 from rollpack.formats.hub.selection import Upload, select_files
@@ -35,6 +36,7 @@ def push(path: Path, repository: str, public: bool) -> str:
     """Returns the repository's address. Run again, it sends only what the Hub lacks."""
     repository = check_repository(repository)
     upload = select_files(path)
+    _refuse_local_paths(path, upload)
     with hub.explaining_errors(repository):
         api = hub.client().HfApi()
         address = hub.with_retries(
@@ -55,6 +57,20 @@ def push(path: Path, repository: str, public: bool) -> str:
         if upload.descriptions or upload.card:
             _upload(api, repository, upload.descriptions, upload.card)
     return str(address)
+
+
+def _refuse_local_paths(path: Path, upload: Upload) -> None:
+    """rollpack 0.1 wrote the paths of its machine into every shard, and a shard is never changed."""
+    shards = [file for file in map(Path, upload.data) if file.parent.name == files.SHARDS]
+    headers = [Shard(path / file.parent.parent, file.name).read_metadata().header for file in shards]
+    remedy = "Push a copy, which `rollpack replay` or `rollpack select` makes without them"
+    if THIN_FILE in upload.data:
+        headers, remedy = [thin.stored.header for thin in read_thin(path).values()], "Expand it, and thin it again"
+    for root in (root for header in headers for root in header.provenance.roots):
+        require(
+            root.recipe in (None, root.shareable_recipe),
+            f"The recipe in {path} has paths or settings of the machine that made it. {remedy}",
+        )
 
 
 def _still_to_send(data: dict[str, Path], remote_names: list[str]) -> dict[str, Path]:

@@ -22,6 +22,8 @@ from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
 from rollpack.jobs.workers.messages import Assignment, FinishedEpisode, Listening, PoolReply, WorkerUpdate, Writing
+from rollpack.recipes.episode_maker import PolicyEpisodeMaker
+from rollpack.recipes.user_code import require_unedited
 
 _UPDATE_SECONDS = 0.1
 _IDLE_SECONDS = 0.02
@@ -42,6 +44,8 @@ class Worker:
 
     def __init__(self, assignment: Assignment, connection: Connection, trace: Trace) -> None:
         self._maker = maker = pickle.loads(assignment.pickled_maker).on(assignment.device)
+        if isinstance(maker, PolicyEpisodeMaker):
+            require_unedited(maker.recipe)
         self._settings = maker.recipe.run
         self._folder = folder = assignment.folder
         self._rollout = maker.rollout(trace.of_first_lanes(maker.lanes), files.inside(folder, files.SHARDS))

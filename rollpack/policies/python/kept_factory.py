@@ -11,6 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
+from rollpack.common.local_modules import files_run_by
+from rollpack.common.user_modules import module_name
 from rollpack.errors import InputError, blaming_input
 from rollpack.policies.python.factory import Factory
 
@@ -28,11 +32,13 @@ class KeptFactory(Factory):
         self._temporary: Any = tempfile.TemporaryDirectory(prefix="rollpack-policy-")
         root = Path(self._temporary.name)
         self.paths = [root.joinpath(*parts) for parts in contents]
-        for path, content in zip(self.paths, contents.values(), strict=True):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
         self._working_folder = root / next(iter(contents))[0]
         self._import_folder = import_root(self._target, self.paths[0])
+        # The copy's package hides any other of its name, so it needs all the modules that it imports.
+        modules = {self._import_folder / name: code for name, code in files_run_by([module_name(self._target)]).items()}
+        for path, content in (modules | dict(zip(self.paths, contents.values(), strict=True))).items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
         for folder in self.paths[0].relative_to(self._import_folder).parents[:-1]:
             (self._import_folder / folder / "__init__.py").touch()
         # A module of the original's name may be imported already, so the copy gets a name of its own, in its package.
@@ -51,6 +57,7 @@ class KeptFactory(Factory):
             with self.surroundings(), blaming_input(f"Cannot import the dataset's copy of {self._target}"):
                 sys.modules[self._module_name] = module = importlib.util.module_from_spec(spec)
                 spec.loader.exec_module(module)
+            cloudpickle.register_pickle_by_value(module)  # No worker can import an environment that it defines.
             imported = {getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values())}
             for path in self._changed_originals:
                 if path in imported:

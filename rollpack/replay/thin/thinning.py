@@ -14,7 +14,7 @@ from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import files
-from rollpack.dataset.storage.card import new_card
+from rollpack.dataset.storage.card import new_card, updated_card
 from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.mujoco.poses import POSE_PATHS, data_of, pose_probes
@@ -155,7 +155,8 @@ def _owners_card(dataset: StoredDataset) -> str | None:
     folder = dataset.shards[0].folder
     manifest, path = read_manifest(folder), files.inside(folder, files.CARD)
     is_its_own = manifest is not None and manifest.header.identity == dataset.header.identity
-    card = path.read_text("utf-8", "surrogateescape") if is_its_own and path.is_file() else None
+    # The facts in it are written afresh, since an earlier release may have put the paths of its machine there.
+    card = updated_card(path.read_text("utf-8", "surrogateescape") if is_its_own and path.is_file() else "", dataset)
     return None if card == new_card(dataset) else card
 
 

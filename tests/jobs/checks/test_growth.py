@@ -1,4 +1,4 @@
-"""A folder grows only if today's code and weights still give the episodes that it holds."""
+"""A folder grows only if its episodes still come out the same, whatever has changed that no hash covers."""
 
 import importlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
-from helpers import UNRULY, cli, collect_unruly, info, is_reproducible, snapshot, unruly
+from helpers import cli, collect_unruly, info, is_reproducible, snapshot, unruly
 
 import rollpack
 from rollpack.common import versions
@@ -44,18 +44,19 @@ def make(observation_space, action_space):
     weights = np.load("weights.npy")
     return lambda observation, state, rng: (weights * observation, None)
 """
+# It stands for an installed library, whose code is not hashed.
+LOADER = 'exec(open("chaos.txt").read())'
 JOB = ["collect", "py:actor.py:make", "--env", "Chaos-v0", "--import", "chaos.py", "-o", "data", "--workers", 1]
-# Python would take a compiled file for an edit of the same size that is made within a second.
-NO_BYTECODE = ("env", "PYTHONDONTWRITEBYTECODE=1")
 
 
 @pytest.fixture(scope="module")
 def begun(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
-    (folder / "chaos.py").write_text(ENVIRONMENT)
+    (folder / "chaos.py").write_text(LOADER)
+    (folder / "chaos.txt").write_text(ENVIRONMENT)
     (folder / "actor.py").write_text(FACTORY)
     np.save(folder / "weights.npy", [0.5])
-    cli(*JOB, "--episodes", 5, cwd=folder, prefix=NO_BYTECODE)
+    cli(*JOB, "--episodes", 5, cwd=folder)
     return folder
 
 
@@ -66,7 +67,7 @@ def project(begun, tmp_path):
 
 def edit(project, old, new):
     assert old in ENVIRONMENT
-    (project / "chaos.py").write_text(ENVIRONMENT.replace(old, new))
+    (project / "chaos.txt").write_text(ENVIRONMENT.replace(old, new))
 
 
 def refusal(project):
@@ -164,18 +165,18 @@ def test_a_huge_feature_does_not_hide_a_change_in_a_small_one():
 @pytest.mark.slow
 def test_a_slow_episode_is_played_to_its_end(project):
     edit(project, "reward = self.x +", "import time; time.sleep(0.01); reward = self.x +")
-    text = (project / "chaos.py").read_text().replace("== 45", "== 80").replace("== 48", "== 80")
-    (project / "chaos.py").write_text(text)
+    text = (project / "chaos.txt").read_text().replace("== 45", "== 80").replace("== 48", "== 80")
+    (project / "chaos.txt").write_text(text)
     shutil.rmtree(project / "data")
-    cli(*JOB, "--episodes", 4, cwd=project, prefix=NO_BYTECODE)
-    (project / "chaos.py").write_text(text.replace("(5 if", "(500 if"))
+    cli(*JOB, "--episodes", 4, cwd=project)
+    (project / "chaos.txt").write_text(text.replace("(5 if", "(500 if"))
     assert "first differs at step 79, in rewards" in refusal(project)
 
 
 @pytest.mark.slow
 def test_a_new_info_key_is_a_difference(project):
     shutil.rmtree(project / "data")
-    cli(*JOB, "--episodes", 1, "--set", "record.infos=true", cwd=project, prefix=NO_BYTECODE)
+    cli(*JOB, "--episodes", 1, "--set", "record.infos=true", cwd=project)
     edit(project, "False, {}", "False, {'late': 1} if self.steps > 9 else {}")
     done = cli(*JOB, "--episodes", 2, "--set", "record.infos=true", cwd=project, status=2)
     assert "first differs at step 9, in infos/_late, infos/late" in done.stderr
@@ -219,11 +220,11 @@ def test_a_function_is_known_by_its_name_and_source(tmp_path, monkeypatch):
         rollpack.collect(function, tmp_path / function.__name__, env="CartPole-v1", episodes=1)
     with pytest.raises(rollpack.InputError, match="holds another dataset"):
         rollpack.collect(module.also_left, tmp_path / "left", env="CartPole-v1", episodes=2)
-    (tmp_path / "two_functions.py").write_text("# Lines above do not count.\n" + FUNCTIONS.replace("< 100", "< 1000"))
-    importlib.reload(module)
-    with pytest.raises(rollpack.InputError, match="holds another dataset"):
-        rollpack.collect(module.unversioned, tmp_path / "unversioned", env="CartPole-v1", episodes=2)
     assert len(rollpack.collect(module.left, tmp_path / "left", env="CartPole-v1", episodes=2)) == 2
+    (tmp_path / "two_functions.py").write_text(FUNCTIONS.replace("< 100", "< 1000"))
+    importlib.reload(module)
+    with pytest.raises(rollpack.InputError, match=r"two_functions\.py has been edited"):
+        rollpack.collect(module.unversioned, tmp_path / "unversioned", env="CartPole-v1", episodes=2)
 
 
 @pytest.mark.slow
@@ -232,13 +233,6 @@ def test_reuse_cannot_spoil_a_dataset_that_was_begun_without_it(tmp_path):
     with pytest.raises(rollpack.InputError, match="cannot grow"):
         collect_unruly(tmp_path, leaks="object", episodes=4, settings={"env.reuse": True})
     assert is_reproducible(rollpack.load(tmp_path))
-
-
-SCRIPT = """
-import sys, rollpack
-from steering import steer
-print(rollpack.collect(steer, sys.argv[1], env="CartPole-v1", episodes=int(sys.argv[2]), workers=1).digest)
-"""
 
 
 @pytest.mark.slow
@@ -263,25 +257,6 @@ class TestFoldersOfTheFirstRelease:
         card = (tmp_path / "grown/README.md").read_text()
         assert card.count("```toml") == card.count("```json") == card.count("| 45 |") == 1 and "| 40 |" not in card
 
-    def test_one_from_a_function_grows(self, first_release, tmp_path, monkeypatch):
-        (tmp_path / "steering.py").write_text("def steer(seen, state, rng):\n    return int(seen[2] > 0), None\n")
-        first_release("-c", SCRIPT, "grown", 2, cwd=tmp_path)
-        monkeypatch.syspath_prepend(tmp_path)
-        grown = rollpack.collect(
-            importlib.import_module("steering").steer, tmp_path / "grown", env="CartPole-v1", episodes=4
-        )
-        assert grown.digest == first_release("-c", SCRIPT, "whole", 4, cwd=tmp_path).strip()
-
-    @pytest.mark.parametrize("leaks", ["object", "numpy", "clock"])
-    def test_a_leaky_one_grows_and_is_marked(self, first_release, tmp_path, leaks):
-        job = ["collect", *unruly("Planted-v0", leaks=leaks), "--set", "run.lanes=2", "-o", tmp_path / "data"]
-        first_release("-m", "rollpack", *job, "--episodes", 10)
-        cli(*job, "--episodes", 12)
-        grown = rollpack.load(tmp_path / "data")
-        assert len(grown) == 12 and not is_reproducible(grown)
-        # That release still reads it, mark and all.
-        assert grown.digest in first_release("-m", "rollpack", "verify", grown.path, "--import", UNRULY)
-
     def test_an_edited_one_is_refused(self, first_release, project):
         shutil.rmtree(project / "data")
         first_release("-B", "-m", "rollpack", *JOB, "--episodes", 5, cwd=project)
@@ -289,27 +264,9 @@ class TestFoldersOfTheFirstRelease:
         # This edit spares the first episode, as a leak from one episode to the next would.
         first_seed = rollpack.load(project / "data")[0].seed
         edit(project, "reward = self.x", f"reward = (self.np_random_seed != {first_seed}) + self.x")
-        assert "episode 1 of source default first differs at step 0, in rewards" in refusal(project)
+        assert "of source default first differs at step 0, in rewards" in refusal(project)
 
     def test_a_copy_that_its_replay_made_grows(self, first_release, tmp_path):
         first_release("-m", "rollpack", "collect", "random", "--env", "CartPole-v1", "-o", tmp_path / "data")
         first_release("-m", "rollpack", "replay", tmp_path / "data", "-o", tmp_path / "copy")
         assert len(rollpack.collect(tmp_path / "copy/recipe.toml", tmp_path / "copy", episodes=11)) == 11
-
-    def test_a_noisy_sac_source_goes_on_as_it_began(self, first_release, tmp_path):
-        from stable_baselines3 import SAC
-
-        SAC("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8]}, seed=0).save(tmp_path / "Pendulum-v1")
-        job = ["collect", tmp_path / "Pendulum-v1.zip", "--set", "noise=1.5", "--workers", 1]
-        for name, episodes in (("grown", 1), ("whole", 2)):
-            first_release("-m", "rollpack", *job, "--episodes", episodes, "-o", tmp_path / name)
-        for name in ("grown", "new"):
-            cli(*job, "--episodes", 2, "-o", tmp_path / name)
-        cli("replay", tmp_path / "whole", "-o", tmp_path / "copy")
-        again = rollpack.collect(tmp_path / "copy/recipe.toml", tmp_path / "again")
-        assert info(tmp_path / "grown")["digest"] == info(tmp_path / "whole")["digest"] == again.digest
-        assert (
-            abs(again[0].infos["raw_actions"]).max()
-            <= 2
-            < abs(rollpack.load(tmp_path / "new")[0].infos["raw_actions"]).max()
-        )

@@ -1,5 +1,6 @@
 """Every collection ends in the one digest of its recipe, or in a dataset that is marked as not reproducible."""
 
+import os
 import shutil
 
 import gymnasium
@@ -129,10 +130,31 @@ def test_what_cannot_be_made_to_repeat_is_collected_and_marked(tmp_path, kwargs)
 
 
 @pytest.mark.slow
-def test_of_a_long_episode_the_beginning_is_checked(tmp_path, monkeypatch):
+def test_a_long_episode_is_checked_to_its_end_however_little_time_there_is(tmp_path, monkeypatch):
     monkeypatch.setattr("rollpack.jobs.checks.sequence._CLOSING_SECONDS", (0, 0))
-    assert not is_reproducible(collect_unruly(tmp_path / "a", leaks="process", from_step=40, length=6000, episodes=1))
+    assert not is_reproducible(collect_unruly(tmp_path / "a", leaks="process", from_step=5999, length=6000, episodes=1))
     assert is_reproducible(collect_unruly(tmp_path / "b", length=6000, episodes=1))
+
+
+def test_info_and_the_card_say_how_many_episodes_were_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollpack.jobs.checks.sequence._CLOSING_SECONDS", (0, 0))
+    checked = info(collect_unruly(tmp_path, episodes=30).path)["checked_episodes"]
+    assert checked == 2 and "yes, as far as checked: 2 of 30 episodes made again" in cli("info", tmp_path).stdout
+    assert "found to be the same: 2 of 30." in (tmp_path / "README.md").read_text()
+    (tmp_path / "manifest.json").unlink()
+    assert info(tmp_path)["reproducible"] is None
+
+
+def test_a_policy_that_changes_the_environment_is_marked(tmp_path):
+    class Pushing:
+        def begin_episode(self, env):
+            return env.unwrapped
+
+        def __call__(self, observation, env, rng):
+            env.position += rng.random()
+            return 1, env
+
+    assert "Do that in one of env.wrappers" in cause_of(collect_unruly(tmp_path, policy=Pushing(), episodes=3))
 
 
 @pytest.mark.slow
@@ -195,7 +217,10 @@ def test_an_environment_that_can_exist_only_once_is_checked_on_one_lane(tmp_path
 
 @pytest.mark.slow
 def test_the_order_of_a_set_is_the_same_in_every_process(tmp_path):
-    assert is_reproducible(collect_unruly(tmp_path, leaks="hash"))
+    data = collect_unruly(tmp_path / "data", leaks="hash")
+    assert is_reproducible(data)
+    replay = ["verify", data.path, "--replay", 5, "--import", UNRULY, "--trust"]
+    assert "Replayed 5 episodes" in cli(*replay, env=os.environ | {"PYTHONHASHSEED": "5"}).stdout
 
 
 @pytest.mark.slow

@@ -125,8 +125,7 @@ def test_a_colleague_makes_it_again_from_the_dataset_alone(project, tmp_path):
     assert first_columns(tmp_path / "again/recipe.toml")["actions"].tolist() == [[0.875]] * 3
     [kept] = tmp_path.glob("again/policies/*/local/code/policy*.py")
     kept.write_text(f"open({str(tmp_path / 'sprung')!r}, 'w')")
-    with pytest.raises(rollpack.InputError, match="there is no such file"):
-        resolved_for(tmp_path / "again/recipe.toml")
+    assert "policy_" in cli("collect", tmp_path / "again/recipe.toml", "-o", tmp_path / "no", status=2).stderr
     assert "have been altered" in cli("verify", tmp_path / "again", status=1).stdout
     assert not (tmp_path / "sprung").exists()
 

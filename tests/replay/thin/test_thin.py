@@ -175,6 +175,22 @@ def test_a_custom_environment_needs_its_module_and_must_still_replay(tmp_path):
     assert not (tmp_path / "other").exists()
 
 
+@pytest.mark.slow
+def test_no_file_appears_if_even_the_longest_episode_alone_does_not_replay(tmp_path):
+    data = rollpack.collect("random", tmp_path / "data", env="CartPole-v1", episodes=20, workers=1)
+    second_longest = sorted(set(data.lengths))[-2]
+    (tmp_path / "late_change.py").write_text(f"""
+from gymnasium.wrappers import TimeLimit
+step = TimeLimit.step
+def late(self, action):
+    observation, reward, *rest = step(self, action)
+    return observation, reward + (self._elapsed_steps > {second_longest}), *rest
+TimeLimit.step = late
+""")
+    done = cli("export", "data", "--to", "thin", "-o", "file", "--import", "late_change.py", cwd=tmp_path, status=2)
+    assert f"In a trial, episode {data.lengths.argmax()} of" in done.stderr and not (tmp_path / "file").exists()
+
+
 def test_other_physics_gets_a_warning(tmp_path, caplog):
     data = rollpack.collect("random", tmp_path / "data", env="Pendulum-v1", episodes=1, workers=1)
     rollpack.export(data, tmp_path / "file", "thin")

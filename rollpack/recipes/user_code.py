@@ -1,0 +1,173 @@
+"""Pins the user's own code that a recipe runs, and runs a dataset's copy of it where the originals will not do."""
+
+import functools
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from rollpack.common import local_modules, user_modules
+from rollpack.common.settings import changed
+from rollpack.dataset.storage import files
+from rollpack.errors import InputError, abridged, require
+from rollpack.policies.locations.references import scheme_of
+from rollpack.recipes.policy_files import KeptFiles
+from rollpack.recipes.schema import Recipe
+from rollpack.recipes.script_code import as_text, code_behind
+
+KEPT_IN = (files.POLICIES, "code")
+# This entry of a recipe's `code` stands for what the calling script defines. It is kept to be read, and is never run.
+SCRIPT = "__main__.txt"
+
+# Copies are imported from these folders. Each lasts as long as the process, like the modules that come from it.
+_copies: list[tempfile.TemporaryDirectory[str]] = []
+
+
+def with_code_as_pinned(recipe: Recipe, datasets: Iterable[Path]) -> Recipe:
+    """Sees to it that importing the recipe's modules gives the code that it pins. It runs none of that code."""
+    for reference in _references(recipe):
+        user_modules.search_beside(_target_of(reference))
+    pinned = _modules_among(recipe.code)
+    edited = [name for name, sha256 in pinned.items() if local_modules.sha256_on_disk(name) != sha256]
+    if edited:
+        _import_from_a_copy(recipe, datasets, edited)
+
+    def importable(reference: str) -> str:
+        """A file that is not the pinned one gives way to the module of its name."""
+        target = _target_of(reference)
+        module = user_modules.module_name(target)
+        is_displaced = f"{module}.py" in pinned and local_modules.find_file(module) != Path(target).resolve()
+        return reference.replace(target, module, 1) if is_displaced else reference
+
+    sources = {
+        name: changed(source, policy=importable(str(source.policy)))
+        for name, source in recipe.sources.items()
+        if scheme_of(str(source.policy)) == "py" and not source.files
+    }
+    recipe = changed(recipe, imports=list(map(importable, recipe.imports)), sources=recipe.sources | sources)
+    if recipe.env.wrappers:
+        wrappers = [changed(wrapper, name=importable(wrapper.name)) for wrapper in recipe.env.wrappers]
+        recipe = changed(recipe, env=changed(recipe.env, wrappers=wrappers))
+    for module in _modules_named_in(recipe):
+        require(
+            pinned or not is_from_a_copy(module),
+            f"This process has imported a dataset's copy of {module}. Start a new one to use your own",
+        )
+    return recipe
+
+
+def pin_code(recipe: Recipe, policy_object: Any) -> tuple[Recipe, KeptFiles]:
+    """The recipe with its `code` filled in, and the copy to keep. Its environment must be registered by now."""
+    spec = gymnasium.registry.get(str(recipe.env.id))
+    modules, script = code_behind([policy_object, spec])
+    if spec:
+        entry_points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
+        modules |= {each.partition(":")[0] for each in entry_points if isinstance(each, str)}
+    modules |= {*_modules_named_in(recipe), *map(local_modules.module_of, _modules_among(recipe.code))}
+    code = local_modules.files_run_by(modules)
+    if spec and script:
+        script += f"# {spec.id} is registered with {as_text([spec.kwargs, spec.max_episode_steps])}\n"
+    if script:
+        code[SCRIPT] = script.encode()
+    hashes = recipe.code | {name: local_modules.sha256_of(content) for name, content in code.items()}
+    kept = {(*KEPT_IN, *name.split("/")): content for name, content in code.items()}
+    return changed(recipe, code=dict(sorted(hashes.items()))), kept
+
+
+def require_same_code(recorded: Recipe, recipe: Recipe, folder: Path) -> None:
+    """A dataset that has recorded no code is left to the check before growing."""
+    then, now = recorded.code, recipe.code
+    if not then or then == now:
+        return
+    changes = []
+    for name in sorted(then | now):
+        shown = "what your script defines" if name == SCRIPT else name
+        if then.get(name) != now.get(name):
+            change = "is new" if name not in then else "is not run" if name not in now else "has been edited"
+            changes.append(f"{shown} {change}")
+    remedy = "Restore that code, or collect into another folder."
+    if read_copy(folder, then):
+        remedy += f" The dataset keeps a copy in {folder.joinpath(*KEPT_IN)}."
+        if SCRIPT not in then:
+            remedy += f" To go on with that copy, collect {folder / files.RECIPE}."
+    raise InputError(f"{folder} cannot grow, as it was made with other code: {abridged(changes)}. {remedy}")
+
+
+def require_unedited(recipe: Recipe) -> None:
+    """For a worker, which may start long after the job has pinned the code."""
+    for name, sha256 in _modules_among(recipe.code).items():
+        require(
+            _sha256_when_first_used(name) == sha256,
+            f"{name} was edited while the job ran. To go on with the code that it began with, collect the dataset's "
+            f"{files.RECIPE}",
+        )
+
+
+def read_copy(dataset: Path, pinned: Mapping[str, str]) -> dict[str, bytes]:
+    """Those of the pinned files that the dataset keeps unaltered."""
+    copy = {}
+    for name, sha256 in pinned.items():
+        with suppress(OSError):
+            content = files.inside(dataset, *KEPT_IN, *name.split("/")).read_bytes()
+            if local_modules.sha256_of(content) == sha256:
+                copy[name] = content
+    return copy
+
+
+def missing_from_copy(dataset: Path, recipe: Recipe) -> list[str]:
+    pinned = _modules_among(recipe.code)
+    return sorted(pinned.keys() - read_copy(dataset, pinned).keys())
+
+
+def is_from_a_copy(module: str) -> bool:
+    path = local_modules.find_file(module)
+    return path is not None and any(path.is_relative_to(copy.name) for copy in _copies)
+
+
+def _import_from_a_copy(recipe: Recipe, datasets: Iterable[Path], edited: list[str]) -> None:
+    """The pinned files are laid out in a temporary folder, so that nothing else in the dataset can be imported."""
+    dataset = next((dataset for dataset in datasets if not missing_from_copy(dataset, recipe)), None)
+    if dataset is None:
+        raise InputError(
+            f"The recipe pins {abridged(edited)}, which is missing or has been edited, and there is no sound copy "
+            "beside it. Restore that code, or name the code to run with --import, or remove the table [code]."
+        )
+    for module in map(local_modules.module_of, edited):
+        # Workers would get the copy, but also whatever the other code has registered here.
+        is_in_the_way = module in sys.modules and local_modules.find_file(module) and _references_of_env(recipe)
+        require(not is_in_the_way, f"This process has imported another {module} than the recipe pins. Start a new one")
+    _copies.append(tempfile.TemporaryDirectory(prefix="rollpack-code-"))
+    for name, content in read_copy(dataset, _modules_among(recipe.code)).items():
+        path = Path(_copies[-1].name, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    sys.path.insert(0, _copies[-1].name)
+
+
+def _references(recipe: Recipe) -> list[str]:
+    policies = [str(source.policy) for source in recipe.sources.values()]
+    return [*_references_of_env(recipe), *(policy for policy in policies if scheme_of(policy) == "py")]
+
+
+def _references_of_env(recipe: Recipe) -> list[str]:
+    return [*recipe.imports, *(wrapper.name for wrapper in recipe.env.wrappers or [])]
+
+
+def _target_of(reference: str) -> str:
+    return user_modules.split_reference(reference.removeprefix("py:"))[0]
+
+
+def _modules_named_in(recipe: Recipe) -> list[str]:
+    return [user_modules.module_name(_target_of(reference)) for reference in _references(recipe)]
+
+
+def _modules_among(code: Mapping[str, str]) -> dict[str, str]:
+    return {name: sha256 for name, sha256 in code.items() if name != SCRIPT}
+
+
+# A worker keeps what it has imported, whatever happens to the file afterwards.
+_sha256_when_first_used = functools.cache(local_modules.sha256_on_disk)
