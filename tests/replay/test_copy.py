@@ -36,7 +36,7 @@ def test_a_replay_is_what_collecting_would_have_given_and_resumes(opengl, tmp_pa
 def test_a_replay_draws_from_another_camera_at_the_same_size(opengl, tmp_path):
     job = ["random", "--env", "Humanoid-v5", "--episodes", 1, "--set", "env.max_episode_steps=2"]
     cli("collect", *job, "--set", "record.pixels.size=48", "-o", tmp_path / "first")
-    cli("replay", tmp_path / "first", "--set", "record.pixels.camera=egocentric", "-o", tmp_path / "second")
+    cli("replay", tmp_path / "first", "--set", "record.pixels.camera=1", "-o", tmp_path / "second")
     first, second = (rollpack.load(tmp_path / name)[0].pixels for name in ("first", "second"))
     assert first.shape == second.shape == (3, 48, 48, 3) and (first != second).mean() > 0.5
 

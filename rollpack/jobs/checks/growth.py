@@ -43,12 +43,13 @@ class GrowthCheck:
             self._refuse(f"made twice, episode {trial.mismatch.episode_id} now {trial.mismatch.departure}")
         self.repeated = [result.id for result in results if not result.departure]
         rounded = [result for result in results if result.departure]
-        if rounded:
-            log.warning(
-                "Made again, %s %s, as rounding can explain. The digest will differ from that of a single run.",
-                self._name_of(rounded[0].id),
-                rounded[0].departure,
-            )
+        if not rounded:
+            return None
+        finding = f"Made again, {self._name_of(rounded[0].id)} {rounded[0].departure}, as rounding can explain."
+        if not self._changes:
+            return f"Its last bits have changed, though no library or hardware has. {finding}"
+        # The shards record that they come from several machines, so `info` does not call the dataset reproducible.
+        log.warning("%s The digest will differ from that of a single run.", finding)
         return None
 
     def _remake(self) -> list[Remade]:

@@ -114,10 +114,11 @@ def test_other_weights_are_refused(project):
 
 
 @pytest.mark.slow
-def test_a_policy_that_rounds_otherwise_gets_a_warning(project):
+def test_a_policy_that_rounds_otherwise_for_no_recorded_reason_marks_the_dataset(project):
     np.save(project / "weights.npy", [0.5 + 1e-6])
     assert "as rounding can explain" in cli(*JOB, "--episodes", 10, cwd=project).stderr
-    assert info(project / "data")["episodes"] == 10
+    facts = info(project / "data")
+    assert (facts["episodes"], facts["reproducible"]) == (10, False)
 
 
 @pytest.mark.slow
@@ -135,6 +136,7 @@ def test_a_simulator_that_rounds_otherwise_on_other_hardware_gets_a_warning(proj
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert len(rollpack.collect("py:actor.py:make", "data", env="Chaos-v0", imports="chaos.py", episodes=6)) == 6
     assert "as rounding can explain" in caplog.text and "and is now Z80" in caplog.text
+    assert info(project / "data")["reproducible"] is None
 
 
 @pytest.mark.parametrize(

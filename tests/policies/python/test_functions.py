@@ -26,7 +26,7 @@ def test_a_factory_with_state_and_noise(tmp_path):
     assert any(episode.actions.any() for episode in data)
     assert all(not episode.actions[1::2].any() and (episode.log_probs == -0.5).all() for episode in data)
     (tmp_path / "mine.py").write_text(MODULE.replace("% 2", "% 3"))
-    assert "checkpoint_sha256" in cli("collect", "py:mine:make", *job, "-o", "a", status=2, cwd=tmp_path).stderr
+    assert "mine.py has been edited" in cli("collect", "py:mine:make", *job, "-o", "a", status=2, cwd=tmp_path).stderr
 
 
 def test_an_object(tmp_path):
