@@ -142,9 +142,10 @@ def test_windows(dataset, rules, length, stride, end, world_size):
             list(data.windows(3, stride=stride, rank=r, world_size=world_size, **options)) for r in range(world_size)
         ]
         random = next(data.windows(5, **options))
+    at_any_step = naive_windows(data.lengths, length, 1, "drop" if end == "drop" else "tile")
     in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*ranks)))
     assert [start for batch in in_turn for start in assert_runs(batch, dataset[0], episodes, rules)] == expected
-    assert set(assert_runs(random, dataset[0], episodes, rules)) <= set(naive_windows(data.lengths, length, 1, end))
+    assert set(assert_runs(random, dataset[0], episodes, rules)) <= set(at_any_step)
 
 
 @settings(max_examples=15)
@@ -194,6 +195,7 @@ PLACES = {"columns": ["episode_index", "timestep"]}
             PRIORITIES * (TIMESTEP == 0),
         ),
         (lambda data: data.windows(1000, length=4, **PLACES), TIMESTEP + 4 <= LENGTH_OF),
+        (lambda data: data.windows(1000, length=4, end="pad", **PLACES), np.ones(50)),
         (lambda data: data.episode_sampler(1000, **PLACES), TIMESTEP == 0),
         (lambda data: data.episode_sampler(1000, by="step", **PLACES), (TIMESTEP == 0) * LENGTH_OF),
     ],

@@ -171,7 +171,7 @@ def test_windows_of_every_shape(data, length, stride, end, pad, history, allowed
     options = {"length": length, "end": end, "pad": pad, "history": history, "where": allowed and np.array(allowed)}
     options["columns"] = ["actions", "previous_actions", "episode_index", "timestep"]
 
-    def expected(stride):
+    def expected(stride, end=end):
         return list(
             naive_windows(
                 data.lengths,
@@ -191,8 +191,9 @@ def test_windows_of_every_shape(data, length, stride, end, pad, history, allowed
     assert [
         each for batch in data.windows(4, stride=stride, **options) for each in windows_in(data, batch)
     ] == expected(stride)
+    at_any_step = expected(1, "drop" if end == "drop" else "tile")
     for by in ("step", "episode"):
-        assert all(each in expected(1) for each in windows_in(data, next(data.windows(6, by=by, **options))))
+        assert all(each in at_any_step for each in windows_in(data, next(data.windows(6, by=by, **options))))
 
 
 @pytest.mark.parametrize(
@@ -230,4 +231,4 @@ def test_normalized_score(hopper, breakout, data):
 def test_a_join_is_not_scored_by_a_scale_that_only_a_part_of_it_has(hopper, tmp_path):
     unnamed = rollpack.write(hopper[:1], tmp_path)
     with pytest.raises(rollpack.InputError, match="Not all of Hopper-v4, an unnamed environment have"):
-        hopper.join(unnamed).normalized_score(1)
+        hopper[1:].join(unnamed).normalized_score(1)

@@ -1,5 +1,6 @@
 """What all samplers share: a numbered stream of batches, which can be iterated or indexed."""
 
+import copy
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,10 @@ import numpy as np
 
 from rollpack.common import trees
 from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.reading.sampling import data_loader
 from rollpack.dataset.reading.sampling.batch_columns import BatchColumns, RewardOptions
 from rollpack.dataset.reading.sampling.choice import SourceWeights
-from rollpack.errors import import_extra, require, suggestion
+from rollpack.errors import InputError, import_extra, require, suggestion
 
 Batch: TypeAlias = dict[str, Any]
 
@@ -20,6 +22,8 @@ DEFAULT_GAMMA = 0.99
 # Small batches are drawn many at a time, up to this size, which spreads the fixed cost of NumPy calls and transfers.
 _DRAW_BYTES = 2**20
 _DEVICE_DRAW_BYTES = 2**26
+# Workers fetch ahead, so nothing shows where an endless epoch was left. The next one begins this many batches on.
+_ENDLESS_EPOCH_BATCHES = 2**32
 
 
 class SamplerOptions(TypedDict, total=False):
@@ -44,14 +48,13 @@ def require_integer(name: str, value: Any, least: int = 1) -> None:
 
 
 class Sampler(ABC):
-    """An iterator over batches. It is also a sequence, which is all that torch's DataLoader needs of a dataset.
+    """An iterator over batches. It is also a sequence, and each epoch of torch's DataLoader is one loop over it.
 
     All ranks share one stream of batches, in which a batch depends on the seed and on its own number alone. A rank's
     batch at `position` is number `position * world_size + rank` of that stream.
 
     Attributes:
         batch_size: The number of items in a batch.
-        position: The position of the next batch. Pass it as `start` to a new sampler to resume.
         one_at_a_time: Whether each batch is drawn only when it is asked for, rather than ahead with others.
     """
 
@@ -71,14 +74,14 @@ class Sampler(ABC):
                 raise TypeError(f"Unknown option {key}.{suggestion(key, SamplerOptions.__annotations__)}")
         require(len(rows), "There are no episodes to sample")
         self._seed = options.get("seed", 0)
-        self._start = options.get("start", 0)
+        start = options.get("start", 0)
         self._batches_per_loop = options.get("batches")
         self._rank = options.get("rank", 0)
         self._world_size = options.get("world_size", 1)
         require_integer("batch_size", batch_size)
         require_integer("world_size", self._world_size)
         require_integer("seed", self._seed, least=0)
-        require_integer("start", self._start, least=0)
+        require_integer("start", start, least=0)
         require_integer("rank", self._rank, least=0)
         require_integer("batches", self._batches_per_loop or 0, least=0)
         require(self._rank < self._world_size, f"rank must be below world_size, {self._world_size}")
@@ -98,10 +101,25 @@ class Sampler(ABC):
             wants_gpu = torch.device(self._device).type == "cuda"
             require(not wants_gpu or torch.cuda.is_available(), "torch sees no GPU for device=")
         self.batch_size = int(batch_size)
-        self.position = self._start
+        # It holds `_start` and `position`. A DataLoader's workers come to share it.
+        self._cursor: Any = [start, start]
         self._drawn_ahead: dict[int, Batch] = {}
         self._batches_per_draw = 1
         self._loop_has_ended = False
+
+    @property
+    def position(self) -> int:
+        """The position of the next batch. Pass it as `start` to a new sampler to resume."""
+        return int(self._cursor[1])
+
+    @position.setter
+    def position(self, position: int) -> None:
+        self._cursor[1] = position
+
+    @property
+    def _start(self) -> int:
+        """The position at which the present loop began."""
+        return int(self._cursor[0])
 
     @abstractmethod
     def _draw(self, numbers: range) -> Batch:
@@ -156,38 +174,60 @@ class Sampler(ABC):
         """Text stays in NumPy, since torch has no tensors of it."""
         return array if array.dtype.kind == "U" else _torch().from_numpy(array).to(self._device)
 
+    def _begin_loop(self) -> None:
+        """It goes on with new batches, or begins another pass."""
+        if self.position >= self._end_of_pass:
+            self.position = 0
+        self._cursor[0] = self.position
+
     def __iter__(self) -> Self:
-        """After a loop has ended, the next goes on with new batches, or begins another pass."""
         if self._loop_has_ended:
-            if self.position >= self._end_of_pass:
-                self.position = 0
-            self._start = self.position
+            self._begin_loop()
             self._loop_has_ended = False
         return self
 
     def __next__(self) -> Batch:
-        if self.position >= self._end_of_loop:
+        position, end = self.position, self._end_of_loop
+        if position >= end:
             self._loop_has_ended = True
             raise StopIteration
-        if self.position not in self._drawn_ahead:
-            count = min(self._batches_per_draw, self._end_of_loop - self.position)
-            batches = _split(self._draw_from(self.position, count), count, self.batch_size)
-            self._drawn_ahead = dict(enumerate(batches, self.position))
-        batch = self._drawn_ahead.pop(self.position)
-        self.position += 1
-        return batch
+        if position not in self._drawn_ahead:
+            count = min(self._batches_per_draw, end - position)
+            batches = _split(self._draw_from(position, count), count, self.batch_size)
+            self._drawn_ahead = dict(enumerate(batches, position))
+        self.position = position + 1
+        return self._drawn_ahead.pop(position)
 
     def __len__(self) -> int:
+        caller = data_loader.caller_in_torch()
+        if caller:
+            self._cursor = data_loader.shared_with_workers(self._cursor)
+        if caller == "__iter__":  # The loader is about to list the indices of an epoch.
+            self._begin_loop()
+            self._loop_has_ended = True  # This loop is the loader's, so a plain one would begin the next.
         return max(self._end_of_loop - self._start, 0)
 
     def __getitem__(self, index: int) -> Batch:
-        """The batch at position `start + index`. This does not move `position`."""
-        if not 0 <= index < len(self):
+        """That batch of the present loop. It moves `position` only when a DataLoader asks."""
+        position = self._start + index
+        if index < 0 or position >= self._end_of_loop:
             raise IndexError(f"There is no batch {index}.")
-        return self._draw_from(self._start + index, 1)
+        if data_loader.caller_in_torch():
+            self.position = self._start_of_next_epoch(fetched=position)
+        return self._draw_from(position, 1)
+
+    def _start_of_next_epoch(self, fetched: int) -> int:
+        """All workers find the same, so they need no lock."""
+        if self._end_of_loop < sys.maxsize:
+            return self._end_of_loop
+        return self._start + _ENDLESS_EPOCH_BATCHES if data_loader.is_worker() else fetched + 1
+
+    def __getitems__(self, _indices: list[int]) -> list[Batch]:
+        """A DataLoader that makes batches of its own calls this. Its workers begin before they could share a cursor."""
+        raise InputError("A sampler gives whole batches already. Pass batch_size=None to the DataLoader.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_drawn_ahead": {}}
+        return {**self.__dict__, "_drawn_ahead": {}, "_cursor": copy.copy(self._cursor)}
 
 
 def _torch() -> Any:

@@ -41,7 +41,7 @@ class WindowShape(NamedTuple):
         if self.end == "drop":
             return np.maximum((episode_lengths - length) // stride + 1, 0)
         starting_inside = divide_rounding_up(episode_lengths, stride)
-        if self.end == "tile":
+        if self.end == "tile" or self.stride is None:  # A random window that may be padded can start at any step.
             return starting_inside
         until_one_reaches_the_end = divide_rounding_up(np.maximum(episode_lengths - length, 0), stride) + 1
         return np.minimum(starting_inside, until_one_reaches_the_end)
