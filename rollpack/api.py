@@ -71,7 +71,8 @@ def collect(
         progress: Shows progress on standard error.
 
     Returns:
-        The `Dataset`. For a suite, it is a dict with a `Dataset` for each task.
+        The `Dataset`. For a suite, it is a dict with a `Dataset` for each task. With `part`, it has every episode
+        that is stored so far, as with `load(output, partial=True)`.
 
     Raises:
         InputError: An argument, the recipe, the policy or the folder cannot be used.
@@ -110,7 +111,12 @@ def collect(
 
 
 def load(
-    path: PathLike, *, memory: int | None = None, cache: PathLike | None = None, checksums: bool = True
+    path: PathLike,
+    *,
+    memory: int | None = None,
+    cache: PathLike | None = None,
+    checksums: bool = True,
+    partial: bool = False,
 ) -> "Dataset":
     """Opens a dataset for reading. Episodes are read only when they are asked for.
 
@@ -123,6 +129,8 @@ def load(
             there, whatever `memory` is, and all processes share them. See docs/training.md.
         checksums: If true, each shard's SHA-256 is compared when the shard is first read. If false, only the
             checksums of the chunks that are read are compared.
+        partial: Gives every stored episode of an unfinished dataset, although short ones are overrepresented among
+            them. By default, it has only those before each source's first missing id.
 
     Returns:
         The `Dataset`.
@@ -132,7 +140,7 @@ def load(
         DatasetError: A file is missing or damaged. Reading an episode can raise this later too.
     """
     from rollpack.dataset.reading.cache_folder import CacheFolder
-    from rollpack.dataset.storage.opening import open_single_dataset
+    from rollpack.dataset.storage.opening import before_first_gaps, open_single_dataset
 
     if memory is not None:
         require(isinstance(memory, Real) and memory >= 0, f"memory is a number of bytes, not {memory!r}")
@@ -153,8 +161,14 @@ def load(
         path = downloaded
     folder = user_path(path)
     stored = open_single_dataset(folder)
-    if not stored.complete:
-        log.warning("%s is unfinished, so short episodes may be overrepresented. Collect again to finish it.", folder)
+    if not stored.complete and not partial:
+        stored = before_first_gaps(stored)
+        log.warning(
+            "%s is unfinished, so only the %d episodes before the first missing ones are loaded. "
+            "Collect again to finish it.",
+            folder,
+            len(stored.episodes),
+        )
     if not checksums:
         for shard in stored.shards:
             shard.trusted = True

@@ -76,11 +76,13 @@ def import_command(path: str, output: str, workers: int | None, **options: Any) 
 @click.option("--max-return", type=float, default=math.inf, metavar="R", help="Keep returns of at most R.")
 @click.option("--source", "sources", multiple=True, metavar="NAME", help="Keep this source. May be repeated.")
 @click.option("--successful", is_flag=True, default=None, help="Keep the episodes that succeeded.")
+@click.option("--allow-repeats", is_flag=True, help="Join datasets even if they have episodes in common.")
 @help_option
-def select(folders: tuple[str, ...], output: str, **criteria: Any) -> None:
+def select(folders: tuple[str, ...], output: str, allow_repeats: bool, **criteria: Any) -> None:
     """Save some episodes of one or more datasets as a dataset of their own.
 
     Several datasets are joined, in the order given. A suite gives a suite, with each task selected by itself.
+    Of an unfinished dataset, only the episodes before each source's first missing id are used.
     """
     from rollpack.dataset.storage import files
     from rollpack.dataset.storage.opening import open_dataset, suite_members
@@ -89,7 +91,7 @@ def select(folders: tuple[str, ...], output: str, **criteria: Any) -> None:
     members = suite_members(user_path(folders[0])) if len(folders) == 1 else []
     if not members:
         first, *others = map(api.load, folders)
-        _chosen(first.join(*others), "The selection", **criteria).save(target)
+        _chosen(first.join(*others, allow_repeats=allow_repeats), "The selection", **criteria).save(target)
         dataset = open_dataset(target)
         printing.print_summary(target, dataset)
         printing.print_warnings(dataset, prefix="  ")
@@ -98,7 +100,7 @@ def select(folders: tuple[str, ...], output: str, **criteria: Any) -> None:
     views = {
         member.name: _chosen(api.load(member), f"The selection of {member.name}", **criteria) for member in members
     }
-    with files.appearing_whole(target.absolute()) as temporary:
+    with files.appearing_whole(target) as temporary:
         for task, view in views.items():
             view.save(Path(temporary, task))
     printing.print_suite([printing.TaskRow(task, open_dataset(target / task), None, None) for task in views])
@@ -107,7 +109,7 @@ def select(folders: tuple[str, ...], output: str, **criteria: Any) -> None:
 def _chosen(data: "Dataset", subject: str, best: float | None, sources: tuple[str, ...], **limits: Any) -> "Dataset":
     names = [name for wanted in sources for name in _sources_called(wanted, data.sources)]
     view = data.filter(source=names or None, **limits)
-    require(len(data), f"{data.path} has no episodes yet")
+    require(len(data), f"{data.path} is unfinished, and lacks its first episodes. Finish it first")
     returns = f"{data.returns.min():g} to {data.returns.max():g}"
     require(len(view), f"{subject} would have none of the {len(data):,} episodes, whose returns range from {returns}")
     return view if best is None else view.best(best)

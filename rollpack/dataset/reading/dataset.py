@@ -1,7 +1,6 @@
 """A dataset as a sequence of episodes, with cheap views and the ways to sample from it."""
 
 import copy
-import logging
 import math
 import operator
 import os
@@ -14,7 +13,7 @@ import numpy as np
 
 from rollpack.common import trees
 from rollpack.common.paths import user_path
-from rollpack.dataset.reading import column_names, selection
+from rollpack.dataset.reading import column_names, repeats, selection
 from rollpack.dataset.reading.cache_folder import CacheFolder
 from rollpack.dataset.reading.column_names import as_list
 from rollpack.dataset.reading.column_reader import ColumnReader, JoinedPart
@@ -32,8 +31,6 @@ from rollpack.dataset.storage import episode_metadata, episode_table
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import InputError, abridged, require, suggestion
-
-log = logging.getLogger(__name__)
 
 
 class TaskLookups(NamedTuple):
@@ -89,8 +86,11 @@ class Dataset:
         if isinstance(index, slice):
             return self._view(self._rows[index])
         if np.ndim(index) == 1:
-            if is_mask_of_integers(np.asarray(index), len(self)):
-                log.warning("These zeros and ones are taken as positions. If they are a mask, use .astype(bool).")
+            require(
+                not is_mask_of_integers(np.asarray(index), len(self)),
+                "A zero or a one for each episode could be a mask or positions. For a mask, use .astype(bool). "
+                f"For positions, count from the end, by subtracting {len(self)}",
+            )
             # NumPy takes an empty list for floats, which cannot index.
             return self._view(self._rows[np.asarray(index)] if len(index) else self._rows[:0])
         if not -len(self) <= operator.index(index) < len(self):
@@ -125,7 +125,7 @@ class Dataset:
 
     @property
     def digest(self) -> str:
-        """A SHA-256 of these episodes and their order. Two datasets with one digest hold the same data."""
+        """A SHA-256 of these episodes and their order. It covers their columns, but not their metadata."""
         if self._digest is None:
             self._digest = episode_table.digest_of(self._reader.table[self._rows], self.sources)
         return self._digest
@@ -198,7 +198,7 @@ class Dataset:
         count = min(max(round(len(self) * fraction), 1), len(self) - 1)
         return self[np.sort(order[:count])], self[np.sort(order[count:])]
 
-    def join(self, *others: "Dataset") -> "Dataset":
+    def join(self, *others: "Dataset", allow_repeats: bool = False) -> "Dataset":
         """Returns a view of these episodes and then the others', with the columns that all of them have.
 
         Where sources of different datasets share a name, each gets its folder's name in front, as in "hopper/default".
@@ -206,6 +206,7 @@ class Dataset:
         Args:
             others: Datasets or views with the same spaces as this one. Where floats differ in width, or a Box in its
                 bounds, the join has the wider.
+            allow_repeats: Lets an episode in that an earlier part of the join has too. By default that is refused.
         """
         require(all(isinstance(other, Dataset) for other in others), "join takes datasets, as in a.join(b, c)")
         views = [self, *others]
@@ -214,6 +215,8 @@ class Dataset:
         reader = ColumnReader.joined(
             [JoinedPart(view._reader, view._rows, [name_of[each.place] for each in view._parents]) for view in views]
         )
+        if others and not allow_repeats:
+            repeats.refuse_repeats(reader, [repeats.Part(view.path, len(view), view._reader.layout) for view in views])
         joined = self._view(np.arange(len(reader.table)))
         joined.complete = all(view.complete for view in views)
         joined._reader = reader
@@ -352,8 +355,9 @@ class Dataset:
             length: The number of steps in a window.
             stride: Without it, windows are random and never run out. With it, there is one pass in order, with a
                 window every so many steps.
-            end: What to do at the end of an episode. "drop" leaves out windows that would pass it, "pad" keeps the
-                first of those, and "tile" keeps them all. The batch's `mask` is false past the end.
+            end: What to do at the end of an episode. "drop" leaves out windows that would pass it, and "tile"
+                keeps them all. So does "pad", except that with a stride it keeps only the first. The batch's `mask`
+                is false past the end.
             pad: "left" moves the steps of a window that passes the end to the right, so that the padding comes first.
             history: This many of a window's steps lie before its start. Before step 0 they are padding.
             by: "step" draws all windows equally often. "episode" draws an episode, and then a window in it.

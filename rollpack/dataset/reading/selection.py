@@ -18,6 +18,7 @@ from rollpack.dataset.schema.spaces import Space
 from rollpack.dataset.storage import episode_table, files
 from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.encoding import EncodedEpisode, ImageEncoder
+from rollpack.dataset.storage.opening import before_first_gaps
 from rollpack.dataset.storage.ordered_writer import OrderedWriter
 from rollpack.dataset.storage.spool import Spool, SpooledBytes, SpooledRows
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -64,8 +65,7 @@ def as_selection(
     if any(dataset.layout.columns != layout.columns for dataset in datasets.values()):
         table["digest"] = episode_digests(ColumnReader(layout, reader.shards, table, list(used), FRUGAL_MEMORY))
 
-    unfinished = [folder.name for folder, dataset in datasets.items() if not dataset.complete]
-    notes = [f"{name} was unfinished, so short episodes may be overrepresented." for name in unfinished]
+    notes = [_note_on_unfinished(folder.name, dataset) for folder, dataset in datasets.items() if not dataset.complete]
     for dataset in datasets.values():
         # An import's notes stay with it as an ancestor. Those of a selection would be lost.
         notes += dataset.provenance.origins[0].notes if dataset.provenance.ancestors else []
@@ -77,6 +77,12 @@ def as_selection(
     header = Header(episode_table.digest_of(table, list(used)), provenance, layout)
     cause = next(filter(None, (dataset.not_reproducible for dataset in datasets.values())), None)
     return StoredDataset(header, reader.shards, provenance.versions_of_ancestors, table, True, cause)
+
+
+def _note_on_unfinished(name: str, dataset: StoredDataset) -> str:
+    if len(before_first_gaps(dataset).episodes) < len(dataset.episodes):
+        return f"{name} was unfinished, and was loaded with its gaps, so short episodes may be overrepresented."
+    return f"{name} was unfinished. Only the episodes before its first missing ones were used."
 
 
 def _ancestors(parents: dict[str, ParentSource]) -> list[Ancestor]:

@@ -52,6 +52,18 @@ def open_single_dataset(folder: Path) -> StoredDataset:
     return open_dataset(folder.absolute())
 
 
+def before_first_gaps(dataset: StoredDataset) -> StoredDataset:
+    """The dataset with only the episodes before each source's first missing id.
+
+    The missing ones were still running, and so tend to be long. Those that overtook them would bias a sample.
+    """
+    if dataset.complete or dataset.provenance.in_written_order:
+        return dataset
+    sources, ids = dataset.episodes["source"], dataset.episodes["id"]
+    positions_in_source = np.arange(len(ids)) - np.searchsorted(sources, sources)
+    return replace(dataset, episodes=dataset.episodes[ids == positions_in_source])
+
+
 def suite_members(folder: Path) -> list[Path]:
     """The folders of a suite's tasks, including the empty ones of tasks that have not begun. Else an empty list."""
     if not folder.is_dir() or is_dataset(folder):

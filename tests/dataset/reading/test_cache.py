@@ -104,7 +104,7 @@ def test_views_and_joins_of_a_whole_dataset_add_no_files(folder, cache):
     batches(data)
     before = files_in(cache)
     train, test = data.split(0.5)
-    for view in (train, test.join(train), rollpack.load(folder).join(data)):
+    for view in (train, test.join(train), rollpack.load(folder).join(data, allow_repeats=True)):
         batches(view)
     assert len(before) == 5 and files_in(cache) == before
 
@@ -430,7 +430,7 @@ def test_slow_sampling_is_explained_once(folder, caplog):
     next(data.sampler(4, columns=["rewards"]))
     assert not caplog.records
     batches(data)
-    for again in (data, data[:3], data.join(data), pickle.loads(pickle.dumps(data))):
+    for again in (data, data[:3], data[:3].join(data[3:]), pickle.loads(pickle.dumps(data))):
         batches(again)
     [message] = caplog.messages
     assert "memory=1,100 has no room for observations" in message and "cache=" in message

@@ -63,7 +63,7 @@ def test_compressed_images_are_copied(breakout, tmp_path, monkeypatch):
 
 def test_it_records_what_it_was_taken_from_and_replays(hopper, tmp_path):
     half = hopper.best(50).save(tmp_path / "half")
-    both = half[::-1].join(hopper[:1]).save(tmp_path / "both")
+    both = half[::-1].join(hopper[:1], allow_repeats=True).save(tmp_path / "both")
     assert both.sources == ["data/default", "half/default"] and both.recipe is None
     origin = json.loads((both.path / "manifest.json").read_text())["origin"]
     assert origin["taken_from"] == [{"name": "data", "digest": hopper.digest}, {"name": "half", "digest": half.digest}]
@@ -132,7 +132,7 @@ def test_an_export_takes_a_view(hopper, tmp_path):
 
 def test_an_unfinished_dataset_says_so_for_good(hopper, tmp_path):
     folder = shutil.copytree(hopper.path, tmp_path / "data")
-    for path in (shards(folder)[0], folder / "manifest.json"):
+    for path in (shards(folder)[-1], folder / "manifest.json"):
         path.unlink()
     data = rollpack.load(folder)
     with pytest.raises(rollpack.InputError, match="is unfinished"):

@@ -106,7 +106,7 @@ def test_joined_datasets_keep_their_sources_apart(tmp_path):
     for name in ("expert/hopper", "random/hopper", "other"):
         synthetic.write(tmp_path / name, LAYOUT, [4, 6])
     expert, random, other = (rollpack.load(tmp_path / name) for name in ("expert/hopper", "random/hopper", "other"))
-    joined = random.join(expert).join(other, expert[:1])
+    joined = random.join(expert, allow_repeats=True).join(other, expert[:1], allow_repeats=True)
     assert joined.sources == ["expert/hopper/default", "other/default", "random/hopper/default"]
     assert [joined.sources.index(episode.source) for episode in joined] == [2, 2, 0, 0, 1, 1, 0]
     assert expert[:1].join(expert[1:]).digest == expert.digest
@@ -158,10 +158,13 @@ def test_an_episode_is_still_a_plain_record(hopper, tmp_path):
         assert_same(fields, expected)
 
 
-def test_a_mask_of_integers(hopper, caplog):
+def test_a_mask_of_integers(hopper):
     mask = np.arange(hopper.total_steps) % 7 == 3
     assert_same(next(hopper.sampler(99, where=mask.astype(int))), next(hopper.sampler(99, where=mask)))
     with pytest.raises(rollpack.InputError, match="only zeros and ones"):
         hopper.sampler(1, where=mask.astype(int)[1:])
     assert set(next(hopper.sampler(99, where=[0, 1]))["timestep"]) == {0, 1}
-    assert len(hopper[(hopper.returns > hopper.returns.mean()).astype(int)]) == 8 and "astype(bool)" in caplog.text
+    zeros_and_ones = np.arange(8) % 2
+    with pytest.raises(rollpack.InputError, match=r"astype\(bool\).*subtracting 8"):
+        hopper[zeros_and_ones]
+    assert ids(hopper[zeros_and_ones - 8]) == zeros_and_ones.tolist()
