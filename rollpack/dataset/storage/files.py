@@ -5,14 +5,13 @@ import hashlib
 import os
 import re
 import secrets
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollpack.common.signals import postponing_stop_signals
+from rollpack.dataset.storage.scratch import scratch_folder
 from rollpack.errors import InputError, RefusedError, RollpackError, require
 
 MANIFEST = "manifest.json"
@@ -185,25 +184,50 @@ def remove_abandoned(folder: Path) -> None:
 
 
 def require_vacant(target: Path) -> None:
-    """Refuses a target that exists, unless it is an empty folder."""
-    vacant = not target.exists() or (target.is_dir() and not any(target.iterdir()))
+    """Refuses a target that exists, unless it is an empty folder or a link to one."""
+    vacant = not os.path.lexists(target) or (target.is_dir() and not visible_names(target))
     require(vacant, f"{target} exists. Remove it, or choose another")
 
 
 @contextmanager
-def appearing_whole(target: Path) -> Iterator[Path]:
-    """A path to write a file or folder at, which takes the place of `target` only if all goes well."""
+def appearing_whole(target: Path, *, replace: bool = False) -> Iterator[Path]:
+    """A path to write a file or folder at, which becomes `target` only if all goes well.
+
+    A target that is no longer vacant by then is refused, unless it is a file and `replace` is given.
+    """
+    target = target.absolute()
+    # An empty folder is filled, and not replaced. It may be a link, a mount point or a shell's working folder.
+    is_filled = target.is_dir() and not replace
+    with scratch_folder(target if is_filled else target.parent, target) as scratch:
+        written = scratch / target.name
+        try:
+            yield written
+            with postponing_stop_signals():
+                if replace:
+                    written.replace(target)
+                else:
+                    _publish(written, target)
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno else str(error)
+            raise RollpackError(f"Cannot write {target}: {reason}. Nothing was left behind.") from error
+
+
+def _publish(written: Path, target: Path) -> None:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(".tmp", ".rollpack-", target.parent))
+        if written.is_dir() and target.is_dir() and not visible_names(target):
+            # A manifest comes last, so that it never lists what is not there yet.
+            for path in sorted(written.iterdir(), key=lambda path: (path.is_file(), path.name == MANIFEST)):
+                _move_without_replacing(path, target / path.name)
+        else:
+            _move_without_replacing(written, target)
     except OSError as error:
-        raise InputError(f"Cannot write in {target.parent}: {error.strerror}.") from error
-    try:
-        yield scratch / target.name
-        (scratch / target.name).replace(target)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else str(error)
-        raise RollpackError(f"Cannot write {target}: {reason}. Nothing was left behind.") from error
-    finally:
-        with postponing_stop_signals():
-            shutil.rmtree(scratch, ignore_errors=True)
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+            raise
+        raise InputError(f"{target} has been made by someone else meanwhile, and is kept. Choose another.") from error
+
+
+def _move_without_replacing(path: Path, target: Path) -> None:
+    if path.is_dir():
+        path.rename(target)  # This fails if the target is a file, or has anything in it.
+    else:
+        _create_exclusively(path, target)
