@@ -2,17 +2,20 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from rollpack.common import hub
 from rollpack.dataset.storage import files
-from rollpack.errors import RollpackError, require
+from rollpack.errors import InputError, RollpackError, abridged, import_extra, require
 
 log = logging.getLogger(__name__)
 
 # A thin file has this name in its repository.
 THIN_FILE = "episodes.thin"
 _TIMEOUT_SECONDS = 30
+# For each file that it has downloaded, the client keeps a note here. The note's first line is the commit.
+_CLIENT_NOTES, _NOTE_SUFFIX = ".cache/huggingface/download", ".metadata"
 
 
 def download(reference: str) -> Path:
@@ -25,26 +28,63 @@ def download(reference: str) -> Path:
             commit = hub.with_retries(
                 lambda: client.dataset_info(repository, revision=revision, expand=["sha"], timeout=_TIMEOUT_SECONDS).sha
             )
+    except InputError:  # The Hub has answered, and what was asked for is not there.
+        raise
     except RollpackError as error:
-        if not _has_files(folder / task) and not (folder / THIN_FILE).is_file():
+        if not (folder / task / files.MANIFEST).is_file() and not (folder / THIN_FILE).is_file():
             raise
         if not client.constants.HF_HUB_OFFLINE:
             log.warning("%s The copy that was downloaded earlier is used, and may be out of date.", error)
     else:
-        patterns = [f"{task}/*", THIN_FILE] if task else None
-        with hub.explaining_errors(reference):
-            hub.with_retries(
-                lambda: client.snapshot_download(
-                    repository, repo_type="dataset", revision=commit, local_dir=folder, allow_patterns=patterns
-                ),
-                progress=lambda: sum(len(names) for _, _, names in os.walk(folder)),
-            )
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # The ranks of a training job all load at once, and none may remove what another is downloading.
+        lock = import_extra("filelock", "hub", "The Hugging Face Hub").FileLock(f"{folder}.lock")
+        with lock, hub.explaining_errors(reference):
+            _update(folder, repository, task, commit)
     if (folder / THIN_FILE).is_file():
         return folder / THIN_FILE
     require((folder / task).is_dir(), f"{repository} has no task {task}")
     return folder / task
 
 
-def _has_files(folder: Path) -> bool:
-    """The client keeps notes of its own in a hidden folder."""
-    return folder.is_dir() and bool(files.visible_names(folder))
+def _update(folder: Path, repository: str, task: str, commit: str) -> None:
+    """Gives the folder this commit's files of the task, or of the whole repository, and no other commit's."""
+
+    def is_wanted(name: str) -> bool:
+        return not task or name == THIN_FILE or name.startswith(f"{task}/")
+
+    client = hub.client()
+    listed = hub.with_retries(lambda: client.list_repo_files(repository, repo_type="dataset", revision=commit))
+    wanted = set(filter(is_wanted, listed))
+    # A shard's name has its checksum, so one of that name is the same shard in any commit.
+    shards = {name for name in wanted if files.SHARD_NAME.fullmatch(Path(name).name)}
+    for name, its_commit in _downloaded(folder).items():
+        if is_wanted(name) and its_commit != commit and name not in shards:
+            _remove(folder, name)
+    patterns = [f"{task}/*", THIN_FILE] if task else None
+    hub.with_retries(
+        lambda: client.snapshot_download(
+            repository, repo_type="dataset", revision=commit, local_dir=folder, allow_patterns=patterns
+        ),
+        progress=lambda: sum(len(names) for _, _, names in os.walk(folder)),
+    )
+    # If it loses the Hub at its first request, the client passes off whatever the folder holds as the result.
+    missing = sorted(name for name in wanted if not (folder / name).is_file())
+    if missing:
+        raise RollpackError(f"The Hub did not send {abridged(missing, 2)} of {repository}. Try again.")
+
+
+def _downloaded(folder: Path) -> dict[str, str]:
+    """The commit of each file, by name. It leaves out files that the user has added, as by growing the dataset."""
+    notes = folder / _CLIENT_NOTES
+    return {
+        note.relative_to(notes).as_posix().removesuffix(_NOTE_SUFFIX): note.read_text().partition("\n")[0]
+        for note in notes.rglob(f"*{_NOTE_SUFFIX}")
+    }
+
+
+def _remove(folder: Path, name: str) -> None:
+    (folder / name).unlink(missing_ok=True)
+    (folder / _CLIENT_NOTES / f"{name}{_NOTE_SUFFIX}").unlink()
+    with suppress(OSError):  # Only empty folders go. They would pass for a task, or for a dataset's shards.
+        os.removedirs((folder / name).parent)
