@@ -269,3 +269,16 @@ def test_minari_gets_the_info_of_the_reset(tmp_path):
         assert infos["_action_mask"][:].all() and np.isnan(infos["log_probs"][0])
     again = rollpack.import_dataset(tmp_path / "taxi-v0", tmp_path / "again")
     assert (again.digest, again[1].metadata) == (data.digest, data[1].metadata)
+
+
+@pytest.mark.current
+def test_minari_keeps_metadata_of_any_size(tmp_path, minari_root):
+    import minari
+
+    metadata = {"log": "x" * 70_000, "options": {"map": list(range(10_000))}, "reset_info": {"mass": 2.5, "speed": 0}}
+    steps = {"observations": [[0.0], [1.0]], "actions": [0.5], "rewards": [1.0], "terminations": [True]}
+    data = rollpack.write([steps | {"infos": {"speed": [3]}, "metadata": metadata}], tmp_path / "data")
+    rollpack.export(data, minari_root / "large-v0")
+    [facts] = minari.load_dataset("large-v0").storage.get_episode_metadata([0])
+    assert facts["options"]["map"].tolist() == metadata["options"]["map"]
+    assert rollpack.import_dataset(minari_root / "large-v0", tmp_path / "again")[0].metadata == metadata

@@ -1,7 +1,6 @@
 """Puts an episode's metadata where Minari has a place for it."""
 
 import json
-import logging
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,12 +11,8 @@ from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.formats.own_exports import OWN_KEY
 
-log = logging.getLogger(__name__)
-
 # This attribute lists the infos without a mask whose first row is the reset's, rather than a null.
 HAS_RESET_ROW = "infos_with_reset_row"
-# HDF5 refuses an attribute of 64 KiB or more, in the files that Minari reads.
-_LARGEST_ATTRIBUTE_BYTES = 60_000
 
 
 def reset_rows(reset_info: dict[str, Any], layout: Layout) -> Arrays:
@@ -60,18 +55,12 @@ def attributes_for(metadata: dict[str, Any], first_rows: Arrays, layout: Layout)
     attributes: dict[str, Any] = {}
     options = trees.leaves_by_keys(metadata.get("options", {}), branches=(dict,))
     for keys, value in options.items():
-        if value is not None and _is_small(value) and (isinstance(value, str) or _is_numeric(value)):
+        if isinstance(value, str) or _is_numeric(value):
             attributes["/".join(["options", *keys])] = value
-    if not _is_small(metadata):
-        log.warning("Some episodes have more metadata than Minari's files have room for, so it is left out.")
-    elif metadata:
+    if metadata:
         attributes[OWN_KEY] = json.dumps(metadata)
     unmasked = [path for path in first_rows if not layout.columns[path].mask]
     return attributes | ({HAS_RESET_ROW: unmasked} if unmasked else {})
-
-
-def _is_small(value: Any) -> bool:
-    return len(json.dumps(value)) * 4 < _LARGEST_ATTRIBUTE_BYTES
 
 
 def _is_numeric(value: Any) -> bool:

@@ -76,7 +76,9 @@ def _main_column_names(layout: Layout) -> dict[str, str]:
 
 
 def _write_episode(reader: ColumnReader, row: int, file: hdf5_on_disk.GrowingFile, main_names: dict[str, str]) -> None:
-    group = file.root.create_group(f"episode_{row}")
+    metadata = episode_metadata.decode(reader.metadata(row))
+    # An option may be an array of over 64 KiB, and only a group that tracks order has room for such an attribute.
+    group = file.root.create_group(f"episode_{row}", track_order="options" in metadata)
     entry = reader.table[row]
     length = int(entry["length"])
     rewards = reader.as_stored("rewards", row).astype(np.float64)
@@ -94,8 +96,7 @@ def _write_episode(reader: ColumnReader, row: int, file: hdf5_on_disk.GrowingFil
     )
     if seed_of(entry) is not None:
         group.attrs["seed"] = seed_of(entry)
-    metadata = episode_metadata.decode(reader.metadata(row))
-    first_rows = reset_rows(metadata.pop(episode_metadata.RESET_INFO, {}), reader.layout)
+    first_rows = reset_rows(metadata.get(episode_metadata.RESET_INFO, {}), reader.layout)
     group.attrs.update(attributes_for(metadata, first_rows, reader.layout))
     for path, column in reader.layout.columns.items():
         rows = column.row_count(length)
