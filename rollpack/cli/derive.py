@@ -95,7 +95,7 @@ def report(folder: str, output: str, clips: bool, imports: tuple[str, ...], trus
             page = render_suite_page(path, imports, trust, clips)
         else:
             page = render_page(open_dataset(path), imports, trust, clips)
-    with appearing_whole(target) as temporary:
+    with appearing_whole(target, replace=True) as temporary:
         temporary.write_text(page, "utf-8")
     click.echo(target)
 

@@ -297,5 +297,5 @@ def test_stacks_that_were_written_join_those_that_were_collected(breakout, tmp_p
     with pytest.raises(rollpack.InputError, match="stack or store their observations in different ways"):
         once.join(breakout)
     for name, episodes in {"list": list(breakout), "twice": once}.items():
-        joined = rollpack.write(episodes, tmp_path / name).join(breakout)
+        joined = rollpack.write(episodes, tmp_path / name).join(breakout, allow_repeats=True)
         assert_same(joined[0].observations, joined[len(breakout)].observations)

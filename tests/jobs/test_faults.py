@@ -77,7 +77,7 @@ def test_a_faulty_environment(tmp_path, fault, message):
     error = cli(*faulty(fault, tmp_path / "d"), *options, status=1, cwd=tmp_path).stderr.splitlines()[-1]
     assert error.startswith("error: Counter-v0, episode 17") and message in error
     cli("verify", tmp_path / "d")
-    kept = [episode.id for episode in rollpack.load(tmp_path / "d")]
+    kept = [episode.id for episode in rollpack.load(tmp_path / "d", partial=True)]
     assert 17 not in kept and (len(kept) > 10 or fault in ("crash", "deadlock"))
 
 
@@ -209,7 +209,7 @@ def test_a_full_disk(tmp_path):
     assert "episodes" in done.stderr.splitlines()[-1] and "No space left on device" in done.stderr.splitlines()[-1]
     assert not list((tmp_path / "d").rglob("*.tmp"))
     cli("verify", tmp_path / "d")
-    assert 0 < len(rollpack.load(tmp_path / "d")) < 2000
+    assert 0 < len(rollpack.load(tmp_path / "d", partial=True)) < 2000
     for name in ("d", "fresh"):
         cli("collect", *job, "-o", tmp_path / name)
     assert info(tmp_path / "d")["digest"] == info(tmp_path / "fresh")["digest"]

@@ -149,7 +149,7 @@ def test_shards_are_sealed_by_time_and_outlive_a_hard_kill(tmp_path, slow_digest
     wait_for(lambda: shards(tmp_path))
     process.kill()
     process.communicate(timeout=60)
-    assert 0 < rollpack.load(tmp_path).total_steps < 6000
+    assert 0 < rollpack.load(tmp_path, partial=True).total_steps < 6000
     kept = shards(tmp_path)
     cli("collect", *SLOW, "-o", tmp_path)
     assert info(tmp_path)["digest"] == slow_digest and set(kept) < set(shards(tmp_path))

@@ -178,7 +178,7 @@ def test_video(breakout, tmp_path):
 
 
 def test_the_clips_of_a_mixture_are_of_its_collected_episodes(breakout, tmp_path):
-    mixed = rollpack.write(breakout[:2], tmp_path / "written").join(breakout[:1]).save(tmp_path / "mixed")
+    mixed = rollpack.write(breakout[:2], tmp_path / "written").join(breakout[2:]).save(tmp_path / "mixed")
     cli("report", mixed.path, "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "Best: episode 2" in page and "Imported episodes cannot be filmed" in page

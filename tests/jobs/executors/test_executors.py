@@ -48,7 +48,7 @@ def test_three_parts_at_once_with_a_kill(reference, tmp_path):
 def test_parts_in_turn(tmp_path, budget):
     job = ["collect", *toy("Counter-v0"), *budget, "--workers", 1]
     cli(*job, "-o", tmp_path / "parts", "--part", "2/3")
-    assert all(episode.id % 3 == 2 for episode in rollpack.load(tmp_path / "parts"))
+    assert all(episode.id % 3 == 2 for episode in rollpack.load(tmp_path / "parts", partial=True))
     cli(*job, "-o", tmp_path / "parts", "--part", "0/3")
     assert not info(tmp_path / "parts")["complete"]
     cli(*job, "-o", tmp_path / "parts", "--part", "1/3")

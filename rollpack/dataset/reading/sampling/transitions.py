@@ -1,12 +1,12 @@
 """Random transitions."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.numbering import Numbering
+from rollpack.dataset.reading.sampling import data_loader
 from rollpack.dataset.reading.sampling.base import Batch, Sampler, SamplerOptions, require_integer
 from rollpack.dataset.reading.sampling.batch_columns import GOAL, POSITION, TRANSITION
 from rollpack.dataset.reading.sampling.choice import Choice
@@ -93,7 +93,7 @@ class TransitionSampler(Sampler):
         self._tree.update(candidates, self._weights(given))
 
     def __getitem__(self, index: int) -> Batch:
-        if self._tree and _in_data_loader_worker():
+        if self._tree and data_loader.is_worker():
             raise InputError("Updates to priorities cannot reach a DataLoader's workers; use num_workers=0.")
         return super().__getitem__(index)
 
@@ -123,11 +123,6 @@ class TransitionSampler(Sampler):
             require(self._tree.total > 0, "All priorities are zero")
             return self._tree.draw(uniforms[0])
         return self._choice.draw(uniforms)
-
-
-def _in_data_loader_worker() -> bool:
-    torch_data = sys.modules.get("torch.utils.data")
-    return torch_data is not None and torch_data.get_worker_info() is not None
 
 
 def _as_array(values: Any) -> np.ndarray:
