@@ -21,6 +21,8 @@ from rollpack.formats.foreign.episodes import ForeignEpisode
 OWN_KEY = "rollpack"
 # These columns have a row for the final observation too.
 STATE_COLUMNS = ("pixels", "sim_state")
+# An episode has this among its facts, as false, if it lacks its final observation.
+HAS_FINAL = "has_final_observation"
 
 
 def description_for(provenance: Provenance, **more: Any) -> str:
@@ -55,6 +57,8 @@ def facts_of_episode(reader: ColumnReader, row: int) -> str:
         "truncated": bool(entry["truncated"]),
         "metadata": episode_metadata.decode(reader.metadata(row)),
     }
+    if entry["lacks_final_observation"]:
+        facts[HAS_FINAL] = False
     return json.dumps(facts, separators=(",", ":"))
 
 
@@ -62,6 +66,7 @@ def restore_facts(episode: ForeignEpisode, text: bytes) -> None:
     facts = json.loads(text)
     episode.source, episode.seed, episode.metadata = facts["source"], facts["seed"], dict(facts["metadata"])
     episode.truncations[-1] |= facts["truncated"]
+    episode.has_final_observation = facts.get(HAS_FINAL, True)
 
 
 def with_keys_as_given(tree: Any) -> Any:

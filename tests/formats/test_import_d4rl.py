@@ -51,10 +51,11 @@ def small_blocks(monkeypatch):
 
 
 def assert_without_finals(data):
-    for found, true, (length, terminated) in zip(data, true_episodes(), EPISODES, strict=True):
-        kept = length if terminated else length - 1
-        assert_same(found.observations, true["observations"][np.arange(kept + 1).clip(max=length - 1)])
-        assert_same(found.rewards, true["rewards"][:kept])
+    for found, true, (_, terminated) in zip(data, true_episodes(), EPISODES, strict=True):
+        assert not found.has_final_observation
+        assert_same(found.observations[:-1], true["observations"][:-1])
+        assert_same(found.observations[-1], true["observations"][-2])
+        assert_same((found.actions, found.rewards), (true["actions"], true["rewards"]))
         assert (found.terminations[-1], found.truncations[-1]) == (terminated, not terminated)
 
 
@@ -118,7 +119,7 @@ def test_the_environment_gives_the_time_limit_the_bounds_and_a_join(tmp_path, ho
     assert "2 episodes got a truncation at the time limit" in summary
     data = rollpack.load(tmp_path / "data")
     assert (
-        data.lengths.tolist() == [100, 999, 999, 399]
+        data.lengths.tolist() == [100, 1000, 1000, 400]
         and open_dataset(data.path).layout.action_space.high.tolist() == [1] * 3
     )
     assert data.make_env().reset(seed=0)[0].dtype == np.float64 and data.normalized_score(3234.3) == pytest.approx(100)
@@ -135,6 +136,104 @@ def test_the_environment_gives_the_time_limit_the_bounds_and_a_join(tmp_path, ho
         "did not collect its source"
         in cli("video", mixed.path, "--episode", 2, "-o", tmp_path / "a.mp4", status=2).stderr
     )
+
+
+LAST = np.isin(np.arange(12), (2, 6, 11))
+FELL = np.arange(12) == 6
+
+
+def file_with(path, **arrays):
+    """Its episodes have 3, 4 and 5 steps. Each gets a reward on its last, and the second terminates."""
+    with h5py.File(path, "w") as file:
+        file.update({"observations": np.arange(12.0)[:, None], "actions": np.zeros((12, 1)), "rewards": LAST * 1.0})
+        file.update(arrays)
+    return path
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"terminals": FELL, "episode_terminals": LAST.astype("f4"), "discrete_action": False, "version": "1.0"},
+        {"terminals": FELL | np.roll(FELL, -1), "episode_terminals": LAST},
+        {"terminals": FELL, "truncations": LAST & ~FELL},
+        {"terminated": FELL[:, None], "truncated": (LAST & ~FELL)[:, None]},
+        {"dones": LAST, "timeouts": LAST & ~FELL},
+        {"dones": LAST, "infos/TimeLimit.truncated": LAST & ~FELL},
+        {"terminals": FELL, "Done": LAST},
+        {"is_terminal": FELL, "is_first": np.roll(LAST, 1), "is_last": LAST},
+        {"terminations": FELL, "episode_starts": np.roll(LAST, 1)},
+        {"terminals": FELL, "episode_id": np.repeat([7, 3, 7], [3, 4, 5])},
+    ],
+    ids="+".join,
+)
+def test_each_usual_spelling_of_the_flags(tmp_path, flags):
+    data = rollpack.import_dataset(file_with(tmp_path / "flat.h5", **flags), tmp_path / "data")
+    assert (data.lengths.tolist(), data.returns.tolist()) == ([3, 4, 5], [1, 1, 1])
+    assert [(each.terminations[-1], each.truncations[-1]) for each in data] == [(0, 1), (1, 0), (0, 1)]
+    assert data[0].infos.keys() <= {"TimeLimit.truncated", "episode_id"}
+
+
+def test_dones_alone_need_the_time_limit_to_tell_how_an_episode_ended(tmp_path):
+    flat = file_with(tmp_path / "flat.h5", dones=LAST)
+    with pytest.raises(rollpack.InputError, match=r"not whether they terminated.*--max-episode-steps"):
+        rollpack.import_dataset(flat, tmp_path / "data")
+    data = rollpack.import_dataset(flat, tmp_path / "data", max_episode_steps=5)
+    assert [(len(each), each.terminations[-1]) for each in data] == [(3, True), (4, True), (5, False)]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"resets": LAST}, "has the flags resets, which rollpack does not know.*rename them"),
+        ({"masks": 1.0 - LAST}, "has the flags masks"),
+        ({"extra/over": LAST.astype("u1")}, "has the flags extra/over"),
+        ({"episode_ends": [3, 7, 12]}, "has episode_ends of shape .* replace it with a flag for each step"),
+        ({"timeouts": LAST, "truncations": FELL}, "has timeouts and truncations, which should mean the same"),
+        ({"episode_terminals": LAST & ~FELL}, "has a terminal at row 6, where its other flags say"),
+    ],
+)
+def test_flags_that_are_not_understood_are_refused(tmp_path, arrays, message):
+    with pytest.raises(rollpack.InputError, match=message):
+        rollpack.import_dataset(file_with(tmp_path / "flat.h5", terminals=FELL, **arrays), tmp_path / "data")
+    assert os.listdir(tmp_path) == ["flat.h5"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("infos", np.ones((12, 2))), ("infos/touching", FELL), ("costs", FELL * 1.0)]
+)
+def test_other_columns_become_infos(tmp_path, name, values):
+    data = rollpack.import_dataset(file_with(tmp_path / "flat.h5", terminals=LAST, **{name: values}), tmp_path / "data")
+    assert_same(data[1].infos, {name.rpartition("/")[2]: values[3:7]})
+
+
+def test_a_long_episode_needs_no_time_limit_where_next_observations_show_it_unbroken(tmp_path):
+    states = np.arange(1501.0)[:, None]
+    with h5py.File(tmp_path / "flat.h5", "w") as file:
+        file.update(observations=states[:-1], next_observations=states[1:], actions=states[1:], rewards=states[1:])
+        file["terminals"] = np.arange(1500) == 1499
+    [found] = rollpack.import_dataset(tmp_path / "flat.h5", tmp_path / "data")
+    assert_same(found.observations, states)
+    with h5py.File(tmp_path / "flat.h5", "a") as file:
+        file["next_observations"][-1] = states[0]  # Now they are only the observations, rolled up a row.
+    with pytest.raises(rollpack.InputError, match="1,500 steps in a row without a terminal"):
+        rollpack.import_dataset(tmp_path / "flat.h5", tmp_path / "rolled")
+
+
+@pytest.mark.parametrize("mode", ["r", "a"])
+def test_a_file_that_the_caller_has_open(tmp_path, mode):
+    with h5py.File(file_with(tmp_path / "flat.h5", terminals=LAST), mode) as file:
+        assert len(rollpack.import_dataset(tmp_path / "flat.h5", tmp_path / "data")) == 3
+        assert file["rewards"][2] == 1
+
+
+def test_the_dataset_names_no_folder_of_this_machine(tmp_path):
+    home = tmp_path / "alice"
+    home.mkdir()
+    (home / "flat_file_envs.py").write_text("")
+    flat = flat_file(home / "flat.hdf5")
+    data = rollpack.import_dataset(flat, home / "data", env="Hopper-v4", imports=[home / "flat_file_envs.py"])
+    assert open_dataset(data.path).provenance.imports == ("flat_file_envs.py",)
+    assert not [path for path in data.path.rglob("*") if path.is_file() and b"alice" in path.read_bytes()]
 
 
 def with_a_nan(values):

@@ -53,10 +53,11 @@ def test_a_repository_of_several_configs(tmp_path, breakout):
     hopper = suite["mujoco-hopper"]
     assert [(each.source, len(each), each.terminations[-1]) for each in hopper] == [
         ("train", 30, True),
-        ("train", 999, False),
+        ("train", 1000, False),
         ("test", 30, True),
     ]
-    assert_same((hopper[0].rewards, hopper[1].observations), (fell["rewards"], lasted["continuous_observations"]))
+    assert_same((hopper[0].rewards, hopper[1].rewards), (fell["rewards"], lasted["rewards"]))
+    assert_same(hopper[1].observations[:-1], lasted["continuous_observations"])
     assert hopper.make_env().spec.id == "Hopper-v4" and "license: apache-2.0" in (hopper.path / "README.md").read_text()
     assert suite["metaworld-reach"][0].truncations[-1]
 
@@ -90,4 +91,19 @@ def test_babyai_comes_back_as_its_environment_gives_it(tmp_path):
 def test_a_malformed_row(tmp_path, change, message):
     folder = write_config(tmp_path / "config", "train", [vector_row(3), vector_row(5) | change])
     with pytest.raises(rollpack.InputError, match=f"episode 1 of train-00000-of-00001.parquet {message}"):
-        rollpack.import_dataset(folder, tmp_path / "data")
+        rollpack.import_dataset(folder, tmp_path / "data", max_episode_steps=9)
+
+
+def test_how_episodes_end_is_never_guessed_and_a_file_does_not_name_its_folder(tmp_path):
+    [file] = write_config(tmp_path / "alice", "train", [vector_row(3), vector_row(5)]).iterdir()
+    with pytest.raises(rollpack.InputError, match=r"which of its episodes terminated.*--max-episode-steps"):
+        rollpack.import_dataset(file, tmp_path / "data")
+    data = rollpack.import_dataset(file, tmp_path / "data", max_episode_steps=5)
+    assert [each.terminations[-1] for each in data] == [True, False]
+    assert "alice" not in (data.path / "manifest.json").read_text()
+
+
+def test_an_episode_of_babyai_without_a_reward_ran_out_of_time(tmp_path):
+    rows = [vector_row(2) | {"rewards": [0, reward]} for reward in (0.5, 0)]
+    data = rollpack.import_dataset(write_config(tmp_path / "babyai-pickup-loc", "train", rows), tmp_path / "data")
+    assert [each.terminations[-1] for each in data] == [True, False]

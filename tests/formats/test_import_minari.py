@@ -207,6 +207,16 @@ def test_a_malformed_episode(edited, tmp_path, changes, message):
     assert os.listdir(tmp_path) == ["source"]
 
 
+def test_a_file_among_the_arguments_of_the_environment_is_named_without_its_folder(edited, tmp_path):
+    folder = edited(0)
+    spec = {"id": "Arm-v0", "kwargs": {"xml_file": str(tmp_path / "alice/arm.xml"), "body": "/World/arm/tip"}}
+    (folder / "data/metadata.json").write_text(json.dumps({"env_spec": json.dumps(spec)}))
+    data = rollpack.import_dataset(folder, tmp_path / "data")
+    recorded = open_dataset(data.path).provenance.env_table["kwargs"]
+    assert recorded == {"xml_file": "./arm.xml", "body": "/World/arm/tip"}
+    assert not [path for path in data.path.rglob("*") if path.is_file() and b"alice" in path.read_bytes()]
+
+
 def test_a_missing_episode_and_a_module_that_must_not_be_imported(edited, tmp_path, monkeypatch):
     folder = edited(0)
     (tmp_path / "trap.py").write_text("raise SystemExit('imported')")

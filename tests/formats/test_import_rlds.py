@@ -34,7 +34,7 @@ step = {
 }
 features = F.FeaturesDict({"steps": F.Dataset(step), "episode_metadata": {"file_path": F.Text(), "success": np.bool_}})
 
-def episode(count, terminal, last_reward, text, last=None):
+def episode(count, terminal, last_reward, text, last=None, acts_last=True, terminal_at=-1):
     is_last = np.arange(count) == count - 1
     steps = {
         "observation": {
@@ -47,24 +47,34 @@ def episode(count, terminal, last_reward, text, last=None):
         "action": {"world_vector": random.normal(size=(count, 3)).astype("f4"), "open_gripper": ~is_last},
         "reward": np.where(is_last, last_reward, 0.5).astype("f4"), "discount": np.ones(count, "f4"),
         "language_instruction": [text] * count,
-        "is_first": is_last[::-1], "is_last": is_last if last is None else last, "is_terminal": is_last & terminal,
+        "is_first": is_last[::-1], "is_last": is_last if last is None else last,
+        "is_terminal": (np.arange(count) == terminal_at % count) & terminal,
     }
+    steps["action"]["world_vector"][-1] *= acts_last
     return {"steps": steps, "episode_metadata": {"file_path": f"run_{count}.npy", "success": bool(last_reward)}}
 
-def write(folder, splits):
+def write(folder, splits, file_format="tfrecord"):
     identity = tfds.core.DatasetIdentity("robot", tfds.core.Version("1.0.0"), folder, "robot")
     info = tfds.core.DatasetInfo(builder=identity, features=features, citation="@misc{robot}", license="CC-BY-4.0")
     tfds.core.Path(folder).mkdir(parents=True)
-    writer = tfds.core.SequentialWriter(info, 2)
+    writer = tfds.core.SequentialWriter(info, 2, file_format=file_format)
     writer.initialize_splits(list(splits))
     writer.add_examples(splits)
     writer.close_all()
 
 good = sys.argv[1] + "/robot/1.0.0"
-write(good, {
-    "train": [episode(4, True, 1, "pick up"), episode(5, True, 0, "püt down"), episode(6, False, 0, "wait " * 200)],
+splits = {
+    "train": [
+        episode(4, True, 1, "pick up"),
+        episode(5, True, 0, "püt down", acts_last=False),
+        episode(6, False, 0, "wait " * 200),
+        episode(7, False, 0, "wait", acts_last=False),
+        episode(8, True, 0, "stop", acts_last=False, terminal_at=-2),
+    ],
     "val": [episode(3, True, 1, "")],
-})
+}
+write(good, splits)
+write(sys.argv[1] + "/array_record", splits, "array_record")
 write(sys.argv[1] + "/bad", {"train": [episode(3, True, 1, ""), episode(3, True, 1, "", last=[True] * 3)]})
 builder = tfds.builder_from_directory(good)
 found = [next(each["steps"].batch(100).as_numpy_iterator()) for each in builder.as_dataset("train+val")]
@@ -83,14 +93,28 @@ def as_text(values):
     return np.array([text.decode() for text in values]) if values.dtype == object else values
 
 
-def test_cameras_text_and_metadata(written, tmp_path, monkeypatch):
-    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # Another test's library may have set it.
-    done = cli("import", written / "robot", "-o", tmp_path)
-    assert done.stderr == "" and "In 2 episodes, the last step has more than an observation" in done.stdout
-    data, by_count = rollpack.load(tmp_path), pickle.loads((written / "read").read_bytes())
-    # A reward on a terminal last step makes that a real step. Any other last step gives only its observation.
-    expected = [("train", 4, 4, True), ("train", 5, 4, True), ("train", 6, 5, False), ("val", 3, 3, True)]
+@pytest.fixture(scope="module")
+def imported(written, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("imported")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # Another test's library may have set it.
+        assert cli("import", written / "robot", "-o", folder).stderr == ""
+    return rollpack.load(folder)
+
+
+def test_cameras_text_and_metadata(written, imported, tmp_path):
+    data, by_count = imported, pickle.loads((written / "read").read_bytes())
+    # An action or a reward makes the last step a real one. Without them, it gives the final observation.
+    expected = [
+        ("train", 4, 4, True),
+        ("train", 5, 4, True),
+        ("train", 6, 6, False),
+        ("train", 7, 6, False),
+        ("train", 8, 7, True),
+        ("val", 3, 3, True),
+    ]
     for episode, (source, count, length, terminated) in zip(data, expected, strict=True):
+        assert episode.has_final_observation == (length < count)
         steps = by_count[count]
         assert (episode.source, len(episode), episode.terminations[-1]) == (source, length, terminated)
         for key, values in steps["observation"].items():
@@ -105,16 +129,21 @@ def test_cameras_text_and_metadata(written, tmp_path, monkeypatch):
             episode.infos["language_instruction"].tolist() == as_text(steps["language_instruction"])[:length].tolist()
         )
         assert episode.metadata["episode_metadata"]["file_path"] == f"run_{count}.npy"
-    assert (
-        data[1].metadata["dropped_step"]["actions"]["world_vector"]
-        == by_count[5]["action"]["world_vector"][-1].tolist()
-    )
-    assert data[1].metadata["dropped_step"]["infos"] == {"discount": 1, "language_instruction": "püt down"}
+    assert data[1].metadata["final_info"] == {"discount": 1, "language_instruction": "püt down"}
     assert data.filter(successful=True).lengths.tolist() == [4, 3]
-    card = (tmp_path / "README.md").read_text()
+    card = (data.path / "README.md").read_text()
     assert "license: CC-BY-4.0" in card and "citation: @misc{robot}" in card
-    assert "sound" in cli("verify", tmp_path).stdout
-    cli("report", tmp_path, "-o", tmp_path / "page.html")
+    assert "sound" in cli("verify", data.path).stdout
+    cli("report", data.path, "-o", tmp_path / "page.html")
+
+
+def test_array_record_files_give_the_same_with_keys_in_one_order(written, imported, tmp_path):
+    cli("import", written / "array_record", "-o", tmp_path)
+    data = rollpack.load(tmp_path)
+    assert data.digest == imported.digest and data[1].metadata == imported[1].metadata
+    for episode in (data[0], imported[0]):
+        assert list(episode.observations) == ["depth", "front", "instruction", "state", "wrist"]
+        assert list(episode.actions) == ["open_gripper", "world_vector"]
 
 
 def test_what_is_malformed_or_names_code(written, tmp_path):

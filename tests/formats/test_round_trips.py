@@ -6,6 +6,7 @@ import pytest
 from helpers import assert_same, cli
 
 import rollpack
+from rollpack.formats.jat import writer as jat_writer
 
 FORMATS = ["minari", "d4rl", pytest.param("rlds", marks=pytest.mark.peers)]
 
@@ -69,14 +70,17 @@ def test_a_flat_file_that_has_been_cut_since_gets_no_facts_of_other_episodes(tmp
 
 
 @pytest.mark.peers
-def test_jat_gives_no_truncation_back_as_a_termination_and_says_what_it_rounds(tmp_path, caplog):
-    ends = {4: "truncations", 6: "terminations", 9: "truncations"}
+@pytest.mark.parametrize("file_bytes", [1, 2**29])
+def test_jat_gives_back_every_step_unrounded_and_how_each_episode_ended(tmp_path, monkeypatch, file_bytes):
+    monkeypatch.setattr(jat_writer, "_ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(jat_writer, "_FILE_BYTES", file_bytes)
+    ends = [(4, False), (6, True), (4, False), (4, True), (6, True), (6, False), (4, True)]
     given = [
-        {"observations": np.ones((length + 1, 2)), "actions": [1] * length, "rewards": np.ones(length, "f4")}
-        | {flag: np.arange(length) == length - 1}
-        for length, flag in ends.items()
+        {"observations": np.full((length + 1, 2), 0.1), "actions": [1] * length, "rewards": np.ones(length, "f4")}
+        | {"terminations" if terminated else "truncations": np.arange(length) == length - 1}
+        for length, terminated in ends
     ]
     rollpack.export(rollpack.write(given, tmp_path / "data"), tmp_path / "jat", "jat")
-    assert "rounded from float64: observations." in caplog.text
     again = rollpack.import_dataset(tmp_path / "jat", tmp_path / "again")
-    assert [(len(each), each.terminations[-1]) for each in again] == [(3, False), (6, True), (8, False)]
+    assert [(len(each), each.terminations[-1]) for each in again] == ends
+    assert_same(again[0].observations[:-1], given[0]["observations"][:-1])

@@ -160,13 +160,13 @@ def test_columns_that_were_zipped_from_transitions(tmp_path, env_id, sequence):
     assert found.infos["episode"]["l"][-1] == len(steps)
 
 
-def test_a_success_on_a_dropped_step_still_counts(tmp_path):
+def test_a_success_on_a_last_step_without_a_final_observation_counts(tmp_path):
     given = [
         episode(3, False, observations=np.zeros((3, 3)), infos={"success": [False, False, succeeded]})
         for succeeded in (False, True)
     ]
     [found] = rollpack.write(given, tmp_path).filter(successful=True)
-    assert found.id == 1 and found.metadata["dropped_step"]["infos"] == {"success": True}
+    assert found.id == 1 and found.infos["success"].tolist() == [False, False, True]
 
 
 @pytest.mark.current
@@ -221,20 +221,14 @@ def test_nested_spaces_pictures_and_a_caller_that_reuses_its_arrays(tmp_path, mo
     assert data.specs["actions"].high == episode(20)["actions"].max() and not verify(tmp_path).problems
 
 
-def test_without_a_final_observation_none_is_borrowed_and_a_terminal_reward_stays(tmp_path, caplog):
+def test_without_a_final_observation_none_is_borrowed_and_every_step_stays(tmp_path, caplog):
     given = [episode(4), episode(6, False), episode(1, False), episode(1)]
     data = rollpack.write([each | {"observations": each["observations"][:-1]} for each in given], tmp_path)
-    assert data.lengths.tolist() == [4, 5, 1]
-    assert_holds(data[0], given[0] | {"observations": given[0]["observations"][[0, 1, 2, 3, 3]]})
-    assert_same(data[1].observations, given[1]["observations"][:-1])
-    assert_same(data[1].rewards, given[1]["rewards"][:-1])
-    assert data[1].truncations.tolist() == [False] * 4 + [True]
-    assert data[1].metadata == {
-        "dropped_step": {"actions": given[1]["actions"][-1], "rewards": given[1]["rewards"][-1]}
-    }
+    for found, true in zip(data, given, strict=True):
+        assert_holds(found, true | {"observations": true["observations"][[*range(len(found)), -2]]})
+        assert not found.has_final_observation and found.metadata == {}
     for text in (caplog.text, (tmp_path / "README.md").read_text(), cli("info", tmp_path).stdout):
-        assert "for 2 episodes that terminated" in text and "for 1 episode that did not terminate" in text
-        assert "1 episode had one step" in text
+        assert "no final observation for 4 episodes" in text
 
 
 @pytest.mark.parametrize(
@@ -273,13 +267,13 @@ def test_a_bad_episode_is_named_and_nothing_is_left_behind(tmp_path, monkeypatch
     assert not os.listdir(tmp_path)
 
 
-def test_a_later_episode_that_needs_a_wider_dtype_is_refused_unless_it_can_be_read_again(tmp_path, monkeypatch):
+@pytest.mark.parametrize("iterable", [list, iter])
+def test_a_later_episode_may_need_a_wider_dtype(tmp_path, monkeypatch, iterable):
     monkeypatch.setattr(ordered_writer, "SHARD_BYTES", 1)
-    given = [episode(2), episode(3, observations=np.full((4, 3), 0.1))]
-    with pytest.raises(rollpack.InputError, match="episode 1 has observations with values that float32 cannot hold"):
-        rollpack.write(iter(given), tmp_path / "data", **SPACES)
-    assert not os.listdir(tmp_path)
-    data = rollpack.write(given, tmp_path / "data", **SPACES)
+    first = episode(2, terminations=(False, True), infos={"cost": (4, 5)}, metadata={"operator": np.int64(7)})
+    data = rollpack.write(iterable([first, episode(3, observations=np.full((4, 3), 0.1))]), tmp_path / "data", **SPACES)
+    assert (data[0].infos["cost"].tolist(), data[0].metadata) == ([4, 5], {"operator": 7})
+    assert os.listdir(tmp_path) == ["data"]
     assert_same(data[0].observations, episode(2)["observations"].astype("f8"))
     assert_same(data[1].observations, np.full((4, 3), 0.1))
 
@@ -292,10 +286,15 @@ def test_what_is_no_list_of_episodes(tmp_path, given, message):
         rollpack.write(given, tmp_path / "data")
 
 
-def test_stacks_that_were_written_join_those_that_were_collected(breakout, tmp_path):
-    once = rollpack.write(iter(breakout), tmp_path / "once")
-    with pytest.raises(rollpack.InputError, match="stack or store their observations in different ways"):
-        once.join(breakout)
-    for name, episodes in {"list": list(breakout), "twice": once}.items():
-        joined = rollpack.write(episodes, tmp_path / name).join(breakout)
-        assert_same(joined[0].observations, joined[len(breakout)].observations)
+def test_stacks_from_a_generator_are_stored_as_from_a_list_and_join_collected_ones(breakout, tmp_path):
+    listed, generated = (rollpack.write(kind(breakout), tmp_path / kind.__name__) for kind in (list, iter))
+    assert [shard.name for shard in shards(generated.path)] == [shard.name for shard in shards(listed.path)]
+    joined = generated.join(breakout)
+    assert_same(joined[0].observations, joined[len(breakout)].observations)
+
+
+def test_a_generator_whose_later_stacks_do_not_overlap_loses_nothing(tmp_path):
+    stacks = np.zeros((3, 3, 4, 32, 32), "u1")
+    stacks[1, 1, 0] = 9
+    data = rollpack.write((episode(2, observations=each) for each in stacks), tmp_path)
+    assert_same(np.stack([each.observations for each in data]), stacks)

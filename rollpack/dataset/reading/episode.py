@@ -21,7 +21,7 @@ class Episode:
         seed: The seed that the environment was reset with, or None if that is not known.
         length: Its number of steps, T.
         score: The sum of its rewards.
-        observations: T+1 rows. The last is the true final observation.
+        observations: T+1 rows. The last is the true final observation, if `has_final_observation`.
         actions: T rows, as they were passed to the environment.
         rewards: T rewards, neither clipped nor scaled.
         terminations: T flags. The last is true if the task ended.
@@ -31,6 +31,8 @@ class Episode:
         sim_state: T+1 states of the simulator, if the recipe set `record.sim_state`.
         infos: A dict of further columns with T rows, such as `lives` or `raw_actions`.
         metadata: A dict of facts about the whole episode, such as `reset_info`.
+        has_final_observation: False if it was imported without one. The last row of `observations`, `pixels` and
+            `sim_state` then only fills the place, and must not be learned from.
     """
 
     source: str
@@ -48,6 +50,7 @@ class Episode:
     sim_state: np.ndarray | None = None
     infos: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
+    has_final_observation: bool = True
 
     def __len__(self) -> int:
         return self.length

@@ -9,7 +9,7 @@ from rollpack.dataset.schema.provenance import Provenance
 from rollpack.errors import RefusedError
 from rollpack.version import __version__
 
-NEWEST_FORMAT_VERSION = 2
+NEWEST_FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class Header:
     @property
     def format_version(self) -> int:
         """The oldest version that can express this dataset, so that as many releases as possible can read it."""
+        # A reader of version 2 would bootstrap from the row that fills the place of a missing final observation.
+        if any(origin.lacks_final_observations for origin in self.provenance.origins):
+            return 3
         observations = [column for path, column in self.layout.columns.items() if path.startswith("observations")]
         # A reader of version 1 knows no text among observations, and rebuilds the stacks of images alone.
         is_beyond_1 = any(column.is_text or (column.stack and not column.image_chunk) for column in observations)

@@ -1,7 +1,12 @@
 """What is known of episodes that were imported, written from arrays or selected, and so have no recipe of their own."""
 
+import json
+import os
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
+
+from rollpack.common import trees
 
 
 @dataclass(frozen=True)
@@ -12,17 +17,24 @@ class Origin:
     authors: list[str] = field(default_factory=list)
     license: str = ""
     citation: str = ""
-    notes: list[str] = field(default_factory=list)  # Each says what rollpack had to decide, or leave out.
+    notes: list[str] = field(default_factory=list)  # Each says how rollpack has read the source.
     environment: dict[str, Any] = field(default_factory=dict)  # These are keys of a recipe's [env] table.
     imports: list[str] = field(default_factory=list)  # These modules register the environment.
     reference_scores: list[float] = field(default_factory=list)  # The two returns normalise to 0 and to 100.
     actions_in_bounds: bool = False  # If true, no action lies outside its space.
-    minari_env_spec: str = ""  # It is kept as it came, for an export back to Minari.
+    lacks_final_observations: bool = False  # If true, some episodes do. The episode table says which.
+    minari_env_spec: str = ""  # It is kept for an export back to Minari.
     taken_from: list[dict[str, str]] = field(default_factory=list)  # Each dataset has its `name` and `digest` here.
 
     def to_json(self) -> dict[str, Any]:
-        """Fields that are empty are left out."""
-        return {key: value for key, value in asdict(self).items() if value}
+        """Fields that are empty are left out. So are the folders of files, since a dataset is made to be shared."""
+        document = asdict(self)
+        document["imports"] = [Path(reference).name for reference in self.imports]
+        document["environment"] = trees.map_document(_without_folders, self.environment)
+        if self.minari_env_spec:
+            spec = trees.map_document(_without_folders, json.loads(self.minari_env_spec))
+            document["minari_env_spec"] = json.dumps(spec)
+        return {key: value for key, value in document.items() if value}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Origin":
@@ -32,7 +44,7 @@ class Origin:
         scores = [float(score) for score in document.get("reference_scores", ())]
         parents = [{key: str(entry[key]) for key in ("name", "digest")} for entry in document.get("taken_from", ())]
         fields: dict[str, Any] = {**texts, **lists, "environment": dict(document.get("environment", {}))}
-        fields["actions_in_bounds"] = document.get("actions_in_bounds") is True
+        fields |= {key: document.get(key) is True for key in ("actions_in_bounds", "lacks_final_observations")}
         return cls(**fields, reference_scores=scores if len(scores) == 2 else [], taken_from=parents)
 
     def facts(self) -> list[tuple[str, str]]:
@@ -42,3 +54,9 @@ class Origin:
         lines += [("authors", ", ".join(self.authors)), ("license", self.license), ("citation", self.citation)]
         lines += [("note", note) for note in self.notes]
         return [(label, text) for label, text in lines if text]
+
+
+def _without_folders(value: Any) -> Any:
+    """An absolute path becomes ./NAME. A text such as /World/robot, which begins in no folder, is not one."""
+    parts = Path(value).parts if isinstance(value, str) and os.path.isabs(value) else ()
+    return f"./{parts[-1]}" if len(parts) > 2 and os.path.isdir(Path(*parts[:2])) else value

@@ -30,6 +30,7 @@ class EncodedEpisode:
     info_columns: dict[str, Column]  # These describe the arrays that hold info keys, which the layout may lack.
     success: int = UNKNOWN
     metadata: bytes = b""  # It is JSON, as episode_metadata.py makes it.
+    lacks_final_observation: bool = False
 
     def blocks(self, path: str, column: Column, compression: str) -> Iterator[np.ndarray]:
         """The rows of one of its columns, a few at a time. `compression` is what its images were encoded with."""

@@ -27,7 +27,8 @@ EPISODE = np.dtype(
         ("return", "<f8"),
         ("terminated", "?"),
         ("truncated", "?"),
-        ("success", "i1"),  # A file in which it is UNKNOWN for all leaves it out.
+        ("success", "i1"),
+        ("lacks_final_observation", "?"),  # If true, the last row of each column of T+1 rows only fills the place.
         ("digest", "S64"),
         ("shard", "<i4"),  # This is a position in a list of shards.
         ("row", "<i4"),  # This is the episode's position in its shard.
@@ -35,6 +36,8 @@ EPISODE = np.dtype(
 )
 INDEX_FIELDS = EPISODE.names or ()
 SHARD_FIELDS = tuple(field for field in INDEX_FIELDS if field not in ("shard", "row"))
+# A file leaves out such a field if all its episodes have this value.
+_DEFAULTS = {"success": UNKNOWN, "lacks_final_observation": False}
 
 _DIGEST_BLOCK_ROWS = 2**14
 
@@ -46,6 +49,11 @@ def first_rows(column: Column, episodes: np.ndarray | np.void) -> np.ndarray:
     if column.extra_row:  # Each earlier episode of the shard has one row more than it has steps.
         return episodes["step_offset"] + episodes["row"]
     return episodes["step_offset"]
+
+
+def is_open_ended(episodes: np.ndarray | np.void) -> np.ndarray:
+    """Whether these episodes neither terminated nor have a final observation to bootstrap from."""
+    return episodes["lacks_final_observation"] & ~episodes["terminated"]
 
 
 def seed_of(episode: np.void) -> int | None:
@@ -86,7 +94,7 @@ def digest_of(table: np.ndarray, source_names: Sequence[str]) -> str:
 
 def write_table(file: h5py.File, table: np.ndarray, source_names: Sequence[str], fields: Sequence[str]) -> None:
     for field in fields:
-        if field == "success" and (table[field] == UNKNOWN).all():
+        if field in _DEFAULTS and (table[field] == _DEFAULTS[field]).all():
             continue
         values = _encoded(source_names)[table[field]] if field == "source" else table[field]
         hdf5.write_array(file, f"episodes/{field}", values, "gzip")
@@ -102,8 +110,8 @@ def read_table(file: h5py.File, stream: BinaryIO, source_names: Sequence[str], f
     for field in fields:
         if field == "source":
             continue
-        if field == "success" and "success" not in file["episodes"]:
-            table[field] = UNKNOWN
+        if field in _DEFAULTS and field not in file["episodes"]:
+            table[field] = _DEFAULTS[field]
             continue
         values = hdf5.read_array(file, stream, f"episodes/{field}")
         if values.shape != table.shape or values.dtype != EPISODE[field]:

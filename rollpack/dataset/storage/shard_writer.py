@@ -142,6 +142,7 @@ class ShardWriter:
         table["terminated"] = [episode.arrays["terminations"][-1] for episode in episodes]
         table["truncated"] = [episode.arrays["truncations"][-1] for episode in episodes]
         table["success"] = [episode.success for episode in episodes]
+        table["lacks_final_observation"] = [episode.lacks_final_observation for episode in episodes]
         table["step_offset"], table["obs_offset"] = self._layout.offsets(table["length"])
         return table
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.storage import hdf5_on_disk
+from rollpack.dataset.storage.episode_table import is_open_ended
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_blocks, write_blocks
-from rollpack.formats.own_exports import OWN_KEY, STATE_COLUMNS, description_for, facts_of_episode
+from rollpack.formats.own_exports import OWN_KEY, description_for, facts_of_episode
 
-# The first holds the JSON of each episode's facts. The second has each one's last row of the STATE_COLUMNS.
+# The first holds the JSON of each episode's facts. The second has the last rows that have no other place.
 EPISODE_FACTS, FINAL_STATES = "rollpack_episodes", "rollpack_final"
 _FACTS_PER_BLOCK = 2**10
 # Other columns keep their names.
@@ -32,6 +33,8 @@ class D4rlFormat(ExportFormat):
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
         reader = ColumnReader.of(dataset)
         episode_count, total_steps = len(reader.table), int(reader.lengths.sum())
+        # Many D4RL files have no next_observations, and their readers know not to look past an episode's last step.
+        has_next = not is_open_ended(reader.table).any()
 
         with hdf5_on_disk.writing(path) as growing:
             file = growing.root
@@ -48,9 +51,9 @@ class D4rlFormat(ExportFormat):
                     write_blocks(file, "timeouts", column, total_steps, timeouts)
                     continue
                 write_blocks(file, _D4RL_NAMES.get(column_path, column_path), column, total_steps, blocks(column_path))
-                if column_path.startswith("observations"):
+                if column_path.startswith("observations") and has_next:
                     write_blocks(file, f"next_{column_path}", column, total_steps, blocks(column_path, first_step=1))
-                if column_path in STATE_COLUMNS:
+                elif column.extra_row:
                     finals = (
                         reader.gather(column_path, np.array([row]), reader.lengths[row : row + 1])
                         for row in range(episode_count)

@@ -18,7 +18,7 @@ from rollpack.formats.foreign import layouts
 from rollpack.formats.foreign import rows as foreign_rows
 from rollpack.formats.foreign.episodes import Notes
 from rollpack.formats.foreign.layouts import Leeway, MisfitError
-from rollpack.formats.foreign.steps import DROPPED_STEP, Span, Steps
+from rollpack.formats.foreign.steps import Span, Steps
 
 _LARGEST_HELD_COLUMN_BYTES = 2**24
 
@@ -34,6 +34,7 @@ class Converter:
         self._notes = notes
         self.discrete_ranges: dict[str, tuple[int, int]] = {}  # It covers the actions whose space gives no bounds.
         self.actions_in_bounds = True
+        self.lacks_final_observations = False
 
     def encode(self, steps: Steps, episode_id: int, seed: int | None, spool: Spool) -> EncodedEpisode:
         plain_infos = layouts.plain_infos(steps, self._leeway)
@@ -65,6 +66,8 @@ class Converter:
         )
         episode.success = _success_of(steps, arrays)
         episode.metadata = episode_metadata.encode(steps.metadata)
+        episode.lacks_final_observation = not steps.has_final_observation
+        self.lacks_final_observations |= episode.lacks_final_observation
         return episode
 
     def _require_same_columns(self, paths: set[str]) -> None:
@@ -159,8 +162,7 @@ def _as_stored(seed: int | None) -> int:
 
 def _success_of(steps: Steps, arrays: Arrays) -> int:
     """By the rule that holds for a collected episode. Without such an info key, the episode's metadata may say."""
-    dropped_step = steps.metadata.get(DROPPED_STEP)
-    if isinstance(dropped_step, dict) and success_after(dropped_step.get("infos"), UNKNOWN) == SUCCEEDED:
+    if success_after(steps.metadata.get(episode_metadata.FINAL_INFO), UNKNOWN) == SUCCEEDED:
         return SUCCEEDED  # A failure there would say nothing, since RLDS may fill its last step with zeros.
     summary = {}
     for key in (EVER_KEY, AT_END_KEY):

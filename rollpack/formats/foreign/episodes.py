@@ -29,10 +29,11 @@ class ForeignEpisode:
     source: str = DEFAULT_SOURCE
     seed: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    has_final_observation: bool = True  # If false, a row T+1 of the observations only fills the place.
 
 
 class Notes:
-    """Counts what rollpack has had to decide or leave out, for the summary and the card."""
+    """Counts what there is to say about how the source was read, for the summary and the card."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -51,6 +52,7 @@ class Notes:
 class Reading(NamedTuple):
     """What a reader is given for one pass through its episodes."""
 
+    env_id: str | None
     time_limit: int | None
     notes: Notes
 

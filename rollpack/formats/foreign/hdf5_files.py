@@ -9,8 +9,14 @@ from rollpack.common.documents import MAX_DEPTH
 
 
 def opened(path: Path) -> h5py.File:
-    # Reading needs no lock, and network file systems may have none.
-    return h5py.File(path, "r", locking=False)
+    try:
+        # Reading needs no lock, and network file systems may have none.
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if "locking flag" not in str(error):
+            raise
+        # This process has the file open already, as a notebook may, and HDF5 then insists on the same locking.
+        return h5py.File(path, "r")
 
 
 def member(group: h5py.Group, name: str) -> Any:

@@ -12,19 +12,11 @@ from rollpack.formats.foreign import rows as foreign_rows
 from rollpack.formats.foreign.episodes import ForeignEpisode, Notes
 from rollpack.formats.foreign.rows import Rows, as_rows
 
-DROPPED_STEP = "dropped_step"
-_REPEATED = (
-    "The source has no final observation for EPISODES that terminated. There the last observation is repeated, and "
-    "every step keeps its reward. Nothing is bootstrapped from a terminal state."
+_NO_FINAL = (
+    "The source has no final observation for EPISODES. Every step is kept, and the last observation is repeated to "
+    "fill the place, which must not be learned from. In index.h5, lacks_final_observation marks these episodes."
 )
-_DROPPED = (
-    "The source has no final observation for EPISODES that did not terminate. There the last step's observation "
-    f"is the final one, and the rest of that step has moved to the episode's metadata, as {DROPPED_STEP}."
-)
-_LEFT_OUT = "EPISODES had one step, no termination and no final observation, and so no transition to keep."
 _UNFLAGGED = "EPISODES had neither a termination nor a truncation at the end, which counts as a truncation."
-# An info of more bytes than this, such as a picture, is too large for an episode's metadata.
-_LARGEST_INFO_IN_METADATA = 2**16
 
 
 class Span(NamedTuple):
@@ -49,18 +41,19 @@ class Steps:
     infos: dict[str, Span]
     masks: dict[str, np.ndarray]  # Where the source says which steps had an info key, this has that, by the key's path.
     metadata: dict[str, Any]
+    has_final_observation: bool
 
 
-def steps_of(episode: ForeignEpisode, notes: Notes) -> Steps | None:
-    """It is None if no step is left. Raises ValueError, with the rest of a sentence about the episode."""
+def steps_of(episode: ForeignEpisode, notes: Notes) -> Steps:
+    """Raises ValueError, with the rest of a sentence about the episode."""
     rewards = _numbers(episode.rewards, "rewards", None)
-    given = len(rewards)
-    if not given:
+    length = len(rewards)
+    if not length:
         raise ValueError("has no steps")
     if not np.isfinite(rewards).all():
         raise ValueError(f"has rewards that are NaN or infinite, first at step {np.isfinite(rewards).argmin()}")
-    terminated = _last_flag(episode.terminations, "terminations", given)
-    truncated = _last_flag(episode.truncations, "truncations", given)
+    terminated = _last_flag(episode.terminations, "terminations", length)
+    truncated = _last_flag(episode.truncations, "truncations", length)
     if not terminated and not truncated:
         notes.add(_UNFLAGGED)
         truncated = True
@@ -69,58 +62,31 @@ def steps_of(episode: ForeignEpisode, notes: Notes) -> Steps | None:
     for name, values in (("pixels", episode.pixels), ("sim_state", episode.sim_state)):
         if values is not None:
             states[name] = as_rows(values, name)
-    has_final = len(next(iter(states.values()))) != given
-    _require_rows(states, given + 1 if has_final else given, given)
+    has_extra_row = len(next(iter(states.values()))) != length
+    _require_rows(states, length + 1 if has_extra_row else length, length)
+    has_final = has_extra_row and bool(episode.has_final_observation)
+    if not has_final:
+        notes.add(_NO_FINAL)
     per_step = {**_by_path(episode.actions, "actions"), "rewards": rewards}
     if episode.log_probs is not None:
-        per_step["log_probs"] = _numbers(episode.log_probs, "log_probs", given)
-    _require_rows(per_step, given, given)
-
-    length, metadata = given, dict(episode.metadata)
-    if not has_final and terminated:
-        notes.add(_REPEATED)
-    elif not has_final:
-        length -= 1
-        notes.add(_DROPPED if length else _LEFT_OUT)
-        if not length:
-            return None
-        metadata[DROPPED_STEP] = {path: last_row(rows, path) for path, rows in per_step.items()}
+        per_step["log_probs"] = _numbers(episode.log_probs, "log_probs", length)
+    _require_rows(per_step, length, length)
     is_last = np.arange(length) == length - 1
     per_step |= {"terminations": is_last & terminated, "truncations": is_last & truncated}
 
     steps = Steps(
         length,
-        {path: Span(rows, 0, len(rows), repeats_last=len(rows) == length) for path, rows in states.items()},
+        {path: Span(rows, 0, length + has_final, repeats_last=not has_final) for path, rows in states.items()},
         {path: Span(rows, 0, length) for path, rows in per_step.items()},
         {},
         {},
-        metadata,
+        dict(episode.metadata),
+        has_final,
     )
-    reset_info = _add_infos(steps, episode.infos, "infos", given, notes)
+    reset_info = _add_infos(steps, episode.infos, "infos")
     if reset_info:
-        metadata[RESET_INFO] = reset_info
-    if length < given and (dropped_infos := last_infos(episode.infos)):
-        metadata[DROPPED_STEP]["infos"] = dropped_infos
+        steps.metadata[RESET_INFO] = reset_info | steps.metadata.get(RESET_INFO, {})
     return steps
-
-
-def last_row(values: Any, name: str) -> Any:
-    rows = as_rows(values, name)
-    return foreign_rows.read(rows, len(rows) - 1, len(rows), name)[0]
-
-
-def last_infos(infos: dict[str, Any]) -> dict[str, Any]:
-    """What they say of the last step, as far as an episode's metadata has room for it."""
-    found: dict[str, Any] = {}
-    for key, values in infos.items():
-        if isinstance(values, dict):
-            if inner := last_infos(values):
-                found[key] = inner
-        elif not _is_mask(key, infos) and (f"_{key}" not in infos or last_row(infos[f"_{key}"], f"_{key}")):
-            value = last_row(values, key)
-            if value.nbytes <= _LARGEST_INFO_IN_METADATA:
-                found[key] = value
-    return found
 
 
 def _is_mask(key: Any, infos: dict[str, Any]) -> bool:
@@ -169,8 +135,8 @@ def _last_flag(values: Any, name: str, count: int) -> bool:
     return bool(flags[-1])
 
 
-def _add_infos(steps: Steps, infos: dict[str, Any], parent: str, given: int, notes: Notes) -> dict[str, Any]:
-    """Returns what they say of the reset. `given` is the number of steps that the source has."""
+def _add_infos(steps: Steps, infos: dict[str, Any], parent: str) -> dict[str, Any]:
+    """Returns what they say of the reset."""
     reset_info: dict[str, Any] = {}
     for key, values in infos.items():
         if _is_mask(key, infos):
@@ -178,22 +144,19 @@ def _add_infos(steps: Steps, infos: dict[str, Any], parent: str, given: int, not
         name = spaces.path_part(str(key))
         path = f"{parent}/env_{name}" if not name or name.startswith("_") else f"{parent}/{name}"
         if isinstance(values, dict):
-            inner = _add_infos(steps, values, path, given, notes)
+            inner = _add_infos(steps, values, path)
             reset_info |= {key: inner} if inner else {}
             continue
         rows = as_rows(values, path)
-        start = 1 if len(rows) == given + 1 else 0
-        _require_rows({path: rows}, given + start, given)
-        if 0 in rows.shape:
-            notes.add(f"{path} is left out, since its rows are empty.")
+        start = 1 if len(rows) == steps.length + 1 else 0
+        _require_rows({path: rows}, steps.length + start, steps.length)
+        if 0 in rows.shape:  # It holds no values.
             continue
         steps.infos[path] = Span(rows, start, start + steps.length)
         present = np.ones(len(rows), bool)
         if f"_{key}" in infos:
             present = _numbers(infos[f"_{key}"], f"{parent}/_{name}", len(rows)).astype(bool)
             steps.masks[path] = present[start : start + steps.length]
-        if start and present[0] and foreign_rows.row_bytes(rows) > _LARGEST_INFO_IN_METADATA:
-            notes.add(f"The value that {path} had at each reset is left out, since it is too large for metadata.")
-        elif start and present[0]:
+        if start and present[0]:
             reset_info[key] = foreign_rows.read(rows, 0, 1, path)[0]
     return reset_info

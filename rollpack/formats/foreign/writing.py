@@ -4,7 +4,7 @@ import itertools
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,9 +22,11 @@ from rollpack.formats.foreign import layouts
 from rollpack.formats.foreign.conversion import Converter
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Notes, Reading, malformed
 from rollpack.formats.foreign.layouts import Leeway, MisfitError
+from rollpack.formats.foreign.rereading import Rereadable
 from rollpack.formats.foreign.steps import Span, Steps, steps_of
 
 _SOURCE_NAME = re.compile(r"[^\x00-\x1f\x7f]{1,200}")
+_Reader = Callable[[Reading], Iterable[ForeignEpisode]]
 
 
 @dataclass(frozen=True)
@@ -39,20 +41,23 @@ class Import:
 
     def write(self, folder: Path) -> None:
         """The folder is a temporary one."""
-        leeway = Leeway(whole_stacks=not self.dataset.can_be_read_again, masked_infos=self.dataset.masks_all_infos)
+        read = self.dataset.episodes
+        if not self.dataset.can_be_read_again:
+            read = Rereadable(self.dataset, folder.parent).episodes
+        leeway = Leeway(masked_infos=self.dataset.masks_all_infos)
         while True:
             try:
-                return self._write_with(leeway, folder)
+                return self._write_with(read, leeway, folder)
             except _BeginAgain as again:
                 leeway = again.leeway
                 shutil.rmtree(folder)
 
-    def _write_with(self, leeway: Leeway, folder: Path) -> None:
+    def _write_with(self, read: _Reader, leeway: Leeway, folder: Path) -> None:
         notes = Notes()
-        episodes = self._checked_episodes(leeway, notes)
+        episodes = self._checked_episodes(read, leeway, notes)
         first = next(episodes, None)
         if first is None:
-            raise InputError(" ".join([f"There are no episodes in {self.dataset.name}.", *notes.sentences()]))
+            raise InputError(f"There are no episodes in {self.dataset.name}.")
         with self._naming(first[0], leeway):
             layout = self._layout_for(*first, leeway)
         converter = Converter(layout, leeway, self.compression, notes)
@@ -73,12 +78,17 @@ class Import:
             notes.add(f"The source does not say how many {path} there are, so their space ends at the highest it has.")
         layout = layouts.with_discrete_sizes(layout, converter.discrete_ranges)
         all_notes = [*self.dataset.origin.notes, *notes.sentences()]
-        origin = replace(self.dataset.origin, notes=all_notes, actions_in_bounds=converter.actions_in_bounds)
+        origin = replace(
+            self.dataset.origin,
+            notes=all_notes,
+            actions_in_bounds=converter.actions_in_bounds,
+            lacks_final_observations=converter.lacks_final_observations,
+        )
         writer.finish(self._header(writer.digest, counts, layout, origin))
 
-    def _checked_episodes(self, leeway: Leeway, notes: Notes) -> Iterator[tuple[ForeignEpisode, Steps]]:
+    def _checked_episodes(self, read: _Reader, leeway: Leeway, notes: Notes) -> Iterator[tuple[ForeignEpisode, Steps]]:
         with blaming_input(f"Cannot read {self.dataset.name}"):
-            episodes = iter(self.dataset.episodes(Reading(self.time_limit, notes)))
+            episodes = iter(read(Reading(self.dataset.env_id, self.time_limit, notes)))
         while True:
             with blaming_input(f"Cannot read {self.dataset.name}"):
                 episode = next(episodes, None)
@@ -88,8 +98,7 @@ class Import:
                 if not isinstance(episode.source, str) or not _SOURCE_NAME.fullmatch(episode.source):
                     raise ValueError(f"has the source {episode.source!r:.80}, which is not a short line of text")
                 steps = steps_of(episode, notes)
-            if steps:
-                yield episode, steps
+            yield episode, steps
 
     def _layout_for(self, episode: ForeignEpisode, steps: Steps, leeway: Leeway) -> Layout:
         observations, actions = self.dataset.observation_space, self.dataset.action_space
@@ -121,7 +130,7 @@ class Import:
         except InputError:
             raise
         except ValueError as error:
-            if isinstance(error, MisfitError) and self.dataset.can_be_read_again and error.leeway != leeway:
+            if isinstance(error, MisfitError) and error.leeway != leeway:
                 raise _BeginAgain(error.leeway) from None
             raise malformed(self.dataset.name, episode.name, error) from error
 

@@ -13,25 +13,24 @@ from rollpack.common.documents import read_bytes
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.dataset.storage import files
-from rollpack.errors import import_extra
+from rollpack.errors import InputError, import_extra
 from rollpack.formats.foreign import rows
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Reading, naming_faults
-from rollpack.formats.jat.writer import TRUNCATED_AT
+from rollpack.formats.jat.writer import EXCEPTIONS, TRUNCATED_AT
 from rollpack.formats.own_exports import OWN_KEY, origin_of_own_export
 
 _SPLIT = re.compile(r"(train|test|validation)\b")
 _BUFFER_BYTES = 2**20
 _GRID_SHAPE = (7, 7, 3)
 _ALL_TRUNCATED = "JAT does not say how an episode ended. Meta-World's never terminate, so all count as truncated."
+_BY_REWARD = "JAT does not say how an episode ended. In BabyAI, one that ends without a reward counts as truncated."
 _BY_LENGTH = (
     "JAT does not say how an episode ended. An episode of {limit:,} steps counts as truncated, and a shorter one as "
     "terminated."
 )
-_AS_EXPORTED = (
-    "JAT does not say how an episode ended. Each is taken to end as most of its length did in the dataset that "
-    "rollpack exported."
-)
-_ALL_TERMINATED = "JAT does not say how an episode ended, and no time limit was given. So all count as terminated."
+
+# It takes an episode's position in its file and its rewards, and says whether the episode was truncated.
+_Rule = Callable[[int, np.ndarray], bool]
 
 
 def find(path: Path) -> ForeignDataset | None:
@@ -44,16 +43,18 @@ def find(path: Path) -> ForeignDataset | None:
     if "rewards" not in schema.names or not any(name.endswith("_observations") for name in schema.names):
         return None
     folder = paths[0].absolute().parent
-    origin = Origin(f"Imported from {folder.name}, in the layout of the JAT dataset.", license=_license_for(folder))
+    origin = Origin(
+        f"Imported from {path.name or folder.name}, in the layout of the JAT dataset.", license=_license_for(folder)
+    )
     description = (schema.metadata or {}).get(OWN_KEY.encode())
     origin = origin_of_own_export(description, origin)
-    truncated_at = json.loads(description).get(TRUNCATED_AT) if description else None
     env_id = origin.environment.get("id") or task_called_by_jat(folder.name)
 
     def episodes(reading: Reading) -> Iterator[ForeignEpisode]:
-        is_truncated, note = _rule_for_ends(truncated_at, str(env_id), reading.time_limit)
-        reading.notes.add(note)
-        return _episodes(path, paths, is_truncated)
+        for each in sorted(paths, key=lambda each: (not each.name.startswith("train"), each.name)):
+            with naming_faults(path, each.name), _opened(each) as file:
+                is_truncated = _stated_rule(file) or _rule_of_task(path, reading)
+                yield from _episodes(path, each.name, file, is_truncated)
 
     return ForeignDataset(str(path), episodes, origin, env_id)
 
@@ -80,29 +81,47 @@ def _license_for(folder: Path) -> str:
     return ""
 
 
-def _rule_for_ends(truncated_at: list[int] | None, env_id: str, limit: int | None) -> tuple[Callable[[int], bool], str]:
-    """A function that says whether an episode of some length is truncated, and the note that states it."""
-    if truncated_at is not None:
-        return set(truncated_at).__contains__, _AS_EXPORTED
+def _stated_rule(file: Any) -> _Rule | None:
+    """Only rollpack's own export has one."""
+    description = json.loads((file.schema_arrow.metadata or {}).get(OWN_KEY.encode(), "{}"))
+    if TRUNCATED_AT not in description:
+        return None
+    lengths, exceptions = set(description[TRUNCATED_AT]), set(map(tuple, description.get(EXCEPTIONS, ())))
+    return lambda position, rewards: (len(rewards) in lengths) != ((position, len(rewards)) in exceptions)
+
+
+def _rule_of_task(path: Path, reading: Reading) -> _Rule:
+    env_id = str(reading.env_id).lower()
     if env_id.startswith("metaworld"):
-        return lambda _length: True, _ALL_TRUNCATED
-    if limit:
-        return lambda length: length >= limit, _BY_LENGTH.format(limit=limit)
-    return lambda _length: False, _ALL_TERMINATED
+        reading.notes.add(_ALL_TRUNCATED)
+        return lambda _position, _rewards: True
+    if env_id.startswith("babyai"):  # Its time limit differs from one episode to the next.
+        reading.notes.add(_BY_REWARD)
+        return lambda _position, rewards: not rewards[-1:].any()
+    limit = reading.time_limit
+    if not limit:
+        raise InputError(
+            f"{path} does not say which of its episodes terminated, and which met a time limit. Give the time limit, "
+            "with --env or --max-episode-steps. If the task has none, give one that no episode reaches."
+        )
+    reading.notes.add(_BY_LENGTH.format(limit=limit))
+    return lambda _position, rewards: len(rewards) >= limit
 
 
-def _episodes(name: Path, paths: list[Path], is_truncated: Callable[[int], bool]) -> Iterator[ForeignEpisode]:
-    for path in sorted(paths, key=lambda path: (not path.name.startswith("train"), path.name)):
-        split = _SPLIT.match(path.name)
-        with naming_faults(name, path.name), _opened(path) as file:
-            for number, row in enumerate(file.iter_batches(batch_size=1, use_threads=False)):
-                with naming_faults(name, f"episode {number} of {path.name}"):
-                    episode = _episode(f"episode {number} of {path.name}", row, is_truncated)
-                episode.source = split[1] if split else DEFAULT_SOURCE
-                yield episode
+def _episodes(path: Path, file_name: str, file: Any, is_truncated: _Rule) -> Iterator[ForeignEpisode]:
+    split = _SPLIT.match(file_name)
+    for position, row in enumerate(file.iter_batches(batch_size=1, use_threads=False)):
+        name = f"episode {position} of {file_name}"
+        with naming_faults(path, name):
+            episode = _episode(name, row)
+        is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
+        episode.truncations = is_last & is_truncated(position, episode.rewards)
+        episode.terminations = is_last & ~episode.truncations
+        episode.source = split[1] if split else DEFAULT_SOURCE
+        yield episode
 
 
-def _episode(name: str, row: Any, is_truncated: Callable[[int], bool]) -> ForeignEpisode:
+def _episode(name: str, row: Any) -> ForeignEpisode:
     # A config may have columns that it does not use, which are null.
     cells = {column: row[column][0].values for column in row.schema.names if row[column][0].is_valid}
     by_kind: dict[str, dict[str, Any]] = {"observations": {}, "actions": {}}
@@ -114,11 +133,7 @@ def _episode(name: str, row: Any, is_truncated: Callable[[int], bool]) -> Foreig
         raise ValueError("lacks rewards")
     rewards = _array(cells["rewards"], "rewards")
     observations, actions = (_unless_single(by_kind[root]) for root in ("observations", "actions"))
-    is_last = np.arange(len(rewards)) == len(rewards) - 1
-    truncated = is_truncated(len(rewards))
-    return ForeignEpisode(
-        name, _as_minigrid(observations), actions, rewards, is_last & (not truncated), is_last & truncated
-    )
+    return ForeignEpisode(name, _as_minigrid(observations), actions, rewards)
 
 
 def _unless_single(arrays: dict[str, Any]) -> Any:

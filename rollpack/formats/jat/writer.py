@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from PIL import Image
 from rollpack.collectors.families.registry import jat_name
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.schema.spaces import Spec, describe
 from rollpack.dataset.storage.card import origin_passage, with_hub_metadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -21,10 +21,10 @@ from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_episode_blocks
 from rollpack.formats.own_exports import OWN_KEY, description_for
 
-log = logging.getLogger(__name__)
-
 # JAT has no end flags. Under this key, the description lists the lengths at which most episodes were truncated.
 TRUNCATED_AT = "truncated_at"
+# Under this key, it gives the position in the file and the length of each episode that ended otherwise than most.
+EXCEPTIONS = "exceptions"
 _ROW_GROUP_BYTES = 2**25
 _FILE_BYTES = 2**29
 # Arrow spends about this much on holding any table, which is most of the memory of a very short episode.
@@ -39,12 +39,6 @@ class JatFormat(ExportFormat):
     def check(self, dataset: StoredDataset, name: str) -> None:
         _import("pyarrow.parquet")
         _column_names(dataset.layout)
-        columns = dataset.layout.columns
-        rounded = [
-            path for path in ("observations", "actions", "rewards") if path in columns and columns[path].dtype == "f8"
-        ]
-        if rounded:
-            log.warning("JAT's columns are float32, so these are rounded from float64: %s.", ", ".join(rounded))
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
         self.write_suite({name: dataset}, path, name)
@@ -58,9 +52,8 @@ class JatFormat(ExportFormat):
             (path / config).mkdir(parents=True)
             reader = ColumnReader.of(dataset)
             splits = _split(len(dataset.episodes))
-            description = description_for(dataset.provenance, **{TRUNCATED_AT: _truncated_at(dataset.episodes)})
             for split, rows in splits.items():
-                _write_split(reader, rows, path / config, split, description)
+                _write_split(reader, rows, path / config, split, dataset.provenance)
             data_files = [{"split": split, "path": f"{config}/{split}-*.parquet"} for split in splits]
             configs.append({"config_name": config, "data_files": data_files})
             digest_lines.append(f"- {config}: `{dataset.digest}`\n")
@@ -114,10 +107,15 @@ def _observation_columns(layout: Layout) -> list[str]:
     return ["continuous_observations"] if len(space.shape) == 1 else []
 
 
-def _truncated_at(episodes: np.ndarray) -> list[int]:
-    lengths, positions = np.unique(episodes["length"], return_inverse=True)
-    votes = np.bincount(positions, weights=np.where(episodes["terminated"], -1, 1))
-    return lengths[votes >= 0].tolist()
+def _ends_of(episodes: np.ndarray) -> dict[str, Any]:
+    """Says in little space how each of them ended."""
+    lengths, groups = np.unique(episodes["length"], return_inverse=True)
+    is_mostly_truncated = np.bincount(groups, weights=np.where(episodes["terminated"], -1, 1)) >= 0
+    exceptions = np.flatnonzero(is_mostly_truncated[groups] == episodes["terminated"])
+    return {
+        TRUNCATED_AT: lengths[is_mostly_truncated].tolist(),
+        EXCEPTIONS: np.c_[exceptions, episodes["length"][exceptions]].tolist(),
+    }
 
 
 def _split(episode_count: int) -> dict[str, np.ndarray]:
@@ -130,14 +128,20 @@ def _split(episode_count: int) -> dict[str, np.ndarray]:
     return {split: own_rows for split, own_rows in splits.items() if len(own_rows)}
 
 
-def _write_split(reader: ColumnReader, rows: np.ndarray, folder: Path, split: str, description: str) -> None:
+def _write_split(reader: ColumnReader, rows: np.ndarray, folder: Path, split: str, provenance: Provenance) -> None:
     parquet = _import("pyarrow.parquet")
     writer = None
-    file_number = bytes_in_file = 0
-    for row_group in _row_groups(reader, rows, description):
+    file_number = bytes_in_file = episodes_written = 0
+    features = {name: _feature(name, reader.layout) for name in _column_names(reader.layout)}
+    # The `datasets` library reads the types of the columns from here.
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    for row_group in _row_groups(reader, rows):
         if writer is None:
-            writer = parquet.ParquetWriter(folder / f"{split}-{file_number:05d}.parquet", row_group.schema)
+            description = description_for(provenance, **_ends_of(reader.table[rows[episodes_written:]]))
+            schema = row_group.schema.with_metadata(metadata | {OWN_KEY: description})
+            writer = parquet.ParquetWriter(folder / f"{split}-{file_number:05d}.parquet", schema)
         writer.write_table(row_group)
+        episodes_written += len(row_group)
         bytes_in_file += row_group.nbytes
         if bytes_in_file >= _FILE_BYTES:
             writer.close()
@@ -148,16 +152,13 @@ def _write_split(reader: ColumnReader, rows: np.ndarray, folder: Path, split: st
         writer.close()
 
 
-def _row_groups(reader: ColumnReader, rows: np.ndarray, description: str) -> Iterator[Any]:
+def _row_groups(reader: ColumnReader, rows: np.ndarray) -> Iterator[Any]:
     arrow = _import("pyarrow")
     column_names = _column_names(reader.layout)
-    # The `datasets` library reads the types of the columns from here.
-    features = {name: _feature(name) for name in column_names}
-    metadata = {"huggingface": json.dumps({"info": {"features": features}}), OWN_KEY: description}
     pending, pending_bytes = [], 0
     for row in rows.tolist():
         cells = [_episode_cell(reader, row, name) for name in column_names]
-        episode = arrow.table(cells, column_names, metadata=metadata)
+        episode = arrow.table(cells, column_names)
         pending.append(episode)
         pending_bytes += episode.nbytes + _OVERHEAD_BYTES_PER_EPISODE
         if pending_bytes >= _ROW_GROUP_BYTES or row == rows[-1]:
@@ -165,12 +166,16 @@ def _row_groups(reader: ColumnReader, rows: np.ndarray, description: str) -> Ite
             pending, pending_bytes = [], 0
 
 
-def _dtype_of(name: str) -> str:
-    return {"discrete": "int64", "text": "string"}.get(name.partition("_")[0], "float32")
+def _dtype_of(name: str, layout: Layout) -> str:
+    """JAT's own floats are float32. Wider ones stay as they are, since rounding would change them."""
+    kind = name.partition("_")[0]
+    if kind in ("continuous", "rewards"):
+        return np.result_type(np.float32, layout.columns[name.rpartition("_")[2]].dtype).name
+    return "string" if kind == "text" else "int64"
 
 
-def _feature(name: str) -> dict[str, Any]:
-    step: dict[str, Any] = {"dtype": _dtype_of(name), "_type": "Value"}
+def _feature(name: str, layout: Layout) -> dict[str, Any]:
+    step: dict[str, Any] = {"dtype": _dtype_of(name, layout), "_type": "Value"}
     if name.startswith("continuous") or name == "discrete_observations":
         step = {"feature": step, "_type": "Sequence"}
     elif name == "image_observations":
@@ -196,7 +201,7 @@ def _episode_cell(reader: ColumnReader, row: int, name: str) -> Any:
     else:
         paths = _GRID if name == "discrete_observations" else [name.rpartition("_")[2]]
         parts = [reader.episode(path, row)[:length].reshape(length, -1) for path in paths]
-        numbers = np.concatenate(parts, axis=1).astype(_dtype_of(name))
+        numbers = np.concatenate(parts, axis=1).astype(_dtype_of(name, reader.layout))
         steps = arrow.array(numbers.ravel())
         if name not in ("discrete_actions", "rewards"):
             steps = in_lists_of(numbers.shape[1], steps)

@@ -22,7 +22,7 @@ from rollpack.formats.minari import spaces as minari_spaces
 from rollpack.formats.minari import storages
 from rollpack.formats.minari.episode_facts import HAS_RESET_ROW
 from rollpack.formats.minari.storages import MinariEpisode
-from rollpack.formats.own_exports import OWN_KEY, STATE_COLUMNS, origin_of_own_export
+from rollpack.formats.own_exports import HAS_FINAL, OWN_KEY, STATE_COLUMNS, origin_of_own_export
 
 _DATA_FILE = "main_data.hdf5"
 _METADATA_FILE = "metadata.json"
@@ -116,6 +116,7 @@ def _undo_export(episode: ForeignEpisode) -> None:
         )
 
     episode.source = str(episode.metadata.pop("source", episode.source))
+    episode.has_final_observation = bool(episode.metadata.pop(HAS_FINAL, True))
     episode.metadata |= json.loads(episode.metadata.pop(OWN_KEY, "{}"))
     with_reset_row = episode.metadata.pop(HAS_RESET_ROW, ())
     for name in STATE_COLUMNS:

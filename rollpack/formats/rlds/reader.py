@@ -1,6 +1,7 @@
 """Imports RLDS. An episode is held as its file has it, and its pictures are decoded a few at a time."""
 
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,20 +13,23 @@ from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.dataset.storage import files
+from rollpack.dataset.storage.episode_metadata import FINAL_INFO
 from rollpack.errors import RefusedError, require
-from rollpack.formats.foreign import rows
+from rollpack.formats.foreign import flag_names, rows
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Notes, Reading, naming_faults
-from rollpack.formats.foreign.steps import DROPPED_STEP, last_infos, last_row
-from rollpack.formats.own_exports import OWN_KEY, STATE_COLUMNS, origin_of_own_export, restore_facts, with_keys_as_given
+from rollpack.formats.own_exports import (
+    HAS_FINAL,
+    OWN_KEY,
+    STATE_COLUMNS,
+    origin_of_own_export,
+    restore_facts,
+    with_keys_as_given,
+)
 from rollpack.formats.rlds.library import tensorflow, tensorflow_datasets
 
 _INFO, _FEATURES = "dataset_info.json", "features.json"
 _NO_REWARDS = "The source has no rewards, so all are 0."
-_LAST_STEP = (
-    "In EPISODES, the last step has more than an observation, but nothing follows it. Its observation is the final "
-    f"one, and the rest of it has moved to the episode's metadata, as {DROPPED_STEP}."
-)
-_EARLY_TERMINAL = "In EPISODES, is_terminal is set on several steps at the end. Only the last of them terminates."
+_EARLY_TERMINAL = "In EPISODES, is_terminal is set before the last step. Every step is kept, and the last terminates."
 
 
 def find(path: Path) -> ForeignDataset | None:
@@ -64,24 +68,37 @@ def _episodes(path: Path, is_own_export: bool, notes: Notes) -> Iterator[Foreign
     builder = tfds.builder_from_directory(str(path))
     require("steps" in builder.info.features.keys(), f"{path} is not in RLDS's form: it has no steps")  # noqa: SIM118
     step_features = builder.info.features["steps"].feature
-    # Files are read one after the other, and nothing is read ahead, since an episode can be very large.
-    config = tfds.ReadConfig(
-        interleave_cycle_length=1, try_autocache=False, skip_prefetch=True, num_parallel_calls_for_decode=1
-    )
     for split in builder.info.splits:
-        stream = builder.as_dataset(split=split, decoders={"steps": tfds.decode.SkipDecoding()}, read_config=config)
-        records = stream.as_numpy_iterator()
+        records = _records(tfds, builder, split)
         for number in itertools.count():
             name = f"episode {number} of the split {split}"
             with naming_faults(path, name):
                 record = next(records, None)
                 if record is None:
                     break
-                steps = _decoded(tfds, step_features, record.pop("steps"), "")
-                episode = _episode(name, steps, record, is_own_export, notes)
+                steps = _decoded(tfds, step_features, _in_order(record.pop("steps")), "")
+                episode = _episode(name, steps, _in_order(record), is_own_export, notes)
             if not is_own_export:
                 episode.source = split if len(builder.info.splits) > 1 else DEFAULT_SOURCE
             yield episode
+
+
+def _records(tfds: Any, builder: Any, split: str) -> Iterator[dict[str, Any]]:
+    """The split's episodes, whose steps are not decoded yet."""
+    decoders = {"steps": tfds.decode.SkipDecoding()}
+    if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:  # Only a data source can read such files.
+        source = builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+        return (tfds.as_numpy(builder.info.features.deserialize_example(raw, decoders=decoders)) for raw in source)
+    # Files are read one after the other, and nothing is read ahead, since an episode can be very large.
+    config = tfds.ReadConfig(
+        interleave_cycle_length=1, try_autocache=False, skip_prefetch=True, num_parallel_calls_for_decode=1
+    )
+    return iter(builder.as_dataset(split=split, decoders=decoders, read_config=config).as_numpy_iterator())
+
+
+def _in_order(tree: Any) -> Any:
+    """TensorFlow Datasets gives the keys of a dict in another order in each process."""
+    return trees.fold(tree, lambda _keys, leaf: leaf, on_dict=lambda children: dict(sorted(children.items())))
 
 
 def _decoded(tfds: Any, feature: Any, values: Any, field: str) -> Any:
@@ -110,6 +127,8 @@ def _episode(
         raise ValueError("has no steps")
     terminated = _terminated(steps, count, notes)
     if "reward" not in steps:
+        if "rewards" in steps:
+            raise ValueError("has rewards, where RLDS calls for reward. Pass its episodes to rollpack.write")
         notes.add(_NO_REWARDS)
         steps["reward"] = np.zeros(count, np.float32)
     states = {}
@@ -117,11 +136,15 @@ def _episode(
         del steps["discount"]
         states = {name: steps.pop(name) for name in STATE_COLUMNS if name in steps}
 
-    # By the rules of RLDS, the last step has only an observation. But many sets give their one reward there.
-    last_reward = rows.read(steps["reward"], count - 1, count, "reward")
-    length = count if count == 1 or (terminated and np.isfinite(last_reward).all() and last_reward.any()) else count - 1
-    if length < count:
-        _keep_last_step(steps, facts, notes)
+    if is_own_export:
+        is_open_ended = not terminated and not json.loads(facts.get(OWN_KEY, "{}")).get(HAS_FINAL, True)
+        length = count if is_open_ended else count - 1
+    elif count == 1 or _acts_at_last(steps):
+        length = count
+    else:
+        length = count - 1
+        if final_info := _final_info({name: steps[name] for name in steps if name not in ("action", "reward")}):
+            facts[FINAL_INFO] = final_info
 
     steps = trees.map_leaves(lambda values: rows.sliced(values, 0, length), steps)
     is_last = np.arange(length) == length - 1
@@ -134,16 +157,27 @@ def _episode(
     return episode
 
 
-def _keep_last_step(steps: dict[str, Any], facts: dict[str, Any], notes: Notes) -> None:
-    """It goes into the episode's facts, unless it is all zeros."""
-    last_step = {
-        "actions": trees.map_leaves(lambda values: last_row(values, "action"), steps["action"]),
-        "rewards": last_row(steps["reward"], "reward"),
-    }
-    infos = last_infos({field: values for field, values in steps.items() if field not in ("action", "reward")})
-    if any(any(value.tobytes()) for value in trees.leaves((last_step, infos))):
-        notes.add(_LAST_STEP)
-        facts[DROPPED_STEP] = last_step | ({"infos": infos} if infos else {})
+def _acts_at_last(steps: dict[str, Any]) -> bool:
+    """RLDS fills the last step's action and reward with zeros or NaN. But many sets have real ones there."""
+    values = [_last_row(leaf, field) for field in ("action", "reward") for leaf in trees.leaves(steps[field])]
+    is_filler = any(each.dtype.kind == "f" and np.isnan(each).all() for each in values)
+    return not is_filler and any(map(np.count_nonzero, values))
+
+
+def _final_info(fields: dict[str, Any]) -> dict[str, Any]:
+    """What a last step without an action has besides its observation. Fields that are all zeros are left out."""
+    found = {}
+    for name, values in fields.items():
+        if isinstance(values, dict):
+            if inner := _final_info(values):
+                found[name] = inner
+        elif np.count_nonzero(last := _last_row(values, name)):
+            found[name] = last[0]
+    return found
+
+
+def _last_row(values: rows.Rows, name: str) -> np.ndarray:
+    return rows.read(values, len(values) - 1, len(values), name)
 
 
 def _undo_export(episode: ForeignEpisode) -> None:
@@ -160,15 +194,17 @@ def _undo_export(episode: ForeignEpisode) -> None:
 
 def _terminated(steps: dict[str, Any], count: int, notes: Notes) -> bool:
     """It takes the three flags out of the steps, and checks them."""
+    terminal = next((field for field in flag_names.TERMINALS if field in steps), "is_terminal")
     is_first, is_last, is_terminal = (
-        np.asarray(steps.pop(field, np.zeros(count)), bool).ravel() for field in ("is_first", "is_last", "is_terminal")
+        np.asarray(steps.pop(field, np.zeros(count)), bool).ravel() for field in ("is_first", "is_last", terminal)
     )
     if is_first[1:].any():
         raise ValueError(f"has is_first set at step {1 + is_first[1:].argmax()}")
     if is_last[:-1].any():
         raise ValueError(f"has is_last set at step {is_last.argmax()}, but goes on until step {count - 1}")
-    if is_terminal.any() and not is_terminal[is_terminal.argmax() :].all():
-        raise ValueError(f"has is_terminal set at step {is_terminal.argmax()}, but goes on until step {count - 1}")
+    # Some sets flag the step whose action ends the episode, and not the last one, which has the final observation.
+    if is_terminal.any() and not is_terminal[is_terminal.argmax() : -1].all():
+        raise ValueError(f"has {terminal} set at step {is_terminal.argmax()}, but goes on until step {count - 1}")
     if is_terminal[:-1].any():
         notes.add(_EARLY_TERMINAL)
-    return bool(is_terminal[-1])
+    return bool(is_terminal.any())

@@ -1,4 +1,4 @@
-"""RLDS, written through TensorFlow Datasets. An episode of T actions has T+1 steps."""
+"""RLDS, written through TensorFlow Datasets. An episode of T actions has T+1 steps, or T if it is open-ended."""
 
 import re
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Space, Spec
+from rollpack.dataset.storage.episode_table import is_open_ended
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.formats.base import ExportFormat
 from rollpack.formats.own_exports import OWN_KEY, description_for, facts_of_episode, summary_of
@@ -112,15 +113,17 @@ def _features(tfds: Any, layout: Layout) -> Any:
 def _steps(reader: ColumnReader, row: int) -> dict[str, Any]:
     """The last step holds the final observation. What a column has no row for there means nothing, and is zero."""
     layout = reader.layout
+    # RLDS allows a meaningless final observation only in a terminal step. Otherwise the last action ends the episode.
+    count = reader.lengths[row] + (0 if is_open_ended(reader.table[row]) else 1)
 
     def with_zero_row(values: np.ndarray) -> np.ndarray:
-        return np.concatenate([values, np.zeros_like(values[:1])])
+        return np.concatenate([values, np.zeros_like(values[:1])])[:count]
 
     def read(path: str, _spec: Spec | None = None) -> np.ndarray:
         values = reader.episode(path, row)
-        return values if layout.columns[path].extra_row else with_zero_row(values)
+        return values[:count] if layout.columns[path].extra_row else with_zero_row(values)
 
-    steps = np.arange(reader.lengths[row] + 1)
+    steps = np.arange(count)
     is_last = steps == steps[-1]
     return {
         "observation": _map_columns_to_dicts(layout.observation_space, "observations", read),

@@ -10,6 +10,7 @@ from rollpack.common import trees
 from rollpack.dataset.reading import column_names
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.whole_columns import DerivedColumn
+from rollpack.dataset.storage.episode_table import is_open_ended
 from rollpack.errors import require
 
 TRANSITION = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
@@ -41,6 +42,13 @@ def split_prefix(name: str) -> tuple[str, str]:
 
 
 class BatchColumns:
+    """Fills the columns of a sampler's batches.
+
+    Attributes:
+        lengths: How many steps of each episode of the view a batch may have. That leaves out a last step for which
+            these columns would need a final observation that is missing.
+    """
+
     def __init__(
         self, reader: ColumnReader, rows: np.ndarray, names: Sequence[str], options: RewardOptions, has_goals: bool
     ) -> None:
@@ -59,6 +67,8 @@ class BatchColumns:
             require(has_goals or not name.startswith(_AT_GOAL), f"{name} needs a sampler of transitions with goals=")
             if name not in DERIVED and name not in _OUTCOME:
                 self._plan_reading(name, tree)
+        self.lengths = reader.lengths[rows] - self._lacks_what_is_read(has_goals)
+        require(self.lengths.any(), "No step of these episodes has a next observation. Leave it out of the columns")
 
         # Columns are held now, not on first use, so that a DataLoader's workers share them and need not warn.
         paths = [*self._prefixes_by_path, "rewards", "terminations", "truncations"]
@@ -79,6 +89,19 @@ class BatchColumns:
             if prefix not in prefixes:
                 prefixes.append(prefix)
 
+    def _lacks_what_is_read(self, has_goals: bool) -> np.ndarray:
+        """For each episode, whether its last step must stay out of batches."""
+        episodes = self._reader.table[["lacks_final_observation", "terminated"]][self._rows]
+        prefixes = {prefix for prefix, _ in self._stored.values()}
+        require(
+            _FINAL not in prefixes or not is_open_ended(episodes).any(),
+            "Some of these episodes were truncated and have no final observation. Leave out the columns that begin "
+            "with final_, or sample from data[[episode.has_final_observation for episode in data]]",
+        )
+        if has_goals:  # Under another goal, a terminal step is bootstrapped from too.
+            return episodes["lacks_final_observation"]
+        return is_open_ended(episodes) & (_NEXT in prefixes)
+
     def fill(
         self, episodes: np.ndarray, steps: np.ndarray, n_step: int = 1, goals: tuple[np.ndarray, ...] | None = None
     ) -> dict[str, Any]:
@@ -90,7 +113,7 @@ class BatchColumns:
         if n_step == 1:
             values, next_steps = self._outcome_of_one_step(rows, steps), steps + 1
         else:
-            values, next_steps = self._outcome_of_several_steps(rows, steps, n_step)
+            values, next_steps = self._outcome_of_several_steps(rows, steps, self.lengths[episodes], n_step)
         if goals:
             values |= dict(zip(_GOAL_POSITION, goals, strict=True))
         values |= self._read_stored(rows, steps, next_steps, goals)
@@ -132,12 +155,12 @@ class BatchColumns:
         return values
 
     def _outcome_of_several_steps(
-        self, rows: np.ndarray, steps: np.ndarray, n_step: int
+        self, rows: np.ndarray, steps: np.ndarray, lengths: np.ndarray, n_step: int
     ) -> tuple[dict[str, Any], np.ndarray]:
         """Also returns the steps reached. It stops early at a termination or at the end of the episode."""
         gamma = self._options.gamma
         ahead = steps[:, None] + np.arange(n_step)
-        last_steps = self._reader.lengths[rows][:, None] - 1
+        last_steps = lengths[:, None] - 1
         readable = np.minimum(ahead, last_steps)
         terminal = self._terminations(rows[:, None], readable)
         earlier_terminations = terminal.cumsum(axis=1) - terminal

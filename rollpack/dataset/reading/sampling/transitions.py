@@ -45,6 +45,12 @@ class TransitionSampler(Sampler):
         self._goals = goals
         self._n_step = n_step
         self._steps = Numbering(reader.lengths[rows])
+        self._usable_steps = Numbering(self._columns.lengths)
+        unusable = self._steps.ends[self._usable_steps.counts < self._steps.counts] - 1
+        if len(unusable):
+            wanted = np.arange(self._steps.total) if allowed_steps is None else allowed_steps
+            allowed_steps = np.setdiff1d(wanted, unusable, assume_unique=True)
+            require(len(allowed_steps), "where leaves no steps that have a next observation")
         self._allowed_steps = allowed_steps
         self._candidate_count = self._steps.total if allowed_steps is None else len(allowed_steps)
         require(self._candidate_count, "where leaves no steps to sample")
@@ -110,7 +116,7 @@ class TransitionSampler(Sampler):
         goals = None
         if self._goals:  # They have a stream of their own, so that asking for goals does not change the transitions.
             uniforms = self._uniforms(numbers, UNIFORMS_PER_GOAL, stream=1)
-            goals = self._goals.draw(self._steps, episodes, timesteps, uniforms)
+            goals = self._goals.draw(self._usable_steps, episodes, timesteps, uniforms)
         batch = self._columns.fill(episodes, timesteps, self._n_step, goals)
         if self._tree:
             batch["index"] = steps
