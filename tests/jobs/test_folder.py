@@ -8,7 +8,7 @@ import sys
 import tomllib
 
 import pytest
-from helpers import TOYS, UNRULY, cli, info, shards, snapshot, start_cli, toy, untrained_experiment, wait_for
+from helpers import UNRULY, cli, info, shards, snapshot, start_cli, toy, untrained_experiment, wait_for
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
@@ -124,7 +124,7 @@ def test_a_recipe_file_that_would_run_other_code_is_noted(copy):
 
 def test_a_manifest_with_another_recipe_than_the_shards_is_found(copy):
     stored = open_dataset(copy)
-    stored.provenance.recipe["seed"] = 4
+    stored.provenance.shareable_recipe["seed"] = 4
     write_manifest(copy, stored)
     assert "is not the shards' own: seed (0 in the shards, 4 in it)" in findings(copy).problems[0]
 
@@ -186,9 +186,9 @@ class TestTheCard:
         assert Provenance.from_recipe(recipe).code == ["lab.envs", "py:mine.py:make"]
 
     def test_it_shows_that_code(self, tmp_path):
-        rollpack.collect("random", tmp_path, env="Counter-v0", imports=[TOYS, UNRULY], episodes=1)
+        cli("collect", *toy("Counter-v0"), "--import", UNRULY, "--episodes", 1, "-o", tmp_path, cwd=tmp_path)
         assert (
-            f"runs this code, so read it first:\n\n```text\n{TOYS}\n{UNRULY}\n```"
+            "runs this code, so read it first:\n\n```text\n./toy_envs.py\n./unruly_envs.py\n```"
             in (tmp_path / "README.md").read_text()
         )
 

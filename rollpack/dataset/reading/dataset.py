@@ -415,6 +415,7 @@ class Dataset:
             "seed": episode_table.seed_of(entry),
             "length": int(entry["length"]),
             "score": float(entry["return"]),
+            "has_final_observation": not entry["lacks_final_observation"],
         }
 
     def _read(self, name: str, row: int) -> Any:

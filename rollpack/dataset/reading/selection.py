@@ -147,6 +147,7 @@ def _copy_of(reader: ColumnReader, row: int, compression: str, spool: Spool) -> 
     episode_id, seed, length, score, digest = entry[["id", "seed", "length", "return", "digest"]].tolist()
     episode = EncodedEpisode(episode_id, seed, length, score, digest.decode(), {}, {}, {}, {})
     episode.success, episode.metadata = int(entry["success"]), reader.metadata(row)
+    episode.lacks_final_observation = bool(entry["lacks_final_observation"])
     for path, column in reader.layout.columns.items():
         is_large = episode.length * column.row_bytes > _LARGEST_HELD_COLUMN_BYTES
         if column.image_chunk:

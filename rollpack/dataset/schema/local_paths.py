@@ -59,6 +59,12 @@ def path_in(text: str) -> str | None:
     return found[2] if found else None
 
 
+def is_local_path(text: str) -> bool:
+    """Whether an argument is an absolute path. A text such as /World/robot, which begins in no folder, is not one."""
+    parts = Path(text).parts
+    return os.path.isabs(text) and len(parts) > 2 and os.path.isdir(Path(*parts[:2]))
+
+
 def without_folders(message: str) -> str:
     """For an error message that goes into a file."""
     return _FOLDERS_IN_TEXT.sub("", message)
@@ -72,8 +78,7 @@ def _names_for(recipe: dict[str, Any]) -> dict[str, str]:
     wrappers = [wrapper["name"] for wrapper in recipe["env"].get("wrappers", ())]
     surely_files = _paths_in([chosen, recipe.get("imports"), wrappers, [source.get("files") for source in sources]])
     every = _paths_in(recipe)
-    # Among arguments, a text such as /World/robot need not be a path.
-    local = [text for text in every if os.path.isabs(text) and (text in surely_files or _begins_in_a_folder(text))]
+    local = [text for text in every if is_local_path(text) or (text in surely_files and os.path.isabs(text))]
 
     names: dict[str, str] = {}
     for text in local:
@@ -85,11 +90,6 @@ def _names_for(recipe: dict[str, Any]) -> dict[str, str]:
         name = "./" + "/".join(parts or ["."])
         names[text] = f"./{len(names)}/{name[2:]}" if name in (*every, *names.values()) else name
     return names
-
-
-def _begins_in_a_folder(path: str) -> bool:
-    parts = Path(path).parts
-    return len(parts) > 2 and os.path.isdir(Path(*parts[:2]))
 
 
 def _shortest_unique_end(path: Path, paths: list[str]) -> tuple[str, ...]:

@@ -1,12 +1,12 @@
 """What is known of episodes that were imported, written from arrays or selected, and so have no recipe of their own."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollpack.common import trees
+from rollpack.dataset.schema.local_paths import is_local_path
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,4 @@ class Origin:
 
 
 def _without_folders(value: Any) -> Any:
-    """An absolute path becomes ./NAME. A text such as /World/robot, which begins in no folder, is not one."""
-    parts = Path(value).parts if isinstance(value, str) and os.path.isabs(value) else ()
-    return f"./{parts[-1]}" if len(parts) > 2 and os.path.isdir(Path(*parts[:2])) else value
+    return f"./{Path(value).name}" if isinstance(value, str) and is_local_path(value) else value

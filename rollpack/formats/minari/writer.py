@@ -22,7 +22,7 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
 from rollpack.dataset.schema.spaces import decoded
 from rollpack.dataset.storage import episode_metadata, hdf5_on_disk
-from rollpack.dataset.storage.episode_table import seed_of
+from rollpack.dataset.storage.episode_table import is_open_ended, seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.shaping import Shaping
 from rollpack.errors import InputError, require
@@ -30,7 +30,7 @@ from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_episode_blocks, write_blocks
 from rollpack.formats.minari import spaces as minari_spaces
 from rollpack.formats.minari.episode_facts import attributes_for, reset_rows
-from rollpack.formats.own_exports import OWN_KEY, authors_of, description_for, license_of, summary_of
+from rollpack.formats.own_exports import HAS_FINAL, OWN_KEY, authors_of, description_for, license_of, summary_of
 from rollpack.replay.environment import RecordedEnvironment
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,12 @@ class MinariFormat(ExportFormat):
         require(re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", name), f"Minari needs a name like hopper-v0, not {name}")
         paths = [path for path in dataset.layout.columns if not path.startswith("infos/")]
         require(not any("%" in path for path in paths), "Minari cannot store a Dict key with / or % in it")
+        require(
+            not is_open_ended(dataset.episodes).any(),
+            "Minari needs the final observation of a truncated episode, and this dataset was imported without some. "
+            "Export it with --to d4rl or --to rlds, which keep every step. Or cut off those last steps first, as "
+            "docs/imports.md shows",
+        )
 
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
         import_modules(self.imports)
@@ -109,6 +115,8 @@ def _write_episode(reader: ColumnReader, row: int, file: hdf5_on_disk.GrowingFil
             blocks = itertools.chain([first_row], blocks)
             rows += 1
         write_blocks(group, main_names.get(path, "infos/" + path.removeprefix("infos/")), column, rows, blocks)
+    if entry["lacks_final_observation"]:  # It has terminated, so nothing is bootstrapped from its last row.
+        group.attrs[HAS_FINAL] = False
 
 
 def _metadata(dataset: StoredDataset, name: str, size: int) -> dict[str, Any]:

@@ -126,6 +126,12 @@ def test_the_frozen_import_keeps_its_origin_and_metadata():
     assert (origin.authors, origin.license, data[0].seed) == (["The rollpack tests"], "MIT", None)
 
 
+def test_the_frozen_import_of_version_3_knows_which_final_observations_it_lacks():
+    data = rollpack.load(FROZEN / "v3/without_finals")
+    assert [each.has_final_observation for each in data] == [False, False, True]
+    assert set(next(data[1:2].sampler(64))["timestep"].tolist()) == {0, 1, 2}
+
+
 def test_each_format_version_is_frozen():
     for version in range(1, NEWEST_FORMAT_VERSION + 1):
         manifests = [json.loads(path.read_text()) for path in FROZEN.glob(f"v{version}/*/manifest.json")]

@@ -67,7 +67,8 @@ class WindowSampler(Sampler):
         self._in_order = shape.stride is not None
         is_weighted = by == "episode" or self._source_weights
         require(not (self._in_order and is_weighted), "With a stride each window comes once, so none can be likelier")
-        self._episode_lengths = reader.lengths[rows]
+        self._steps = Numbering(reader.lengths[rows])
+        self._episode_lengths = self._columns.lengths
         self._windows = Numbering(shape.counts(self._episode_lengths))
         needed = shape.length - shape.history
         require(self._windows.total, f"No episode has {needed} steps. Use shorter windows, or end='pad'")
@@ -81,7 +82,7 @@ class WindowSampler(Sampler):
         self._choice = Choice(counts, by, self._source_weights)
 
     def _windows_at(self, steps: np.ndarray) -> np.ndarray:
-        episodes, timesteps = Numbering(self._episode_lengths).locate(steps)
+        episodes, timesteps = self._steps.locate(steps)
         numbers, remainders = np.divmod(timesteps, self._shape.stride or 1)
         exists = (remainders == 0) & (numbers < self._windows.counts[episodes])
         return (self._windows.starts[episodes] + numbers)[exists]
@@ -112,9 +113,9 @@ class EpisodeSampler(Sampler):
     ) -> None:
         require(by in ("step", "episode"), f"by takes 'step' or 'episode', not {by!r}")
         super().__init__(reader, rows, batch_size, _DEFAULT_COLUMNS, options)
-        self._episode_lengths = reader.lengths[rows]
+        self._episode_lengths = self._columns.lengths
         # An episode is drawn in proportion to how many of these chances it has.
-        self._chances = Numbering(self._episode_lengths if by == "step" else np.ones(len(rows), np.int64))
+        self._chances = Numbering(self._episode_lengths if by == "step" else np.minimum(self._episode_lengths, 1))
         self._choice = Choice(self._chances.counts, "step", self._source_weights)
 
     def _draw(self, numbers: range) -> Batch:
