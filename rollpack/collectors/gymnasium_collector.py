@@ -19,12 +19,15 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays, Spec
+from rollpack.envs import carried_state, rounding
 from rollpack.envs.as_stored import AsStored, PixelsAsStored
 from rollpack.envs.base import Simulator
 from rollpack.envs.display import choose_mujoco_backend, has_display, renders_off_screen
 from rollpack.envs.general import GymnasiumSimulator, mujoco_data
+from rollpack.envs.layers import layers_of
 from rollpack.envs.probes import Probe, picture_probe
 from rollpack.envs.stacking import StackedSimulator
+from rollpack.envs.true_endings import keep_true_endings
 from rollpack.errors import InputError, one_line, require
 from rollpack.policies.base import Actor, PolicyActor
 
@@ -54,7 +57,7 @@ class GymnasiumCollector:
                 # Actions are float32 whatever `record.float64` says, so that recording never changes an episode.
                 action_space = spaces.as_float32(from_gymnasium(example.action_space), inward=True)
                 self.playback_rate = self._frames_per_second(example) / self._shaping.frame_skip
-                self.has_action_masks = any("action_masks" in dir(layer) for layer in _layers_of(example))
+                self.has_action_masks = any("action_masks" in dir(layer) for layer in layers_of(example))
                 self._on_mujoco = mujoco_data(example) is not None
                 self.libraries = self._libraries_of(example)
                 self.probes = self._probes_for(example)
@@ -64,7 +67,10 @@ class GymnasiumCollector:
             raise InputError(f"Cannot make {env.id}: {one_line(error)}") from error
         if any(spec.kind == "Text" for spec in trees.leaves(action_space)):
             raise InputError(f"{env.id} takes text as its action, and rollpack stores text in observations only.")
-        if not record.float64:
+        has_float64 = any(spec.dtype == np.float64 for spec in trees.leaves(observation_space))
+        self._narrows_observations = has_float64 and not record.float64
+        self._watches_rounding = False
+        if self._narrows_observations:
             observation_space = spaces.as_float32(observation_space)
 
         has_continuous_actions = any(spec.continuous for spec in trees.leaves(action_space))
@@ -84,6 +90,29 @@ class GymnasiumCollector:
         reuse = env.reuse if isinstance(env, WrappingKeys) else None
         self._reuse = self.known_to_repeat if reuse is None else reuse
 
+    def vet(self) -> None:
+        """Refuses an environment whose episodes would not be what its author means. A replay does without this."""
+        if self.known_to_repeat:
+            return
+        wrapper = self._finding_of(carried_state.learning_wrapper)
+        require(
+            wrapper is None,
+            f"The wrapper {wrapper} learns from one episode to the next, and here each episode would start it from "
+            "nothing. Remove it, or use one that holds what it has learnt fixed. A trained agent's statistics can also "
+            "go into its network",
+        )
+        unseeded = self._finding_of(carried_state.what_ignores_the_seed)
+        require(
+            unseeded is None,
+            f"{self.env.id} seeds itself: {unseeded} ignores the seed that reset is given, so it would be the same in "
+            "every episode. In its reset, call super().reset(seed=seed) and draw from self.np_random, or pass the seed "
+            "on with a wrapper in env.wrappers",
+        )
+        if self._narrows_observations:
+            is_blurred = self._finding_of(rounding.is_blurred_from_the_start)
+            require(not is_blurred, f"An observation of {self.env.id} {rounding.BLURRED}")
+            self._watches_rounding = True  # Values may also grow large later.
+
     def simulator(self, lanes: int) -> Simulator:
         simulator = self._simulator_of_frames(lanes)
         return StackedSimulator(simulator, self.layout, lanes) if self.env.frame_stack else simulator
@@ -99,15 +128,30 @@ class GymnasiumCollector:
             choose_mujoco_backend()
         return AsStored(self._with_time_limit(self._make(**kwargs)), self.layout)
 
+    def _finding_of(self, test: Callable[[Callable[[], gymnasium.Env[Any, Any]]], Any]) -> Any:
+        try:
+            return test(self._make)
+        except Exception:
+            # Either the environment forbids random actions, or the workers will meet this fault and name its episode.
+            return None
+
     def _make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        return self._shaping.apply(self.factory(**kwargs))
+        env = self._shaping.apply(self.factory(**kwargs))
+        if not self.known_to_repeat:
+            keep_true_endings(env, state_is_recorded=bool(self.record.pixels or self.record.sim_state))
+        return env
 
     def _simulator_of_frames(self, lanes: int) -> Simulator:
         """Its observations are not stacked yet."""
         make = functools.partial(self._make, **self._arguments_for_pixels())
-        with_infos = bool(self.record.infos)
         return GymnasiumSimulator(
-            make, self._frame_space, self.layout.action_space, lanes, with_infos=with_infos, reuse=self._reuse
+            make,
+            self._frame_space,
+            self.layout.action_space,
+            lanes,
+            with_infos=bool(self.record.infos),
+            reuse=self._reuse,
+            watch_rounding=self._watches_rounding,
         )
 
     def _arguments_for_pixels(self) -> dict[str, Any]:
@@ -117,7 +161,7 @@ class GymnasiumCollector:
         return float(example.metadata.get("render_fps") or _DEFAULT_PLAYBACK_RATE)
 
     def _libraries_of(self, example: gymnasium.Env[Any, Any]) -> list[str]:
-        return packages_behind(_layers_of(example))
+        return packages_behind(layers_of(example))
 
     def _probes_for(self, example: gymnasium.Env[Any, Any]) -> dict[str, Probe]:
         if self._on_mujoco:
@@ -143,7 +187,7 @@ class GymnasiumCollector:
         if self.record.pixels:
             camera = Camera(example.unwrapped, self.record.pixels.size, self.record.pixels.camera)
             probes["pixels"] = picture_probe(camera, camera.size, None)
-            self.assets["renderer"] = camera.backend
+            self.assets["renderer"] = camera.driver.description
         return probes
 
     def _rendering_probes(self) -> dict[str, Probe]:
@@ -178,13 +222,6 @@ class ClippingActor:
             decision[_raw_path(path)] = decision[path]
             decision[path] = np.minimum(np.maximum(decision[path], low), high)  # On small arrays np.clip is slower.
         return decision
-
-
-def _layers_of(env: gymnasium.Env[Any, Any]) -> list[gymnasium.Env[Any, Any]]:
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    return layers
 
 
 def _continuous_actions(layout: Layout) -> dict[str, Spec]:

@@ -10,6 +10,7 @@ from rollpack.common import trees
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays, path_part
 from rollpack.dataset.storage import episode_metadata
+from rollpack.envs.rounding import BLURRED, float32_would_blur
 
 INFO_REMEDY = "List the keys to store in record.infos"
 
@@ -47,7 +48,7 @@ class InfoLog:
                 self._values.setdefault(keys, {})[self._steps] = value
         self._steps += 1
 
-    def columns(self) -> tuple[Arrays, dict[str, Column]]:
+    def columns(self, is_replay: bool) -> tuple[Arrays, dict[str, Column]]:
         """The arrays, and what describes them. Both go by path."""
         arrays: Arrays = {}
         columns: dict[str, Column] = {}
@@ -55,7 +56,7 @@ class InfoLog:
             *parents, name = (self._stored_name(key, top_level=depth == 0) for depth, key in enumerate(keys))
             path = "/".join(["infos", *parents, name])
             mask_path = "/".join(["infos", *parents, f"_{name}"])
-            present = self._as_array(path, list(by_step.values()))
+            present = self._as_array(path, list(by_step.values()), is_replay)
             if path in columns:
                 raise ValueError(f"two info keys would both be stored as {path}. {INFO_REMEDY}")
             if not present.size:
@@ -79,7 +80,7 @@ class InfoLog:
         unusable = not name or name.startswith("_") or (top_level and name in self._rules.reserved)
         return f"env_{name}" if unusable else name
 
-    def _as_array(self, path: str, values: list[Any]) -> np.ndarray:
+    def _as_array(self, path: str, values: list[Any], is_replay: bool) -> np.ndarray:
         try:
             array = np.array(values)
         except ValueError:
@@ -89,4 +90,8 @@ class InfoLog:
             return np.char.encode(array, "utf-8")
         if array.dtype.kind not in "biuf":
             raise ValueError(f"{path} holds neither numbers alone nor text alone. {INFO_REMEDY}")
-        return array.astype(self._rules.float_dtype) if array.dtype == np.float64 else array
+        if array.dtype != np.float64 or self._rules.float_dtype == np.float64:
+            return array
+        if not is_replay and float32_would_blur(array):
+            raise ValueError(f"{path} {BLURRED}")
+        return array.astype(np.float32)

@@ -50,7 +50,10 @@ class Recorder:
         compression: str,
         info_rules: InfoRules | None = None,
         spool_folder: Path | None = None,
+        is_replay: bool = False,
     ) -> None:
+        """A replay gives what a dataset already holds, so it may have values that a new episode may not."""
+        self._is_replay = is_replay
         self._spool_folder = spool_folder
         self._bytes_per_lane = _HELD_BYTES // lanes
         self._columns = layout.columns
@@ -122,8 +125,8 @@ class Recorder:
             self._move_to_spool(lane, path, arrays.pop(path), spooled)
         for path in self._float_observations:
             if path in arrays:
-                _check_observations(lane, path, arrays[path], first_row=0)
-        info_arrays, info_columns = episode.infos.columns() if episode.infos else ({}, {})
+                self._check_observations(lane, path, arrays[path], first_row=0)
+        info_arrays, info_columns = episode.infos.columns(self._is_replay) if episode.infos else ({}, {})
         arrays |= info_arrays
         start, images = episode.start, episode.images
         encoded = encode_episode(start.id, start.env_seed, arrays, episode.spooled, images, self._columns, info_columns)
@@ -151,18 +154,19 @@ class Recorder:
 
     def _move_to_spool(self, lane: int, path: str, rows: np.ndarray, spooled: SpooledRows) -> None:
         if path in self._float_observations:
-            _check_observations(lane, path, rows, first_row=spooled.row_count)
+            self._check_observations(lane, path, rows, first_row=spooled.row_count)
         if len(rows):
             spooled.append(rows)
+
+    def _check_observations(self, lane: int, path: str, rows: np.ndarray, first_row: int) -> None:
+        if self._is_replay or np.isfinite(rows).all():
+            return
+        row = (~np.isfinite(rows)).nonzero()[0][0]
+        fault = "NaN" if np.isnan(rows[row]).any() else "an infinite value. Clip it with a wrapper in env.wrappers"
+        raise LaneError(lane, f"row {first_row + row} of {path} holds {fault}")
 
 
 def _check_rewards(lane: int, rewards: np.ndarray) -> None:
     finite = np.isfinite(rewards)
     if not finite.all():
         raise LaneError(lane, f"the reward of step {finite.argmin()} is NaN or infinite")
-
-
-def _check_observations(lane: int, path: str, rows: np.ndarray, first_row: int) -> None:
-    is_nan = np.isnan(rows)
-    if is_nan.any():
-        raise LaneError(lane, f"row {first_row + is_nan.nonzero()[0][0]} of {path} holds NaN")

@@ -20,7 +20,9 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012 - Gymnasium looks for it on the class
 
     def __init__(self, rules: GameRules | dict[str, Any], render_mode: str | None = None) -> None:
-        rules = GameRules(**rules) if isinstance(rules, dict) else rules
+        if isinstance(rules, dict):
+            # A stored export may have `portable_resize`, which asks for the frames that every game has.
+            rules = GameRules(**{key: value for key, value in rules.items() if key != "portable_resize"})
         self.metadata = {**self.metadata, "render_fps": rules.steps_per_second}
         self.render_mode = render_mode
         self.observation_space = gymnasium.spaces.Box(0, 255, (rules.frame_stack, FRAME_SIZE, FRAME_SIZE), np.uint8)

@@ -18,9 +18,9 @@ def choose_mujoco_backend() -> None:
     """Left alone, Gymnasium and DeepMind Control would try to open a window. Workers inherit the choice."""
     if has_display():
         return
-    from rollpack.envs.mujoco.camera import find_backend
+    from rollpack.envs.mujoco.camera import find_driver
 
-    os.environ["MUJOCO_GL"] = backend = find_backend()
+    os.environ["MUJOCO_GL"] = backend = find_driver().backend
     # DeepMind Control reads the variable as this module is imported.
     chooser = sys.modules.get("dm_control._render")
     if chooser is not None and backend != chooser.BACKEND:

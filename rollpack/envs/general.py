@@ -14,6 +14,7 @@ from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.dataset.storage.episode_table import UNREPORTED
 from rollpack.envs.base import Outcome
 from rollpack.envs.lane_envs import LaneEnvs
+from rollpack.envs.rounding import RoundingWatch
 from rollpack.envs.success import success_after
 from rollpack.errors import LaneError
 
@@ -35,10 +36,12 @@ class GymnasiumSimulator:
         *,
         with_infos: bool = False,
         reuse: bool = False,
+        watch_rounding: bool = False,
     ) -> None:
         self._envs = LaneEnvs(factory, reuse)
         self._generator_states = global_generators.LaneStates()
         self._with_infos = with_infos
+        self._rounding = RoundingWatch() if watch_rounding else None
         self._action_space = action_space
         self._observation_keys = spaces.keys_by_path(observation_space, "observations")
         self._observations = {
@@ -63,6 +66,8 @@ class GymnasiumSimulator:
         self._generator_states.begin(lane, seed, "an environment")
         observation, self.reset_info = env.reset(seed=seed)
         self._generator_states.save(lane)
+        if self._rounding:
+            self._rounding.begin(lane)
         self._keep_observation(lane, observation)
         self._success[lane] = UNREPORTED
         data = mujoco_data(env)
@@ -103,6 +108,9 @@ class GymnasiumSimulator:
                 self._success[lane] = success_after(info, self._success[lane])
             if self._with_infos:
                 infos.append(trees.map_leaves(_copy_if_mutable, info, branches=(dict,)))
+        if self._rounding:
+            for lane in lanes[terminated | truncated].tolist():
+                self._rounding.check(lane)
         columns = {**self.observe(lanes), "rewards": rewards}
         return Outcome(columns, terminated, truncated, infos if self._with_infos else None, self._success[lanes])
 
@@ -144,6 +152,8 @@ class GymnasiumSimulator:
                     kept[lane] = given
             except FloatingPointError:
                 raise LaneError(lane, f"{path} has values too large for {kept.dtype}. Set record.float64") from None
+            if self._rounding and given.dtype == np.float64 and kept.dtype == np.float32:
+                self._rounding.note(lane, path, given)
             if kept.dtype.kind != "f" and given.dtype != kept.dtype and (kept[lane] != given).any():
                 raise LaneError(lane, f"{path} has values that its space's dtype, {kept.dtype}, cannot hold")
 

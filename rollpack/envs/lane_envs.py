@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 
 from rollpack.common import global_generators
+from rollpack.envs import true_endings
 
 # After looking for garbage, it waits this many times as long as that took before it looks again.
 _GARBAGE_PAUSE_FACTOR = 20
@@ -49,7 +50,8 @@ class LaneEnvs:
 
     def _discard(self, lane: int) -> None:
         innermost = weakref.ref(self.by_lane[lane].unwrapped)
-        self.by_lane.pop(lane).close()
+        self.by_lane[lane].close()
+        true_endings.release(self.by_lane.pop(lane))
         # An object that refers to itself waits for Python's collector, which counts objects and not their bytes. Left
         # to that, thousands of large environments could pile up.
         started = time.perf_counter()

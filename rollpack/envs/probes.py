@@ -9,7 +9,7 @@ import numpy as np
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.envs.base import Outcome, Simulator, SimulatorWrapper
-from rollpack.envs.resizing import Resize, resize_with_opencv
+from rollpack.envs.resizing import resize
 
 
 class Probe(NamedTuple):
@@ -17,21 +17,16 @@ class Probe(NamedTuple):
     read: Callable[[Any], np.ndarray]  # It takes what `Simulator.backend` gives, and returns one row.
 
 
-def picture_probe(
-    take: Callable[[Any], np.ndarray],
-    native_size: Sequence[int],
-    size: Sequence[int] | None,
-    resize: Resize = resize_with_opencv,
-) -> Probe:
+def picture_probe(take: Callable[[Any], np.ndarray], native_size: Sequence[int], size: Sequence[int] | None) -> Probe:
     """A probe for the RGB pictures that `take` gives, resized if a `size` is asked for."""
     height, width = size or native_size
     column = Column(np.dtype(np.uint8), (height, width, 3), extra_row=True, image_chunk=1)
     if (height, width) == tuple(native_size):
         return Probe(column, take)
-    return Probe(column, functools.partial(_resized, resize, take, height, width))
+    return Probe(column, functools.partial(_resized, take, height, width))
 
 
-def _resized(resize: Resize, take: Callable[[Any], np.ndarray], height: int, width: int, backend: Any) -> np.ndarray:
+def _resized(take: Callable[[Any], np.ndarray], height: int, width: int, backend: Any) -> np.ndarray:
     return resize(take(backend), height, width)
 
 

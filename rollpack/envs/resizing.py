@@ -1,40 +1,46 @@
-"""Two ways to resize an image by area, in which each new pixel is the mean of the part of the image that it covers."""
+"""Resizes an image by area, so that each new pixel is the mean of the part of the image that it covers."""
 
 import functools
 import math
-from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
-
-# It takes an image of bytes, a height and a width.
-Resize: TypeAlias = Callable[[np.ndarray, int, int], np.ndarray]
 
 # An overlap smaller than this is taken to be an error of rounding.
 _SMALLEST_OVERLAP = 1e-3
 
 
-def resize_with_opencv(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    import cv2
+def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Gives what OpenCV's INTER_AREA gives on x86. `image` holds bytes, and may have further axes after its width.
 
-    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
-
-
-def resize_portably(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    """OpenCV's builds for ARM fuse products with sums, which rounds some pixels the other way.
-
-    This takes the steps of its builds for x86 one at a time. So it gives their Atari frames, on any processor.
+    OpenCV's builds for ARM fuse products with sums, which rounds some pixels the other way. So the steps are taken
+    here, one at a time.
     """
+    old_height, old_width = image.shape[:2]
+    if height > old_height or width > old_width or (old_height % height == 0 and old_width % width == 0):
+        import cv2
+
+        # For these sizes OpenCV sums whole numbers, so it has nothing to fuse.
+        return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
     # Whole rows are faster to gather than columns, so the image is turned while its width changes.
-    narrowed = _with_rows(np.ascontiguousarray(image.swapaxes(0, 1)), width)
-    return np.rint(_with_rows(np.ascontiguousarray(narrowed.swapaxes(0, 1)), height)).astype(np.uint8)
+    narrowed = _with_rows(_turned(image), width)
+    return np.rint(_with_rows(_turned(narrowed), height)).astype(np.uint8)
+
+
+def _turned(image: np.ndarray) -> np.ndarray:
+    """Swaps the first two axes. NumPy is much quicker at that if each pixel is a single item."""
+    height, width, *further_axes = image.shape
+    pixels = np.ascontiguousarray(image).reshape(height, width, -1)
+    items = pixels.view(f"V{pixels[0, 0].nbytes}").reshape(height, width)
+    return items.T.copy().view(image.dtype).reshape(width, height, *further_axes)
 
 
 def _with_rows(image: np.ndarray, count: int) -> np.ndarray:
     old_rows = image.reshape(len(image), -1)
     new_rows = np.zeros((count, old_rows.shape[1]), np.float32)
     for positions, weights in _overlaps(len(image), count):
-        new_rows += old_rows.take(positions, axis=0) * weights
+        rows = old_rows.take(positions, axis=0).astype(np.float32, copy=False)
+        rows *= weights
+        new_rows += rows
     return new_rows.reshape(count, *image.shape[1:])
 
 

@@ -7,6 +7,7 @@ from rollpack.common.counting import evenly_spaced
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import GAVE_UP
 from rollpack.dataset.schema.spaces import path_part
+from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.success import AT_END_KEY, EVER_KEY
 from rollpack.policies.locations import references
@@ -36,15 +37,20 @@ def warnings_about(dataset: StoredDataset) -> list[str]:
         ]
         prefix = f"{name}: " if len(sources) > 1 else ""
         warnings += [prefix + finding for finding in findings if finding]
-    return warnings + _absent_infos(dataset) + _never_stopped(dataset, recipe)
+    return warnings + _absent_infos(dataset, reader) + _never_stopped(dataset, recipe)
 
 
-def _absent_infos(dataset: StoredDataset) -> list[str]:
+def _absent_infos(dataset: StoredDataset, reader: ColumnReader) -> list[str]:
     if not len(dataset.episodes):
         return []
     # A key may have been stored with env_ in front, so that prefix is ignored on both sides.
     stored = {path.split("/")[1].removeprefix("env_") for path in dataset.layout.columns if path.startswith("infos/")}
     absent = [key for key in dataset.provenance.listed_infos if path_part(key).removeprefix("env_") not in stored]
+    for row in evenly_spaced(np.arange(len(dataset.episodes)), _SAMPLED_EPISODES):
+        if not absent:
+            break
+        reset_info = episode_metadata.decode(reader.metadata(row)).get(episode_metadata.RESET_INFO, {})
+        absent = [key for key in absent if key not in reset_info]
     return [f"record.infos lists {key}, which no step had. Check its spelling." for key in absent]
 
 

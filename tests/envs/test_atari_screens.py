@@ -9,7 +9,6 @@ from rollpack.envs.atari.frames import PIPELINES
 from rollpack.envs.atari.game import _MULTIPLAYER_ROMS, GameRules, load_rom
 from rollpack.envs.atari.screens import ChangingScreens
 from rollpack.envs.atari_gym import AtariEnv
-from rollpack.envs.resizing import resize_portably, resize_with_opencv
 from rollpack.errors import InputError
 
 
@@ -45,16 +44,15 @@ def test_an_emulator_with_other_colours_is_refused(monkeypatch):
         AtariEnv(GameRules("pong", "envpool", 30, 0.0, True, 4, 4)).reset(seed=0)
 
 
-@pytest.mark.parametrize("resize", [resize_with_opencv, resize_portably])
 @pytest.mark.parametrize("name", PIPELINES)
-def test_changing_screens_give_the_frames_of_whole_ones(name, resize):
+def test_changing_screens_give_the_frames_of_whole_ones(name):
     pipeline, random = PIPELINES[name], np.random.default_rng(0)
     paint = palette.in_colour if pipeline.pools_in_colour else palette.in_gray
-    screens = ChangingScreens(pipeline, resize, lanes=4)
+    screens = ChangingScreens(pipeline, lanes=4)
     for changed_pixels in [100_000, 0, 1, 1, 2, 5, 30, 1000, 1, 100_000] * 3:
         lanes = sorted(random.choice(4, random.integers(1, 5), replace=False).tolist())
         for lane in lanes:
             pixels = screens.pairs[lane].reshape(-1)
             pixels[random.integers(len(pixels), size=changed_pixels)] = 2 * random.integers(128, size=changed_pixels)
-        whole = [pipeline.shrink(resize, np.maximum(*map(paint, screens.pairs[lane])), 84, 84) for lane in lanes]
+        whole = [pipeline.shrink(np.maximum(*map(paint, screens.pairs[lane])), 84, 84) for lane in lanes]
         assert np.array_equal(screens.frames(lanes), whole)

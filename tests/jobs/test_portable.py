@@ -11,6 +11,7 @@ from helpers import cli, needs_x86_with_fma, resolved_for
 
 import rollpack
 from rollpack.common import versions
+from rollpack.recipes.schema import Recipe
 
 SHORT = {"portable": True, "env.max_episode_steps": 10, "run.workers": 1}
 ELSEWHERE = {"cpu": "Z80", "device": "Voodoo 2", "libm": "z80 00000000"}
@@ -21,7 +22,6 @@ ELSEWHERE = {"cpu": "Z80", "device": "Voodoo 2", "libm": "z80 00000000"}
     [
         ("demo:pong", {}, []),
         ("demo:pong", {"portable": False}, ["cpu", "device", "libm"]),
-        ("demo:pong", {"env.portable_resize": False}, ["cpu", "device", "libm"]),
         ("demo:hopper", {}, ["libm"]),
         ("demo:hopper", {"env.fast_path": False}, ["cpu", "device", "libm"]),
     ],
@@ -64,12 +64,31 @@ def test_a_portable_atari_dataset_replays_thins_and_joins_an_ordinary_one(tmp_pa
         rollpack.collect("demo:pong", tmp_path / str(flag), episodes=1, settings=SHORT | {"portable": flag})
         for flag in (True, False)
     )
-    assert portable.recipe["env"]["portable_resize"] is True
+    assert portable.recipe["env"] == ordinary.recipe["env"]
     rollpack.export(portable, tmp_path / "pong.thin", to="thin")
     assert rollpack.import_dataset(tmp_path / "pong.thin", tmp_path / "again").digest == portable.digest
     cli("select", portable.path, ordinary.path, "-o", tmp_path / "both")
     env = rollpack.load(tmp_path / "both").make_env()
     np.testing.assert_array_equal(env.reset(seed=portable[0].seed)[0], portable[0].observations[0])
+
+
+def test_a_stored_recipe_with_portable_resize_still_expands_and_grows(tmp_path, monkeypatch):
+    def collect(folder, episodes):
+        return rollpack.collect("random", tmp_path / folder, env="atari_pong", episodes=episodes, settings=SHORT)
+
+    def with_the_key(recipe):
+        written = document(recipe)
+        return written | {"env": written["env"] | {"portable_resize": True}}
+
+    document = Recipe.document
+    with monkeypatch.context() as patch:
+        patch.setattr(Recipe, "document", with_the_key)
+        stored = collect("stored", 1)
+        rollpack.export(stored, tmp_path / "pong.thin", to="thin")
+    assert stored.recipe["env"]["portable_resize"]
+    assert rollpack.import_dataset(tmp_path / "pong.thin", tmp_path / "again").digest == stored.digest
+    grown = rollpack.collect(stored.path / "recipe.toml", stored.path, episodes=2)
+    assert grown.digest == collect("new", 2).digest
 
 
 @pytest.mark.parametrize(

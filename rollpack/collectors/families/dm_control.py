@@ -70,7 +70,7 @@ class DmControlCollector(GymnasiumCollector):
             probes["sim_state"] = Probe(column, _joint_state)
         pixels = self.record.pixels
         if pixels:
-            self.assets["renderer"] = os.environ.get("MUJOCO_GL", "default")
+            self.assets["renderer"] = _renderer()
         if pixels is None or pixels.camera is None:
             return probes | self._rendering_probes()
         from rollpack.envs.mujoco.camera import camera_number
@@ -81,6 +81,14 @@ class DmControlCollector(GymnasiumCollector):
         take = functools.partial(_picture, number, height, width)
         take(example)  # If nothing can render here, that shows now, and not in a worker.
         return probes | {"pixels": picture_probe(take, (height, width), None)}
+
+
+def _renderer() -> str:
+    """Where there is a screen, DeepMind Control may draw through a window, whose driver rollpack does not know."""
+    from rollpack.envs.mujoco.camera import BACKENDS, find_driver
+
+    backend = os.environ.get("MUJOCO_GL", "default")
+    return find_driver().description if backend in BACKENDS else backend
 
 
 def _joint_state(env: Any) -> np.ndarray:

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pydantic import model_validator
+
 from rollpack.collectors.base import Collector, EnvKeys
 from rollpack.collectors.families.atari.family import AtariFamily
 from rollpack.collectors.families.atari.plain import PlainAtariFamily
@@ -14,6 +16,7 @@ from rollpack.collectors.families.general import GeneralFamily
 from rollpack.collectors.families.metaworld import MetaWorldFamily
 from rollpack.collectors.families.mujoco.family import MujocoFamily
 from rollpack.collectors.families.sample_factory import SampleFactoryFamily
+from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common.settings import changed
 from rollpack.dataset.schema.provenance import Provenance
@@ -55,6 +58,14 @@ def _refuse_keys_declared_twice(classes: Iterable[type[EnvKeys]]) -> None:
 class EnvSettings(*key_classes(_ALL_FAMILIES), EnvKeys):  # type: ignore[misc]
     """The environment, with the keys of every family of tasks. A task takes only those of its own family."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_portable_resize(cls, table: Any) -> Any:
+        """Stored recipes may have this key, which asks for the frames that every Atari game has."""
+        if not isinstance(table, dict):
+            return table
+        return {key: value for key, value in table.items() if key != "portable_resize"}
+
 
 def collector_for(env: EnvSettings, record: RecordSettings, training: TrainingEnv) -> Collector:
     """For a task as a user names it. Without an id, it is the task that the policy was trained on."""
@@ -62,7 +73,10 @@ def collector_for(env: EnvSettings, record: RecordSettings, training: TrainingEn
     if not name:
         raise InputError("This policy names no environment. Pass one with --env; `rollpack list` shows the tasks.")
     env = changed(env, id=name)
-    return make_collector(family_for(env, training), env, record, training)
+    collector = make_collector(family_for(env, training), env, record, training)
+    if isinstance(collector, GymnasiumCollector):
+        collector.vet()
+    return collector
 
 
 def family_for(env: EnvSettings, training: TrainingEnv) -> TaskFamily[Any]:

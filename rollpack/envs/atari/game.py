@@ -10,7 +10,6 @@ from ale_py import Action, ALEInterface, LoggerMode, roms
 
 from rollpack.envs.atari.frames import PIPELINES
 from rollpack.envs.atari.screens import Screens
-from rollpack.envs.resizing import Resize, resize_portably, resize_with_opencv
 from rollpack.errors import InputError
 
 FIRE = 1  # This is its index in the action set of every game that has it.
@@ -31,11 +30,6 @@ class GameRules:
     auto_fire: bool
     frame_skip: int
     frame_stack: int
-    portable_resize: bool = False
-
-    @property
-    def resize(self) -> Resize:
-        return resize_portably if self.portable_resize else resize_with_opencv
 
     @property
     def steps_per_second(self) -> float:

@@ -1,14 +1,13 @@
 """Holds the last two screens of each lane, and makes a frame from their pixel-wise maximum."""
 
-import functools
 from abc import ABC, abstractmethod
 
+import cv2
 import numpy as np
 from ale_py import ALEInterface
 
 from rollpack.envs.atari import palette
 from rollpack.envs.atari.frames import FRAME_SIZE, Pipeline
-from rollpack.envs.resizing import Resize
 from rollpack.errors import require
 
 # Every game with screens of this size has the NTSC palette.
@@ -24,8 +23,8 @@ class Screens(ABC):
 
     pairs: np.ndarray
 
-    def __init__(self, pipeline: Pipeline, resize: Resize) -> None:
-        self._shrink = functools.partial(pipeline.shrink, resize)
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._shrink = pipeline.shrink
         self._grab_colours = ALEInterface.getScreenRGB if pipeline.pools_in_colour else ALEInterface.getScreenGrayscale
 
     @abstractmethod
@@ -40,15 +39,15 @@ class Screens(ABC):
         return None
 
 
-def screens_for(size: tuple[int, ...], pipeline: Pipeline, resize: Resize, lanes: int) -> Screens:
+def screens_for(size: tuple[int, ...], pipeline: Pipeline, lanes: int) -> Screens:
     if size == _USUAL_SCREEN:
-        return ChangingScreens(pipeline, resize, lanes)
-    return WholeScreens(size, pipeline, resize, lanes)
+        return ChangingScreens(pipeline, lanes)
+    return WholeScreens(size, pipeline, lanes)
 
 
 class WholeScreens(Screens):
-    def __init__(self, size: tuple[int, ...], pipeline: Pipeline, resize: Resize, lanes: int) -> None:
-        super().__init__(pipeline, resize)
+    def __init__(self, size: tuple[int, ...], pipeline: Pipeline, lanes: int) -> None:
+        super().__init__(pipeline)
         self.pairs = np.zeros((lanes, 2, *size, 3) if pipeline.pools_in_colour else (lanes, 2, *size), np.uint8)
 
     def grab(self, emulator: ALEInterface, screen: np.ndarray) -> None:
@@ -64,8 +63,8 @@ class ChangingScreens(Screens):
     Its screens hold palette indices, which the emulator gives ten times as fast as grays.
     """
 
-    def __init__(self, pipeline: Pipeline, resize: Resize, lanes: int) -> None:
-        super().__init__(pipeline, resize)
+    def __init__(self, pipeline: Pipeline, lanes: int) -> None:
+        super().__init__(pipeline)
         self._paint = palette.in_colour if pipeline.pools_in_colour else palette.in_gray
         self.pairs = np.zeros((lanes, 2, *_USUAL_SCREEN), np.uint8)
         shown_pairs = np.zeros_like(self.pairs)  # The frames are made from these.
@@ -103,14 +102,16 @@ class ChangingScreens(Screens):
         return self._frames.take(lanes, axis=0)
 
     def _redo(self, blocks: np.ndarray) -> None:
-        """The blocks are laid one below another, as a narrow image."""
+        """The blocks are resized together, as the layers of one small image."""
         strip_numbers = self._strips_of_block.take(blocks, axis=1)
         strips = self._strips.take(strip_numbers)
         self._shown_strips.put(strip_numbers, strips)
-        both = self._paint(strips.view(np.uint8).reshape(-1, _SCREEN_BLOCK[1]))
+        both = self._paint(strips.view(np.uint8).reshape(2 * len(blocks), -1))
         middle = len(both) // 2
         pooled = np.maximum(both[:middle], both[middle:])
-        shrunk = self._shrink(pooled, len(blocks) * _FRAME_BLOCK[0], _FRAME_BLOCK[1])
+        layers = cv2.transpose(pooled)
+        shrunk = self._shrink(layers.reshape(*_SCREEN_BLOCK, *layers.shape[1:]), *_FRAME_BLOCK)
+        shrunk = cv2.transpose(shrunk.reshape(-1, len(blocks)))
         self._frame_strips.put(self._frame_strips_of_block.take(blocks, axis=0), _as_strips(shrunk, _FRAME_BLOCK))
 
 

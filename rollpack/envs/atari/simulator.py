@@ -42,7 +42,7 @@ class AtariSimulator:
         emulator = load_rom(self._rules.rom)
         if not self._games:
             size = tuple(emulator.getScreenDims())
-            self._screens = screens_for(size, self._pipeline, self._rules.resize, len(self._stacks))
+            self._screens = screens_for(size, self._pipeline, len(self._stacks))
         self._games[lane] = Game(self._rules, emulator, self._screens, lane)
         return self._games[lane]
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from rollpack.errors import InputError, suggestion
 
-_BACKENDS = ("egl", "osmesa")
+BACKENDS = ("egl", "osmesa")
 _DEFAULT_SIZE = (64, 64)
 _DEFAULT_CAMERA = "track"
 _FONT_SCALE = 100
@@ -25,8 +25,25 @@ import mujoco, os
 context = mujoco.GLContext(8, 8)
 context.make_current()
 mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100)
+from OpenGL import GL
+print(", ".join(GL.glGetString(name).decode() for name in (GL.GL_RENDERER, GL.GL_VERSION)), flush=True)
 os._exit(0)
 """
+# Mesa's renderers of these names run on the CPU.
+_SOFTWARE_RENDERERS = ("llvmpipe", "softpipe")
+
+
+class Driver(NamedTuple):
+    backend: str
+    name: str  # It is what OpenGL calls its renderer, followed by its version.
+
+    @property
+    def description(self) -> str:
+        return f"{self.backend}: {self.name}"
+
+    @property
+    def is_software(self) -> bool:
+        return self.name.startswith(_SOFTWARE_RENDERERS)
 
 
 def joint_state(data: mujoco.MjData) -> np.ndarray:
@@ -34,16 +51,16 @@ def joint_state(data: mujoco.MjData) -> np.ndarray:
 
 
 @functools.cache
-def find_backend() -> str:
-    """The first OpenGL backend that works. If the user has chosen one, only that is tried."""
+def find_driver() -> Driver:
+    """That of the first OpenGL backend that works. If the user has chosen one, only that is tried."""
     variables = [os.environ.get(name, "").lower() for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM")]
-    chosen = [name for name in variables if name in _BACKENDS]
-    for backend in chosen[:1] or _BACKENDS:
+    chosen = [name for name in variables if name in BACKENDS]
+    for backend in chosen[:1] or BACKENDS:
         # Each is tried in a process of its own, since PyOpenGL cannot switch once it has loaded one.
         environment = os.environ | {"MUJOCO_GL": backend, "PYOPENGL_PLATFORM": backend}
         trial = subprocess.run([sys.executable, "-P", "-c", _RENDERING_TRIAL], env=environment, capture_output=True)
         if trial.returncode == 0:
-            return backend
+            return Driver(backend, trial.stdout.decode().splitlines()[-1])
     raise InputError(
         "MuJoCo cannot render here. Install OSMesa (Debian and Ubuntu: apt-get install libosmesa6) or a GPU's EGL "
         "driver, and leave MUJOCO_GL unset."
@@ -78,7 +95,7 @@ class Camera:
         # A model without that camera is seen from where Gymnasium's own viewer starts.
         self._free_view = getattr(getattr(env, "mujoco_renderer", None), "default_cam_config", None) or {}
         self.size = tuple(size or _DEFAULT_SIZE)
-        self.backend = find_backend()
+        self.driver = find_driver()
         model.vis.global_.offheight, model.vis.global_.offwidth = self.size
         model.vis.quality.shadowsize = 0
         self._renderer: _Renderer | None = None
@@ -101,9 +118,9 @@ class Camera:
         return picture[::-1]  # OpenGL gives the bottom row first.
 
     def _make_renderer(self) -> _Renderer:
-        os.environ["PYOPENGL_PLATFORM"] = self.backend
+        os.environ["PYOPENGL_PLATFORM"] = self.driver.backend
         os.environ.setdefault("LP_NUM_THREADS", "0")  # Mesa then keeps to one thread, like the rest of a worker.
-        window = _window(self.backend)
+        window = _window(self.driver.backend)
         context = mujoco.MjrContext(self._model, _FONT_SCALE)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
         scene = mujoco.MjvScene(self._model, _MOST_GEOMS)

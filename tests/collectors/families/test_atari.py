@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 from helpers import first_episodes, resolved_for, untrained_experiment
@@ -5,6 +6,9 @@ from helpers import first_episodes, resolved_for, untrained_experiment
 import rollpack
 from rollpack import InputError
 from rollpack.collectors.families.atari import names
+from rollpack.collectors.families.registry import EnvSettings, collector_for
+from rollpack.collectors.record_settings import RecordSettings
+from rollpack.policies.base import TrainingEnv
 
 
 @pytest.fixture(scope="module", params=[{"env_agents": 1}, {}], ids=["envpool", "sample-factory"])
@@ -58,7 +62,12 @@ def test_random_takes_the_pipeline_of_the_other_sources_and_disagreement_is_refu
 
 @pytest.mark.parametrize(
     ("task", "pipeline", "limit"),
-    [("atari_pong", "envpool", 27_000), ("atari_montezuma", "envpool", 4500), ("atari_montezuma", "sb3", 27_000)],
+    [
+        ("atari_pong", "envpool", 27_000),
+        ("atari_montezuma", "envpool", 4500),
+        ("atari_montezuma", "sb3", 27_000),
+        ("ALE/MontezumaRevenge-v5", "envpool", 27_000),
+    ],
 )
 def test_time_limits(task, pipeline, limit):
     assert resolved_for("random", env__id=task, env__pipeline=pipeline).recipe.env.max_episode_steps == limit
@@ -96,3 +105,62 @@ def test_stored_stacks_are_what_the_environment_shows(tmp_path, pipeline):
 )
 def test_names(name, rom):
     assert names.rom_of(name) == rom
+
+
+def test_every_id_is_read_as_gymnasium_registers_it():
+    import ale_py
+
+    gymnasium.register_envs(ale_py)
+    specs = [spec for spec in gymnasium.registry.values() if spec.entry_point == "ale_py.env:AtariEnv"]
+    specs = [spec for spec in specs if "-ram" not in spec.id]
+    assert len(specs) > 300
+    for spec in specs:
+        skip = spec.kwargs["frameskip"]
+        expected = (spec.kwargs["repeat_action_probability"], None if isinstance(skip, tuple) else skip)
+        assert names.meaning_of(spec.id) == expected, spec.id
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "sticky_actions", "frame_skip"),
+    [
+        ("ALE/Pong-v5", {}, 0.25, 4),
+        ("ALE/Pong-v5", {"env.sticky_actions": 0}, 0, 4),
+        ("PongNoFrameskip-v0", {}, 0.25, 4),
+        ("PongNoFrameskip-v4", {}, 0, 4),
+        ("SpaceInvadersDeterministic-v4", {}, 0, 3),
+        ("Pong-v0", {"env.frame_skip": 2}, 0.25, 2),
+        ("atari_pong", {}, 0, 4),
+    ],
+)
+def test_an_id_brings_its_sticky_actions(name, keys, sticky_actions, frame_skip):
+    env = resolved_for("random", env__id=name, **keys).recipe.env
+    assert (env.sticky_actions, env.frame_skip) == (sticky_actions, frame_skip)
+
+
+def test_a_random_frame_skip_is_left_to_gymnasium():
+    with pytest.raises(InputError, match=r"random number of frames.*env\.pipeline.*env\.frame_skip"):
+        resolved_for("random", env__id="Pong-v4")
+    env = resolved_for("random", env__id="Pong-v4", env__pipeline="gymnasium").collector.make_env()
+    assert env.unwrapped._frameskip == (2, 5)
+
+
+def test_an_agent_whose_frames_may_have_been_skipped_twice_is_refused_until_the_recipe_says():
+    def env_for(trained_on, **keys):
+        training = TrainingEnv(trained_on, {"pipeline": "sb3", "frame_skip": 4})
+        return collector_for(EnvSettings(**keys), RecordSettings(), training).env
+
+    assert env_for("PongNoFrameskip-v4").sticky_actions == 0
+    assert env_for("PongNoFrameskip-v4", id="ALE/Pong-v5").sticky_actions == 0.25
+    assert env_for("ALE/Pong-v5", frame_skip=16).frame_skip == 16
+    with pytest.raises(InputError, match=r"Set env\.frame_skip to the product"):
+        env_for("ALE/Pong-v5")
+
+
+def test_a_dataset_without_sticky_actions_does_not_grow_with_them(tmp_path):
+    def collect(episodes, **keys):
+        settings = {"env.max_episode_steps": 5, "run.workers": 1} | keys
+        return rollpack.collect("random", tmp_path, env="ALE/Pong-v5", episodes=episodes, settings=settings)
+
+    assert collect(1, **{"env.sticky_actions": 0}).make_env().unwrapped._simulator._rules.sticky_actions == 0
+    with pytest.raises(InputError, match=r"env.sticky_actions \(0.0 there, 0.25 here\). Use its settings"):
+        collect(2)

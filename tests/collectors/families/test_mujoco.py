@@ -1,3 +1,4 @@
+import re
 import warnings
 
 import gymnasium
@@ -6,8 +7,10 @@ import pytest
 from helpers import OLD_GYMNASIUM, cli, first_episodes, resolved_for
 
 import rollpack
+from rollpack import InputError
 from rollpack.collectors.families.mujoco.family import TASKS as MUJOCO_TASKS
 from rollpack.envs.mujoco import tasks as mujoco_tasks
+from rollpack.envs.mujoco.camera import Driver, find_driver
 
 V4 = list(MUJOCO_TASKS.values())
 RUNNABLE = [each for each in V4 if each != "Swimmer-v4"] if OLD_GYMNASIUM else V4 + [each[:-1] + "5" for each in V4]
@@ -108,3 +111,22 @@ def test_pusher_v4_becomes_v5(caplog):
 def test_old_gymnasium_gets_a_clear_error(env_id):
     with pytest.raises(rollpack.InputError, match=r"needs Gymnasium 1\.0"):
         resolved_for("random", env__id=env_id)
+
+
+@pytest.mark.current
+def test_an_id_that_gymnasium_refuses_is_not_replaced():
+    with pytest.raises(InputError, match="Pass --env Pusher-v5"):
+        resolved_for("random", env__id="Pusher-v4")
+
+
+@pytest.mark.parametrize(("name", "is_vouched_for"), [("llvmpipe (LLVM 15), 4.5", True), ("NVIDIA H100, 4.6", False)])
+def test_only_pictures_drawn_in_software_are_vouched_for(monkeypatch, name, is_vouched_for):
+    for module in ("rollpack.envs.mujoco.camera", "rollpack.collectors.families.mujoco.collector"):
+        monkeypatch.setattr(f"{module}.find_driver", lambda: Driver("egl", name))
+    maker = resolved_for("random", env__id="Hopper-v4", record__pixels=True).makers["default"]
+    assert maker.is_known_to_repeat == is_vouched_for
+    assert maker.versions()["renderer"] == f"egl: {name}"
+
+
+def test_the_driver_is_known_by_its_name_and_version(opengl):
+    assert re.fullmatch(r"(egl|osmesa): .+, \d\.\d.*", find_driver().description)

@@ -81,6 +81,16 @@ def test_workers_may_use_all_the_cores_of_their_job(tmp_path):
     assert len(workers) >= 2 and all(len(os.sched_getaffinity(pid)) == 2 for pid in workers)
 
 
+def test_jobs_that_are_submitted_from_a_job_do_not_take_its_variables(tmp_path, monkeypatch):
+    allocation = {"SLURM_JOB_ID": "999999", "SLURM_MEM_PER_GPU": "999999", "SRUN_CPUS_PER_TASK": "999999"}
+    for name, value in (allocation | {"SBATCH_JOB_NAME": "mine"}).items():
+        monkeypatch.setenv(name, value)
+    seen = tmp_path / "variables"
+    submit(tmp_path / "d", {"slurm.setup": [f"env > {seen}"], "slurm.wait": True})
+    assert "=999999" not in seen.read_text() and "SBATCH_JOB_NAME=mine" in seen.read_text()
+    assert len(rollpack.load(tmp_path / "d")) == 4 and allocation.items() <= os.environ.items()
+
+
 def test_preemption_with_a_grace_time_requeues_and_scancel_does_not(tmp_path):
     settings = {"slurm.partition": "graceful", "slurm.jobs": 2}
     [job] = submit_endless(tmp_path / "d", settings)

@@ -28,6 +28,7 @@ _BYTE = np.dtype(np.uint8)
 class AtariCollector:
     lanes = 16
     known_to_repeat = True
+    indifferent_to = versions.HARDWARE | {"libm"}
     expert: Callable[..., Any] | None = None
     has_action_masks = False
 
@@ -37,7 +38,6 @@ class AtariCollector:
         self._with_infos = bool(record.infos)
         self.libraries = ["ale-py", "opencv-python-headless", "opencv-python"]
         self.assets = {"rom_sha256": sha256_of(rom_path(self._rules.rom))}
-        self.indifferent_to = versions.HARDWARE | {"libm"} if self._rules.portable_resize else frozenset()
         self.playback_rate = self._rules.steps_per_second
         self.probes = _probes(self._rules, record)
         layout = _layout(self._rules, record.float_dtype)
@@ -83,7 +83,7 @@ def _probes(rules: GameRules, record: RecordSettings) -> dict[str, Probe]:
     if record.pixels:
         require(record.pixels.camera is None, "record.pixels.camera is for MuJoCo; an Atari game has one screen")
         screen_size = game_facts(rules.rom).screen_size
-        probes["pixels"] = picture_probe(methodcaller("getScreenRGB"), screen_size, record.pixels.size, rules.resize)
+        probes["pixels"] = picture_probe(methodcaller("getScreenRGB"), screen_size, record.pixels.size)
     return probes
 
 

@@ -12,6 +12,7 @@ from rollpack.collectors.families.atari.scores import RANDOM_AND_HUMAN_SCORES
 from rollpack.collectors.families.base import GymnasiumSpec, ReferenceScores, TaskFamily, TaskList
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common.settings import changed, validate
+from rollpack.errors import require
 from rollpack.policies.base import TrainingEnv
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ _DEFAULTS = {
     "frame_stack": 4,
 }
 _MAX_FRAMES = 108_000
-# Under the envpool pipeline, this one game has a limit of 18,000 frames.
+# Under the envpool pipeline, Sample Factory's name for this one game means a limit of 18,000 frames.
 _ENVPOOL_MONTEZUMA_STEPS = 4500
 
 
@@ -35,9 +36,6 @@ class AtariKeys(PipelineKeys):
         None, ge=0, lt=1, description="Atari: the chance, at each frame, that the previous action is repeated."
     )
     auto_fire: bool | None = Field(None, description="Atari: press FIRE at the start and after each lost life.")
-    portable_resize: bool | None = Field(
-        None, description="Atari: resize without OpenCV, which rounds otherwise on ARM. A portable source turns it on."
-    )
 
 
 class AtariFamily(TaskFamily[AtariKeys]):
@@ -56,9 +54,8 @@ class AtariFamily(TaskFamily[AtariKeys]):
     def collector(self, env: AtariKeys, record: RecordSettings, training: TrainingEnv) -> Collector:
         from rollpack.collectors.families.atari.collector import AtariCollector
 
-        typed_id = str(env.id).lower()
-        if ("ale/" in typed_id or typed_id.endswith("-v0")) and env.sticky_actions is None:
-            log.warning("%s runs without sticky actions here. For Gymnasium's, set env.sticky_actions=0.25.", env.id)
+        if env.frame_skip is None:
+            _require_known_frame_skip(str(env.id), training)
         rom = str(names.rom_of(str(env.id)))
         env = self._with_defaults(env, training)
         limit = env.max_episode_steps or _default_time_limit(rom, env)
@@ -69,8 +66,8 @@ class AtariFamily(TaskFamily[AtariKeys]):
         return names.rom_of(name)
 
     def task_list(self) -> TaskList:
-        tasks = {name: f"ALE/{names.camel_case(rom)}-v5" for name, rom in names.ROM_BY_TASK.items()}
-        return TaskList("Atari tasks (the NoFrameskip-v4 ids work too)", tasks)
+        tasks = {name: f"{names.camel_case(rom)}NoFrameskip-v4" for name, rom in names.ROM_BY_TASK.items()}
+        return TaskList("Atari tasks (ids such as ALE/Pong-v5 work too, and have sticky actions)", tasks)
 
     def known_names(self) -> list[str]:
         return [*names.ROM_BY_TASK, *(f"{names.camel_case(rom)}NoFrameskip-v4" for rom in names.ROM_BY_TASK.values())]
@@ -98,8 +95,9 @@ class AtariFamily(TaskFamily[AtariKeys]):
         return GymnasiumSpec(f"rollpack/{env.id}-v0", "rollpack.envs.atari_gym:AtariEnv", {"rules": _rules(env)})
 
     def _with_defaults(self, env: AtariKeys, training: TrainingEnv) -> AtariKeys:
-        """A key that the recipe leaves out is as the policy was trained, or else has its default."""
-        missing = {key: default for key, default in _DEFAULTS.items() if getattr(env, key) is None}
+        """A key that the recipe leaves out is as the policy was trained, or as the id means, or has its default."""
+        defaults = _DEFAULTS | _keys_meant_by(str(env.id))
+        missing = {key: default for key, default in defaults.items() if getattr(env, key) is None}
         for key in self.training_keys:
             if key not in training.keys:
                 continue
@@ -109,19 +107,40 @@ class AtariFamily(TaskFamily[AtariKeys]):
                 log.warning(
                     "env.%s is %s, but the policy was trained with %s.", key, getattr(env, key), training.keys[key]
                 )
-        if env.portable_resize is None and training.wants_portable:
-            missing["portable_resize"] = True
         checked = validate(AtariKeys, missing, "the policy's config")
         return changed(env, **{key: getattr(checked, key) for key in missing})
 
 
+def _keys_meant_by(env_id: str) -> dict[str, Any]:
+    meaning = names.meaning_of(env_id)
+    if meaning is None:
+        return {}
+    # An id without a frame skip is there to leave the skipping to the preprocessing.
+    frame_skip = _DEFAULTS["frame_skip"] if meaning.frame_skip == 1 else meaning.frame_skip
+    return {"sticky_actions": meaning.sticky_actions, "frame_skip": frame_skip}
+
+
+def _require_known_frame_skip(env_id: str, training: TrainingEnv) -> None:
+    """For a recipe that does not set `frame_skip`."""
+    asked_for, trained_on = names.meaning_of(env_id), names.meaning_of(training.id or "")
+    require(
+        asked_for is None or asked_for.frame_skip is not None,
+        f"{env_id} repeats each action for a random number of frames, which no pipeline does. Set env.pipeline = "
+        '"gymnasium" for that very environment, or env.frame_skip for a fixed number',
+    )
+    require(
+        trained_on is None or trained_on.frame_skip == 1 or training.keys.get("pipeline") != "sb3",
+        f"The policy was trained on {training.id}, which skips frames unless it is told not to, and AtariWrapper skips "
+        "them too. Set env.frame_skip to the product of the two: 16 if both skipped 4, and 4 if only one did",
+    )
+
+
 def _default_time_limit(rom: str, env: AtariKeys) -> int:
-    if rom == "montezuma_revenge" and env.pipeline == "envpool":
+    if rom == "montezuma_revenge" and env.pipeline == "envpool" and not names.is_gymnasium_id(str(env.id)):
         return _ENVPOOL_MONTEZUMA_STEPS
     return _MAX_FRAMES // (env.frame_skip or 1)
 
 
 def _rules(env: AtariKeys) -> dict[str, Any]:
-    """The fields of a `GameRules`. Earlier releases lack `portable_resize`, so it is left out unless it is on."""
-    rules = {"rom": names.rom_of(str(env.id))} | {key: getattr(env, key) for key in _DEFAULTS}
-    return rules | {"portable_resize": True} if env.portable_resize else rules
+    """The fields of a `GameRules`."""
+    return {"rom": names.rom_of(str(env.id))} | {key: getattr(env, key) for key in _DEFAULTS}

@@ -1,6 +1,7 @@
 """Sample Factory's names for Atari games, and the Gymnasium ids that mean the same."""
 
 import re
+from typing import NamedTuple
 
 import gymnasium
 
@@ -19,7 +20,16 @@ _IRREGULAR_NAMES = {
 }
 # Both are matched against lowercase text.
 _TASK_NAME = re.compile(r"atari[_-](?P<game>\w+)")
-_GYMNASIUM_ID = re.compile(r"(?:ale_py:)?(?:ale/)?(?P<game>[a-z0-9]+?)(?:noframeskip|deterministic)?-v[045]")
+_GYMNASIUM_ID = re.compile(
+    r"(?:ale_py:)?(?:ale/)?(?P<game>[a-z0-9]+?)(?P<kind>noframeskip|deterministic)?-v(?P<version>[045])"
+)
+
+
+class IdMeaning(NamedTuple):
+    """What a Gymnasium id says besides the game."""
+
+    sticky_actions: float
+    frame_skip: int | None  # It is None where each action lasts from two to four frames, by chance.
 
 
 def task_name(rom: str) -> str:
@@ -36,6 +46,19 @@ ROM_BY_TASK = {task_name(rom): rom for rom in _ATARI_57.split()}
 
 def is_gymnasium_id(name: str) -> bool:
     return _GYMNASIUM_ID.fullmatch(name.lower()) is not None
+
+
+def meaning_of(name: str) -> IdMeaning | None:
+    """It is None for anything but a Gymnasium id."""
+    match = _GYMNASIUM_ID.fullmatch(name.lower())
+    if match is None:
+        return None
+    sticky_actions = 0.0 if match["version"] == "4" else 0.25
+    if match["kind"] == "noframeskip":
+        return IdMeaning(sticky_actions, 1)
+    if match["kind"] == "deterministic":
+        return IdMeaning(sticky_actions, 3 if match["game"] == "spaceinvaders" else 4)
+    return IdMeaning(sticky_actions, 4 if match["version"] == "5" else None)
 
 
 def is_game(name: str) -> bool:

@@ -13,6 +13,7 @@ from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import versions
 from rollpack.envs.base import ONLY_LANE, Simulator
 from rollpack.envs.factories import GymnasiumFactory
+from rollpack.envs.mujoco.camera import find_driver
 from rollpack.envs.mujoco.direct import DirectSimulator
 from rollpack.envs.mujoco.tasks import TASKS
 from rollpack.envs.shaping import Shaping
@@ -31,6 +32,8 @@ class MujocoCollector(GymnasiumCollector):
 
     def __init__(self, factory: GymnasiumFactory, env: EnvKeys, record: RecordSettings, wants_fast_path: bool) -> None:
         super().__init__(factory, env, record)
+        if record.pixels and not find_driver().is_software:  # A GPU's driver need not draw the same picture twice.
+            self.known_to_repeat = False
         self.on_fast_path = False
         if wants_fast_path and factory.spec.name in TASKS:
             obstacle = self._obstacle_to_fast_path()

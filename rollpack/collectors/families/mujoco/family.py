@@ -13,7 +13,7 @@ from rollpack.collectors.record_settings import Pixels, RecordSettings
 from rollpack.common.settings import changed
 from rollpack.envs.display import choose_mujoco_backend, renders_off_screen
 from rollpack.envs.factories import find_spec
-from rollpack.errors import InputError
+from rollpack.errors import InputError, require
 from rollpack.policies.base import TrainingEnv
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class MujocoFamily(TaskFamily[MujocoKeys]):
         if renders_off_screen(env.kwargs or {}):
             with suppress(InputError):  # A render mode alone draws nothing, so it must work without a renderer.
                 choose_mujoco_backend()
-        factory = factory_for(find_spec(_runnable(str(self._gymnasium_id(str(env.id))))), env)
+        factory = factory_for(find_spec(_runnable(str(self._gymnasium_id(str(env.id))), str(env.id))), env)
         fast_path = env.fast_path is not False
         return MujocoCollector(factory, changed(settled_by(factory, env), fast_path=fast_path), record, fast_path)
 
@@ -102,7 +102,7 @@ def _without_version(env_id: str) -> str:
     return env_id.partition("-")[0]
 
 
-def _runnable(env_id: str) -> str:
+def _runnable(env_id: str, typed_name: str) -> str:
     """The id to run under the Gymnasium that is installed."""
     if _OLD_GYMNASIUM and (env_id.endswith("v5") or env_id.startswith("Swimmer")):
         raise InputError(
@@ -110,6 +110,10 @@ def _runnable(env_id: str) -> str:
             "environment without the extra [sample-factory]."
         )
     if env_id == "Pusher-v4" and not _OLD_GYMNASIUM:
+        require(
+            typed_name.lower() != "pusher-v4",
+            "Gymnasium refuses Pusher-v4 on this MuJoCo. Pass --env Pusher-v5, whose object and rewards differ",
+        )
         log.warning("Gymnasium refuses Pusher-v4 on this MuJoCo, so Pusher-v5 is used. Its object and rewards differ.")
         return "Pusher-v5"
     return env_id

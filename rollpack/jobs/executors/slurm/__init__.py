@@ -1,7 +1,10 @@
 """A job array for each dataset, through submitit. The jobs need nothing of the process that submitted them."""
 
 import logging
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rollpack.common.signals import postponing_stop_signals
@@ -16,6 +19,9 @@ from rollpack.jobs.executors.slurm.options import check_options, may_get_gpus, s
 from rollpack.recipes.schema import Recipe
 
 log = logging.getLogger(__name__)
+
+# Variables that begin so are the user's own settings for reaching the cluster, and for sbatch.
+_USER_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 
 
 def check(recipe: Recipe, folder: Path) -> None:
@@ -75,9 +81,24 @@ def _submit_array(recipe: Recipe, work: list[NodeWork], logs: Path) -> SlurmArra
         additional_parameters=options,
     )
     try:
-        jobs = cluster.map_array(RequeuedPart(), work)
+        with _outside_any_allocation():
+            jobs = cluster.map_array(RequeuedPart(), work)
     except submitit.core.utils.FailedJobError as error:
         raise InputError(
             f"Slurm refused the job: {one_line(error).partition(': ')[2]}. Check the [slurm] table."
         ) from error
     return SlurmArray(jobs[0].job_id.partition("_")[0], logs, recipe, settings.wait)
+
+
+@contextmanager
+def _outside_any_allocation() -> Iterator[None]:
+    """Hides the variables of the job that this process runs in. A new job would take them for its own."""
+    import submitit
+
+    if "SLURM_JOB_ID" not in os.environ:
+        yield
+        return
+    own = {name: value for name, value in os.environ.items() if name.startswith(_USER_VARIABLES)}
+    with submitit.helpers.clean_env():
+        os.environ.update(own)
+        yield
