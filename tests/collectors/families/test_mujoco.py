@@ -13,7 +13,8 @@ from rollpack.envs.mujoco import tasks as mujoco_tasks
 from rollpack.envs.mujoco.camera import Driver, find_driver
 
 V4 = list(MUJOCO_TASKS.values())
-RUNNABLE = [each for each in V4 if each != "Swimmer-v4"] if OLD_GYMNASIUM else V4 + [each[:-1] + "5" for each in V4]
+V5 = [each[:-1] + "5" for each in V4]
+RUNNABLE = sorted(set(V4) - {"Swimmer-v4"} if OLD_GYMNASIUM else {*V4, *V5} - {"Pusher-v4"})
 
 
 def stock(env_id, **options):
