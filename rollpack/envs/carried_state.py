@@ -60,7 +60,7 @@ def learning_wrapper(make: Callable[[], Env]) -> str | None:
         wrappers = active_layers_of(env)[:-1]
     # These are known by name, since a short episode may have no reward to show what they do.
     for wrapper in wrappers:
-        if isinstance(wrapper, _NORMALISERS) and getattr(wrapper, "update_running_mean", True):
+        if isinstance(wrapper, _NORMALISERS) and not _is_frozen(wrapper):
             return type(wrapper).__name__
     for depth, wrapper in enumerate(wrappers):
         if type(wrapper).__module__.startswith("rollpack."):
@@ -74,6 +74,11 @@ def learning_wrapper(make: Callable[[], Env]) -> str | None:
         if inner_first == inner_second:
             return type(wrapper).__name__
     return None
+
+
+def _is_frozen(normaliser: Any) -> bool:
+    """Those of Gymnasium 0.29 cannot be."""
+    return hasattr(type(normaliser), "update_running_mean") and not normaliser.update_running_mean
 
 
 def _same_episode_twice(make: Callable[[], Env], depth: int) -> tuple[bytes, bytes]:
