@@ -64,6 +64,10 @@ class TaskFamily(ABC, Generic[Keys]):
         """Raises UnknownEnvironmentError, for a family that claims more ids than it can make."""
         return None
 
+    def require_as_named(self, env: Keys, training: TrainingEnv) -> None:
+        """Raises InputError if collecting would run another task than the id means. An import may still name it."""
+        return None
+
     def claims_for(self, env: Keys, training: TrainingEnv) -> bool:
         """The same as `claims`, for a family that also goes by how the policy was trained."""
         return self.claims(env)

@@ -73,7 +73,9 @@ def collector_for(env: EnvSettings, record: RecordSettings, training: TrainingEn
     if not name:
         raise InputError("This policy names no environment. Pass one with --env; `rollpack list` shows the tasks.")
     env = changed(env, id=name)
-    collector = make_collector(family_for(env, training), env, record, training)
+    family = family_for(env, training)
+    family.require_as_named(env, training)
+    collector = make_collector(family, env, record, training)
     if isinstance(collector, GymnasiumCollector):
         collector.vet()
     return collector

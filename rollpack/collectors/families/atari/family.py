@@ -51,11 +51,13 @@ class AtariFamily(TaskFamily[AtariKeys]):
         """Only a real game records a pipeline. That tells it from a namesake whose module is not imported now."""
         return env.pipeline is not None and self.claims(env)
 
+    def require_as_named(self, env: AtariKeys, training: TrainingEnv) -> None:
+        if env.frame_skip is None:
+            _require_known_frame_skip(str(env.id), training)
+
     def collector(self, env: AtariKeys, record: RecordSettings, training: TrainingEnv) -> Collector:
         from rollpack.collectors.families.atari.collector import AtariCollector
 
-        if env.frame_skip is None:
-            _require_known_frame_skip(str(env.id), training)
         rom = str(names.rom_of(str(env.id)))
         env = self._with_defaults(env, training)
         limit = env.max_episode_steps or _default_time_limit(rom, env)
@@ -116,7 +118,7 @@ def _keys_meant_by(env_id: str) -> dict[str, Any]:
     if meaning is None:
         return {}
     # An id without a frame skip is there to leave the skipping to the preprocessing.
-    frame_skip = _DEFAULTS["frame_skip"] if meaning.frame_skip == 1 else meaning.frame_skip
+    frame_skip = _DEFAULTS["frame_skip"] if meaning.frame_skip in (1, None) else meaning.frame_skip
     return {"sticky_actions": meaning.sticky_actions, "frame_skip": frame_skip}
 
 

@@ -56,13 +56,19 @@ class MujocoFamily(TaskFamily[MujocoKeys]):
     def claims(self, env: MujocoKeys) -> bool:
         return self._gymnasium_id(str(env.id)) is not None
 
+    def require_as_named(self, env: MujocoKeys, training: TrainingEnv) -> None:
+        require(
+            _OLD_GYMNASIUM or str(env.id).lower() != "pusher-v4",
+            "Gymnasium refuses Pusher-v4 on this MuJoCo. Pass --env Pusher-v5, whose object and rewards differ",
+        )
+
     def collector(self, env: MujocoKeys, record: RecordSettings, training: TrainingEnv) -> Collector:
         from rollpack.collectors.families.mujoco.collector import MujocoCollector
 
         if renders_off_screen(env.kwargs or {}):
             with suppress(InputError):  # A render mode alone draws nothing, so it must work without a renderer.
                 choose_mujoco_backend()
-        factory = factory_for(find_spec(_runnable(str(self._gymnasium_id(str(env.id))), str(env.id))), env)
+        factory = factory_for(find_spec(_runnable(str(self._gymnasium_id(str(env.id))))), env)
         fast_path = env.fast_path is not False
         return MujocoCollector(factory, changed(settled_by(factory, env), fast_path=fast_path), record, fast_path)
 
@@ -102,7 +108,7 @@ def _without_version(env_id: str) -> str:
     return env_id.partition("-")[0]
 
 
-def _runnable(env_id: str, typed_name: str) -> str:
+def _runnable(env_id: str) -> str:
     """The id to run under the Gymnasium that is installed."""
     if _OLD_GYMNASIUM and (env_id.endswith("v5") or env_id.startswith("Swimmer")):
         raise InputError(
@@ -110,10 +116,6 @@ def _runnable(env_id: str, typed_name: str) -> str:
             "environment without the extra [sample-factory]."
         )
     if env_id == "Pusher-v4" and not _OLD_GYMNASIUM:
-        require(
-            typed_name.lower() != "pusher-v4",
-            "Gymnasium refuses Pusher-v4 on this MuJoCo. Pass --env Pusher-v5, whose object and rewards differ",
-        )
         log.warning("Gymnasium refuses Pusher-v4 on this MuJoCo, so Pusher-v5 is used. Its object and rewards differ.")
         return "Pusher-v5"
     return env_id
