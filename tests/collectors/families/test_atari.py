@@ -1,4 +1,5 @@
 import gymnasium
+import h5py
 import numpy as np
 import pytest
 from helpers import first_episodes, resolved_for, untrained_experiment
@@ -164,3 +165,13 @@ def test_a_dataset_without_sticky_actions_does_not_grow_with_them(tmp_path):
     assert collect(1, **{"env.sticky_actions": 0}).make_env().unwrapped._simulator._rules.sticky_actions == 0
     with pytest.raises(InputError, match=r"env.sticky_actions \(0.0 there, 0.25 here\). Use its settings"):
         collect(2)
+
+
+@pytest.mark.parametrize(("name", "sticky_actions"), [("ALE/Pong-v5", 0.25), ("Pong-v4", 0)])
+def test_an_import_keeps_the_sticky_actions_of_its_id(tmp_path, name, sticky_actions):
+    frames = np.zeros((2, 4, 84, 84), np.uint8)
+    with h5py.File(tmp_path / "flat.h5", "w") as file:
+        file.update(observations=frames, next_observations=frames, actions=[0, 1], rewards=[0.0, 1.0])
+        file.update(terminals=[False, True])
+    data = rollpack.import_dataset(tmp_path / "flat.h5", tmp_path / "data", env=name)
+    assert data.make_env().unwrapped._simulator._rules.sticky_actions == sticky_actions
