@@ -13,7 +13,7 @@ from rollpack.collectors.record_settings import Pixels, RecordSettings
 from rollpack.common.settings import changed
 from rollpack.envs.display import choose_mujoco_backend, renders_off_screen
 from rollpack.envs.factories import find_spec
-from rollpack.errors import InputError
+from rollpack.errors import InputError, require
 from rollpack.policies.base import TrainingEnv
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,12 @@ class MujocoFamily(TaskFamily[MujocoKeys]):
 
     def claims(self, env: MujocoKeys) -> bool:
         return self._gymnasium_id(str(env.id)) is not None
+
+    def require_as_named(self, env: MujocoKeys, training: TrainingEnv) -> None:
+        require(
+            _OLD_GYMNASIUM or str(env.id).lower() != "pusher-v4",
+            "Gymnasium refuses Pusher-v4 on this MuJoCo. Pass --env Pusher-v5, whose object and rewards differ",
+        )
 
     def collector(self, env: MujocoKeys, record: RecordSettings, training: TrainingEnv) -> Collector:
         from rollpack.collectors.families.mujoco.collector import MujocoCollector
