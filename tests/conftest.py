@@ -76,9 +76,9 @@ def slurm(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def opengl():
-    from rollpack.envs.mujoco.camera import find_backend
+    from rollpack.envs.mujoco.camera import find_driver
 
     try:
-        find_backend()
+        find_driver()
     except rollpack.InputError as error:
         needs(False, str(error))

@@ -119,7 +119,8 @@ def _prepared(dataset: ForeignDataset, options: ImportOptions) -> Import:
         task, has_version, _ = str(env_id).rpartition("-v")
         is_same_task = has_version and str(collector.env.id).startswith(f"{task}-v")
         env_id = env_id if is_same_task else collector.env.id
-        settled = collector.env.model_dump(include={"max_episode_steps", "pipeline"}, exclude_none=True)
+        meant_by_id = collector.env.model_dump(include={"max_episode_steps", "pipeline", "sticky_actions"})
+        settled = {key: value for key, value in meant_by_id.items() if value}
         origin = replace(origin, environment=table | settled | {"id": env_id})
     return Import(
         replace(dataset, origin=origin, env_id=env_id),

@@ -62,7 +62,6 @@ class TrainingEnv:
     id: str | None = None
     keys: dict[str, Any] = field(default_factory=dict)  # These are values for [env]. A task family uses those it has.
     notice: str | None = None  # It is given as a warning if the recipe leaves the choice of environment to `id`.
-    wants_portable: bool = False  # If true, the environment should give the same bits on any processor, if it can.
 
 
 class Actor(Protocol):

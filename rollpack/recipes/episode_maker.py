@@ -113,7 +113,8 @@ class EpisodeMaker(ABC):
         if wrap:
             simulator = wrap(simulator)
         info_rules = InfoRules.of(self.recipe.record, self.layout)
-        recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules, spool_folder)
+        is_replay = not isinstance(self, PolicyEpisodeMaker)
+        recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules, spool_folder, is_replay)
         return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace)
 
     def make_here(self, episode_ids: Sequence[int]) -> Iterator[EncodedEpisode]:

@@ -43,7 +43,6 @@ def fit_to_environment(
     `device` gives where tiles are to be chosen and checked. It is None for a dataset that has its tiles already.
     """
     training = shared_training_env(recipe.env.id, {name: entry.policy for name, entry in loaded.items()})
-    training = replace(training, wants_portable=any(entry.source.portable for entry in loaded.values()))
     try:
         return _fit(recipe, loaded, training, device, may_translate)
     except UnknownEnvironmentError:
