@@ -23,6 +23,15 @@ log = logging.getLogger(__name__)
 
 # A flag that is this much like one that is honoured is taken for a slip of the finger.
 _TYPO_SIMILARITY = 0.9
+# With another value of one of these, enjoy would play other episodes.
+_SETTINGS_OF_EPISODES = (
+    "env_frameskip",
+    "env_framestack",
+    "nonlinearity",
+    "obs_scale",
+    "obs_subtract_mean",
+    "continuous_tanh_scale",
+)
 
 
 @click.command("collect-sf", context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
@@ -61,7 +70,7 @@ def collect_sf(context: click.Context, /, **given: Any) -> None:
     """Collect a dataset with the flags of Sample Factory's enjoy.
 
     It first prints the rollpack commands that would do the same.
-    Any other flag of enjoy is accepted, and named as ignored.
+    Any other flag of enjoy is named as ignored, or refused if it would change the episodes.
     """
     started = time.monotonic()
     from rollpack.recipes.overrides import Flags
@@ -72,6 +81,7 @@ def collect_sf(context: click.Context, /, **given: Any) -> None:
     video_file = os.path.join(output, given["video_name"].removesuffix(".mp4") + ".mp4")
     _note_ignored_flags(context.args, honoured=[name for option in context.command.params for name in option.opts])
     pushes = given["push_to_hub"] and given["hf_repository"]
+    _refuse_changed_settings(context.args, experiment, has_own_code=bool(given["imports"]))
     _refuse_what_would_fail_later(experiment, given)
     flags = Flags(
         env=given["env"],
@@ -114,6 +124,31 @@ def _note_ignored_flags(words: Sequence[str], honoured: list[str]) -> None:
             raise InputError(f"No such option {flag}. Did you mean --{meant[0].lstrip('_')}?")
     if ignored:
         log.warning("These flags are ignored: %s. The experiment's own settings are used.", ", ".join(ignored))
+
+
+def _refuse_changed_settings(words: Sequence[str], experiment: str, has_own_code: bool) -> None:
+    """In enjoy, a flag overrides the experiment's config. A custom environment or model may read any key of that."""
+    for flag in f" {' '.join(words)}".split(" --")[1:]:
+        key, *values = flag.replace("=", " ", 1).split() or [""]
+        if has_own_code or key in _SETTINGS_OF_EPISODES:
+            config = _config_of(experiment)
+            require(
+                key not in config or _is_typed_as(config[key], values),
+                f"The policy was trained with {key} = {config.get(key)}, and rollpack uses the experiment's settings. "
+                f"Remove --{key}, or change it in a copy of the experiment's config",
+            )
+
+
+def _is_typed_as(setting: Any, words: list[str]) -> bool:
+    def plain(value: Any) -> float | str:
+        try:
+            return float(str(value))
+        except ValueError:
+            return str(value).lower()
+
+    values = setting if isinstance(setting, list) else [setting]
+    # A flag without a value turns its setting on.
+    return list(map(plain, values)) == list(map(plain, words)) or (setting is True and not words)
 
 
 def _clipping_for(output: str) -> dict[str, bool]:
@@ -162,18 +197,18 @@ def _refuse_what_would_fail_later(experiment: str, given: dict[str, Any]) -> Non
         import_extra("imageio_ffmpeg", "video", "--save_video")
     frame_skip = given["eval_env_frameskip"]
     if frame_skip is not None:
-        trained = _frame_skip_in_training(experiment)
+        trained = _config_of(experiment).get("env_frameskip", 1)
         require(
             frame_skip == trained,
             f"The policy was trained with a frame skip of {trained}, not {frame_skip}. Remove --eval_env_frameskip",
         )
 
 
-def _frame_skip_in_training(experiment: str) -> Any:
+def _config_of(experiment: str) -> dict[str, Any]:
     from rollpack.common.documents import read_json
     from rollpack.policies.locations.folder import FolderLocation
     from rollpack.policies.sample_factory.format import SampleFactoryFormat
 
     location = FolderLocation(user_path(experiment))
     [config] = SampleFactoryFormat().companions(location.files(), "", b"", location.name).values()
-    return read_json(location.fetch(config)).get("env_frameskip", 1)
+    return read_json(location.fetch(config))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays, Space
 
 # What a network gives, where its files do not say.
-OutputKind: TypeAlias = Literal["logits", "q_values", "gaussian", "squashed_gaussian", "actions"]
+OutputKind: TypeAlias = Literal[
+    "logits", "probabilities", "q_values", "gaussian", "squashed_gaussian", "actions", "unit_actions"
+]
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,6 @@ class Exploration:
     epsilon: float = 0.0
     noise: float = 0.0
     temperature: float = 1.0
-    noise_before_tanh: bool = False
 
 
 def _no_environment(_lane: int) -> Any:
@@ -45,6 +46,7 @@ class ActorRequest:
     portable: bool = False  # It is set only for `random`, and for a format that says it `can_be_portable`.
     copy_for_each_episode: bool = False  # This is for a policy written in Python, which may keep state in itself.
     outputs: OutputKind | None = None
+    output_names: tuple[str, ...] = ()  # If there are any, a network's other outputs are ignored.
     frame_stack: int = 0  # If it is not 0, the first axis of each array of an observation counts this many frames.
     environment: Callable[[int], Any] = _no_environment  # It gives a lane's environment, once its episode has begun.
     surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext  # A policy in Python is called inside this.
@@ -62,6 +64,9 @@ class TrainingEnv:
     id: str | None = None
     keys: dict[str, Any] = field(default_factory=dict)  # These are values for [env]. A task family uses those it has.
     notice: str | None = None  # It is given as a warning if the recipe leaves the choice of environment to `id`.
+    # The task was made with these values of [env], which go by dotted name, such as "kwargs.g". They apply wherever the
+    # recipe sets none. None stands for a value that the recipe must give, since the files have none that can be used.
+    settings: dict[str, Any] = field(default_factory=dict)
     wants_portable: bool = False  # If true, the environment should give the same bits on any processor, if it can.
 
 
@@ -120,6 +125,22 @@ class Translatable(Protocol):
 
     def translated_for(self, request: ActorRequest) -> Policy:
         """What workers get in its place. That need only serve requests with the same spaces and extras."""
+
+
+class ScoresToReach(NamedTuple):
+    """The last episodes of training. A policy that falls far short of them is not being run as it was trained."""
+
+    returns: list[float]
+    longest_episode: int
+    advice: str
+
+
+@runtime_checkable
+class MayNeedNormaliser(Protocol):
+    """A policy whose observations may have been normalised in training, with statistics that it does not hold."""
+
+    def check_normaliser(self, vec_normalize: bool | None) -> ScoresToReach | None:
+        """Raises InputError if it lacks them. It returns scores if only playing can show whether it does."""
 
 
 class Network(Protocol):

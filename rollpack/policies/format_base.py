@@ -30,6 +30,7 @@ class PolicyFormat(ABC):
     suffixes: tuple[str, ...]
     nested_folders: tuple[str, ...] = ()  # A listing goes one folder deep, and two into folders of these names.
     can_be_portable = False  # If true, its policies must honour `ActorRequest.portable`, or refuse it.
+    most_bytes: int | None = None  # A larger file cannot be one of its own, and is refused without being read.
 
     @abstractmethod
     def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:
@@ -38,6 +39,14 @@ class PolicyFormat(ABC):
     def recognises(self, name: str, content: bytes) -> bool:
         """Whether this file is one of its checkpoints."""
         return name.endswith(self.suffixes)
+
+    def require_small_enough(self, path: Path) -> None:
+        size = path.stat().st_size
+        if self.most_bytes is not None and size > self.most_bytes:
+            raise InputError(
+                f"{path} has {size / 1e9:.1f} GB, but {self.description} can have {self.most_bytes / 1e9:.1f} GB at "
+                "most. Check that it is the right file, or export a smaller model."
+            )
 
     def checkpoints(self, files: list[str]) -> list[str]:
         return [file for file in files if file.endswith(self.suffixes) and "/" not in file]

@@ -14,6 +14,13 @@ from rollpack.policies.sb3.format import Sb3Format
 FORMATS: list[PolicyFormat] = [SampleFactoryFormat(), Sb3Format(), OnnxFormat()]
 
 
+def read_checkpoint(path: Path) -> bytes:
+    for policy_format in FORMATS:
+        if path.name.endswith(policy_format.suffixes):
+            policy_format.require_small_enough(path)
+    return path.read_bytes()
+
+
 def format_of_checkpoint(path: Path, content: bytes) -> PolicyFormat:
     for policy_format in FORMATS:
         if policy_format.recognises(path.name, content):

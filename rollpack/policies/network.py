@@ -9,7 +9,7 @@ from rollpack.policies.base import OutputKind
 
 
 class Network:
-    """A policy that maps a batch of observations to a batch of logits, Q-values, Gaussians or actions.
+    """A policy that maps a batch of observations to a batch of actions, or of their distributions.
 
     Give it to `rollpack.collect`, or return it from a `py:` factory. rollpack runs it in tiles, and does the sampling
     and the exploring. It must draw no random numbers itself. See docs/networks.md.
@@ -17,8 +17,8 @@ class Network:
     Args:
         function_or_module: A torch module, which gets tensors, or any other callable, which gets NumPy arrays. It
             returns one array or tensor, or several in a tuple or a dict.
-        outputs: "logits", "q_values", "gaussian", "squashed_gaussian" or "actions". By default it is "logits" for
-            discrete actions and "actions" for continuous ones.
+        outputs: "logits", "probabilities", "q_values", "gaussian", "squashed_gaussian", "actions" or "unit_actions".
+            By default it is "logits" or "probabilities" for discrete actions, and "actions" for continuous ones.
         state_size: If it is not 0, the network is recurrent. It is then called with a second argument, which has this
             many numbers for each row and starts as zeros. It returns the next state last, or under the key "state".
     """

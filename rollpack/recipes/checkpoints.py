@@ -1,17 +1,15 @@
 """Finds and reads the checkpoint that a source asks for."""
 
-import logging
+import filecmp
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from rollpack.errors import InputError, require
-from rollpack.policies.formats import format_of_folder
+from rollpack.policies.formats import format_of_folder, read_checkpoint
 from rollpack.policies.locations.base import PolicyLocation
 from rollpack.recipes.policy_files import Checkpoint
 from rollpack.recipes.schema import Source
-
-log = logging.getLogger(__name__)
 
 _READ_ATTEMPTS = 5
 
@@ -24,7 +22,7 @@ def read_chosen(location: PolicyLocation, source: Source) -> Checkpoint:
         name = _choose(location, source)
         path = location.fetch(name)
         try:
-            return Checkpoint(name, path, path.read_bytes())
+            return Checkpoint(name, path, read_checkpoint(path))
         except OSError as error:
             # A running trainer may delete a checkpoint between the listing and the read, so it is chosen again.
             if not (isinstance(error, FileNotFoundError) and attempts_left):
@@ -36,7 +34,7 @@ def read_pinned(location: PolicyLocation, source: Source) -> Checkpoint:
     for name in _candidates(location, source):
         with suppress(OSError):
             path = location.fetch(name)
-            checkpoint = Checkpoint(name, path, path.read_bytes())
+            checkpoint = Checkpoint(name, path, read_checkpoint(path))
             if checkpoint.sha256 == source.checkpoint_sha256:
                 return checkpoint
     raise InputError(
@@ -52,18 +50,21 @@ def _choose(location: PolicyLocation, source: Source) -> str:
         return location.checkpoint
     if request and Path(request).is_absolute():
         require(not location.revision, f"{request} is a local file, but the policy is {location.name}")
-        _warn_of_namesake(location, Path(request))
+        _refuse_namesake(location, Path(request))
         return request
     policy_index = source.policy_index if location.policy_index is None else location.policy_index
     files = location.files()
     return format_of_folder(files, location.name, request).choose(files, request, policy_index, location.name)
 
 
-def _warn_of_namesake(location: PolicyLocation, chosen: Path) -> None:
-    """A file in the working folder wins over the policy's own file of that name, which may not be what was meant."""
-    namesakes = [location.fetch(file).resolve() for file in location.files() if Path(file).name == chosen.name]
-    if namesakes and chosen.resolve() not in namesakes:
-        log.warning("The checkpoint is %s, and not the file of that name in %s.", chosen, location.name)
+def _refuse_namesake(location: PolicyLocation, chosen: Path) -> None:
+    """A name may stand both for a file in the working folder and for one of the policy's own."""
+    namesakes = [location.fetch(file) for file in location.files() if Path(file).name == chosen.name]
+    if namesakes and chosen.is_file() and not any(filecmp.cmp(chosen, own, shallow=False) for own in namesakes):
+        raise InputError(
+            f"The checkpoint could be {chosen} or {namesakes[0]}, which differ. For the second, give its whole path. "
+            "For the first, rename it."
+        )
 
 
 def _candidates(location: PolicyLocation, source: Source) -> Iterator[str]:

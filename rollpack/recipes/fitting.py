@@ -15,13 +15,14 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.envs.factories import newer_versions
 from rollpack.errors import InputError, UnknownEnvironmentError, blaming_input, require
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import Policy, PolicyActor, TrainingEnv, Translatable
+from rollpack.policies.base import MayNeedNormaliser, Policy, PolicyActor, ScoresToReach, TrainingEnv, Translatable
 from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
 from rollpack.recipes.episode_maker import actor_request, served
 from rollpack.recipes.loaded_source import LoadedSource
 from rollpack.recipes.schema import Recipe, Source
-from rollpack.recipes.training_env import shared_training_env
+from rollpack.recipes.training_env import as_in_training, shared_training_env
+from rollpack.recipes.training_scores import require_scores
 
 log = logging.getLogger(__name__)
 
@@ -32,38 +33,47 @@ class Fitted(NamedTuple):
     sources: dict[str, LoadedSource]  # What their actors have settled, such as the tile, is filled in.
 
 
-def fit_to_environment(
-    recipe: Recipe,
-    loaded: dict[str, LoadedSource],
-    device: Callable[[], Device] | None,
-    may_translate: Callable[[], bool],
-) -> Fitted:
-    """If Gymnasium has retired the environment, a trained policy gets the nearest newer version that it fits.
-
-    `device` gives where tiles are to be chosen and checked. It is None for a dataset that has its tiles already.
-    """
-    training = shared_training_env(recipe.env.id, {name: entry.policy for name, entry in loaded.items()})
+def fit_to_environment(recipe: Recipe, loaded: dict[str, LoadedSource], device: Callable[[], Device] | None) -> Fitted:
+    """`device` gives where tiles are to be chosen and checked. It is None for a dataset that has its tiles already."""
+    training = shared_training_env(recipe.env, {name: entry.policy for name, entry in loaded.items()})
+    recipe = changed(recipe, env=as_in_training(recipe.env, training))
     training = replace(training, wants_portable=any(entry.source.portable for entry in loaded.values()))
+    scores = {name: _scores_to_reach(entry) for name, entry in loaded.items()}
+    fitted = _fit_to_nearest_version(recipe, loaded, training, device)
+    for name, to_reach in scores.items():
+        if to_reach:
+            require_scores(to_reach, loaded[name].policy, changed(recipe, env=fitted.collector.env), training)
+    return fitted
+
+
+def _scores_to_reach(entry: LoadedSource) -> ScoresToReach | None:
+    source = entry.source
+    if isinstance(entry.policy, MayNeedNormaliser):
+        return entry.policy.check_normaliser(source.vec_normalize)
+    require(source.vec_normalize is None, f"`vec_normalize` is for a Stable-Baselines3 agent, not for {source.policy}")
+    return None
+
+
+def _fit_to_nearest_version(
+    recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv, device: Callable[[], Device] | None
+) -> Fitted:
+    """If Gymnasium has retired the environment, a trained policy gets the nearest newer version that it fits."""
     try:
-        return _fit(recipe, loaded, training, device, may_translate)
+        return _fit(recipe, loaded, training, device)
     except UnknownEnvironmentError:
         retired = recipe.env.id or training.id or ""
         is_trained = any(references.has_files(str(entry.source.policy)) for entry in loaded.values())
         for newer in newer_versions(retired) if is_trained else []:
             with suppress(InputError):
                 updated = changed(recipe, env=changed(recipe.env, id=newer))
-                fitted = _fit(updated, loaded, training, device, may_translate)
+                fitted = _fit(updated, loaded, training, device)
                 log.warning("Gymnasium has retired %s, so %s is used. Its spaces fit the policy.", retired, newer)
                 return fitted
         raise
 
 
 def _fit(
-    recipe: Recipe,
-    loaded: dict[str, LoadedSource],
-    training: TrainingEnv,
-    device: Callable[[], Device] | None,
-    may_translate: Callable[[], bool],
+    recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv, device: Callable[[], Device] | None
 ) -> Fitted:
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
         collector = collector_for(recipe.env, recipe.record, training)
@@ -73,7 +83,7 @@ def _fit(
         source = entry.source
         policy = TaskExpert(collector.expert) if isinstance(entry.policy, TaskExpert) else entry.policy
         with blaming_input(f"The policy {source.policy} does not fit {collector.env.id}"):
-            if isinstance(policy, Translatable) and may_translate():
+            if isinstance(policy, Translatable):
                 policy = policy.translated_for(actor_request(source, recipe.record, collector))
             actor, tile = _actor_and_tile(policy, source, recipe, collector, device)
         settled = changed(_settled_by(actor, source), tile=tile)
@@ -112,8 +122,8 @@ def _uses_the_device(actor: PolicyActor) -> bool:
 def _settled_by(actor: PolicyActor, source: Source) -> Source:
     network = actor.options if isinstance(actor, NetworkActor) else None
     outputs = network.outputs if network else None
-    require(outputs or not source.outputs, f"`outputs` is for an ONNX model or a Network, and not for {source.policy}")
-    noise_before_tanh = source.noise_before_tanh if network and network.squashed else None
+    for key in ("outputs", "output_names"):
+        is_usable = outputs or not getattr(source, key)
+        require(is_usable, f"`{key}` is for an ONNX model or a Network, and not for {source.policy}")
     # A `portable` that is off stays out of the recorded recipe, which earlier releases can then still read.
-    portable = source.portable or None
-    return changed(source, outputs=outputs, noise_before_tanh=noise_before_tanh, portable=portable)
+    return changed(source, outputs=outputs, portable=source.portable or None)

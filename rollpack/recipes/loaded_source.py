@@ -19,7 +19,6 @@ class PolicyAccess:
     trust: bool = False  # If true, code in a policy's files may run.
     policy_object: Any = None  # A policy called "object:NAME" stands for this.
     device: Callable[[], Device] = lambda: CPU  # It gives where networks will run, and starts that if need be.
-    may_translate: Callable[[], bool] = lambda: True  # If false, a `Translatable` policy keeps its first form.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import shlex
+from contextlib import nullcontext
 
 import pytest
 from helpers import DEMOS, cli, info
@@ -30,6 +31,24 @@ def test_other_flags_of_enjoy_are_named_as_ignored_and_a_push_needs_a_repository
     errors = cli(*ENJOY, *others, "--push_to_hub", "--max_num_episodes", 1, "-o", tmp_path).stderr
     assert "ignored: --fps, --video_frames, --enjoy_script, --train_script, --num_workers, --rnn_size." in errors
     assert "Nothing was pushed" in errors and info(tmp_path)["episodes"] == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "has_own_code", "refused"),
+    [
+        ("--env_frameskip=2", False, "env_frameskip"),
+        ("--fps 30 --obs_scale 255", False, "obs_scale"),
+        ("--gamma=0.5", True, "gamma"),
+        ("--gamma=0.5 --env_frameskip 1 --obs_scale=1", False, None),
+        ("--fps=30 --use_rnn=true --encoder_mlp_layers 64 64", True, None),
+    ],
+)
+def test_a_flag_with_which_enjoy_would_play_other_episodes_is_refused(words, has_own_code, refused):
+    from rollpack.cli.collect_sf import _refuse_changed_settings
+
+    experiment = f"{DEMOS}/hopper"
+    with pytest.raises(rollpack.InputError, match=f"Remove --{refused}") if refused else nullcontext():
+        _refuse_changed_settings(words.split(), experiment, has_own_code)
 
 
 @pytest.mark.sample_factory

@@ -157,7 +157,7 @@ class NoisySquashedGaussian(SquashedGaussian):
 def _gaussian_for(spec: Spec, exploration: Exploration, squashed: bool, maths: Maths) -> Gaussian:
     if not squashed:
         return Gaussian(spec, exploration, maths)
-    if exploration.noise and not exploration.noise_before_tanh:
+    if exploration.noise:
         return NoisySquashedGaussian(spec, exploration, maths)
     return SquashedGaussian(spec, exploration, maths)
 

@@ -1,6 +1,8 @@
 """Makes an actor of a network whose files do not say what its outputs mean, such as an ONNX model."""
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -10,7 +12,7 @@ from rollpack.common import trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, require
-from rollpack.policies.acting import output_roles
+from rollpack.policies.acting import output_ranges, output_roles
 from rollpack.policies.acting.distributions import IMPOSSIBLE, parameters_of_actions
 from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.network_actor import NetworkActor
@@ -18,10 +20,21 @@ from rollpack.policies.acting.output_roles import MisfitError
 from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.base import ActorRequest, OutputKind
 
+_TRIAL_ROWS = 16
+# Inputs that are this much larger than usual drive a network's outputs to their limits.
+_MAGNIFICATION = 1000
+
 
 class ModelResult(NamedTuple):
     outputs: Arrays  # They are in the model's order. Each has the numbers of all rows, or of one row that all share.
     state: np.ndarray | None
+
+
+class Ending(NamedTuple):
+    """The last step in computing an output, apart from those that only move or convert numbers."""
+
+    operator: str | None = None  # Activations have the names that ONNX gives them, such as Tanh.
+    weights: str = ""  # These are the names of its weights, such as "value_net.weight".
 
 
 class Model(Protocol):
@@ -39,36 +52,82 @@ def misfit(cause: object, description: str, request: ActorRequest) -> InputError
     )
 
 
-def actor_for(model: Model, request: ActorRequest) -> NetworkActor:
+def actor_for(model: Model, request: ActorRequest, endings: Mapping[str, Ending]) -> NetworkActor:
+    """`endings` has those that are known, by the output's name."""
     example = model(random_inputs(request.observation_space, model.state_size, rows=1)).outputs
     try:
-        kind = request.outputs or output_roles.default_kind(example, request.action_space)
-        network = _InterpretedModel(model, example, kind, request)
+        output_roles.require_outputs(request.output_names, list(example))
+        used = {name: example[name] for name in request.output_names or example}
+        endings = {name: endings.get(name, Ending()) for name in used}
+        critics = [name for name in used if used[name].size == 1 and output_roles.is_critic(endings[name].weights)]
+        of_the_actor = {name: array for name, array in used.items() if name not in critics} or used
+        kind = request.outputs or _kind_of(model, of_the_actor, endings, request)
+        names = output_roles.action_outputs(of_the_actor, kind, request.action_space, bool(request.output_names))
+        output_roles.require_named_as(kind, names)
+        network = _InterpretedModel(model, used, names, kind, request)
     except MisfitError as error:
         sizes = ", ".join(f"{name} has {array.size}" for name, array in example.items())
         raise misfit(error, f"{model.description} Of numbers for each step, {sizes}.", request) from None
     exploration = request.exploration
-    if kind == "actions":
+    gives_actions = kind.endswith("actions")
+    if gives_actions:
         require(exploration.temperature == 1, "This network gives actions, so temperature does not apply. Set noise")
         require("distribution" not in request.extras, "This network gives actions, so record.distribution must be off")
-    if kind == "actions" or (kind == "q_values" and exploration.temperature == 1):
+    if gives_actions or (kind == "q_values" and exploration.temperature == 1):
         exploration = replace(exploration, deterministic=True)
-    gives_choices = kind == "actions" and not all(spec.continuous for spec in trees.leaves(request.action_space))
+    gives_choices = gives_actions and not all(spec.continuous for spec in trees.leaves(request.action_space))
     request, squashed = replace(request, exploration=exploration), kind == "squashed_gaussian"
     return NetworkActor(network, request, squashed, outputs=kind, always_whole_tiles=gives_choices)
+
+
+def _kind_of(model: Model, example: Arrays, endings: Mapping[str, Ending], request: ActorRequest) -> OutputKind:
+    """What a model gives, where the recipe does not say. It is refused if that could be either of two things."""
+    action_space = request.action_space
+    kind = output_roles.default_kind(example, action_space)
+    names = output_roles.action_outputs(example, kind, action_space, bool(request.output_names))
+    if kind not in ("logits", "actions"):
+        return kind
+    if kind == "logits" and output_roles.is_q_network(endings[names[0]].weights):
+        return "q_values"
+    numbers = _trial_numbers(model, names, request)
+    operators = {endings[name].operator for name in names}
+    if kind == "logits" and output_ranges.are_probabilities(numbers, operators, action_space):
+        return "probabilities"
+    if kind == "actions":
+        output_ranges.require_plain_actions(numbers, operators, action_space)
+    return kind
+
+
+def _trial_numbers(model: Model, names: list[str], request: ActorRequest) -> np.ndarray:
+    """A row of these outputs for each of some inputs, both usual and extreme. Rows with a NaN are left out."""
+    inputs = random_inputs(request.observation_space, model.state_size, _TRIAL_ROWS)
+
+    def numbers_for(row: int, scale: int) -> np.ndarray:
+        one_row = {path: array[row : row + 1] for path, array in inputs.items()}
+        scaled = {path: array * scale if array.dtype.kind == "f" else array for path, array in one_row.items()}
+        outputs = model(scaled).outputs
+        return np.concatenate([outputs[name].ravel() for name in names], dtype=np.float64)
+
+    rows = [numbers_for(row, 1) for row in range(_TRIAL_ROWS)]
+    with np.errstate(all="ignore"), suppress(Exception):  # A model need not take what lies outside the space.
+        rows += [numbers_for(row, _MAGNIFICATION) for row in range(_TRIAL_ROWS)]
+    numbers = np.stack(rows)
+    return numbers[~np.isnan(numbers).any(axis=1)]
 
 
 class _InterpretedModel:
     """A model as a `Network`."""
 
-    def __init__(self, model: Model, example: Arrays, kind: OutputKind, request: ActorRequest) -> None:
+    def __init__(
+        self, model: Model, example: Arrays, names: list[str], kind: OutputKind, request: ActorRequest
+    ) -> None:
         self.state_size = model.state_size
         self._model = model
         self._kind = kind
         self._maths = maths_for(request.portable)
-        self._action_space = action_space = request.action_space
+        self._action_space = request.action_space
         self._sizes = {name: array.size for name, array in example.items()}
-        self._names = output_roles.action_outputs(example, kind, action_space)
+        self._names = names
         self._wants_values = "values" in request.extras
         self._value_name = output_roles.value_output(example, self._names) if self._wants_values else None
         if self._wants_values and self._value_name is None and kind != "q_values":
@@ -103,11 +162,15 @@ class _InterpretedModel:
         return np.broadcast_to(array.reshape(1, size), (rows, size))
 
     def _parameters(self, numbers: np.ndarray) -> np.ndarray:
-        if self._kind == "actions":
+        if self._kind.endswith("actions"):
             specs = spaces.specs_by_path(self._action_space, "actions")
             ends = np.cumsum([math.prod(spec.shape) for spec in specs.values()])
             actions = dict(zip(specs, np.split(numbers, ends[:-1], axis=1), strict=True))
+            if self._kind == "unit_actions":
+                actions = {path: _stretched(actions[path], spec) for path, spec in specs.items()}
             return parameters_of_actions(self._action_space, actions)
+        if self._kind == "probabilities":
+            return self._logits_of(numbers.astype(np.float64))
         numbers = numbers.astype(np.float32)
         if self._kind == "logits" and output_roles.is_bits(self._action_space):
             # As a choice between 0 and 1, a bit has the logits 0 and its own.
@@ -117,3 +180,19 @@ class _InterpretedModel:
         # A network rules out a choice by giving it minus infinity. If it rules out all, the actor reports that.
         has_a_choice = (numbers > -np.inf).any(axis=1, keepdims=True)
         return np.where(has_a_choice, np.maximum(numbers, np.float32(IMPOSSIBLE)), numbers)
+
+    def _logits_of(self, chances: np.ndarray) -> np.ndarray:
+        if output_roles.is_bits(self._action_space):
+            chances = np.stack([1 - chances, chances], axis=2).reshape(len(chances), -1)
+        # What is no probability becomes NaN, which the actor reports.
+        logits = np.where(chances == 0, IMPOSSIBLE, np.nan)
+        logits[chances > 0] = self._maths.log(chances[chances > 0])
+        return logits.astype(np.float32)
+
+
+def _stretched(values: np.ndarray, spec: Spec) -> np.ndarray:
+    """Takes numbers from -1 to 1 to the spec's bounds."""
+    if not spec.continuous:
+        return values
+    low, high = (bound.astype(np.float64).ravel() for bound in spec.bounds())
+    return (high + low) / 2 + (high - low) / 2 * values

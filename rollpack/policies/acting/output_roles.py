@@ -3,19 +3,17 @@
 Every function takes `example`, which has the network's outputs for a single row, in order.
 """
 
-import logging
 import math
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from rollpack.common import trees
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
-from rollpack.errors import InputError
+from rollpack.errors import InputError, abridged
 from rollpack.policies.acting.distributions import choice_counts, parameter_count
 from rollpack.policies.base import OutputKind
-
-log = logging.getLogger(__name__)
 
 # Each is searched for in a lowercase name.
 _VALUE = r"^vf?$|value|critic|^v_"
@@ -25,7 +23,14 @@ _PROBABILITIES = r"^(?!.*log).*(prob|softmax)"
 _MEAN = r"mean|(^|_)(mu|loc)($|_)"
 _DEVIATION = r"std|sigma|scale"
 _VARIANCE = r"(^|_|log)var(iance)?s?$"
-_NAME_BY_KIND = {"logits": r"logit", "q_values": r"^qs?$|(^|_)q_?val", "actions": r"^(?!.*(log|prob|std)).*action"}
+_ACTION = r"^(?!.*(log|prob|std)).*action"
+_NAME_BY_KIND = {
+    "logits": r"logit",
+    "probabilities": _PROBABILITIES,
+    "q_values": r"^qs?$|(^|_)q_?val",
+    "actions": _ACTION,
+    "unit_actions": _ACTION,
+}
 
 
 class MisfitError(InputError):
@@ -40,6 +45,21 @@ def is_plain_deviation(name: str) -> bool:
     return _is(_DEVIATION, name) and not _is("log", name)
 
 
+def is_critic(weights: str) -> bool:
+    """`weights` has the names of those of an output's last layer. A whole agent may be called actor_critic."""
+    return _is(r"value_net|value_head|(?<!actor_)critic[._]", weights)
+
+
+def is_q_network(weights: str) -> bool:
+    return _is(r"(^|[._])q_net(work)?\.", weights)
+
+
+def require_outputs(wanted: Sequence[str], names: Sequence[str]) -> None:
+    missing = [name for name in wanted if name not in names]
+    if missing:
+        raise MisfitError(f"output_names has {abridged(missing)}, which it does not give")
+
+
 def default_kind(example: Arrays, action_space: Space) -> OutputKind:
     candidates = _candidates(example)
     size = sum(_action_sizes(action_space))
@@ -50,7 +70,7 @@ def default_kind(example: Arrays, action_space: Space) -> OutputKind:
             return "actions"
         if any(_is(_NAME_BY_KIND["q_values"], name) for name in candidates):
             return "q_values"
-        is_named_action = any(_is(_NAME_BY_KIND["actions"], name) for name in fitting)
+        is_named_action = any(_is(_ACTION, name) for name in fitting)
         has_logits = any(example[name].size == parameter_count(action_space) for name in candidates)
         return "actions" if is_named_action and not has_logits else "logits"
     # Two outputs of the action's size are probably its means and deviations. With one number each, the second may as
@@ -60,12 +80,15 @@ def default_kind(example: Arrays, action_space: Space) -> OutputKind:
         return "actions"
     raise MisfitError(
         f"it has no single output of the action's size, {size}. If it gives means and then the logarithms of "
-        "deviations, set outputs to gaussian or squashed_gaussian"
+        "deviations, set outputs to gaussian or squashed_gaussian. If one output is the action, name it in output_names"
     )
 
 
-def action_outputs(example: Arrays, kind: OutputKind, action_space: Space) -> list[str]:
-    """The outputs whose numbers, one after the other, describe the action."""
+def action_outputs(example: Arrays, kind: OutputKind, action_space: Space, in_order: bool) -> list[str]:
+    """The outputs whose numbers, one after the other, describe the action.
+
+    With `in_order`, the user has put the outputs in order, so the first that fit are the right ones.
+    """
     _require_kind_fits(kind, action_space)
     candidates = _candidates(example)
     layouts = _layouts(kind, action_space)
@@ -77,19 +100,25 @@ def action_outputs(example: Arrays, kind: OutputKind, action_space: Space) -> li
         named = [name for name in candidates if _is(_NAME_BY_KIND[kind], name)]
     whole_numbers = [name for name in candidates if kind == "actions" and example[name].dtype.kind in "biu"]
     is_discrete = not any(spec.continuous for spec in trees.leaves(action_space))
-    preferred = _first_run(example, named, layouts) or _first_run(
-        example, whole_numbers if is_discrete else [], layouts
-    )
-    names = preferred or _first_run(example, candidates, layouts)
-    if names is None:
+    for group in (named, whole_numbers if is_discrete else [], candidates):
+        names = _first_run(example, group, layouts)
+        if names:
+            break
+    else:
         hint = ". If it gives the action itself, set outputs to actions" if kind == "logits" else ""
         raise MisfitError(f"as {kind}, it must give {layouts[0][0]} numbers for each step{hint}")
-    for name in names:
-        if _is(_PROBABILITIES, name) or _is(_VARIANCE, name):
-            raise MisfitError(f"{name} seems to hold probabilities or variances. Give logits, or log deviations")
-    if not preferred and any(example[name].size == example[names[0]].size for name in candidates if name not in names):
-        log.warning("The model has several outputs of one size. Its %s are taken from %s.", kind, ", ".join(names))
+    rivals = [name for name in group if name not in names and example[name].shape == example[names[0]].shape]
+    if rivals and not in_order:
+        raise MisfitError(f"{names[0]} or {rivals[0]} could hold its {kind}. Name the outputs to use in output_names")
     return names
+
+
+def require_named_as(kind: OutputKind, names: list[str]) -> None:
+    for name in names:
+        if _is(_VARIANCE, name):
+            raise MisfitError(f"{name} seems to hold variances. Give the logarithms of deviations")
+        if _is(_PROBABILITIES, name) and kind != "probabilities":
+            raise MisfitError(f"{name} seems to hold probabilities. If so, set outputs to probabilities")
 
 
 def value_output(example: Arrays, action_names: list[str]) -> str | None:
@@ -99,7 +128,9 @@ def value_output(example: Arrays, action_names: list[str]) -> str | None:
     columns = [name for name in unnamed if example[name].ndim > 1]
     likeliest = [name for name in single if _is(_VALUE, name)] or columns or unnamed
     if len(likeliest) > 1:
-        log.warning("Several outputs could be the value, and %s is taken. Name the right one `value`.", likeliest[0])
+        raise MisfitError(
+            f"{likeliest[0]} or {likeliest[1]} could be the value. Name the outputs to use in output_names"
+        )
     return likeliest[0] if likeliest else None
 
 
@@ -120,7 +151,7 @@ def _action_sizes(action_space: Space) -> list[int]:
 def _layouts(kind: OutputKind, action_space: Space) -> list[list[int]]:
     """The sizes of outputs that can hold the numbers. They may be in one output, or in one for each part."""
     specs = trees.leaves(action_space)
-    if kind == "actions" or (kind == "logits" and is_bits(action_space)):
+    if kind.endswith("actions") or (kind in ("logits", "probabilities") and is_bits(action_space)):
         return [[sum(_action_sizes(action_space))], _action_sizes(action_space)]
     finest = [
         size for spec in specs for size in ([math.prod(spec.shape)] * 2 if spec.continuous else choice_counts(spec))
@@ -139,9 +170,10 @@ def _first_run(example: Arrays, names: list[str], layouts: list[list[int]]) -> l
 
 def _require_kind_fits(kind: OutputKind, action_space: Space) -> None:
     continuous = [spec for spec in trees.leaves(action_space) if spec.continuous]
-    if kind in ("logits", "q_values") and continuous:
+    if kind in ("logits", "probabilities", "q_values") and continuous:
         raise MisfitError(f"outputs = {kind} is for discrete actions")
-    if kind.endswith("gaussian") and not continuous:
+    if (kind.endswith("gaussian") or kind == "unit_actions") and not continuous:
         raise MisfitError(f"outputs = {kind} is for continuous actions")
-    if kind == "squashed_gaussian" and not all(np.isfinite(spec.bounds()).all() for spec in continuous):
-        raise MisfitError("outputs = squashed_gaussian needs actions with bounds")
+    has_bounds = all(np.isfinite(spec.bounds()).all() for spec in continuous)
+    if kind in ("squashed_gaussian", "unit_actions") and not has_bounds:
+        raise MisfitError(f"outputs = {kind} needs actions with bounds")

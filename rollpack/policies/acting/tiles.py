@@ -19,7 +19,8 @@ _FEWEST_TRIAL_ROWS = 16
 # These sizes (1, 2, 3, 4, 6, 8, 12 and so on) are few enough to check cheaply, and close enough to need little padding.
 _BATCH_SIZES = sorted({factor * 2**power for power in range(13) for factor in (1, 3)})
 _DRAWS_RANDOM_NUMBERS = (
-    "It seems to draw random numbers of its own. Have it give logits or means, and rollpack will do the sampling."
+    "It seems to draw random numbers of its own. Have it give logits or means, and rollpack will do the sampling. "
+    "If another of its outputs is not sampled, name that in output_names."
 )
 
 

@@ -11,8 +11,10 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.policies.acting.output_roles import MisfitError
 
+# Protobuf cannot hold more than this.
+MOST_BYTES = 2**31 - 2**24
 # Without these words, a state's input and its output have the same name, as "h_in" and "h_out" do.
-_DIRECTION_WORDS = {"in", "out", "input", "output", "next", "new", "prev", "previous"}
+_DIRECTION_WORDS = {"in", "out", "ins", "outs", "input", "output", "next", "new", "prev", "previous"}
 _MEMORY_WORDS = {"hidden", "cell", "rnn", "lstm", "gru", "recurrent", "memory"}
 # Recurrent policies often have such inputs too. Feeding one from an output would look right, and be wrong.
 _NOT_A_STATE = re.compile(r"action|mask|reward|time|done|first|start|reset", re.IGNORECASE)

@@ -8,12 +8,14 @@ from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import RefusedError, require
 from rollpack.policies.base import SavedPolicy
 from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies.onnx.binding import MOST_BYTES
 
 
 class OnnxFormat(PolicyFormat):
     description = "an ONNX model (a .onnx file)"
     suffixes = (".onnx",)
     can_be_portable = True
+    most_bytes = MOST_BYTES
 
     def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:
         from rollpack.policies.onnx import model_file
@@ -25,6 +27,7 @@ class OnnxFormat(PolicyFormat):
             require(_kept_name(name) in companions, f"{path} keeps its weights in {name}, which is missing")
             file = companions[_kept_name(name)]
             _require_in_folder_of(path, file)
+            self.require_small_enough(file)
             external[name] = file.read_bytes()
             refuse_lfs_pointer(external[name], file)
         return OnnxPolicy(model, external, path)

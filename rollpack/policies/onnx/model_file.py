@@ -1,6 +1,6 @@
 """Reads and edits the protobuf of an ONNX model. Importing `onnx` takes a second, so workers on a CPU do without."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,11 +10,23 @@ import onnx.inliner
 
 from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import InputError, RefusedError, abridged, one_line, require
-from rollpack.policies.onnx.binding import Port
+from rollpack.policies.acting.model_outputs import Ending
+from rollpack.policies.onnx.binding import MOST_BYTES, Port
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
-# Protobuf cannot hold more than this.
-_MOST_BYTES = 2**31 - 2**24
+# These only move or convert the numbers of their first input.
+_MOVING_OPERATORS = (
+    "Identity",
+    "Reshape",
+    "Cast",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Expand",
+    "Slice",
+    "Split",
+    "Dropout",
+)
 
 
 def parse(content: bytes, path: Path | str) -> Any:
@@ -48,7 +60,7 @@ def self_contained(model: Any, external: Mapping[str, bytes], path: Path) -> Any
         stop = start + int(entries["length"]) if "length" in entries else len(external[location])
         require(0 <= start <= stop <= len(external[location]), f"{location} is too short for {path}. Copy it again")
         total_bytes += stop - start
-        require(total_bytes <= _MOST_BYTES, f"{path} has more than 2 GB of weights, which is the most that can be run")
+        require(total_bytes <= MOST_BYTES, f"{path} has more than 2 GB of weights, which is the most that can be run")
         tensor.raw_data = external[location][start:stop]
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
@@ -73,8 +85,41 @@ def outputs_of(model: Any) -> list[Port]:
     return [_port(value) for value in model.graph.output]
 
 
-def final_operator(model: Any, output: str) -> str | None:
-    return next((node.op_type for node in model.graph.node if output in node.output), None)
+def endings_of(model: Any) -> dict[str, Ending]:
+    """By the name of the output."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    endings: dict[str, Ending] = {}
+    for node in model.graph.node:  # A node comes after those that it takes its inputs from.
+        if node.op_type in _MOVING_OPERATORS:
+            ending = endings.get(node.input[0], Ending())
+        else:
+            ending = Ending(node.op_type, " ".join(name for name in node.input if name in weights))
+        endings |= dict.fromkeys(node.output, ending)
+    return {value.name: endings.get(value.name, Ending()) for value in model.graph.output}
+
+
+def with_outputs(model: Any, names: Collection[str]) -> Any:
+    """A copy that has only these outputs, and only the nodes that they need."""
+    pruned, needed, nodes = _copy(model), set(names), []
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            nodes.append(node)
+            # A branch or a loop may use any value of the graph around it.
+            inner = [part for part in _all_parts(node) if isinstance(part, onnx.NodeProto)]
+            needed.update(name for each in (node, *inner) for name in each.input if name)
+    del pruned.graph.node[:], pruned.graph.output[:]
+    pruned.graph.node.extend(reversed(nodes))
+    pruned.graph.output.extend(value for value in model.graph.output if value.name in names)
+    return pruned
+
+
+def with_ones_for(model: Any, port: Port) -> Any:
+    """A copy in which this input is one row of ones."""
+    filled = _copy(model)
+    filled.graph.input.remove(next(value for value in filled.graph.input if value.name == port.name))
+    ones = np.ones([size if isinstance(size, int) else 1 for size in port.shape], port.dtype)
+    filled.graph.initializer.append(onnx.numpy_helper.from_array(ones, port.name))
+    return filled
 
 
 def with_scores_exposed(model: Any) -> Any:

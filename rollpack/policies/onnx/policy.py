@@ -1,7 +1,6 @@
 """An ONNX model as a policy."""
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rollpack.common import trees
 from rollpack.dataset.schema.spaces import Arrays, Space
 from rollpack.errors import abridged, require
 from rollpack.policies.acting.model_outputs import actor_for, misfit
@@ -21,8 +19,6 @@ from rollpack.policies.onnx.bound_model import Binding, BoundModel, agree
 from rollpack.policies.runtime import devices
 from rollpack.policies.runtime.graph import Graph
 from rollpack.policies.runtime.portable.network import portable_network, require_portable_dtypes
-
-log = logging.getLogger(__name__)
 
 _MOST_PORTS_SHOWN = 12
 _TRIAL_ROWS = 4
@@ -43,7 +39,7 @@ class OnnxPolicy:
         inputs, outputs = model_file.inputs_of(model), model_file.outputs_of(model)
         takes, gives = (abridged(map(str, ports), _MOST_PORTS_SHOWN) for ports in (inputs, outputs))
         self._description = f"{path.name} takes {takes or 'nothing'}, and gives {gives}."
-        self._ends_in_tanh = model_file.final_operator(model, outputs[0].name) == "Tanh"
+        self._endings = model_file.endings_of(model)
         self._bound: tuple[Space, Binding] | None = None
         self._portable_graph: Graph | None = None  # It is that of the binding, once a portable actor has needed it.
 
@@ -59,13 +55,7 @@ class OnnxPolicy:
             model = self._on_onnx_runtime(binding)
         else:
             model = self._on_device(binding, request)
-        actor = actor_for(model, replace(request, tile=request.tile or binding.fixed_rows))
-        if actor.options.outputs == "actions" and self._ends_in_tanh and not _has_unit_bounds(request.action_space):
-            log.warning(
-                "The model's actions come from a tanh, and so stay between -1 and 1, but the action space has other "
-                "bounds. If they were rescaled in training, add RescaleAction to env.wrappers."
-            )
-        return actor
+        return actor_for(model, replace(request, tile=request.tile or binding.fixed_rows), self._endings)
 
     def libraries(self, device: str) -> list[str]:
         return [devices.library_for(device)]
@@ -75,7 +65,7 @@ class OnnxPolicy:
             from rollpack.policies.onnx.preparing import bind
 
             try:
-                self._bound = request.observation_space, bind(self._model, request.observation_space)
+                self._bound = request.observation_space, bind(self._model, request)
             except MisfitError as error:
                 raise misfit(error, self._description, request) from None
             self._portable_graph = None
@@ -122,8 +112,3 @@ class OnnxPolicy:
     ) -> bool:
         inputs = random_inputs(request.observation_space, model.state_size, _TRIAL_ROWS)
         return agree(model(inputs), self._on_onnx_runtime(binding)(inputs), _TRIAL_ROWS, tolerance)
-
-
-def _has_unit_bounds(action_space: Space) -> bool:
-    bounds = [spec.bounds() for spec in trees.leaves(action_space) if spec.continuous]
-    return all((low == -1).all() and (high == 1).all() for low, high in bounds)

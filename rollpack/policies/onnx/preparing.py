@@ -9,8 +9,9 @@ import numpy as np
 from rollpack.dataset.schema.spaces import Space
 from rollpack.errors import blaming_input, one_line
 from rollpack.policies.acting.model_outputs import ModelResult
-from rollpack.policies.acting.output_roles import MisfitError
+from rollpack.policies.acting.output_roles import MisfitError, require_outputs
 from rollpack.policies.acting.tiles import random_inputs
+from rollpack.policies.base import ActorRequest
 from rollpack.policies.onnx import model_file
 from rollpack.policies.onnx.binding import bind_inputs, pair_states
 from rollpack.policies.onnx.bound_model import Binding, BoundModel, agree
@@ -19,11 +20,21 @@ from rollpack.policies.runtime.onnx_network import open_session
 # The count is prime, so that no axis of a layer is likely to be mistaken for the batch.
 _TRIAL_ROWS = 13
 _ROUNDING = 1e-4
+# Unity ML-Agents gives this input to every model with discrete actions. It is all ones where nothing is masked.
+_ML_AGENTS_MASKS = "action_masks"
 
 
-def bind(model: Any, space: Space) -> Binding:
+def bind(model: Any, request: ActorRequest) -> Binding:
     """Raises MisfitError."""
+    space = request.observation_space
+    masks = [port for port in model_file.inputs_of(model) if port.name == _ML_AGENTS_MASKS]
+    if masks and not isinstance(space, dict) and not request.has_action_masks:
+        model = model_file.with_ones_for(model, masks[0])
     as_exported = _as_exported(model, space)
+    if request.output_names:
+        require_outputs(request.output_names, as_exported.outputs)
+        model = model_file.with_outputs(model, [*request.output_names, *as_exported.next_states])
+        as_exported = _as_exported(model, space)
     batch_axes = {feed.port.name: feed.batch_axis for feed in as_exported.observations + as_exported.states}
     known_axes = {name: axis for name, axis in batch_axes.items() if axis is not None}
     if known_axes != batch_axes:

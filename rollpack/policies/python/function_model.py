@@ -12,8 +12,9 @@ from rollpack.common import trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, one_line, require
-from rollpack.policies.acting.model_outputs import ModelResult, actor_for, misfit
+from rollpack.policies.acting.model_outputs import Ending, ModelResult, actor_for, misfit
 from rollpack.policies.acting.network_actor import NetworkActor
+from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.network import Network
 
@@ -29,7 +30,8 @@ def actor_of_network(network: Network, request: ActorRequest) -> NetworkActor:
     require(agree, f"The recipe says outputs = {request.outputs}, but the Network says {network._outputs}")
     request = replace(request, outputs=request.outputs or network._outputs)
     is_module = is_torch_module(network._function)
-    actor = actor_for((_ModuleModel if is_module else _FunctionModel)(network, request), request)
+    model = (_ModuleModel if is_module else _FunctionModel)(network, request)
+    actor = actor_for(model, request, model.endings())
     actor.uses_the_device = is_module
     return actor
 
@@ -64,6 +66,9 @@ class _FunctionModel:
             )
         return ModelResult(outputs, state.astype(np.float32))
 
+    def endings(self) -> dict[str, Ending]:
+        return {}
+
     def _argument(self, values: np.ndarray, spec: Spec) -> Any:
         return values.copy()  # The function may change what it is given.
 
@@ -86,6 +91,33 @@ class _ModuleModel(_FunctionModel):
         self._torch = torch
         dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
         self._float_dtype = next(dtypes, torch.float32)
+
+    def endings(self) -> dict[str, Ending]:
+        """Watches one call, to see which outputs are the results of a tanh, a sigmoid or a linear layer."""
+        from torch.overrides import TorchFunctionMode
+
+        module: Any = self._function
+        names_of_weights = {id(weight): name for name, weight in module.named_parameters()}
+        results: list[tuple[Ending, np.ndarray]] = []
+
+        class Watcher(TorchFunctionMode):
+            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                result = func(*args, **kwargs or {})
+                operator = getattr(func, "__name__", "").rstrip("_").title()
+                if operator in ("Tanh", "Sigmoid", "Linear"):
+                    weights = [names_of_weights[id(value)] for value in args if id(value) in names_of_weights]
+                    results.append((Ending(operator, " ".join(weights)), _as_array(result).ravel()))
+                return result
+
+        with Watcher():
+            outputs = self(random_inputs(self._request.observation_space, self.state_size, rows=1)).outputs
+        # Where several steps have given the same numbers, the last one counts.
+        return {
+            name: ending
+            for name, array in outputs.items()
+            for ending, result in results
+            if np.array_equal(array.ravel(), result)
+        }
 
     def _argument(self, values: np.ndarray, spec: Spec) -> Any:
         dtype = self._torch.int64 if spec.kind in ("Discrete", "MultiDiscrete") else self._float_dtype

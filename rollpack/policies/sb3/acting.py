@@ -1,6 +1,5 @@
 """How an agent acts on its network's outputs. Workers import this module, so it must not import torch."""
 
-import logging
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -10,8 +9,6 @@ from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest, Network
 from rollpack.policies.runtime import devices
 from rollpack.policies.runtime.graph import Graph
-
-log = logging.getLogger(__name__)
 
 
 class AgentKind(Enum):
@@ -35,11 +32,7 @@ class WayOfActing(NamedTuple):
             # The library's `predict` takes the best action, or a random one at the rate that training ended with.
             epsilon = exploration.epsilon or self.final_exploration_rate
             exploration = replace(exploration, deterministic=True, epsilon=epsilon)
-        masks = None
-        if self.is_maskable and request.has_action_masks:
-            masks = from_the_environment
-        elif self.is_maskable:
-            log.warning("The environment has no method action_masks, so this MaskablePPO agent may take any action.")
+        masks = from_the_environment if self.is_maskable and request.has_action_masks else None
         return NetworkActor(network, replace(request, exploration=exploration), self.squashed, masks=masks)
 
 

@@ -8,11 +8,13 @@ import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rollpack.common import trees
 from rollpack.common.documents import MAX_MANIFEST_BYTES, parse_json, refuse_lfs_pointer
-from rollpack.dataset.schema.spaces import Arrays
+from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, UntrustedCodeError, import_extra, one_line
 from rollpack.policies.files.inert_pickle import Inert, as_array, read_pickle
 from rollpack.policies.files.torch_file import TorchFile
@@ -27,20 +29,35 @@ _SAFE_MODULE = re.compile(
 _TRAINING_ONLY_OPTIONS = ("optimizer_class", "optimizer_kwargs", "ortho_init", "sde_net_arch", "device")
 
 
+class TrainingEpisode(NamedTuple):
+    score: float
+    length: int
+
+
 @dataclass(frozen=True)
 class AgentZip:
+    is_of_version_1: bool  # Such an agent was trained with Gym, and not with Gymnasium.
     policy_class: Any
     policy_options: dict[str, Any]
     weights: Arrays
     observation_shape: tuple[int, ...] | None  # It is None for a Dict space.
-    shapes_by_key: dict[str, tuple[int, ...] | None]  # It is empty for any other space.
+    shapes_by_key: dict[str, tuple[int, ...] | None]  # It is in the order of training, and empty for any other space.
+    observation_boxes: dict[str | None, Spec]  # They go by key, which is None for a single array.
+    action_space: Spec | None  # It is None for a space that the library does not support.
     joins_goal: bool  # Up to version 1.0, a HER agent saw its observation and its desired goal as one vector.
     last_observation: Any  # This is what the agent saw last, as an array or a dict of them, where the zip has it.
     last_raw_observation: Any  # Under VecNormalize, this is the same observation before it was normalised.
     use_sde: bool
     final_exploration_rate: float
-    training_return: float | None
-    used_vec_normalize: bool | None  # It is None where the zip does not show that.
+    is_off_policy: bool
+    training_steps: int
+    finished_episodes: int  # Only an off-policy agent counts them.
+    latest_episodes: list[TrainingEpisode]  # There are none unless the environment was in a Monitor.
+
+    @property
+    def training_return(self) -> float | None:
+        total = sum(episode.score for episode in self.latest_episodes)
+        return round(total / len(self.latest_episodes), 3) if self.latest_episodes and math.isfinite(total) else None
 
 
 def read_agent_zip(path: Path, content: bytes, trust: bool) -> AgentZip:
@@ -52,18 +69,23 @@ def read_agent_zip(path: Path, content: bytes, trust: bool) -> AgentZip:
         exploration_rate = as_array(_inert(data.get("exploration_rate")))
         space = _inert(data["observation_space"])
         return AgentZip(
+            is_of_version_1=space.module.startswith("gym."),
             weights=weights_file.arrays(weights_file.root),
             policy_class=_usable(data["policy_class"], path, trust),
             policy_options=_usable(data.get("policy_kwargs", {}), path, trust),
             observation_shape=_shape_of(space),
             shapes_by_key=_shapes_by_key(space),
+            observation_boxes=_boxes(space),
+            action_space=_spec_of(_inert(data.get("action_space"))),
             joins_goal="goal_selection_strategy" in data and _shape_of(space) is not None,
             last_observation=_arrays(data.get("_last_obs")),
             last_raw_observation=_arrays(data.get("_last_original_obs")),
             use_sde=bool(data.get("use_sde")),
             final_exploration_rate=0.0 if exploration_rate is None else float(exploration_rate),
-            training_return=_mean_return(_inert(data.get("ep_info_buffer"))),
-            used_vec_normalize=_used_vec_normalize(data),
+            is_off_policy="buffer_size" in data,
+            training_steps=_count(data.get("num_timesteps")),
+            finished_episodes=_count(data.get("_episode_num")),
+            latest_episodes=_episodes(_inert(data.get("ep_info_buffer"))),
         )
     except InputError:
         raise
@@ -107,21 +129,17 @@ def _real(value: Any, path: Path) -> Any:
     )
 
 
-def _used_vec_normalize(data: dict[str, Any]) -> bool | None:
-    """An on-policy agent keeps its last unnormalised observation only under VecNormalize. Others always keep it."""
-    on_policy = "n_steps" in data and "buffer_size" not in data
-    if on_policy and data.get("_last_original_obs"):
-        return True
-    if on_policy and data.get("_last_obs"):
-        return False
-    return None
+def _count(field: Any) -> int:
+    return int(as_array(_inert(field)) or 0)
 
 
-def _mean_return(latest_episodes: Any) -> float | None:
-    episodes = latest_episodes.items if isinstance(latest_episodes, Inert) else ()
-    scores = [as_array(episode.get("r")) for episode in episodes if isinstance(episode, dict)]
-    known = [score.item() for score in scores if score is not None and score.size == 1]
-    return round(sum(known) / len(known), 3) if known and math.isfinite(sum(known)) else None
+def _episodes(buffer: Any) -> list[TrainingEpisode]:
+    episodes = []
+    for entry in buffer.items if isinstance(buffer, Inert) else ():
+        score = as_array(entry.get("r")) if isinstance(entry, dict) else None
+        if score is not None and score.size == 1:
+            episodes.append(TrainingEpisode(score.item(), _count(entry.get("l"))))
+    return episodes
 
 
 def _arrays(field: Any) -> Any:
@@ -131,6 +149,27 @@ def _arrays(field: Any) -> Any:
 def _shapes_by_key(space: Inert) -> dict[str, tuple[int, ...] | None]:
     children = space.state.get("spaces")
     return {key: _shape_of(child) for key, child in children.items()} if isinstance(children, dict) else {}
+
+
+def _boxes(space: Inert) -> dict[str | None, Spec]:
+    children = space.state.get("spaces")
+    specs = {key: _spec_of(child) for key, child in (children if isinstance(children, dict) else {None: space}).items()}
+    return {key: spec for key, spec in specs.items() if spec and spec.kind == "Box"}
+
+
+def _spec_of(space: Any) -> Spec | None:
+    if not isinstance(space, Inert) or not isinstance(space.state, dict):
+        return None
+    numbers: dict[str, Any] = {name: as_array(space.state.get(name)) for name in ("low", "high", "n", "nvec", "start")}
+    if numbers["low"] is not None and numbers["high"] is not None:
+        return Spec(numbers["low"].shape, numbers["low"].dtype, numbers["low"], numbers["high"])
+    if space.name == "MultiBinary":
+        return Spec(_shape_of(space) or (), np.dtype(np.int8), np.array(0), np.array(1), space.name)
+    counts = {"Discrete": numbers["n"], "MultiDiscrete": numbers["nvec"]}.get(space.name)
+    if counts is None:
+        return None
+    start = np.array(0) if numbers["start"] is None else numbers["start"]
+    return Spec(counts.shape, np.dtype(np.int64), start, start + counts - 1, space.name)
 
 
 def _shape_of(space: Inert) -> tuple[int, ...] | None:

@@ -9,7 +9,7 @@ from rollpack.errors import InputError, abridged, require
 from rollpack.policies.base import SavedPolicy
 from rollpack.policies.format_base import PolicyFormat
 from rollpack.policies.sb3.policy import Sb3Policy
-from rollpack.policies.sb3.zoo import ARGUMENTS, CONFIG, NORMALISER, UNNAMED_NORMALISER
+from rollpack.policies.sb3.zoo import ARGUMENTS, CONFIG, NORMALISER, SHARED_NORMALISER, UNNAMED_NORMALISER
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +58,8 @@ class Sb3Format(PolicyFormat):
                 right_name = candidates[NORMALISER][0]
                 log.warning("%s is not used. If it is this agent's normaliser, name it %s.", unused[0], right_name)
         elif found[NORMALISER] in (NORMALISER, UNNAMED_NORMALISER):
-            found[UNNAMED_NORMALISER] = file = found.pop(NORMALISER)
-            if len(_final_agents(self.checkpoints(files))) > 1:
-                log.warning("%s holds several agents. To say whose %s is, name it NAME_%s.", where, file, NORMALISER)
+            is_shared = len(_final_agents(self.checkpoints(files))) > 1
+            found[SHARED_NORMALISER if is_shared else UNNAMED_NORMALISER] = found.pop(NORMALISER)
         return found
 
     def milestones(self, files: list[str], policy_index: int, where: str) -> dict[str, int]:

@@ -16,6 +16,7 @@ from rollpack.policies.runtime.torch_network import Tensors, TorchNetwork, make_
 from rollpack.policies.sb3.acting import AgentKind, WayOfActing
 from rollpack.policies.sb3.agent_zip import AgentZip
 from rollpack.policies.sb3.library_policy import build_policy, is_actor_critic, is_ars, is_maskable
+from rollpack.policies.sb3.space_check import require_spaces_of_training
 from rollpack.policies.sb3.training_view import preprocessors_for
 from rollpack.policies.sb3.translation import graph_of
 from rollpack.policies.sb3.zoo import WHOLE_OBSERVATION, Wrappers
@@ -35,6 +36,7 @@ class AgentNetwork:
         for key, shape in agent.shapes_by_key.items():
             if key in self._preprocessors:
                 _require_same_shape(shape, self._preprocessors[key].space.shape)
+        require_spaces_of_training(agent, wrappers, request)
         if request.device != "cpu":
             make_reproducible(request.tf32)
         with blaming_input("The weights do not fit the agent's settings and the environment"):
@@ -49,6 +51,11 @@ class AgentNetwork:
         self._kind = kind = _kind_of(self._policy)
         squashed = kind is not AgentKind.DETERMINISTIC_ACTOR and self._policy.squash_output
         self.way_of_acting = WayOfActing(kind, is_maskable(agent.policy_class), squashed, agent.final_exploration_rate)
+        require(
+            request.has_action_masks or not (self.way_of_acting.is_maskable and agent.training_steps),
+            "This agent was trained by MaskablePPO, and the environment has no method action_masks. Put the wrapper "
+            "that gave it one in env.wrappers, such as sb3_contrib.common.wrappers:ActionMasker",
+        )
         has_values = kind is AgentKind.Q_NETWORK or (kind is AgentKind.ACTOR_CRITIC and self._lstm is None)
         require(has_values or "values" not in request.extras, "record.values is not available for this kind of agent")
 

@@ -1,4 +1,4 @@
-"""Decides whether the statistics that lie beside an agent are those that it was trained with."""
+"""Decides whether an agent was trained under VecNormalize, and whether the statistics beside it are its own."""
 
 import logging
 from collections.abc import Mapping
@@ -7,38 +7,116 @@ from typing import Any
 
 import numpy as np
 
-from rollpack.errors import InputError
+from rollpack.errors import InputError, require
+from rollpack.policies.base import ScoresToReach
 from rollpack.policies.sb3.agent_zip import AgentZip
-from rollpack.policies.sb3.zoo import NORMALISER, UNNAMED_NORMALISER, WHOLE_OBSERVATION, Normaliser, Wrappers
+from rollpack.policies.sb3.zoo import (
+    NORMALISER,
+    SHARED_NORMALISER,
+    WHOLE_OBSERVATION,
+    Normaliser,
+    Wrappers,
+    normaliser_file,
+)
 
 log = logging.getLogger(__name__)
 
 # One explanation of the last observation wins only if it is this many times closer than the other.
 _CLEARLY = 3
+# Earlier episodes may be from a time when the agent had much to learn.
+_LATEST_EPISODES = 10
 
 
-def own_normalisers(
-    agent: AgentZip, wrappers: Wrappers, path: Path, companions: Mapping[str, Path]
-) -> dict[str | None, Normaliser]:
-    unnamed = companions.get(UNNAMED_NORMALISER)
-    if agent.used_vec_normalize and NORMALISER not in companions and unnamed is None:
-        log.warning("%s was trained under VecNormalize, but there is no %s beside it.", path, NORMALISER)
-    if not wrappers.normalisers:
-        return {}
-    if unnamed is None:
-        if agent.used_vec_normalize is False:
-            raise InputError(f"{path} was trained without VecNormalize, but has {companions[NORMALISER]}. Move one.")
-        return wrappers.normalisers
+class NormaliserCheck:
+    def __init__(self, agent: AgentZip, wrappers: Wrappers, path: Path, companions: Mapping[str, Path]) -> None:
+        self.normalisers = wrappers.normalisers  # They are those to apply.
+        self._agent = agent
+        self._path = path
+        self._file = file = normaliser_file(companions)
+        self._was_normalised = _shows_normalising(agent)  # It is None where the files leave that open.
+        if self._was_normalised is None or wrappers.normalised is False:
+            self._was_normalised = wrappers.normalised
+        if file is None:
+            return
+        if not self.normalisers:  # VecNormalize was there for the rewards alone.
+            self._was_normalised = False
+        elif NORMALISER in companions:
+            if _shows_normalising(agent) is False:
+                raise InputError(f"{path} was trained without VecNormalize, but has {file}. Move one.")
+            self._was_normalised = True
+        else:
+            self._judge_unnamed(file, is_shared=SHARED_NORMALISER in companions)
 
-    used_one = wrappers.normalised if agent.used_vec_normalize is None else agent.used_vec_normalize
-    if used_one is None:
-        used_one = _explains_last_observation(agent, wrappers.normalisers)
-    if used_one is False:
-        log.warning("%s was trained without %s, so that file is ignored.", path.name, unnamed.name)
-        return {}
-    if used_one is None:
-        log.warning("%s is taken to be the normaliser of %s, which the zip does not confirm.", unnamed.name, path.name)
-    return wrappers.normalisers
+    def _judge_unnamed(self, file: Path, is_shared: bool) -> None:
+        """The file is not named after the agent, and so may be another's."""
+        if self._was_normalised is None or (self._was_normalised and is_shared):
+            explains = _explains_last_observation(self._agent, self.normalisers) if self._agent.is_off_policy else None
+            # An agent that was normalised cannot do without, so then the file is never just ignored.
+            self._was_normalised = (explains or None) if self._was_normalised else explains
+        if self._was_normalised is False:
+            log.warning("%s was trained without %s, so that file is ignored.", self._path.name, file.name)
+            self.normalisers = {}
+
+    def scores_to_reach(self, vec_normalize: bool | None) -> ScoresToReach | None:
+        """`vec_normalize` is the recipe's key. It only settles a doubt, and so never changes an action."""
+        own_file = self._path.with_name(f"{self._path.stem}_{NORMALISER}")
+        if self.normalisers:
+            require(vec_normalize is not False, f"vec_normalize is false, but there is {self._file}. Remove either")
+            advice = (
+                f"If {self._file} has the statistics of {self._path.name}, set vec_normalize = true. If not, move that "
+                f"file away, and save any that the agent has as {own_file.name}."
+            )
+        else:
+            is_needed = self._was_normalised if vec_normalize is None else vec_normalize
+            require(
+                not is_needed,
+                f"{self._path} was trained under VecNormalize, but there is no {NORMALISER} for it. Put that file "
+                f"beside it as {own_file.name}. If only rewards were normalised, set vec_normalize = false",
+            )
+            advice = (
+                f"If {self._path.name} was trained under VecNormalize, put its {NORMALISER} beside it as "
+                f"{own_file.name}. If not, set vec_normalize = false."
+            )
+        if vec_normalize is not None or self._was_normalised is not None:
+            return None
+        episodes = self._agent.latest_episodes[-_LATEST_EPISODES:]
+        if episodes:
+            return ScoresToReach([each.score for each in episodes], max(each.length for each in episodes), advice)
+        if self._agent.finished_episodes:
+            raise InputError(f"The files of {self._path} do not show how its observations were scaled. {advice}")
+        return None
+
+
+def _shows_normalising(agent: AgentZip) -> bool | None:
+    """Whether the zip shows that the agent's observations were normalised. It is None if the zip does not tell.
+
+    An on-policy agent keeps a raw observation only under VecNormalize. An off-policy agent always keeps one.
+    """
+    if not agent.is_off_policy:
+        if agent.last_raw_observation is None:
+            return None if agent.last_observation is None else False
+        # VecNormalize gives floats, unless it is there for the rewards alone.
+        seen = [_part(agent.last_observation, key) for key in agent.observation_boxes]
+        return any(array is None or array.dtype.kind == "f" for array in seen)
+    findings = [_is_normalised(agent, key) for key in agent.observation_boxes]
+    if any(findings):
+        return True
+    return None if None in findings else False
+
+
+def _is_normalised(agent: AgentZip, key: str | None) -> bool | None:
+    """For one array of an off-policy agent's last observation."""
+    seen, raw = (_part(value, key) for value in (agent.last_observation, agent.last_raw_observation))
+    if seen is None or raw is None or seen.shape != raw.shape:
+        return None
+    if seen.dtype != raw.dtype:
+        return True
+    # VecNormalize gives floats. Since version 2 at the latest, they are float32.
+    if seen.dtype.kind != "f" or (seen.dtype != np.float32 and not agent.is_of_version_1):
+        return False
+    box = agent.observation_boxes[key]
+    leaves_the_space = seen.shape[1:] == box.shape and box.in_bounds(raw) and not box.in_bounds(seen)
+    return True if leaves_the_space else None
 
 
 def _explains_last_observation(agent: AgentZip, normalisers: dict[str | None, Normaliser]) -> bool | None:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollpack.errors import import_extra
+from rollpack.errors import abridged, import_extra, require
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import ActorRequest, Policy, TrainingEnv
+from rollpack.policies.base import ActorRequest, Policy, ScoresToReach, TrainingEnv
 from rollpack.policies.sb3.acting import AgentAsGraph
 from rollpack.policies.sb3.agent_zip import read_agent_zip
-from rollpack.policies.sb3.normaliser_check import own_normalisers
-from rollpack.policies.sb3.zoo import read_wrappers
+from rollpack.policies.sb3.normaliser_check import NormaliserCheck
+from rollpack.policies.sb3.zoo import Wrappers, read_wrappers
 
 if TYPE_CHECKING:
     from rollpack.policies.sb3.network import AgentNetwork
@@ -31,7 +31,8 @@ class Sb3Policy:
         import_extra("stable_baselines3", "sb3", "A Stable-Baselines3 agent")
         self._zip = read_agent_zip(path, content, trust)
         self._wrappers = read_wrappers(companions)
-        self._wrappers.normalisers = own_normalisers(self._zip, self._wrappers, path, companions)
+        self._normaliser_check = NormaliserCheck(self._zip, self._wrappers, path, companions)
+        self._wrappers.normalisers = self._normaliser_check.normalisers
         self._trained_env_id = self._wrappers.env_id or _env_id_in_name(path)
         self._env_id = _runnable(self._trained_env_id)
         self.training_return = self._zip.training_return
@@ -49,7 +50,11 @@ class Sb3Policy:
     def training_env(self) -> TrainingEnv:
         keys = _atari_keys(self._zip.observation_shape or (), self._wrappers.frame_skip)
         notice = f"{self._trained_env_id} needs the retired mujoco-py, so {self._env_id} is used."
-        return TrainingEnv(self._env_id, keys, None if self._env_id == self._trained_env_id else notice)
+        settings = _env_settings(self._wrappers)
+        return TrainingEnv(self._env_id, keys, None if self._env_id == self._trained_env_id else notice, settings)
+
+    def check_normaliser(self, vec_normalize: bool | None) -> ScoresToReach | None:
+        return self._normaliser_check.scores_to_reach(vec_normalize)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
         agent = self._network(request)
@@ -70,6 +75,33 @@ class Sb3Policy:
 
     def libraries(self, device: str) -> list[str]:
         return ["stable-baselines3", "torch"]
+
+
+def _env_settings(wrappers: Wrappers) -> dict[str, Any]:
+    """The Zoo's `env_kwargs`, as values of [env]."""
+    if wrappers.env_kwargs is None:
+        return {"kwargs": None}
+    arguments = dict(wrappers.env_kwargs)
+    # Gymnasium takes this argument for itself.
+    limit = arguments.pop("max_episode_steps", None)
+    if not wrappers.has_atari_wrapper:
+        settings = {f"kwargs.{name}": value for name, value in arguments.items()}
+        return settings | {"max_episode_steps": limit} if limit else settings
+
+    settings = {}
+    if limit:
+        settings["max_episode_steps"] = limit // (wrappers.frame_skip or _ATARI_WRAPPER_FRAME_SKIP)
+    if "repeat_action_probability" in arguments:
+        settings["sticky_actions"] = arguments.pop("repeat_action_probability")
+    id_skips_frames = wrappers.env_id is not None and "NoFrameskip" not in wrappers.env_id
+    if arguments.pop("frameskip", None if id_skips_frames else 1) != 1:
+        settings["frame_skip"] = None  # The game skipped frames, and then AtariWrapper skipped those that were left.
+    require(
+        not arguments,
+        f"The agent's game was made with {abridged(arguments)}, which rollpack's Atari pipelines do not take. Register "
+        "the wrapped game under an id of its own, and take env_kwargs and AtariWrapper out of a copy of the run",
+    )
+    return settings
 
 
 def _atari_keys(shape: tuple[int, ...], frame_skip: int | None) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What stood between the environment and the agent in training, read without running any code."""
 
-import logging
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import tomli_w
 
 from rollpack.common.documents import read_bytes, refuse_lfs_pointer
 from rollpack.errors import InputError, import_extra, one_line
 from rollpack.policies.files.inert_pickle import as_array, read_pickle
-
-log = logging.getLogger(__name__)
 
 CONFIG = "config.yml"
 ARGUMENTS = "args.yml"
 NORMALISER = "vecnormalize.pkl"
 # This is a normaliser that lies beside the zip without being named after it, and so may be another agent's.
 UNNAMED_NORMALISER = "vec_normalize.pkl"
+# This is such a file in a folder that has several agents.
+SHARED_NORMALISER = "shared_vec_normalize.pkl"
 # This takes the place of a dict key for an observation that is a single array.
 WHOLE_OBSERVATION = None
 
@@ -27,6 +28,16 @@ WHOLE_OBSERVATION = None
 _MOST_ALIASES = 16
 # These leave the observations and the actions as they are.
 _HARMLESS_WRAPPERS = ("Monitor", "VecMonitor", "RecordEpisodeStatistics", "DoneOnSuccessWrapper")
+
+
+@dataclass(frozen=True)
+class _PythonObject:
+    """Stands for an object that a YAML file names, and that was not made."""
+
+    tag: str
+
+    def __str__(self) -> str:
+        return self.tag
 
 
 class Normaliser(NamedTuple):
@@ -41,6 +52,9 @@ class Wrappers:
     time_feature: bool = False
     frame_stack: int = 1
     frame_skip: int | None = None
+    has_atari_wrapper: bool = False
+    # An argument is None if a recipe cannot hold its value. The whole is None if it is given as Python code.
+    env_kwargs: dict[str, Any] | None = field(default_factory=dict)
     normalised: bool | None = None  # This is what the Zoo's config says. It is None where there is no config.
     normalisers: dict[str | None, Normaliser] = field(default_factory=dict)  # They go by key of the observation.
 
@@ -57,6 +71,7 @@ def read_wrappers(files: Mapping[str, Path]) -> Wrappers:
         if class_name == "TimeFeatureWrapper" and not options:
             wrappers.time_feature = True
         elif class_name == "AtariWrapper" and options.keys() <= {"frame_skip", "terminal_on_life_loss", "clip_reward"}:
+            wrappers.has_atari_wrapper = True
             wrappers.frame_skip = options.get("frame_skip")
         elif class_name not in _HARMLESS_WRAPPERS:
             raise InputError(
@@ -65,20 +80,38 @@ def read_wrappers(files: Mapping[str, Path]) -> Wrappers:
             )
     if isinstance(config.get("frame_stack"), int):
         wrappers.frame_stack = config["frame_stack"]
-    env_kwargs = arguments.get("env_kwargs") or config.get("env_kwargs")
-    if env_kwargs:
-        log.warning("The agent was trained with env_kwargs %.200s. Set env.kwargs to match.", env_kwargs)
+    wrappers.env_kwargs = _env_kwargs(config.get("env_kwargs") or {}, arguments.get("env_kwargs") or {})
     if "policy" in config or "normalize" in config:
         setting = config.get("normalize")
         wrappers.normalised = bool(setting) and not re.search(r"norm_obs\W+False", str(setting))
-    normaliser_file = files.get(NORMALISER) or files.get(UNNAMED_NORMALISER)
-    if normaliser_file:
-        wrappers.normalisers = _read_normalisers(normaliser_file)
+    if file := normaliser_file(files):
+        wrappers.normalisers = _read_normalisers(file)
     elif wrappers.normalised:
         raise InputError(
             f"{files[CONFIG]} says that observations were normalised, but {NORMALISER} is missing. Restore it."
         )
     return wrappers
+
+
+def normaliser_file(files: Mapping[str, Path]) -> Path | None:
+    return files.get(NORMALISER) or files.get(UNNAMED_NORMALISER) or files.get(SHARED_NORMALISER)
+
+
+def _env_kwargs(in_config: Any, on_command_line: Any) -> dict[str, Any] | None:
+    if not isinstance(in_config, dict) or not isinstance(on_command_line, dict):
+        return None
+    arguments = in_config | on_command_line
+    # How an episode is shown has no effect on it.
+    return {str(name): _storable_or_none(value) for name, value in arguments.items() if name != "render_mode"}
+
+
+def _storable_or_none(value: Any) -> Any:
+    """A recipe is recorded both as TOML and as JSON, and the value must come back from them as it is."""
+    try:
+        tomli_w.dumps({"value": value})
+        return value if json.loads(json.dumps(value, allow_nan=False)) == value else None
+    except (TypeError, ValueError, RecursionError):
+        return None
 
 
 def _names_and_options(entry: Any) -> list[tuple[str, dict[str, Any]]]:
@@ -98,9 +131,11 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     yaml = import_extra("yaml", "sb3", "A Stable-Baselines3 agent")
 
     def construct_harmlessly(loader: Any, tag: str, node: Any) -> Any:
-        """The Zoo dumps OrderedDicts, which become dicts. Any other Python object becomes the text of its tag."""
+        """The Zoo dumps OrderedDicts, which become dicts. Tuples become lists, and other objects stand-ins."""
+        if tag == "tuple":
+            return loader.construct_sequence(node, deep=True)
         if not tag.endswith("collections.OrderedDict"):
-            return tag
+            return _PythonObject(tag)
         pairs = loader.construct_sequence(node, deep=True)[0]
         return dict(pairs)
 

@@ -201,15 +201,6 @@ def test_the_export_that_stable_baselines3_documents(tmp_path, name, env_id, dyn
     assert_portable_agrees(resolved.makers["default"])
 
 
-def test_actions_that_were_never_stretched_get_a_warning(tmp_path, caplog):
-    path = export(nn.Sequential(nn.Linear(3, 1), nn.Tanh()), (torch.zeros(1, 3),), tmp_path, False)
-    wrapper = {"name": "RescaleAction", "kwargs": {"min_action": -1.0, "max_action": 1.0}}
-    resolved_for(path, env__id="Pendulum-v1", env__wrappers=[wrapper])
-    assert "RescaleAction" not in caplog.text
-    resolved_for(path, env__id="Pendulum-v1")
-    assert "RescaleAction" in caplog.text
-
-
 def test_a_model_that_samples_is_refused(tmp_path):
     class Sampling(nn.Linear):
         def forward(self, observation):

@@ -1,6 +1,8 @@
 """The files of an ONNX model: where they may come from, what they may read, and the copy that a dataset keeps."""
 
+import os
 import shutil
+import tracemalloc
 
 import gymnasium
 import lab_envs  # noqa: F401 - registers them
@@ -195,3 +197,16 @@ def test_a_state_is_not_taken_for_the_key_that_its_name_ends_in(tmp_path):
     path = save(model, tmp_path)
     columns = first_columns(path, env__id="Masked-v0", deterministic=True, record__rnn_state=True)
     assert columns["infos/rnn_state"][1:].tolist() == columns["observations/obs"][:-2].tolist()
+
+
+@pytest.mark.parametrize("name", ["agent.onnx", "agent.onnx.data"])
+def test_a_file_too_large_to_be_a_model_is_refused_unread(tmp_path, name):
+    path = with_weights_beside(tmp_path / "model")
+    os.truncate(path.with_name(name), 3 * 10**9)
+    tracemalloc.start()
+    try:
+        with pytest.raises(rollpack.InputError, match=rf"{name} has 3\.0 GB"):
+            resolved_for(path, env__id="CartPole-v1")
+        assert tracemalloc.get_traced_memory()[1] < 10**8
+    finally:
+        tracemalloc.stop()

@@ -183,7 +183,7 @@ def constant(**outputs):
         ("Pendulum-v1", {"log_std": [-1.0], "mean": [0.5], "value": [7.0]}, "gaussian", [0.5], 7),
         ("Pendulum-v1", {"std": [1.0], "head": [0.5], "critic": 7.0}, "gaussian", [0.5], 7),
         ("Pendulum-v1", {"log_prob": -1.0, "action": [0.5], "value_pred": 7.0}, None, [0.5], 7),
-        ("Pendulum-v1", {"first": [0.5], "second": -1.0, "third": 2.0, "fourth": [7.0]}, None, [0.5], 7),
+        ("Pendulum-v1", {"action": [0.5], "second": -1.0, "third": 2.0, "fourth": [7.0]}, None, [0.5], 7),
         ("CartPole-v1", {"action": 1.0, "logp": -3.0, "v": 7.0}, None, 1, 7),
         ("CartPole-v1", {"features": [9.0, 0], "q_values": [3.0, 7]}, None, 1, 7),
         ("CartPole-v1", {"values": [3.0, 7]}, "q_values", 1, 7),
@@ -197,7 +197,7 @@ def test_outputs_are_told_apart_by_name_and_shape(env_id, outputs, kind, action,
 
 @pytest.mark.parametrize(
     ("outputs", "message"),
-    [({"first": 1.0, "second": -3.0}, "set outputs to actions"), ({"action_probs": [0.0, 1]}, "hold probabilities")],
+    [({"first": 1.0, "second": -3.0}, "set outputs to actions"), ({"action_probs": [2.0, 1]}, "hold probabilities")],
 )
 def test_what_are_not_logits_is_not_read_as_logits(outputs, message):
     with pytest.raises(rollpack.InputError, match=message):

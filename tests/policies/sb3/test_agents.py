@@ -199,21 +199,6 @@ def test_a_worker_runs_a_cnn_without_importing_torch(tmp_path, monkeypatch):
     assert subprocess.check_output([sys.executable, "-c", script], input=pickled).strip() == b"False"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("release", ["first_release", "release_with_numerics_2"])
-def test_a_dataset_that_began_on_torch_goes_on_with_it(tmp_path, monkeypatch, request, release):
-    path = saved_cnn("shared features", tmp_path, monkeypatch)[1]
-    options = {"env": PONG, "workers": 1, "settings": {"env.max_episode_steps": 20}}
-    script = f"""import rollpack
-for name, count in ("grown", 1), ("whole", 3):
-    rollpack.collect({str(path)!r}, {str(tmp_path)!r} + "/" + name, episodes=count, **{options!r})
-"""
-    request.getfixturevalue(release)("-c", script)
-    for episodes in (2, 3):
-        grown = rollpack.collect(path, tmp_path / "grown", episodes=episodes, **options)
-    assert grown.digest == rollpack.load(tmp_path / "whole").digest
-
-
 def test_dqn_explores_as_predict_does(tmp_path):
     model, env_id = make_agent("dqn")
     model.exploration_rate = 0.4

@@ -90,11 +90,14 @@ def test_maskable_ppo_takes_allowed_actions_only(tmp_path, epsilon):
     np.testing.assert_allclose(np.exp(columns["log_probs"]), (1 - epsilon) * chances + epsilon / 2, atol=1e-5)
 
 
-def test_maskable_ppo_without_masks_says_so(tmp_path, caplog):
+def test_maskable_ppo_is_refused_without_the_masks_that_it_was_trained_with(tmp_path):
     from sb3_contrib import MaskablePPO
+    from sb3_contrib.common.wrappers import ActionMasker
 
-    MaskablePPO("MlpPolicy", "CartPole-v1", **small()).save(tmp_path / "CartPole-v1")
-    assert len(first_columns(tmp_path)["actions"]) and "no method action_masks" in caplog.text
+    env = ActionMasker(gymnasium.make("CartPole-v1"), lambda env: np.array([True, False]))
+    MaskablePPO("MlpPolicy", env, n_steps=8, batch_size=8, **small()).learn(8).save(tmp_path / "CartPole-v1")
+    with pytest.raises(rollpack.InputError, match=r"no method action_masks.*ActionMasker"):
+        resolved_for(tmp_path)
 
 
 def test_her(sb3, tmp_path):
