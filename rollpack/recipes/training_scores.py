@@ -23,8 +23,8 @@ def require_scores(scores: ScoresToReach, policy: Policy, recipe: Recipe, traini
     """The recipe's seed, exploration and time limit play no part, since training did not have them."""
     env = changed(recipe.env, max_episode_steps=scores.longest_episode, stop_on=None)
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
-        collector = collector_for(env, RecordSettings(), training)
-        trial = Recipe(env=collector.env, sources={"trial": Source()})
+        collector = collector_for(env, RecordSettings.model_construct(), training)
+        trial = Recipe.model_construct(env=collector.env, sources={"trial": Source.model_construct()})
         maker = PolicyEpisodeMaker(trial, "trial", collector.layout, collector, policy)
         here = np.array([episode.score for episode in maker.make_here(range(_EPISODES))])
     then = np.array(scores.returns)

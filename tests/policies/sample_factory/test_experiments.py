@@ -48,11 +48,12 @@ def test_latest_best_named_and_policy_index(experiment, tmp_path, caplog):
         chosen(experiment, policy_index=2)
 
 
-def test_a_file_in_the_working_folder_does_not_stand_in_for_its_namesake_in_silence(experiment, monkeypatch, caplog):
+def test_a_file_in_the_working_folder_does_not_stand_in_for_its_namesake(experiment, monkeypatch):
     monkeypatch.chdir(experiment)
-    assert chosen(experiment, checkpoint=LATEST) == str(experiment / LATEST) and not caplog.text
-    assert chosen("demo:hopper", checkpoint=LATEST) == str(experiment / LATEST)
-    assert "and not the file of that name in demo:hopper" in caplog.text
+    assert chosen(experiment, checkpoint=LATEST) == str(experiment / LATEST)
+    shutil.copy(experiment / "checkpoint_p0/milestones/checkpoint_000001020_208896.pth", experiment / LATEST)
+    with pytest.raises(InputError, match=r"The checkpoint could be .* which differ"):
+        chosen("demo:hopper", checkpoint=LATEST)
 
 
 def rewrite_config(experiment, change):
