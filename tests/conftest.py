@@ -41,11 +41,6 @@ def first_release(tmp_path_factory):
     return release_at(FIRST_RELEASE, tmp_path_factory.mktemp("first-release"))
 
 
-@pytest.fixture(scope="session")
-def release_with_numerics_2(tmp_path_factory):
-    return release_at("dc158e3", tmp_path_factory.mktemp("numerics-2"))
-
-
 def release_at(commit, checkout):
     archive = subprocess.run(["git", "archive", commit, "rollpack"], cwd=ROOT, capture_output=True)
     needs(archive.returncode == 0, "a clone with its whole history")

@@ -8,17 +8,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollpack.common import versions
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
-from rollpack.dataset.storage.opening import find_header, metadata_of_sound_shards, suite_members
+from rollpack.dataset.storage.opening import find_header, suite_members
 from rollpack.errors import InputError, abridged, require
 from rollpack.jobs import presence
 from rollpack.policies.locations.references import scheme_of
 from rollpack.recipes import recipe_file
-from rollpack.recipes.first_release import with_old_noise_noted
 from rollpack.recipes.policy_files import write_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import Recipe
@@ -53,7 +51,7 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
             f"{folder} holds episodes that were imported or selected, so it cannot grow. Choose another folder",
         )
         recipe = Recipe.recorded(header.provenance, str(folder))
-        return EarlierRun(with_old_noise_noted(recipe, folder), header, manifest)
+        return EarlierRun(recipe, header, manifest)
     if recipe_file.was_written_by_rollpack(folder):
         recipe = recipe_file.read(folder)
         is_taken = has_episodes or recipe.identity_hash() in presence.identities_at_work(folder)
@@ -63,17 +61,6 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
     raise InputError(
         f"{folder} is not a dataset, and is not empty (it has {abridged(entries, 3)}). Choose another folder."
     )
-
-
-def began_before_translation(folder: Path) -> bool:
-    """If so, its policies go on in their first form, since another runtime would round their outputs otherwise."""
-    if not folder.is_dir():
-        return False
-    manifest, first_shard = read_manifest(folder), next(metadata_of_sound_shards(folder), None)
-    # The manifest of a run that was killed may list no shard yet.
-    recorded = [*(manifest.versions if manifest else []), first_shard.versions if first_shard else {}]
-    # A shard that only marks the dataset has no versions.
-    return any(versions.predates_translation(each) for each in recorded if each)
 
 
 def _is_empty_folder(path: Path) -> bool:

@@ -50,7 +50,7 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
         for name, entry in loaded.items()
     }
     device = None if recorded else access.device
-    collector, layout, loaded = fit_to_environment(recipe, loaded, device, access.may_translate)
+    collector, layout, loaded = fit_to_environment(recipe, loaded, device)
 
     if not recorded and not all(source.has_budget for source in recipe.sources.values()):
         log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
@@ -98,7 +98,7 @@ def _with_budget(source: Source, recorded: Source | None) -> Source:
 
 
 def _as_recorded(source: Source, recorded: Source | None) -> Source:
-    """A resumed source keeps its tile, and its way of adding noise, even if the defaults have changed."""
+    """A resumed source keeps its tile, even if the default has changed."""
     if recorded is None or recorded.checkpoint_sha256 != source.checkpoint_sha256:
         return source
-    return changed(source, tile=source.tile or recorded.tile, noise_before_tanh=recorded.noise_before_tanh)
+    return changed(source, tile=source.tile or recorded.tile)

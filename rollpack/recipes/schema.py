@@ -37,6 +37,7 @@ _SOURCE_IDENTITY_KEYS = (
     "tile",
     "tf32",
     "outputs",
+    "output_names",
 )
 
 MOST_LANES = 4096
@@ -56,6 +57,8 @@ class Source(Settings):
     checkpoint: str | None = Field(None, description="latest, best, a file, or milestones for one source from each.")
     policy_index: int = Field(0, ge=0, description="Which policy to use, where training made a population of them.")
     outputs: Annotated[OutputKind | None, Lowercase] = Field(None, description="What an ONNX model or a Network gives.")
+    output_names: list[str] | None = Field(None, description="The outputs of an ONNX model or a Network to use.")
+    vec_normalize: bool | None = Field(None, description="Whether VecNormalize scaled an agent's observations.")
     kwargs: Arguments | None = Field(None, description="Arguments for a py: factory.")
     files: list[str] | None = Field(None, description="Files that a py: factory loads. They are hashed and kept.")
     episodes: Count | None = Field(None, description="Collect this many episodes.")
@@ -72,9 +75,14 @@ class Source(Settings):
     config_sha256: Sha256 | None = Field(None, description="Filled in: the hash of the network's settings.")
     training_return: float | None = Field(None, description="Filled in: the best score that training had seen.")
     revision: str | None = Field(None, description="Filled in: the commit of a Hub repository.")
-    noise_before_tanh: bool | None = Field(
-        None, description="Filled in for a SAC or TQC source that began when `noise` was added before the tanh."
-    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_noise_before_tanh(cls, table: Any) -> Any:
+        """Stored recipes may have this key. Their episodes come out otherwise today, so such a dataset cannot grow."""
+        if not isinstance(table, dict):
+            return table
+        return {key: value for key, value in table.items() if key != "noise_before_tanh"}
 
     @model_validator(mode="after")
     def _refuse_conflict(self) -> "Source":
@@ -110,7 +118,7 @@ class Source(Settings):
 
     @property
     def exploration(self) -> Exploration:
-        return Exploration(self.deterministic, self.epsilon, self.noise, self.temperature, bool(self.noise_before_tanh))
+        return Exploration(self.deterministic, self.epsilon, self.noise, self.temperature)
 
 
 class RunSettings(Settings):

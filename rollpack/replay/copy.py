@@ -13,7 +13,6 @@ from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
 from rollpack.recipes.episode_maker import EpisodeMaker
-from rollpack.recipes.first_release import with_old_noise_noted
 from rollpack.recipes.merging import overlay, replacing_namesakes
 from rollpack.recipes.overrides import as_task
 from rollpack.recipes.paths import absolute_import
@@ -61,7 +60,7 @@ def plan_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str]
 def _resolve(group: ReplayGroup, changes: Task, folder: Path, imports: Sequence[str], trust: bool) -> ResolvedRecipe:
     environment = RecordedEnvironment.of(group.provenance, imports, trust)
     record = overlay(environment.recipe.record, changes.record)
-    recipe = changed(with_old_noise_noted(environment.recipe, folder), record=record, run=changes.run)
+    recipe = changed(environment.recipe, record=record, run=changes.run)
     collector = environment.collector(record)
     require(group.fits(collector), "The environment's spaces are no longer the stored ones")
     layout = _with_columns_of(collector, group.layout_for(collector))

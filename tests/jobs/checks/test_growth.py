@@ -272,3 +272,12 @@ class TestFoldersOfTheFirstRelease:
         first_release("-m", "rollpack", "collect", "random", "--env", "CartPole-v1", "-o", tmp_path / "data")
         first_release("-m", "rollpack", "replay", tmp_path / "data", "-o", tmp_path / "copy")
         assert len(rollpack.collect(tmp_path / "copy/recipe.toml", tmp_path / "copy", episodes=11)) == 11
+
+    def test_one_whose_noise_went_before_the_tanh_is_refused(self, first_release, tmp_path):
+        from stable_baselines3 import SAC
+
+        SAC("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8]}, seed=0).save(tmp_path / "Pendulum-v1")
+        job = ["collect", tmp_path / "Pendulum-v1.zip", "--set", "noise=1.5", "--workers", 1]
+        first_release("-m", "rollpack", *job, "--episodes", 1, "-o", tmp_path / "old")
+        assert "collect into another folder" in cli(*job, "--episodes", 2, "-o", tmp_path / "old", status=2).stderr
+        assert len(rollpack.load(tmp_path / "old")) == 1
