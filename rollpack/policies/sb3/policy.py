@@ -96,6 +96,8 @@ def _env_settings(wrappers: Wrappers) -> dict[str, Any]:
     id_skips_frames = wrappers.env_id is not None and "NoFrameskip" not in wrappers.env_id
     if arguments.pop("frameskip", None if id_skips_frames else 1) != 1:
         settings["frame_skip"] = None  # The game skipped frames, and then AtariWrapper skipped those that were left.
+    elif id_skips_frames:
+        settings["frame_skip"] = wrappers.frame_skip or _ATARI_WRAPPER_FRAME_SKIP
     require(
         not arguments,
         f"The agent's game was made with {abridged(arguments)}, which rollpack's Atari pipelines do not take. Register "
