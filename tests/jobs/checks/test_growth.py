@@ -136,7 +136,6 @@ def test_a_simulator_that_rounds_otherwise_on_other_hardware_gets_a_warning(proj
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert len(rollpack.collect("py:actor.py:make", "data", env="Chaos-v0", imports="chaos.py", episodes=6)) == 6
     assert "as rounding can explain" in caplog.text and "and is now Z80" in caplog.text
-    assert info(project / "data")["reproducible"] is None
 
 
 @pytest.mark.parametrize(

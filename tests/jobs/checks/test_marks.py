@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -14,6 +15,7 @@ from unruly_envs import PlantedPolicy
 import rollpack
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
+from rollpack.report.reproducibility import verdict_on
 
 POLICIES = """
 import threading
@@ -143,6 +145,13 @@ def test_info_and_the_card_say_how_many_episodes_were_checked(tmp_path, monkeypa
     assert "found to be the same: 2 of 30." in (tmp_path / "README.md").read_text()
     (tmp_path / "manifest.json").unlink()
     assert info(tmp_path)["reproducible"] is None
+
+
+def test_a_dataset_from_two_kinds_of_machine_is_not_called_reproducible(hopper):
+    stored = open_dataset(hopper.path)
+    [here] = stored.versions
+    assert verdict_on(replace(stored, versions=[here, here | {"cpu": "Z80"}])).reproducible is None
+    assert verdict_on(replace(stored, versions=[here, here | {"rollpack": "0.1.0"}])).reproducible
 
 
 def test_a_policy_that_changes_the_environment_is_marked(tmp_path):
