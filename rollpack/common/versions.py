@@ -54,11 +54,6 @@ def changes(recorded: Iterable[dict[str, str]], now: dict[str, str]) -> list[str
     return sorted(found)
 
 
-def predates_isolation(recorded: dict[str, str]) -> bool:
-    """Whether a shard is from before NUMERICS_REVISION 2, when one episode could still leak into the next."""
-    return recorded.get("numerics", "1") == "1"
-
-
 def _cpu_model() -> str:
     facts = _first_processor()
     words = [facts.get("model name") or platform.processor(), platform.machine()]

@@ -107,6 +107,7 @@ def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
                 files.write_if_changed(folder / files.RECIPE, content)
             files.inside(folder, files.SHARDS).mkdir(exist_ok=True)
             write_kept_files(folder, resolved.policy_files)
+            local_paths.remember(resolved.recipe.document())
             files.remove_abandoned(folder)
             presence.remove_those_of_killed_runs(folder)
         except OSError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollpack.common.documents import read_toml
 from rollpack.common.settings import validate
+from rollpack.dataset.schema import local_paths
 from rollpack.errors import InputError, abridged, require, suggestion
 from rollpack.policies.network import Network
 from rollpack.recipes.expected_digest import keeping_digest_if_it_applies, require_own_budget
@@ -44,7 +45,10 @@ def read_request(
     target = os.fspath(target)
     path = Path(os.path.expanduser(target))
     if path.suffix.lower() == ".toml":
-        file = validate(RecipeFile, read_toml(path), str(path))
+        document = read_toml(path)
+        file = validate(RecipeFile, document, str(path))
+        if file.paths:
+            file = validate(RecipeFile, local_paths.recalled(document), str(path))
         base = path.absolute().parent
         # The recipe may be a dataset's own recipe.toml, with a copy of the weights beside it.
         access = PolicyAccess((base,), trust, policy_object)

@@ -45,6 +45,7 @@ MOST_LANES = 4096
 Name = Annotated[str, StringConstraints(pattern=SOURCE_NAME)]
 _SHA256 = r"^[0-9a-f]{64}$"
 Sha256 = Annotated[str, StringConstraints(pattern=_SHA256)]
+PathHash = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 FileName = Annotated[str, StringConstraints(pattern=r"^[^/.]+(/[^/.]+)*\.[^/]+$")]
 
 
@@ -178,7 +179,7 @@ class Recipe(Settings):
     ray: RaySettings = RaySettings.model_construct()
     sources: dict[Name, Source] = Field({}, description="Named policies, whose episodes make up the dataset.")
     code: dict[FileName, Sha256] = Field({}, description="Filled in: the hash of each of your files that it runs.")
-    paths: dict[str, str] = Field({}, description="Filled in: a hash of the path that each short one stands for.")
+    paths: dict[str, PathHash] = Field({}, description="Filled in: a hash of the path that each short one stands for.")
 
     @classmethod
     def recorded(cls, provenance: Provenance, origin: str = "the dataset") -> "Recipe":

@@ -4,18 +4,21 @@ What the running script or notebook defines is written out piece by piece. Its w
 holds the budget, which may change.
 """
 
+import dataclasses
+import dis
+import hashlib
 import inspect
-import json
+import itertools
 import os
+from argparse import Namespace
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import IO, Any
 
 import cloudpickle
 import numpy as np
 
 _SCRIPT_MODULE = "__main__"
-_PLAIN = (int, float, str, tuple, list, dict, np.ndarray, np.generic)
 
 
 def code_behind(objects: list[Any]) -> tuple[set[str], str]:
@@ -28,12 +31,25 @@ def code_behind(objects: list[Any]) -> tuple[set[str], str]:
 
 
 def as_text(value: Any) -> str:
-    """Numbers and text are spelled out. Any other object stands as its class, since its repr may have an address."""
-
-    def plain(item: Any) -> Any:
-        return item.tolist() if isinstance(item, np.ndarray | np.generic) else type(item).__name__
-
-    return json.dumps(value, default=plain, skipkeys=True)
+    """Plain data is spelled out. Any other object stands as its class, since its repr may have an address."""
+    if isinstance(value, SimpleNamespace | Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    match value:
+        case np.generic():
+            return repr(value.item())
+        case np.ndarray() if not value.dtype.hasobject:
+            return f"array {value.dtype}{list(value.shape)} with the hash {hashlib.sha256(value.tobytes()).hexdigest()}"
+        case dict():
+            return "{" + ", ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items()) + "}"
+        case set() | frozenset():
+            return "{" + ", ".join(sorted(map(as_text, value))) + "}"
+        case list() | tuple():
+            return "[" + ", ".join(map(as_text, value)) + "]"
+        case int() | float() | str() | bytes() | None:
+            return repr(value)
+    return type(value).__name__
 
 
 class _Finder(cloudpickle.CloudPickler):
@@ -62,7 +78,7 @@ def _class_text(kind: type) -> str:
 
 def _function_text(function: FunctionType) -> str:
     codes = _with_inner_code(function.__code__)
-    used = {name: function.__globals__.get(name) for code in codes for name in code.co_names}
+    used = {name: value for code in codes for name, value in _outer_values(code, function).items()}
     used |= {"defaults": function.__defaults__, "keyword_defaults": function.__kwdefaults__}
     text = f"{[(code.co_code.hex(), code.co_names, as_text(code.co_consts)) for code in codes]}\n"
     # The source of a lambda is its whole line, which often has the budget too.
@@ -72,10 +88,29 @@ def _function_text(function: FunctionType) -> str:
     return f"# {function.__qualname__}\n{_assignments(used)}{text}"
 
 
+def _outer_values(code: CodeType, function: FunctionType) -> dict[str, Any]:
+    """What it reads from the script or a closure. Of `args.speed` only that attribute counts, and not all of `args`."""
+    outer = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    values = {}
+    for load, following in itertools.pairwise(dis.get_instructions(code)):
+        is_outer = load.opname == "LOAD_GLOBAL" or (
+            load.opname == "LOAD_DEREF" and load.argval in function.__code__.co_freevars
+        )
+        if not is_outer or load.argval not in outer:
+            continue
+        value = outer[load.argval]
+        has_own_attributes = following.opname == "LOAD_ATTR" and not isinstance(value, ModuleType | type)
+        if has_own_attributes and following.argval in getattr(value, "__dict__", {}):
+            values[f"{load.argval}.{following.argval}"] = vars(value)[following.argval]
+        else:
+            values[load.argval] = value
+    return values
+
+
 def _with_inner_code(code: CodeType) -> list[CodeType]:
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return [code, *(each for constant in inner for each in _with_inner_code(constant))]
 
 
 def _assignments(values: dict[str, Any]) -> str:
-    return "".join(f"{name} = {as_text(value)}\n" for name, value in values.items() if isinstance(value, _PLAIN))
+    return "".join(f"{name} = {as_text(value)}\n" for name, value in values.items())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from rollpack.common import local_modules, user_modules
 from rollpack.common.settings import changed
@@ -22,6 +23,7 @@ from rollpack.recipes.script_code import as_text, code_behind
 KEPT_IN = (files.POLICIES, "code")
 # This entry of a recipe's `code` stands for what the calling script defines. It is kept to be read, and is never run.
 SCRIPT = "__main__.txt"
+_UNPINNING = "Restore that code, or name the code to run with --import, or remove the table [code]"
 
 # Copies are imported from these folders. Each lasts as long as the process, like the modules that come from it.
 _copies: list[tempfile.TemporaryDirectory[str]] = []
@@ -32,7 +34,10 @@ def with_code_as_pinned(recipe: Recipe, datasets: Iterable[Path]) -> Recipe:
     for reference in _references(recipe):
         user_modules.search_beside(_target_of(reference))
     pinned = _modules_among(recipe.code)
-    edited = [name for name, sha256 in pinned.items() if local_modules.sha256_on_disk(name) != sha256]
+    found = {name: local_modules.sha256_on_disk(name) for name in pinned}
+    named = [name for name in pinned if local_modules.module_of(name) in _modules_named_in(recipe)] or pinned
+    # Any other module may yet be found, once one of those has added to sys.path.
+    edited = [name for name in pinned if found[name] != pinned[name] and (found[name] or name in named)]
     if edited:
         _import_from_a_copy(recipe, datasets, edited)
 
@@ -62,18 +67,22 @@ def with_code_as_pinned(recipe: Recipe, datasets: Iterable[Path]) -> Recipe:
 
 def pin_code(recipe: Recipe, policy_object: Any) -> tuple[Recipe, KeptFiles]:
     """The recipe with its `code` filled in, and the copy to keep. Its environment must be registered by now."""
-    spec = gymnasium.registry.get(str(recipe.env.id))
-    modules, script = code_behind([policy_object, spec])
-    if spec:
-        entry_points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
-        modules |= {each.partition(":")[0] for each in entry_points if isinstance(each, str)}
+    modules, script = code_behind([policy_object])
     modules |= {*_modules_named_in(recipe), *map(local_modules.module_of, _modules_among(recipe.code))}
     code = local_modules.files_run_by(modules)
-    if spec and script:
-        script += f"# {spec.id} is registered with {as_text([spec.kwargs, spec.max_episode_steps])}\n"
+    spec = gymnasium.registry.get(str(recipe.env.id))
+    if spec:
+        its_files, its_script = _code_of_environment(spec)
+        code |= its_files
+        script += its_script
+        # The arguments that the user's environment is registered with count too, wherever that is done.
+        if its_script or (its_files and not any(b"register" in content for content in code.values())):
+            script += f"# {spec.id} is registered with {as_text([spec.kwargs, spec.max_episode_steps])}\n"
     if script:
         code[SCRIPT] = script.encode()
     hashes = recipe.code | {name: local_modules.sha256_of(content) for name, content in code.items()}
+    for name, sha256 in _modules_among(recipe.code).items():
+        require(hashes[name] == sha256, f"The recipe pins {name}, which has been edited. {_UNPINNING}")
     kept = {(*KEPT_IN, *name.split("/")): content for name, content in code.items()}
     return changed(recipe, code=dict(sorted(hashes.items()))), kept
 
@@ -92,7 +101,8 @@ def require_same_code(recorded: Recipe, recipe: Recipe, folder: Path) -> None:
     remedy = "Restore that code, or collect into another folder."
     if read_copy(folder, then):
         remedy += f" The dataset keeps a copy in {folder.joinpath(*KEPT_IN)}."
-        if SCRIPT not in then:
+        has_object = any(scheme_of(str(source.policy)) == "object" for source in recorded.sources.values())
+        if _references(recorded) and SCRIPT not in then and not has_object:
             remedy += f" To go on with that copy, collect {folder / files.RECIPE}."
     raise InputError(f"{folder} cannot grow, as it was made with other code: {abridged(changes)}. {remedy}")
 
@@ -128,17 +138,25 @@ def is_from_a_copy(module: str) -> bool:
     return path is not None and any(path.is_relative_to(copy.name) for copy in _copies)
 
 
+def _code_of_environment(spec: EnvSpec) -> tuple[dict[str, bytes], str]:
+    """Its local files, and the text of what the script defines of it."""
+    modules, script = code_behind([spec])
+    entry_points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
+    modules |= {each.partition(":")[0] for each in entry_points if isinstance(each, str)}
+    return local_modules.files_run_by(modules), script
+
+
 def _import_from_a_copy(recipe: Recipe, datasets: Iterable[Path], edited: list[str]) -> None:
     """The pinned files are laid out in a temporary folder, so that nothing else in the dataset can be imported."""
     dataset = next((dataset for dataset in datasets if not missing_from_copy(dataset, recipe)), None)
     if dataset is None:
         raise InputError(
             f"The recipe pins {abridged(edited)}, which is missing or has been edited, and there is no sound copy "
-            "beside it. Restore that code, or name the code to run with --import, or remove the table [code]."
+            f"beside it. {_UNPINNING}."
         )
     for module in map(local_modules.module_of, edited):
         # Workers would get the copy, but also whatever the other code has registered here.
-        is_in_the_way = module in sys.modules and local_modules.find_file(module) and _references_of_env(recipe)
+        is_in_the_way = module in sys.modules and local_modules.find_file(module)
         require(not is_in_the_way, f"This process has imported another {module} than the recipe pins. Start a new one")
     _copies.append(tempfile.TemporaryDirectory(prefix="rollpack-code-"))
     for name, content in read_copy(dataset, _modules_among(recipe.code)).items():
@@ -150,11 +168,8 @@ def _import_from_a_copy(recipe: Recipe, datasets: Iterable[Path], edited: list[s
 
 def _references(recipe: Recipe) -> list[str]:
     policies = [str(source.policy) for source in recipe.sources.values()]
-    return [*_references_of_env(recipe), *(policy for policy in policies if scheme_of(policy) == "py")]
-
-
-def _references_of_env(recipe: Recipe) -> list[str]:
-    return [*recipe.imports, *(wrapper.name for wrapper in recipe.env.wrappers or [])]
+    wrappers = [wrapper.name for wrapper in recipe.env.wrappers or []]
+    return [*recipe.imports, *wrappers, *(policy for policy in policies if scheme_of(policy) == "py")]
 
 
 def _target_of(reference: str) -> str:

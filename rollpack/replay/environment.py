@@ -14,7 +14,7 @@ from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import trees
 from rollpack.common.settings import changed, validate
 from rollpack.common.user_modules import import_modules, module_name, split_reference
-from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema import local_paths, spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.origin import Origin
@@ -49,7 +49,8 @@ class RecordedEnvironment:
     @classmethod
     def of(cls, provenance: Provenance, imports: Sequence[str], trust: bool) -> "RecordedEnvironment":
         """For a collected dataset."""
-        return cls(Recipe.recorded(provenance), None, imports, trust)
+        document = local_paths.recalled(Recipe.recorded(provenance).document())
+        return cls(validate(Recipe, document, "the recorded recipe"), None, imports, trust)
 
     @classmethod
     def of_origin(

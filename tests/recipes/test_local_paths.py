@@ -102,17 +102,28 @@ def test_a_path_is_still_told_from_another_of_its_name(project):
     assert info(project / "data")["episodes"] == 4
 
 
+@pytest.mark.slow
+def test_a_file_among_the_arguments_is_found_from_any_folder_by_its_owner_alone(project, tmp_path):
+    cli("collect", "recipe.toml", "-o", "data", cwd=project)
+    (tmp_path / "factor").write_text("3")
+    replay = ["verify", project / "data", "--replay", 1, "--import", project / "code/scaling.py", "--trust"]
+    cli(*replay, cwd=tmp_path)
+    colleague = ("env", f"XDG_STATE_HOME={tmp_path}/nothing")
+    assert "in rewards" in cli(*replay, cwd=tmp_path, prefix=colleague, status=1).stdout
+    cli(*replay, cwd=project, prefix=colleague)
+
+
 def test_what_counts_as_a_path_and_what_it_becomes(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", f"{tmp_path}/ada")
     monkeypatch.chdir(tmp_path)
     config = {"train_dir": "ada", "command_line": "--map=/tmp/a/map", "wandb_user": "ada", "map": "/tmp/a/map", "n": 1}
-    kwargs = {"prim": "/World/robot", "mine": f"{tmp_path}/ada/x", "nested": ["./x", "/tmp/b/map"]}
+    kwargs = {"prim": "/World/robot", "mine": f"{tmp_path}/ada/x", "nested": ["./x", "/gone/b/map.xml"]}
     env = {"id": "A", "kwargs": kwargs, "sample_factory_config": json.dumps(config)}
     recipe = {"env": env, "sources": {"a": {"policy": "/gone/1/run"}, "b": {"policy": "/gone/2/run"}}}
     shared = local_paths.shareable(recipe)
     assert shared["sources"] == {"a": {"policy": "./1/run"}, "b": {"policy": "./2/run"}}
-    assert shared["env"]["kwargs"] == {"prim": "/World/robot", "mine": "./0/x", "nested": ["./x", "./b/map"]}
-    assert json.loads(shared["env"]["sample_factory_config"]) == {"map": "./a/map", "n": 1}
+    assert shared["env"]["kwargs"] == {"prim": "/World/robot", "mine": "./0/x", "nested": ["./x", "./map.xml"]}
+    assert json.loads(shared["env"]["sample_factory_config"]) == {"map": "./map", "n": 1}
     assert local_paths.shareable(shared) == shared
     assert local_paths.comparable(shared, shared["paths"])["env"] == local_paths.comparable(recipe, {})["env"]
 

@@ -57,6 +57,12 @@ JOB = ["collect", "py:world.py:make", "--env", "World-v0", "--import", "world.py
 JOB += ["--set", 'env.wrappers=["doubling.py:doubled"]']
 
 
+@pytest.fixture(autouse=True)
+def another_user(tmp_path, monkeypatch):
+    """Nothing tells this one where the shared dataset's originals are."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -128,31 +134,55 @@ def test_a_worker_refuses_code_that_was_edited_after_the_job_began(tmp_path):
     assert "factor.py was edited while the job ran" in cli(*JOB, cwd=tmp_path, status=2).stderr
 
 
+@pytest.mark.slow
+def test_unedited_code_runs_where_it_is_even_if_it_extends_the_search_path(tmp_path):
+    beginning = "import os, sys; sys.path.append(open(os.path.dirname(__file__) + '/place').read())"
+    files = {"world.py": beginning + PROJECT["world.py"], "place": str(tmp_path / "lib")}
+    write(tmp_path, files | {f"lib/{name}": text for name, text in PROJECT.items() if name.startswith("parts")})
+    cli("collect", "random", "--env", "World-v0", "--import", "world.py", "-o", "data", "--workers", 1, cwd=tmp_path)
+    grow = ["collect", tmp_path / "data/recipe.toml", "-o", tmp_path / "data", "--workers", 1, "--episodes"]
+    cli(*grow, 11)
+    write(tmp_path, {"lib/parts/prizes.py": "USUAL, RARE = 1.0, 200.0"})
+    assert "pins parts/prizes.py, which has been edited" in cli(*grow, 12, status=2).stderr
+
+
 SCRIPT = """
-import gymnasium, rollpack
-from gymnasium.envs.classic_control import CartPoleEnv
+import argparse, gymnasium, rollpack, world
 
-PRIZE = {prize}
+args, WALLS, steps = argparse.Namespace(prize=1, budget=2), {(1, 1): {3}}, 5
 
-class Generous(CartPoleEnv):
+class Generous(world.World):
     def step(self, action):
-        observation, reward, *rest = super().step(action)
-        return observation, PRIZE if observation[0] > {edge} else reward, *rest
+        self.steps = 1
+        return 0, args.prize if (action, 7) in WALLS else 0, True, False, {}
 
-gymnasium.register("Generous-v0", Generous, max_episode_steps=5)
-rollpack.collect(lambda observation, state, rng: (0, None), "data", env="Generous-v0", episodes={episodes}, workers=1)
+gymnasium.register("Generous-v0", Generous, max_episode_steps=8)
+rollpack.collect(lambda observation, state, rng: (0, None), "data", env="Generous-v0", episodes=args.budget, workers=1)
 """
 
 
-@pytest.mark.slow
-def test_of_a_script_only_the_definitions_count(tmp_path):
-    def run(prize=1, edge=100, episodes=3):
-        (tmp_path / "script.py").write_text(SCRIPT.format(prize=prize, edge=edge, episodes=episodes))
-        return subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True).stderr
+def errors_of_script(folder, text):
+    (folder / "script.py").write_text(text)
+    return subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True).stderr
 
-    assert "Error" not in run(episodes=2) + run() and info(tmp_path / "data")["episodes"] == 3
-    for edit in ({"prize": 2}, {"edge": 200}):
-        assert "what your script defines has been edited" in run(episodes=4, **edit)
+
+@pytest.mark.slow
+def test_of_a_script_only_the_definitions_and_what_they_read_count(tmp_path):
+    write(tmp_path, PROJECT)
+    larger = SCRIPT.replace("budget=2", "budget=3").replace("}, 5", "}, 6")
+    assert "Error" not in errors_of_script(tmp_path, SCRIPT) + errors_of_script(tmp_path, larger)
+    assert info(tmp_path / "data")["episodes"] == 3
+    for old, new in [("prize=1", "prize=2"), ("{3}", "{4}"), ("action, 7", "action, 8"), ("steps=8", "steps=9")]:
+        assert "what your script defines has been edited" in errors_of_script(tmp_path, larger.replace(old, new))
+
+
+@pytest.mark.slow
+def test_a_script_that_has_imported_edited_code_cannot_pass_it_off_as_the_copy(tmp_path):
+    write(tmp_path, PROJECT)
+    script = "import rollpack, world; rollpack.collect({})"
+    assert not errors_of_script(tmp_path, script.format("'random', 'data', env='World-v0', episodes=1, workers=1"))
+    write(tmp_path, {"world.py": PROJECT["world.py"] + "# An edit."})
+    assert "has imported another world" in errors_of_script(tmp_path, script.format("'data/recipe.toml', 'new'"))
 
 
 def test_imports_are_followed_however_they_are_written_but_not_into_installed_packages(tmp_path, monkeypatch):

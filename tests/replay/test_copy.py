@@ -58,7 +58,7 @@ def test_the_recipe_of_a_copy_can_be_collected_from_anywhere(tmp_path):
     again = rollpack.load(tmp_path / "c")
     assert again.digest == rollpack.load(tmp_path / "a").digest == rollpack.load(tmp_path / "b").digest
     assert any(episode.terminations[-1] for episode in again)
-    assert again.recipe["imports"] == ["toy_envs", "for_the_policy"]
+    assert again.recipe["imports"] == ["./toy_envs.py", "./for_the_policy.py"]
 
 
 def test_a_replay_cannot_change_the_episodes(hopper, tmp_path):

@@ -1,7 +1,7 @@
 """Keeps the paths of the machine that made a dataset out of the recipe that the dataset records.
 
 Each absolute path becomes a short relative one. The recipe's table `paths` then has a hash of what each stands for, so
-that a later run can still tell whether it was given the same file.
+that a later run can still tell whether it was given the same file. The paths themselves are noted in the user's home.
 """
 
 import hashlib
@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rollpack.common import trees
 # A path may stand alone, or in a reference to code such as py:FILE:NAME.
 _REFERENCE = re.compile(r"(py:)?(\.?/.+?)(:\w+)?")
 _FOLDERS_IN_TEXT = re.compile(r"(?<![\w./:-])/(?:[^/\n'\":]+/)+")
+_HOMES = {"home", "Users", "users", "scratch"}
 _CONFIG = "sample_factory_config"
 # These keys are about the user and the cluster, and decide nothing about an episode.
 _PERSONAL_KEYS = {"slurm": ("account", "setup", "options"), "ray": ("address",)}
@@ -47,11 +49,25 @@ def comparable(value: Any, hashes: Mapping[str, str]) -> Any:
     return _map_paths(as_hash, value)
 
 
-def restored(recorded: dict[str, Any], asked_for: dict[str, Any]) -> dict[str, Any]:
-    """A recorded recipe, with those of its paths absolute again that another recipe has too."""
-    by_hash = {_hash_of(path): path for path in _paths_in(asked_for)}
+def restored(recorded: dict[str, Any], known: Any) -> dict[str, Any]:
+    """A recorded recipe, with those of its paths absolute again that are in `known`, such as another recipe."""
+    by_hash = {_hash_of(path): path for path in _paths_in(known)}
     hashes = recorded.get("paths", {})
     return dict(_map_paths(lambda name: by_hash.get(hashes.get(name), name), recorded))
+
+
+def remember(recipe: dict[str, Any]) -> None:
+    """Notes the absolute paths of a recipe that is being recorded, each as a link that is named after its hash."""
+    for path in _names_for(recipe):
+        with suppress(OSError):  # It is noted already, or the home is read-only. The short path still serves then.
+            _notes().mkdir(parents=True, exist_ok=True)
+            (_notes() / _hash_of(path)).symlink_to(path)
+
+
+def recalled(recorded: dict[str, Any]) -> dict[str, Any]:
+    """A recorded recipe, with those of its paths absolute again that this user has noted, and that still exist."""
+    links = [_notes() / str(each) for each in recorded.get("paths", {}).values()]
+    return restored(recorded, [os.readlink(link) for link in links if os.path.islink(link) and os.path.exists(link)])
 
 
 def path_in(text: str) -> str | None:
@@ -60,9 +76,12 @@ def path_in(text: str) -> str | None:
 
 
 def is_local_path(text: str) -> bool:
-    """Whether an argument is an absolute path. A text such as /World/robot, which begins in no folder, is not one."""
-    parts = Path(text).parts
-    return os.path.isabs(text) and len(parts) > 2 and os.path.isdir(Path(*parts[:2]))
+    """Whether an argument is an absolute path. A text such as /World/robot is not one."""
+    path = Path(text)
+    if not path.is_absolute() or len(path.parts) < 3:
+        return False
+    # A dataset of an earlier release may come from a machine with other folders.
+    return bool(path.suffix) or not _HOMES.isdisjoint(path.parts) or os.path.isdir(Path(*path.parts[:2]))
 
 
 def without_folders(message: str) -> str:
@@ -96,6 +115,10 @@ def _shortest_unique_end(path: Path, paths: list[str]) -> tuple[str, ...]:
     ends = [path.parts[-count:] for count in range(1, len(path.parts))]
     others = [other.parts for other in map(Path, paths) if other != path]
     return next((end for end in ends if all(other[-len(end) :] != end for other in others)), (path.name,))
+
+
+def _notes() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "rollpack", "paths")
 
 
 def _hash_of(path: str) -> str:
