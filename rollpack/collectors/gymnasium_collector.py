@@ -40,6 +40,7 @@ class GymnasiumCollector:
     """Each episode gets a new environment object, unless `env.reuse` or a subclass vouches for the environment."""
 
     known_to_repeat = False
+    mends_endings = True  # An environment that resets itself gives its true final observation.
     indifferent_to: frozenset[str] = frozenset()
     expert: Callable[..., Any] | None = None
 
@@ -137,7 +138,7 @@ class GymnasiumCollector:
 
     def _make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         env = self._shaping.apply(self.factory(**kwargs))
-        if not self.known_to_repeat:
+        if self.mends_endings and not self.known_to_repeat:
             keep_true_endings(env, state_is_recorded=bool(self.record.pixels or self.record.sim_state))
         return env
 

@@ -26,7 +26,9 @@ def picture_probe(take: Callable[[Any], np.ndarray], native_size: Sequence[int],
     return Probe(column, functools.partial(_resized, take, height, width))
 
 
-def _resized(take: Callable[[Any], np.ndarray], height: int, width: int, backend: Any) -> np.ndarray:
+def _resized(
+    take: Callable[[Any], np.ndarray], height: int, width: int, backend: Any, resize: Any = resize
+) -> np.ndarray:
     return resize(take(backend), height, width)
 
 

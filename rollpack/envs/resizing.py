@@ -21,6 +21,10 @@ def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
 
         # For these sizes OpenCV sums whole numbers, so it has nothing to fuse.
         return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
+    return resize_in_floats(image, height, width)
+
+
+def resize_in_floats(image: np.ndarray, height: int, width: int) -> np.ndarray:
     # Whole rows are faster to gather than columns, so the image is turned while its width changes.
     narrowed = _with_rows(_turned(image), width)
     return np.rint(_with_rows(_turned(narrowed), height)).astype(np.uint8)

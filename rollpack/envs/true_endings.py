@@ -12,27 +12,46 @@ import gymnasium
 import numpy as np
 
 from rollpack.common import trees
-from rollpack.envs.layers import active_layers_of
+from rollpack.envs.layers import active_layers_of, layers_of
 
 # These are the names that Gymnasium 1.x, Gymnasium 0.29 and Stable-Baselines3 give it in the step's info.
 _FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _FINAL_INFO_KEY = "final_info"
+_METHODS = ("step", "reset")
 
 
 def keep_true_endings(env: gymnasium.Env[Any, Any], state_is_recorded: bool) -> None:
     """`state_is_recorded` says that a picture or the simulator's state is taken after each step."""
     endings = _Endings(state_is_recorded)
+    *wrappers, bare = layers_of(env)
     for layer in active_layers_of(env):
-        vars(layer).update(
-            step=functools.partial(endings.step, layer.step), reset=functools.partial(endings.reset, layer.reset)
-        )
+        methods = {
+            "step": functools.partial(endings.step, layer.step),
+            "reset": functools.partial(endings.reset, layer.reset),
+        }
+        if layer is bare and wrappers:
+            # A planner may step a shallow copy of the bare environment, whose methods must not be the original's.
+            vars(wrappers[-1])["step"] = functools.partial(_while_replaced, bare, methods, wrappers[-1].step)
+        else:
+            vars(layer).update(methods)
 
 
 def release(env: gymnasium.Env[Any, Any]) -> None:
     """For a closed environment. The replaced methods refer to their own object, which would keep it in memory."""
-    for layer in active_layers_of(env):
-        vars(layer).pop("step", None)
-        vars(layer).pop("reset", None)
+    for layer in layers_of(env):
+        for name in _METHODS:
+            vars(layer).pop(name, None)
+
+
+def _while_replaced(bare: Any, methods: dict[str, Any], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    attributes = vars(bare)
+    own = {name: attributes[name] for name in _METHODS if name in attributes}
+    attributes.update(methods)
+    try:
+        return step(*args, **kwargs)
+    finally:
+        del attributes["step"], attributes["reset"]
+        attributes.update(own)
 
 
 class _Endings:

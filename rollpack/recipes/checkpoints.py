@@ -59,7 +59,10 @@ def _choose(location: PolicyLocation, source: Source) -> str:
 
 def _refuse_namesake(location: PolicyLocation, chosen: Path) -> None:
     """A name may stand both for a file in the working folder and for one of the policy's own."""
-    namesakes = [location.fetch(file) for file in location.files() if Path(file).name == chosen.name]
+    typed = chosen.relative_to(Path.cwd()).parts if chosen.is_relative_to(Path.cwd()) else None
+    namesakes = [
+        location.fetch(file) for file in location.files() if typed and Path(file).parts[-len(typed) :] == typed
+    ]
     if namesakes and chosen.is_file() and not any(filecmp.cmp(chosen, own, shallow=False) for own in namesakes):
         raise InputError(
             f"The checkpoint could be {chosen} or {namesakes[0]}, which differ. For the second, give its whole path. "

@@ -124,5 +124,4 @@ def _settled_by(actor: PolicyActor, source: Source) -> Source:
     for key in ("outputs", "output_names"):
         is_usable = outputs or not getattr(source, key)
         require(is_usable, f"`{key}` is for an ONNX model or a Network, and not for {source.policy}")
-    # A `portable` that is off stays out of the recorded recipe, which earlier releases can then still read.
-    return changed(source, outputs=outputs, portable=source.portable or None)
+    return changed(source, outputs=outputs)

@@ -32,5 +32,5 @@ def require_scores(scores: ScoresToReach, policy: Policy, recipe: Recipe, traini
     if then.mean() - here.mean() > max(_STANDARD_ERRORS * standard_error, _SHARE * abs(then.mean())):
         raise InputError(
             f"The policy scores {here.mean():,.0f} here, and scored {then.mean():,.0f} at the end of training. "
-            f"{scores.advice}"
+            f"Unless you have changed the environment, it lacks something. {scores.advice}"
         )

@@ -1,5 +1,6 @@
 """An environment's episodes are recorded as its author means them, or else it is refused."""
 
+import copy
 import weakref
 
 import numpy as np
@@ -46,6 +47,22 @@ def test_wrappers_see_the_true_ending():
 
 def test_gymnasiums_own_autoreset_loses_no_ending():
     assert observed("Ticker-v0", {"env.wrappers": ["AutoResetWrapper" if OLD_GYMNASIUM else "Autoreset"]})[-1] == 3
+
+
+def test_a_planner_that_steps_a_shallow_copy_leaves_the_environment_alone():
+    class Planner:
+        def begin_episode(self, env):
+            return env.unwrapped
+
+        def __call__(self, observation, env, rng):
+            copy.copy(env).step(1)
+            return 0, env
+
+    planned, plain = (
+        first_episodes(resolved_for(policy, env__id="CartPole-v1"), 1)[0].arrays["observations"]
+        for policy in (Planner(), lambda *_: (0, None))
+    )
+    np.testing.assert_array_equal(planned[:5], plain[:5])
 
 
 def test_an_ending_that_is_lost_is_an_error():

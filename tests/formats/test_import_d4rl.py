@@ -162,6 +162,7 @@ def file_with(path, **arrays):
         {"terminals": FELL, "Done": LAST},
         {"is_terminal": FELL, "is_first": np.roll(LAST, 1), "is_last": LAST},
         {"terminations": FELL, "episode_starts": np.roll(LAST, 1)},
+        {"terminals": FELL, "timesteps": np.r_[0:3, 0:4, 0:5]},
         {"terminals": FELL, "episode_id": np.repeat([7, 3, 7], [3, 4, 5])},
     ],
     ids="+".join,
@@ -170,7 +171,7 @@ def test_each_usual_spelling_of_the_flags(tmp_path, flags):
     data = rollpack.import_dataset(file_with(tmp_path / "flat.h5", **flags), tmp_path / "data")
     assert (data.lengths.tolist(), data.returns.tolist()) == ([3, 4, 5], [1, 1, 1])
     assert [(each.terminations[-1], each.truncations[-1]) for each in data] == [(0, 1), (1, 0), (0, 1)]
-    assert data[0].infos.keys() <= {"TimeLimit.truncated", "episode_id"}
+    assert data[0].infos.keys() <= {"TimeLimit.truncated", "episode_id", "timesteps"}
 
 
 def test_dones_alone_need_the_time_limit_to_tell_how_an_episode_ended(tmp_path):

@@ -79,6 +79,11 @@ write(sys.argv[1] + "/bad", {"train": [episode(3, True, 1, ""), episode(3, True,
 builder = tfds.builder_from_directory(good)
 found = [next(each["steps"].batch(100).as_numpy_iterator()) for each in builder.as_dataset("train+val")]
 pickle.dump({len(each["reward"]): each for each in found}, open(sys.argv[1] + "/read", "wb"))
+
+features = F.FeaturesDict({"steps": F.Dataset({"observation": np.float32, "action": np.int64, "reward": np.float32})})
+for name, last_actions in {"acting": [0, 2], "filled": [0, 0]}.items():
+    steps = [{"observation": [1.0, 2.0], "action": [1, last], "reward": [1.0, 0.0]} for last in last_actions]
+    write(f"{sys.argv[1]}/{name}", {"train": [{"steps": each} for each in steps]})
 """
 
 
@@ -100,6 +105,12 @@ def imported(written, tmp_path_factory):
         patch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # Another test's library may have set it.
         assert cli("import", written / "robot", "-o", folder).stderr == ""
     return rollpack.load(folder)
+
+
+@pytest.mark.parametrize(("name", "lengths"), [("acting", [2, 2]), ("filled", [1, 1])])
+def test_a_last_action_of_0_is_real_if_other_episodes_act_there(written, tmp_path, name, lengths):
+    cli("import", written / name, "-o", tmp_path)
+    assert rollpack.load(tmp_path).lengths.tolist() == lengths
 
 
 def test_cameras_text_and_metadata(written, imported, tmp_path):

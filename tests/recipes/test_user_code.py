@@ -128,8 +128,8 @@ def test_a_colleague_needs_only_the_datasets_folder(begun, tmp_path):
 
 @pytest.mark.slow
 def test_a_worker_refuses_code_that_was_edited_after_the_job_began(tmp_path):
-    # The checks reset the environment before any worker starts.
-    editing = PROJECT["world.py"].replace("super()", "open('factor.py', 'w').write('FACTOR = 30'); super()")
+    # The first check calls this before any worker starts.
+    editing = PROJECT["world.py"].replace("assert ", "open('factor.py', 'w').write('FACTOR = 30'); assert ")
     write(tmp_path, PROJECT | {"world.py": editing})
     assert "factor.py was edited while the job ran" in cli(*JOB, cwd=tmp_path, status=2).stderr
 

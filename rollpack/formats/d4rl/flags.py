@@ -6,7 +6,7 @@ import numpy as np
 
 from rollpack.common import trees
 from rollpack.formats.foreign import rows
-from rollpack.formats.foreign.flag_names import DONES, ENDS, EPISODE_NUMBERS, STARTS, TERMINALS, TIMEOUTS
+from rollpack.formats.foreign.flag_names import DONES, ENDS, EPISODE_NUMBERS, STARTS, STEP_NUMBERS, TERMINALS, TIMEOUTS
 
 # These often hold only zeros and ones, and are known not to end an episode.
 _PLAIN_INFOS = ("success", "is_success", "cost", "costs")
@@ -36,6 +36,10 @@ def take_flags(arrays: dict[str, Any], infos: dict[str, Any]) -> Flags:
         if name.lower() in EPISODE_NUMBERS and values.size == len(values):
             numbers = values[:].ravel()
             marks.append(np.append(numbers[1:] != numbers[:-1], False))
+        elif name.lower() in STEP_NUMBERS and values.size == len(values):
+            numbers = values[:].ravel()
+            starts_over = np.append(numbers[1:] <= numbers[:-1], False)
+            marks += [starts_over] if starts_over.any() else []
         elif name.lower() not in _PLAIN_INFOS and _looks_like_flags(values):
             raise ValueError(
                 f"has the flags {name}, which rollpack does not know. If they are true where an episode ends, rename "

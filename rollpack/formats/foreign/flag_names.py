@@ -8,4 +8,5 @@ TIMEOUTS = (
 DONES = ("dones", "done")
 ENDS = ("episode_terminals", "episode_ends", "episode_end", "is_last", "dones_float")
 STARTS = ("episode_starts", "episode_start", "is_first")
+STEP_NUMBERS = ("timestep", "timesteps", "frame_index")
 EPISODE_NUMBERS = ("episode", "episode_id", "episode_ids", "episode_index", "traj_id", "trajectory_id")

@@ -1,8 +1,9 @@
 """Imports RLDS. An episode is held as its file has it, and its pictures are decoded a few at a time."""
 
+import functools
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ from rollpack.formats.rlds.library import tensorflow, tensorflow_datasets
 _INFO, _FEATURES = "dataset_info.json", "features.json"
 _NO_REWARDS = "The source has no rewards, so all are 0."
 _EARLY_TERMINAL = "In EPISODES, is_terminal is set before the last step. Every step is kept, and the last terminates."
+# This many episodes show whether a set's last steps have real actions.
+_SAMPLE = 16
 
 
 def find(path: Path) -> ForeignDataset | None:
@@ -68,6 +71,13 @@ def _episodes(path: Path, is_own_export: bool, notes: Notes) -> Iterator[Foreign
     builder = tfds.builder_from_directory(str(path))
     require("steps" in builder.info.features.keys(), f"{path} is not in RLDS's form: it has no steps")  # noqa: SIM118
     step_features = builder.info.features["steps"].feature
+
+    @functools.cache
+    def others_act_at_last() -> bool:
+        records = itertools.chain.from_iterable(_records(tfds, builder, split) for split in builder.info.splits)
+        sample = (_decoded(tfds, step_features, each["steps"], "") for each in itertools.islice(records, _SAMPLE))
+        return any(map(_acts_at_last, sample))
+
     for split in builder.info.splits:
         records = _records(tfds, builder, split)
         for number in itertools.count():
@@ -77,7 +87,7 @@ def _episodes(path: Path, is_own_export: bool, notes: Notes) -> Iterator[Foreign
                 if record is None:
                     break
                 steps = _decoded(tfds, step_features, _in_order(record.pop("steps")), "")
-                episode = _episode(name, steps, _in_order(record), is_own_export, notes)
+                episode = _episode(name, steps, _in_order(record), is_own_export, notes, others_act_at_last)
             if not is_own_export:
                 episode.source = split if len(builder.info.splits) > 1 else DEFAULT_SOURCE
             yield episode
@@ -116,7 +126,12 @@ def _decoded(tfds: Any, feature: Any, values: Any, field: str) -> Any:
 
 
 def _episode(
-    name: str, steps: dict[str, Any], facts: dict[str, Any], is_own_export: bool, notes: Notes
+    name: str,
+    steps: dict[str, Any],
+    facts: dict[str, Any],
+    is_own_export: bool,
+    notes: Notes,
+    others_act_at_last: Callable[[], bool],
 ) -> ForeignEpisode:
     for field in ("observation", "action"):
         if field not in steps:
@@ -139,7 +154,7 @@ def _episode(
     if is_own_export:
         is_open_ended = not terminated and not json.loads(facts.get(OWN_KEY, "{}")).get(HAS_FINAL, True)
         length = count if is_open_ended else count - 1
-    elif count == 1 or _acts_at_last(steps):
+    elif count == 1 or _acts_at_last(steps) or (_is_discrete(steps["action"]) and others_act_at_last()):
         length = count
     else:
         length = count - 1
@@ -159,9 +174,19 @@ def _episode(
 
 def _acts_at_last(steps: dict[str, Any]) -> bool:
     """RLDS fills the last step's action and reward with zeros or NaN. But many sets have real ones there."""
-    values = [_last_row(leaf, field) for field in ("action", "reward") for leaf in trees.leaves(steps[field])]
+    values = [
+        _last_row(leaf, field)
+        for field in ("action", "reward")
+        if field in steps
+        for leaf in trees.leaves(steps[field])
+    ]
     is_filler = any(each.dtype.kind == "f" and np.isnan(each).all() for each in values)
     return not is_filler and any(map(np.count_nonzero, values))
+
+
+def _is_discrete(actions: Any) -> bool:
+    """Then 0 is an action like any other, so only the set's other episodes show whether it is a filler."""
+    return all(leaf.dtype.kind in "biu" for leaf in trees.leaves(actions))
 
 
 def _final_info(fields: dict[str, Any]) -> dict[str, Any]:

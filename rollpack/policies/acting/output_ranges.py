@@ -41,7 +41,12 @@ def require_plain_actions(numbers: np.ndarray, operators: set[str | None], actio
     else:
         return
     bounds = [spec.bounds() for spec in specs]
-    if not all((low == lowest).all() and (high == 1).all() for low, high in bounds):
+    lows, highs = (np.concatenate([bound.ravel() for bound in side]) for side in zip(*bounds, strict=True))
+    is_narrower = numbers.shape[1:] == lows.shape and (lows >= -1).all() and (highs <= 1).all()
+    if is_narrower and not operators & {"Tanh", "Sigmoid"} and ((numbers >= lows) & (numbers <= highs)).all():
+        # The network has scaled its actions to the space by itself.
+        return
+    if not ((lows == lowest).all() and (highs == 1).all()):
         raise MisfitError(
             f"its actions stay between {lowest} and 1, and the action space has other bounds. {if_stretched} if they "
             "were stretched over those in training, and otherwise set outputs to actions"

@@ -51,7 +51,7 @@ def is_critic(weights: str) -> bool:
 
 
 def is_q_network(weights: str) -> bool:
-    return _is(r"(^|[._])q_net(work)?\.", weights)
+    return _is(r"(^|[._])(q_?net(work)?|dqn)\.", weights)
 
 
 def require_outputs(wanted: Sequence[str], names: Sequence[str]) -> None:

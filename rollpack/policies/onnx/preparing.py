@@ -22,13 +22,15 @@ _TRIAL_ROWS = 13
 _ROUNDING = 1e-4
 # Unity ML-Agents gives this input to every model with discrete actions. It is all ones where nothing is masked.
 _ML_AGENTS_MASKS = "action_masks"
+_ML_AGENTS_VERSION = "version_number"  # Each of its models has this output.
 
 
 def bind(model: Any, request: ActorRequest) -> Binding:
     """Raises MisfitError."""
     space = request.observation_space
     masks = [port for port in model_file.inputs_of(model) if port.name == _ML_AGENTS_MASKS]
-    if masks and not isinstance(space, dict) and not request.has_action_masks:
+    is_of_ml_agents = any(port.name == _ML_AGENTS_VERSION for port in model_file.outputs_of(model))
+    if masks and is_of_ml_agents and not isinstance(space, dict) and not request.has_action_masks:
         model = model_file.with_ones_for(model, masks[0])
     as_exported = _as_exported(model, space)
     if request.output_names:

@@ -14,6 +14,7 @@ from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, one_line, require
 from rollpack.policies.acting.model_outputs import Ending, ModelResult, actor_for, misfit
 from rollpack.policies.acting.network_actor import NetworkActor
+from rollpack.policies.acting.output_roles import is_q_network
 from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.network import Network
@@ -97,7 +98,8 @@ class _ModuleModel(_FunctionModel):
         from torch.overrides import TorchFunctionMode
 
         module: Any = self._function
-        names_of_weights = {id(weight): name for name, weight in module.named_parameters()}
+        prefix = "q_net" if is_q_network(f"{type(module).__name__}.") else ""
+        names_of_weights = {id(weight): name for name, weight in module.named_parameters(prefix)}
         results: list[tuple[Ending, np.ndarray]] = []
 
         class Watcher(TorchFunctionMode):

@@ -12,6 +12,7 @@ from rollpack.policies.sb3.zoo import WHOLE_OBSERVATION, Wrappers
 
 # Some environments give the largest float32 where they have no bound.
 _NO_BOUND = 1e30
+_RANGES_OF_WRAPPERS = ((-1, 1), (0, 1), (-_NO_BOUND, _NO_BOUND))
 
 
 def require_spaces_of_training(agent: AgentZip, wrappers: Wrappers, request: ActorRequest) -> None:
@@ -41,9 +42,10 @@ def _require_same_actions(trained: Spec | None, given: Spec) -> None:
 
 
 def _require_same_scale(trained: Spec, given: Spec) -> None:
-    """Versions of a task often differ in their bounds. But one range for all entries is the mark of a wrapper."""
-    has_one_range = all(np.unique(bound).size == 1 for bound in _bounds(trained))
-    if has_one_range and trained.shape == given.shape and not _are_alike(trained, given):
+    """Versions of a task often differ in their bounds. But these ranges for all entries are the mark of a wrapper."""
+    low, high = _bounds(trained)
+    is_of_a_wrapper = any((low == lowest).all() and (high == highest).all() for lowest, highest in _RANGES_OF_WRAPPERS)
+    if is_of_a_wrapper and trained.shape == given.shape and not _are_alike(trained, given):
         raise InputError(
             f"The agent's observations are {_with_bounds(trained)}, and this environment gives {_with_bounds(given)}. "
             "Set env.wrappers to what it was trained with, such as RescaleObservation. In the place of "

@@ -15,6 +15,7 @@ from rollpack.replay.environment import RecordedEnvironment
 from rollpack.replay.episode_maker import ReplayEpisodeMaker
 from rollpack.replay.groups import ReplayGroup, ReplayPlan, replay_groups, require_all_collected
 from rollpack.replay.thin.file import ThinDataset, ThinReader
+from rollpack.replay.thin.old_files import as_it_was
 from rollpack.replay.thin.stored_simulator import StoredSimulator
 
 # These keys of [run] suit the episodes, where the others suit the machine that collected them.
@@ -87,6 +88,7 @@ def _resolve(
     makers: dict[str, EpisodeMaker] = {}
     for name, source in group.sources.items():
         then = thin.versions_by_source[source.name]
-        makers[name] = ExpandingMaker(for_makers, name, layout, collector, source, thin.has_states, then, changes)
+        as_then = as_it_was(collector, group.provenance.env_table, then)
+        makers[name] = ExpandingMaker(for_makers, name, layout, as_then, source, thin.has_states, then, changes)
     header = recipe.header(layout) if group.is_selection else thin.stored.header
     return ResolvedRecipe(recipe, header, collector, makers, {}, checks_every_episode=True, checked=thin.stored.checked)

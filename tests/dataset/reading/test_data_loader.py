@@ -94,3 +94,16 @@ def test_only_the_loader_moves_a_sampler_on(data):
 def test_a_loader_that_would_make_batches_of_batches_is_refused(data):
     with pytest.raises(rollpack.InputError, match="batch_size=None"):
         next(iter(torch.utils.data.DataLoader(data.sampler(8))))
+
+
+def test_a_loader_that_hides_its_epochs_is_refused_unless_it_has_chosen_batches_by_number(data):
+    def first_batch(dataset):
+        return next(iter(torch.utils.data.DataLoader(dataset, batch_size=None)))
+
+    sampler = data.sampler(4, batches=3)
+    with pytest.raises(rollpack.InputError, match="each epoch would repeat the first"):
+        first_batch(torch.utils.data.ConcatDataset([sampler, sampler]))
+    for _ in range(2):
+        assert (
+            first_batch(torch.utils.data.Subset(sampler, [2]))["timestep"].tolist() == sampler[2]["timestep"].tolist()
+        )

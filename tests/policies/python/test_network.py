@@ -202,3 +202,20 @@ def test_outputs_are_told_apart_by_name_and_shape(env_id, outputs, kind, action,
 def test_what_are_not_logits_is_not_read_as_logits(outputs, message):
     with pytest.raises(rollpack.InputError, match=message):
         resolved_for(Network(constant(**outputs)), **CARTPOLE)
+
+
+def test_a_module_that_is_called_a_q_network_gives_q_values():
+    class QNetwork(torch.nn.Sequential):
+        pass
+
+    network = rollpack.Network(QNetwork(torch.nn.Linear(4, 2)))
+    assert resolved_for(network, env__id="CartPole-v1").recipe.sources["default"].outputs == "q_values"
+
+
+def test_actions_that_a_network_has_scaled_to_a_narrower_space_need_no_key():
+    network = rollpack.Network(lambda observations: np.tanh(100 * observations[:, :1]) * 0.5 + 0.5)
+    wrappers = [{"name": "RescaleAction", "kwargs": {"min_action": 0.0, "max_action": 1.0}}]
+    assert (
+        resolved_for(network, env__id="Pendulum-v1", env__wrappers=wrappers).recipe.sources["default"].outputs
+        == "actions"
+    )

@@ -54,6 +54,8 @@ def test_a_file_in_the_working_folder_does_not_stand_in_for_its_namesake(experim
     shutil.copy(experiment / "checkpoint_p0/milestones/checkpoint_000001020_208896.pth", experiment / LATEST)
     with pytest.raises(InputError, match=r"The checkpoint could be .* which differ"):
         chosen("demo:hopper", checkpoint=LATEST)
+    monkeypatch.chdir(experiment.parent)
+    assert chosen("demo:hopper", checkpoint=str(experiment / LATEST)) == str(experiment / LATEST)
 
 
 def rewrite_config(experiment, change):

@@ -202,6 +202,9 @@ class TestTheZoosArguments:
         run = zoo_run(tmp_path / "a", {"frameskip": 1, "repeat_action_probability": 0.1}, "ALE/Pong-v5", **config)
         env = resolved_for(run).recipe.env
         assert (env.pipeline, env.frame_skip, env.sticky_actions) == ("sb3", 4, 0.1)
+        model.save(tmp_path / "alone.zip")
+        with pytest.raises(rollpack.InputError, match=r"Set env\.frame_skip"):
+            resolved_for(tmp_path / "alone.zip", env__id="ALE/Pong-v5")
         for name, arguments, message in [("b", None, r"env\.frame_skip"), ("c", {"mode": 1}, "made with mode")]:
             with pytest.raises(rollpack.InputError, match=message):
                 resolved_for(zoo_run(tmp_path / name, arguments, "ALE/Pong-v5", **config))

@@ -248,3 +248,12 @@ def test_frozen_thin_files_expand(name, tmp_path):
     """Never write these again: they stand for what users have stored."""
     expected = rollpack.load(FROZEN / "v1" / name)
     assert rollpack.import_dataset(FROZEN / f"thin1/{name}.thin", tmp_path, workers=1).digest == expected.digest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["restarting", "halved"])
+def test_so_do_those_of_an_environment_that_resets_itself_and_of_portable_pictures(name, tmp_path):
+    """Both would be collected otherwise today."""
+    path = FROZEN / f"thin1/{name}.thin"
+    data = rollpack.import_dataset(path, tmp_path, workers=1, imports=["wayward_envs"])
+    assert data.digest == read_thin(path)[""].stored.digest

@@ -124,7 +124,7 @@ def _keys_meant_by(env_id: str) -> dict[str, Any]:
 
 def _require_known_frame_skip(env_id: str, training: TrainingEnv) -> None:
     """For a recipe that does not set `frame_skip`."""
-    asked_for, trained_on = names.meaning_of(env_id), names.meaning_of(training.id or "")
+    asked_for, trained_on = names.meaning_of(env_id), names.meaning_of(training.id or env_id)
     require(
         asked_for is None or asked_for.frame_skip is not None,
         f"{env_id} repeats each action for a random number of frames, which no pipeline does. Set env.pipeline = "
@@ -132,7 +132,7 @@ def _require_known_frame_skip(env_id: str, training: TrainingEnv) -> None:
     )
     require(
         trained_on is None or trained_on.frame_skip == 1 or training.keys.get("pipeline") != "sb3",
-        f"The policy was trained on {training.id}, which skips frames unless it is told not to, and AtariWrapper skips "
+        f"{training.id or env_id} skips frames unless it is told not to, and in training AtariWrapper skipped "
         "them too. Set env.frame_skip to the product of the two: 16 if both skipped 4, and 4 if only one did",
     )
 

@@ -101,8 +101,8 @@ class Sampler(ABC):
             wants_gpu = torch.device(self._device).type == "cuda"
             require(not wants_gpu or torch.cuda.is_available(), "torch sees no GPU for device=")
         self.batch_size = int(batch_size)
-        # It holds `_start` and `position`. A DataLoader's workers come to share it.
-        self._cursor: Any = [start, start]
+        # It holds `_start`, `position` and whether a DataLoader has begun an epoch. Its workers come to share it.
+        self._cursor: Any = [start, start, False]
         self._drawn_ahead: dict[int, Batch] = {}
         self._batches_per_draw = 1
         self._loop_has_ended = False
@@ -204,6 +204,7 @@ class Sampler(ABC):
             self._cursor = data_loader.shared_with_workers(self._cursor)
         if caller == "__iter__":  # The loader is about to list the indices of an epoch.
             self._begin_loop()
+            self._cursor[2] = True
             self._loop_has_ended = True  # This loop is the loader's, so a plain one would begin the next.
         return max(self._end_of_loop - self._start, 0)
 
@@ -212,7 +213,12 @@ class Sampler(ABC):
         position = self._start + index
         if index < 0 or position >= self._end_of_loop:
             raise IndexError(f"There is no batch {index}.")
-        if data_loader.caller_in_torch():
+        if data_loader.caller_in_torch() and not data_loader.is_through_subset():
+            require(
+                bool(self._cursor[2]),
+                "This DataLoader never asks the sampler for its length, so each epoch would repeat the first. Give it "
+                "the sampler itself, and mix datasets with join. For fixed batches, use torch's Subset",
+            )
             self.position = self._start_of_next_epoch(fetched=position)
         return self._draw_from(position, 1)
 

@@ -21,6 +21,17 @@ def caller_in_torch() -> str | None:
     return frame.f_code.co_name if frame and is_torch else None
 
 
+def is_through_subset() -> bool:
+    """Whether torch's Subset has passed the call on. Its user has chosen the batches by number."""
+    subset = sys.modules["torch.utils.data"].Subset
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name in (*_PASSING_ON, "__getitems__", "<listcomp>"):
+        if isinstance(frame.f_locals.get("self"), subset):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def is_worker() -> bool:
     torch_data = sys.modules.get("torch.utils.data")
     return torch_data is not None and torch_data.get_worker_info() is not None
