@@ -91,7 +91,7 @@ def test_a_dataset_cannot_run_its_wrappers_by_itself(tmp_path):
     data = rollpack.collect(
         "random", tmp_path / "d", env="CartPole-v1", episodes=1, settings={"env.wrappers": [wrapper]}
     )
-    assert wrapper["name"] in (data.path / "README.md").read_text().partition("runs this code")[2]
+    assert "./own_wrappers.py:ScaleReward" in (data.path / "README.md").read_text().partition("runs this code")[2]
     for refused in ({}, {"trust": True}, {"imports": [LAB]}):
         with pytest.raises(rollpack.InputError, match=r"need the module .*own_wrappers.py"):
             data.make_env(**refused)

@@ -1,4 +1,4 @@
-"""Lets the thin files of rollpack 0.1 expand, where today's environments would give other episodes than they stand for."""
+"""Lets the thin files of rollpack 0.1 expand, even where the same recipe gives other episodes today."""
 
 import copy
 import functools
