@@ -70,9 +70,9 @@ def edit(project, old, new):
     (project / "chaos.txt").write_text(ENVIRONMENT.replace(old, new))
 
 
-def refusal(project):
+def refusal(project, job=JOB):
     before = snapshot(project / "data")
-    error = cli(*JOB, "--episodes", 10, cwd=project, status=2).stderr
+    error = cli(*job, "--episodes", 10, cwd=project, status=2).stderr
     assert snapshot(project / "data") == before and "cannot grow" in error
     return error
 
@@ -252,7 +252,8 @@ class TestFoldersOfTheFirstRelease:
     def test_a_sound_one_grows_into_what_that_release_makes(self, first_release, tmp_path, job):
         for name, episodes in (("grown", 40), ("whole", 45)):
             first_release("-m", "rollpack", "collect", *job, "--episodes", episodes, "-o", tmp_path / name)
-        assert "warning" not in cli("collect", *job, "--episodes", 45, "-o", tmp_path / "grown").stderr
+        errors = cli("collect", *job, "--episodes", 45, "-o", tmp_path / "grown").stderr
+        assert errors.count("warning") == 1 and f"rollpack was 0.1.0 and is now {rollpack.__version__}. " in errors
         assert info(tmp_path / "grown")["digest"] == info(tmp_path / "whole")["digest"]
         assert "sound" in cli("verify", tmp_path / "grown").stdout
         card = (tmp_path / "grown/README.md").read_text()
@@ -260,12 +261,13 @@ class TestFoldersOfTheFirstRelease:
 
     def test_an_edited_one_is_refused(self, first_release, project):
         shutil.rmtree(project / "data")
-        first_release("-B", "-m", "rollpack", *JOB, "--episodes", 5, cwd=project)
+        job = ["collect", "random", *JOB[2:]]
+        first_release("-m", "rollpack", *job, "--episodes", 5, cwd=project)
         assert info(project / "data")["reproducible"] is None
         # This edit spares the first episode, as a leak from one episode to the next would.
         first_seed = rollpack.load(project / "data")[0].seed
         edit(project, "reward = self.x", f"reward = (self.np_random_seed != {first_seed}) + self.x")
-        assert "of source default first differs at step 0, in rewards" in refusal(project)
+        assert "of source default first differs at step 0, in rewards" in refusal(project, job)
 
     def test_a_copy_that_its_replay_made_grows(self, first_release, tmp_path):
         first_release("-m", "rollpack", "collect", "random", "--env", "CartPole-v1", "-o", tmp_path / "data")
