@@ -33,6 +33,7 @@ def test_a_replay_is_what_collecting_would_have_given_and_resumes(opengl, tmp_pa
     assert pixels.shape == (13, 40, 56, 3) and pixels[0].std() > 10 and (pixels[0] != pixels[-1]).any()
 
 
+@pytest.mark.current
 def test_a_replay_draws_from_another_camera_at_the_same_size(opengl, tmp_path):
     job = ["random", "--env", "Humanoid-v5", "--episodes", 1, "--set", "env.max_episode_steps=2"]
     cli("collect", *job, "--set", "record.pixels.size=48", "-o", tmp_path / "first")

@@ -108,6 +108,7 @@ def test_names(name, rom):
     assert names.rom_of(name) == rom
 
 
+@pytest.mark.current
 def test_every_id_is_read_as_gymnasium_registers_it():
     import ale_py
 
@@ -138,6 +139,7 @@ def test_an_id_brings_its_sticky_actions(name, keys, sticky_actions, frame_skip)
     assert (env.sticky_actions, env.frame_skip) == (sticky_actions, frame_skip)
 
 
+@pytest.mark.current
 def test_a_random_frame_skip_is_left_to_gymnasium():
     with pytest.raises(InputError, match=r"random number of frames.*env\.pipeline.*env\.frame_skip"):
         resolved_for("random", env__id="Pong-v4")
