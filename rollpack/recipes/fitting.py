@@ -124,4 +124,4 @@ def _settled_by(actor: PolicyActor, source: Source) -> Source:
     for key in ("outputs", "output_names"):
         is_usable = outputs or not getattr(source, key)
         require(is_usable, f"`{key}` is for an ONNX model or a Network, and not for {source.policy}")
-    return changed(source, outputs=outputs)
+    return changed(source, outputs=outputs, portable=source.portable or None)

@@ -60,6 +60,7 @@ def test_info_keys_that_come_and_go(nested):
         assert infos["rare"].tolist() == (5 * infos["_rare"]).tolist()
 
 
+@pytest.mark.slow
 def test_infos_do_not_depend_on_how_episodes_share_shards(nested, tmp_path):
     again = rollpack.collect(
         "random", tmp_path, env="Nested-v0", episodes=12, workers=1, settings={"record.infos": True}
@@ -87,12 +88,14 @@ def test_a_script_may_register_its_own_environment_and_needs_no_main_guard(tmp_p
     assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "12\n"
 
 
+@pytest.mark.slow
 def test_a_namesake_of_an_atari_game_is_not_taken_for_it(tmp_path):
     assert "float32[2] -> Discrete(3)" in cli("collect", *toy("Tetris-v0"), "-o", tmp_path, "--episodes", 1).stdout
     assert "all match" in cli("verify", tmp_path, "--replay", "all", "--import", TOYS).stdout
     assert "--import" in cli("verify", tmp_path, "--replay", "all", status=2).stderr
 
 
+@pytest.mark.slow
 def test_an_info_key_that_differs_between_shards_costs_that_key_alone(tmp_path):
     flags = ["--episodes", 2, "--workers", 1, "--set", "record.infos=['steps', 'board', 'scoer']"]
     for part in ("0/2", "1/2"):

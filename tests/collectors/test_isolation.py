@@ -140,6 +140,7 @@ def test_versions_names_an_engine_that_an_adapter_holds():
     assert resolved_for("random", env__id="Adapter-v0").makers["default"].versions()["mujoco"] == mujoco.__version__
 
 
+@pytest.mark.slow
 def test_a_replay_gives_the_environment_the_same_global_numbers_without_the_policy(tmp_path):
     (tmp_path / "dice.py").write_text(
         "import numpy as np\ndef make(*spaces):\n    return lambda *_: (np.random.randint(3), None)\n"

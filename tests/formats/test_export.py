@@ -248,6 +248,7 @@ assert episode.infos["_success"][0] and episode.infos["success"][0] == info["suc
 
 
 @pytest.mark.current
+@pytest.mark.slow
 def test_minari_recovers_an_environment_of_another_package(tmp_path, minari_root):
     settings = ["env.max_episode_steps=7", "env.kwargs.reward_type=dense", "record.infos=true"]
     job = ["random", "--env", "gymnasium_robotics:PointMaze_UMaze-v3", "--episodes", 2, "--workers", 1]

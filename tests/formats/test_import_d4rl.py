@@ -109,6 +109,7 @@ def test_terminals_in_a_row_get_a_note(tmp_path, caplog):
     assert "2 episodes began with a terminal step, right after another" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_environment_gives_the_time_limit_the_bounds_and_a_join(tmp_path, hopper):
     with h5py.File(tmp_path / "flat.hdf5", "w") as file:
         file.update(observations=np.ones((2500, 11)), actions=np.zeros((2500, 3), "f4"), rewards=np.ones(2500))

@@ -81,6 +81,7 @@ def test_a_faulty_environment(tmp_path, fault, message):
     assert 17 not in kept and (len(kept) > 10 or fault in ("crash", "deadlock"))
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_replaced(tmp_path, digest):
     done = cli(*faulty("crash", tmp_path / "d", once=tmp_path / "struck"), cwd=tmp_path)
     assert "A worker died (signal 6, Aborted) during episode 17" in done.stderr
@@ -95,6 +96,7 @@ def remake_after_kills(tally, kills, *arguments):
     return growth.remake(*arguments)
 
 
+@pytest.mark.slow
 def test_a_killed_check_does_not_keep_a_dataset_from_growing(tmp_path, digest, monkeypatch):
     job, tally = {"env": "Counter-v0", "imports": "toy_envs"}, tmp_path / "kills"
     rollpack.collect("random", tmp_path / "d", episodes=20, **job)

@@ -35,6 +35,7 @@ def findings(folder):
     return audit(folder, open_dataset(folder))
 
 
+@pytest.mark.slow
 def test_a_folder_without_episodes_takes_the_mended_policy(tmp_path):
     def poison(weights):
         weights["action_parameterization.distribution_linear.bias"][0] = float("nan")

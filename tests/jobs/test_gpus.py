@@ -65,6 +65,7 @@ def test_the_digest_is_that_of_the_same_runtime_in_process(tmp_path, monkeypatch
     assert not children_of(os.getpid(), "inference_process")
 
 
+@pytest.mark.slow
 def test_a_killed_process_is_replaced_and_no_worker_imports_torch(tmp_path, stand_in, caplog):
     policy, options = watched_job(tmp_path, awaited=str(tmp_path / "go"))
     killed = []

@@ -36,6 +36,7 @@ def test_resuming_elsewhere_warns_only_of_what_can_matter(tmp_path, monkeypatch,
     assert named or not caplog.text
 
 
+@pytest.mark.slow
 def test_another_variant_of_the_c_librarys_maths_is_named(tmp_path):
     needs_x86_with_fma()
     rollpack.collect("demo:hopper", tmp_path, episodes=1, settings=SHORT)
@@ -59,6 +60,7 @@ def test_at_the_top_of_a_mixture_it_covers_the_random_source_too(tmp_path):
     assert [source.portable for source in resolved_for(tmp_path / "mix.toml").recipe.sources.values()] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_portable_atari_dataset_replays_thins_and_joins_an_ordinary_one(tmp_path):
     portable, ordinary = (
         rollpack.collect("demo:pong", tmp_path / str(flag), episodes=1, settings=SHORT | {"portable": flag})
@@ -72,6 +74,7 @@ def test_a_portable_atari_dataset_replays_thins_and_joins_an_ordinary_one(tmp_pa
     np.testing.assert_array_equal(env.reset(seed=portable[0].seed)[0], portable[0].observations[0])
 
 
+@pytest.mark.slow
 def test_a_stored_recipe_with_portable_resize_still_expands_and_grows(tmp_path, monkeypatch):
     def collect(folder, episodes):
         return rollpack.collect("random", tmp_path / folder, env="atari_pong", episodes=episodes, settings=SHORT)

@@ -36,6 +36,7 @@ def test_a_finished_dataset_is_left_as_it_is(hopper, copy):
     assert snapshot(copy) == before
 
 
+@pytest.mark.slow
 def test_growing_and_shrinking(hopper, copy, tmp_path, caplog):
     before = shards(copy)
     grown = rollpack.collect("demo:hopper", copy, steps=1500, compression="zstd", settings=SHORT)
@@ -123,6 +124,7 @@ def test_other_versions_or_hardware_get_a_warning(copy, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_seals_what_is_finished(tmp_path, slow_digest, number, caplog):
     marker = tmp_path / "reached"
     folder = tmp_path / "data"
@@ -168,6 +170,7 @@ def test_two_runs_on_one_folder(tmp_path, slow_digest):
     assert slow_digest in cli("verify", tmp_path / "d").stdout
 
 
+@pytest.mark.slow
 def test_of_two_identities_that_start_together_one_wins(tmp_path):
     runs = [
         start_cli("collect", *toy("Counter-v0"), "--episodes", 5, "-o", tmp_path / "d", "--seed", n) for n in (1, 2)

@@ -27,6 +27,7 @@ def recipe(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_it_is_confirmed_at_the_recipes_own_budget_whatever_the_folder_holds(recipe, right, tmp_path):
     command = ["collect", recipe(f'{CARTPOLE}expected_digest = " {right.upper()}"'), "-o", tmp_path / "data"]
     assert tomllib.loads(cli(*command, "--dry-run").stdout)["expected_digest"] == right
@@ -63,6 +64,7 @@ def test_hardware_is_no_suspect_for_portable_atari(tmp_path):
     assert not re.search("processor|libm|onnxruntime|device", str(failure.value))
 
 
+@pytest.mark.slow
 def test_a_suite_has_a_column_and_one_mismatch_stops_no_other_task(recipe, right, tmp_path):
     tasks = f'[tasks]\nbad.expected_digest = "{WRONG}"\ngood.expected_digest = "{right}"\nother = {{}}'
     command = ["collect", recipe(CARTPOLE + tasks), "-o", tmp_path / "suite", "--workers", 1]

@@ -133,6 +133,7 @@ def test_sources_have_their_own_budgets_and_exploration(tmp_path):
     assert (clean != clean).all() and 1.5 < noisy.mean() < 3.5 and wild == pytest.approx(-3 * 0.693147)
 
 
+@pytest.mark.slow
 def test_milestones_share_a_budget_and_later_ones_do_not_disturb_a_resume(tmp_path):
     experiment = shutil.copytree(DEMOS / "hopper", tmp_path / "run")
     data = rollpack.collect(experiment, tmp_path / "out", checkpoint="milestones", episodes=3, settings=SHORT)
@@ -165,6 +166,7 @@ def test_a_failing_task_does_not_stop_a_suite(tmp_path):
     assert "Did you mean Counter-v0" in cli("collect", path, "-o", folder, "--tasks", "Countr-v0", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, hopper):
     plan = cli("collect", "demo:hopper", "-o", tmp_path / "out", "--steps", "1M", "--dry-run").stdout
     assert (
@@ -191,6 +193,7 @@ def test_a_budget_for_one_task_replaces_that_for_all():
     assert [recipes[name].sources[name].budget for name in ("medium", "expert")] == [(1, None), (None, 50)]
 
 
+@pytest.mark.slow
 def test_a_task_that_never_began_shows_as_missing(tmp_path):
     suite = recipe(tmp_path, "policy = 'demo:hopper'\nepisodes = 1\ntasks = ['mujoco_hopper', 'mujoco_ant']")
     assert "is not empty" in cli("collect", suite, "-o", tmp_path, status=2).stderr
@@ -204,6 +207,7 @@ def test_a_task_that_never_began_shows_as_missing(tmp_path):
 
 
 @pytest.mark.parametrize("env", ["toy_envs:Tetris-v0", "hopper"])
+@pytest.mark.slow
 def test_however_the_environment_was_spelt_the_recorded_recipe_runs_again(tmp_path, env):
     cli("collect", "random", "--env", env, "-o", tmp_path, "--episodes", 1, cwd=ROOT / "tests/support")
     cli("collect", tmp_path / "recipe.toml", "-o", tmp_path, "--episodes", 2, cwd=ROOT / "tests/support")

@@ -114,6 +114,7 @@ def test_the_datasets_recipe_goes_on_with_the_copy_unless_a_flag_names_other_cod
     assert rollpack.load(project / "new").returns.tolist() == [20] * 3
 
 
+@pytest.mark.slow
 def test_a_colleague_needs_only_the_datasets_folder(begun, tmp_path):
     shutil.copytree(begun / "data", tmp_path / "data")
     cli("collect", "data/recipe.toml", "-o", "again", "--workers", 1, cwd=tmp_path)

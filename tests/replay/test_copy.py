@@ -34,6 +34,7 @@ def test_a_replay_is_what_collecting_would_have_given_and_resumes(opengl, tmp_pa
 
 
 @pytest.mark.current
+@pytest.mark.slow
 def test_a_replay_draws_from_another_camera_at_the_same_size(opengl, tmp_path):
     job = ["random", "--env", "Humanoid-v5", "--episodes", 1, "--set", "env.max_episode_steps=2"]
     cli("collect", *job, "--set", "record.pixels.size=48", "-o", tmp_path / "first")
@@ -42,6 +43,7 @@ def test_a_replay_draws_from_another_camera_at_the_same_size(opengl, tmp_path):
     assert first.shape == second.shape == (3, 48, 48, 3) and (first != second).mean() > 0.5
 
 
+@pytest.mark.slow
 def test_a_replay_that_strays_stores_nothing_of_that_episode(tmp_path):
     cli("collect", *toy("Unseeded-v0"), "--episodes", 1, "-o", tmp_path / "a")
     done = cli("replay", tmp_path / "a", "-o", tmp_path / "b", "--set", "record.infos=true", "--import", TOYS, status=1)
@@ -49,6 +51,7 @@ def test_a_replay_that_strays_stores_nothing_of_that_episode(tmp_path):
     assert info(tmp_path / "b")["episodes"] == 0
 
 
+@pytest.mark.slow
 def test_the_recipe_of_a_copy_can_be_collected_from_anywhere(tmp_path):
     (tmp_path / "for_the_policy.py").write_text("")
     cli("collect", *toy("Counter-v0"), "--import", "for_the_policy.py", "--episodes", 6, "-o", "a", cwd=tmp_path)

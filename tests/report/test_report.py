@@ -35,6 +35,7 @@ def browser():
 
 
 @pytest.mark.current
+@pytest.mark.slow
 def test_the_page(browser, opengl, tmp_path):
     experiment = untrained_experiment(tmp_path / HOSTILE, "Hopper-v4")
     data = rollpack.collect(experiment, tmp_path / "data", episodes=5)
@@ -54,6 +55,7 @@ def test_the_page(browser, opengl, tmp_path):
 
 
 @pytest.mark.current
+@pytest.mark.slow
 def test_the_page_of_a_suite(browser, opengl, hopper, breakout, tmp_path):
     suite = tmp_path / HOSTILE
     shutil.copytree(breakout.path, suite / "breakout")
@@ -90,6 +92,7 @@ def test_info_shows_exploration_and_repeats_the_warnings(tmp_path):
     assert [text[: len(warning)] for text in facts["warnings"]] == [warning]
 
 
+@pytest.mark.slow
 def test_an_atari_page(breakout, tmp_path):
     cli("report", breakout.path, "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
@@ -104,6 +107,7 @@ def test_human_scores_have_their_signs():
     ]
 
 
+@pytest.mark.slow
 def test_collect_warns_of_identical_episodes(tmp_path):
     flags = ["--episodes", 3, "--set", "env.noop_max=0", "--set", "env.max_episode_steps=20"]
     assert (
@@ -113,6 +117,7 @@ def test_collect_warns_of_identical_episodes(tmp_path):
     assert "copies" not in cli("collect", "demo:pong", "-o", tmp_path / "b", *flags).stdout
 
 
+@pytest.mark.slow
 def test_saturated_actions(tmp_path):
     healthy, wild = (
         rollpack.collect("demo:hopper", tmp_path / str(n), episodes=4, settings={"noise": n}) for n in (0, 9)
@@ -156,6 +161,7 @@ def test_the_advice_on_identical_episodes_fits_the_task_and_the_policy(hopper, b
     )
 
 
+@pytest.mark.slow
 def test_stalled_games(tmp_path, breakout):
     options = {"env.auto_fire": False, "env.max_episode_steps": 2000, "env.frame_skip": 1}
     data = rollpack.collect(lambda *_: (0, None), tmp_path, env="atari_breakout", episodes=1, settings=options)
@@ -177,6 +183,7 @@ def test_video(breakout, tmp_path):
     assert "no episode 3" in cli("video", breakout.path, "--episode", 3, "-o", tmp_path / "x.mp4", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_clips_of_a_mixture_are_of_its_collected_episodes(breakout, tmp_path):
     mixed = rollpack.write(breakout[:2], tmp_path / "written").join(breakout[2:]).save(tmp_path / "mixed")
     cli("report", mixed.path, "-o", tmp_path / "page.html")

@@ -51,6 +51,7 @@ def test_an_episode_is_what_minigrid_and_its_bot_give(capsys):
     assert terminated and episode.score == pytest.approx(reward)
 
 
+@pytest.mark.slow
 def test_a_bot_that_plans_for_ever_is_truncated_and_marked_and_replays(tmp_path):
     (tmp_path / "mixed.toml").write_text(
         '[sources]\nbot.policy = "expert"\nrandom = { policy = "random", episodes = 1 }'

@@ -450,6 +450,7 @@ print(len(list(torch.utils.data.DataLoader(sampler, batch_size=None, num_workers
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_workers_shows_the_warning_once(folder):
     done = subprocess.run([sys.executable, "-c", SLOW_LOADER, folder], capture_output=True, text=True)
     assert done.stdout == "4\n" and done.stderr.count("Sampling will be slow") == 1

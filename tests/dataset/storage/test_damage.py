@@ -43,6 +43,7 @@ def rename_by_content(path):
     return path.rename(path.with_name(f"0-{hashlib.sha256(path.read_bytes()).hexdigest()}.h5"))
 
 
+@pytest.mark.slow
 def test_verify_names_each_bad_shard_and_collect_makes_only_those_again(hopper, copy):
     missing, truncated, altered, *sound = shards(copy)
     missing.unlink()

@@ -73,6 +73,7 @@ def test_a_dataset_may_grow_in_its_repository_but_nothing_may_replace_it(hub, ho
     assert loaded_digest("hf:lab/data", hub.environment) in summary
 
 
+@pytest.mark.slow
 def test_a_thin_file_is_expanded_once(hub, hopper, breakout, tmp_path):
     shutil.copytree(breakout.path, tmp_path / "suite/breakout")
     hopper[::-2].save(tmp_path / "suite/hopper")
@@ -129,6 +130,7 @@ def test_more_shards_than_a_folder_may_hold(hub, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_busy_hub_is_tried_again(hub, hopper):
     hub.busy = [("/api/repos/create", 429), ("/tree/", 503), ("/preupload/", 429), ("/commit/", 429), ("/commit/", 504)]
     warnings = cli("push", hopper.path, "lab/data", env=hub.environment).stderr

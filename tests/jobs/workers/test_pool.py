@@ -36,6 +36,7 @@ def watched(note, awaited=""):
     return {"imports": [WATCHED], "env": {"id": "Watched-v0", "kwargs": {"note": str(note), "awaited": str(awaited)}}}
 
 
+@pytest.mark.slow
 def test_workers_outlive_sources_and_tasks_and_no_digest_changes(tmp_path, started):
     tasks = {
         "pole": {"env": {"id": "CartPole-v1"}, "sources": {name: {"episodes": 3} for name in "abcdef"}},

@@ -50,6 +50,7 @@ def with_weights_beside(folder, location="agent.onnx.data"):
     return save(model, folder)
 
 
+@pytest.mark.slow
 def test_it_is_pinned_and_kept_with_its_weights(tmp_path):
     path = with_weights_beside(tmp_path / "model", "weights/all.bin")
     data = rollpack.collect(path, tmp_path / "data", env="CartPole-v1", episodes=2, deterministic=True, workers=1)

@@ -16,6 +16,7 @@ def make(observation_space, action_space):
 """
 
 
+@pytest.mark.slow
 def test_a_factory_with_state_and_noise(tmp_path):
     (tmp_path / "mine.py").write_text(MODULE)
     job = ["--env", "CartPole-v1", "--episodes", 6]

@@ -113,6 +113,7 @@ def project(tmp_path, monkeypatch):
     return tmp_path / "project"
 
 
+@pytest.mark.slow
 def test_a_colleague_makes_it_again_from_the_dataset_alone(project, tmp_path):
     data = rollpack.collect("recipe.toml", tmp_path / "data")
     assert data[0].actions.tolist() == [[0.875]] * 3

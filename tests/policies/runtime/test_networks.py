@@ -79,6 +79,7 @@ def test_tf32_is_off_unless_asked(monkeypatch):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.slow
 def test_tf32_is_off_even_after_a_users_code_has_set_a_precision():
     script = """
 import torch

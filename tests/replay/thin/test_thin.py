@@ -49,6 +49,7 @@ def rewritten(path, target, name, change):
     return target
 
 
+@pytest.mark.slow
 def test_it_expands_to_the_original_which_can_then_grow(thin, breakout, tmp_path):
     assert set(read_thin(thin)[""].kept) == {"actions", "log_probs", "infos/lives", "infos/forced"}
     assert breakout.digest in cli("import", thin, "-o", tmp_path, "--workers", 1).stdout
@@ -200,6 +201,7 @@ def test_other_physics_gets_a_warning(tmp_path, caplog):
     )
 
 
+@pytest.mark.slow
 def test_a_suite_with_a_selection_of_mixed_recipes(hopper, breakout, tmp_path):
     settings = {"env.sticky_actions": 0.25, "env.max_episode_steps": 30, "record.sim_state": True, "run.lanes": 1}
     sticky = rollpack.collect(
