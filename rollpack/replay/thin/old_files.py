@@ -19,8 +19,9 @@ def as_it_was(collector: Collector, env_table: dict[str, Any], versions: dict[st
     if isinstance(collector, GymnasiumCollector):
         collector.mends_endings = False
     pixels = collector.probes.get("pixels")
-    is_resized = pixels is not None and isinstance(pixels.read, functools.partial)
+    read: Any = pixels.read if pixels else None
+    is_resized = isinstance(read, functools.partial)
     if pixels and is_resized and env_table.get("portable_resize"):
-        pixels = pixels._replace(read=functools.partial(pixels.read, resize=resize_in_floats))
+        pixels = pixels._replace(read=functools.partial(read, resize=resize_in_floats))
         collector.probes = collector.probes | {"pixels": pixels}
     return collector
