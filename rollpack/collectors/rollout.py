@@ -118,9 +118,9 @@ class Rollout:
             self._recorder.discard(lane)
             self._assign(lane, IDLE)
 
-    def truncate_all(self, length: int = 0) -> None:
-        """Ends every running episode once it has `length` steps. One that has them already ends at its next step."""
-        np.minimum(self._step_limits, length, out=self._step_limits)
+    def truncate_all(self) -> None:
+        """Ends every running episode at its next step."""
+        self._step_limits[:] = 0
         self._no_limit_before = 0
 
     def close(self) -> None:
