@@ -79,11 +79,11 @@ def collect(
         CollectionError: Collecting failed after it had begun, a task of a suite failed, or the digest is not the
             recipe's `expected_digest`.
     """
-    from rollpack.jobs.launch import launch
-    from rollpack.jobs.parts import parse_part
-    from rollpack.jobs.progress import ProgressDisplay, show_nothing
+    from rollpack.jobs import collecting
     from rollpack.recipes.overrides import Flags
     from rollpack.recipes.request import ONLY_TASK, read_request
+    from rollpack.run.ids import parse_part
+    from rollpack.run.progress import ProgressDisplay, show_nothing
 
     flags = Flags(
         episodes=episodes,
@@ -102,7 +102,8 @@ def collect(
     )
     task_names = [tasks] if isinstance(tasks, str) else list(tasks)
     request = read_request(policy, flags.overrides(), task_names, trust)
-    results = launch(request, user_path(output), ProgressDisplay() if progress else show_nothing, parse_part(part))
+    show = ProgressDisplay() if progress else show_nothing
+    results = collecting.collect(request, user_path(output), show, parse_part(part))
     failures = [f"{result.name} ({result.error})" for result in results if result.error]
     if failures:
         raise CollectionError(f"{len(failures)} of {len(results)} tasks failed: {abridged(failures)}")
@@ -155,7 +156,7 @@ def load(
 
         downloaded = download(os.fspath(path))
         if downloaded.is_file():
-            from rollpack.arrivals import expanded_in_cache
+            from rollpack.importing import expanded_in_cache
 
             downloaded = expanded_in_cache(downloaded, os.fspath(path))
         path = downloaded
@@ -269,9 +270,9 @@ def import_dataset(
         InputError: The source is malformed, or of no known format.
         CollectionError: An episode of a thin file has come out otherwise than it was collected.
     """
-    from rollpack.arrivals import import_path
     from rollpack.formats.importing import ImportOptions
-    from rollpack.jobs.progress import ProgressDisplay, show_nothing
+    from rollpack.importing import import_path
+    from rollpack.run.progress import ProgressDisplay, show_nothing
 
     options = ImportOptions(env, max_episode_steps, _as_list(authors), license, _as_list(imports), trust, compression)
     show = ProgressDisplay() if progress else show_nothing

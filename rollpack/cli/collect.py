@@ -12,7 +12,7 @@ from rollpack.common.paths import user_path
 from rollpack.errors import RollpackError, abridged
 
 if TYPE_CHECKING:
-    from rollpack.jobs.launch import TaskResult
+    from rollpack.jobs.collecting import TaskResult
     from rollpack.recipes.request import CollectRequest
 
 
@@ -86,16 +86,16 @@ def run_request(
     request: "CollectRequest", folder: Path, started: float, part: str | None = None, dry_run: bool = False
 ) -> None:
     """Collects, and prints the outcome. `started` is when the command began, by time.monotonic."""
-    from rollpack.jobs.launch import launch
-    from rollpack.jobs.parts import parse_part
-    from rollpack.jobs.progress import ProgressDisplay
+    from rollpack.jobs import collecting
+    from rollpack.run.ids import parse_part
+    from rollpack.run.progress import ProgressDisplay
 
     own_part = parse_part(part)
     if dry_run:
         _print_plans(request, folder)
         return
     with results_only_on_stdout():
-        results = launch(request, folder, ProgressDisplay(), own_part)
+        results = collecting.collect(request, folder, ProgressDisplay(), own_part)
     if request.is_suite:
         _print_suite_outcome(results)
         return
@@ -121,19 +121,19 @@ def _print_suite_outcome(results: list["TaskResult"]) -> None:
 
 
 def _print_plans(request: "CollectRequest", folder: Path) -> None:
-    from rollpack.jobs.estimates import Estimator
+    from rollpack.jobs.estimates import estimate, total
 
-    estimator = Estimator(request.access)
-    statuses = []
+    tasks, statuses = [], []
     for name, recipe in request.recipes.items():
         try:
             with results_only_on_stdout():
-                resolved, estimates = estimator.estimate(recipe, folder / name)
+                resolved, estimates = estimate(recipe, folder / name, request.access)
+            tasks.append((resolved, estimates))
             printing.print_plan(folder / name, resolved, estimates)
         except RollpackError as error:
             if not request.is_suite:
                 raise
             click.echo(f"error: {name}: {error}", err=True)
             statuses.append(error.exit_status)
-    printing.print_total(estimator.total())
+    printing.print_total(total(tasks))
     raise click.exceptions.Exit(min(statuses, default=0))

@@ -49,9 +49,9 @@ def import_command(path: str, output: str, workers: int | None, **options: Any) 
     A thin file is expanded by replay. If that is interrupted, the same command goes on from where it was.
     """
     started = time.monotonic()
-    from rollpack.arrivals import import_path
     from rollpack.formats.importing import ImportOptions
-    from rollpack.jobs.progress import ProgressDisplay
+    from rollpack.importing import import_path
+    from rollpack.run.progress import ProgressDisplay
 
     quieten_tensorflow()
     with results_only_on_stdout():

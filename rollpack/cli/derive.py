@@ -52,16 +52,16 @@ def replay(
     The stored seeds and actions are run through the simulator again, so the policy is not needed.
     """
     started = time.monotonic()
-    from rollpack.jobs.progress import ProgressDisplay
     from rollpack.jobs.replaying import run_replay
     from rollpack.recipes.overrides import Flags, parse_settings
-    from rollpack.replay.copy import plan_copy
+    from rollpack.replay.copy import resolve_copy
+    from rollpack.run.progress import ProgressDisplay
 
     overrides = Flags(workers=workers, compression=compression, settings=parse_settings(settings)).overrides()
     original, copy = user_path(folder), user_path(output)
     require(original.resolve() != copy.resolve(), "A replay makes a copy, so -o must be another folder")
     with results_only_on_stdout():
-        dataset, work_done = run_replay(plan_copy(original, overrides, imports, trust), copy, ProgressDisplay())
+        dataset, work_done = run_replay(resolve_copy(original, overrides, imports, trust), copy, ProgressDisplay())
     printing.print_summary(copy, dataset, printing.describe_work(work_done, started))
 
 

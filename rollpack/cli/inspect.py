@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from rollpack.cli import printing
-from rollpack.cli.options import help_option, import_option, results_only_on_stdout, trust_option
+from rollpack.cli.options import help_option, import_option, results_only_on_stdout, trust_option, workers_option
 from rollpack.cli.printing import printable
 from rollpack.common.paths import user_path
-from rollpack.errors import InputError, RollpackError, abridged
+from rollpack.errors import InputError, RollpackError, abridged, require
 
 if TYPE_CHECKING:
     from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -84,6 +84,7 @@ class _ReplayCheck(NamedTuple):
     episodes: int | None  # None stands for all of them.
     imports: tuple[str, ...]
     trust: bool
+    workers: int | None
 
 
 @click.command()
@@ -95,8 +96,9 @@ class _ReplayCheck(NamedTuple):
 )
 @import_option
 @trust_option
+@workers_option
 @help_option
-def verify(folder: str, replay: str | None, imports: tuple[str, ...], trust: bool) -> None:
+def verify(folder: str, replay: str | None, imports: tuple[str, ...], trust: bool, workers: int | None) -> None:
     """Check that a dataset, or a suite, is whole and undamaged.
 
     It reads every episode, and checks its checksums, its digest and the rules of the format.
@@ -104,7 +106,8 @@ def verify(folder: str, replay: str | None, imports: tuple[str, ...], trust: boo
     """
     from rollpack.dataset.storage.opening import suite_members
 
-    replay_check = None if replay is None else _ReplayCheck(_replay_count(replay), imports, trust)
+    require(workers is None or workers >= 1, f"--workers must be at least 1, not {workers}")
+    replay_check = None if replay is None else _ReplayCheck(_replay_count(replay), imports, trust, workers)
     path = user_path(folder)
     members = suite_members(path)
     all_sound = True
@@ -153,7 +156,7 @@ def _verify_one(folder: Path, replay_check: _ReplayCheck | None) -> bool:
         from rollpack.replay.compare import compare_with_replay
 
         with results_only_on_stdout():
-            comparison = compare_with_replay(dataset, replay_check.episodes, replay_check.imports, replay_check.trust)
+            comparison = compare_with_replay(dataset, *replay_check)
         problems += comparison.differences[:_MOST_DIFFERENCES_SHOWN]
         outcome = f"{len(comparison.differences):,} differ" if comparison.differences else "all match"
         notes.append(f"Replayed {comparison.episodes:,} episodes: {outcome}.")

@@ -13,8 +13,8 @@ from rollpack.errors import DigestMismatchError, RollpackError
 if TYPE_CHECKING:
     from rollpack.dataset.storage.stored_dataset import StoredDataset
     from rollpack.jobs.estimates import Estimate, Total
-    from rollpack.jobs.progress import Progress
     from rollpack.recipes.schema import Recipe
+    from rollpack.run.progress import Progress
 
 # Making environments is worth a line of the summary once it takes this long, and this share of the workers' time.
 _COSTLY_SECONDS = 0.5

@@ -14,6 +14,9 @@ from rollpack.policies.locations import references
 from rollpack.recipes.overrides import Flags
 from rollpack.recipes.request import ONLY_TASK, read_request
 from rollpack.recipes.resolve import resolve
+from rollpack.run.ids import ListedIds
+from rollpack.run.runner import Runner
+from rollpack.run.sinks import ReturnSink
 
 log = logging.getLogger(__name__)
 
@@ -34,25 +37,26 @@ def score_checkpoints(experiment: str, episodes: int, flags: Flags) -> list[Chec
     names = policy_format.checkpoints(files)
     require(names, f"{location.name} has no checkpoints yet")
     scores = []
-    for name in names:
-        steps = None
-        returns: list[float] = []
-        try:
-            steps = policy_format.training_steps(name, location.fetch)
-            if episodes:
-                returns = _returns(location.name, name, episodes, flags)
-        except (InputError, FileNotFoundError) as error:
-            if isinstance(error, UnknownEnvironmentError) and flags.env:
-                raise  # The fault is in the flag, and not in the checkpoint.
-            log.warning("%s", error)
-        scores.append(CheckpointScore(name, steps, np.array(returns)))
+    with Runner() as runner:
+        for name in names:
+            steps = None
+            returns: list[float] = []
+            try:
+                steps = policy_format.training_steps(name, location.fetch)
+                if episodes:
+                    returns = _returns(runner, location.name, name, episodes, flags)
+            except (InputError, FileNotFoundError) as error:
+                if isinstance(error, UnknownEnvironmentError) and flags.env:
+                    raise  # The fault is in the flag, and not in the checkpoint.
+                log.warning("%s", error)
+            scores.append(CheckpointScore(name, steps, np.array(returns)))
     return sorted(scores, key=lambda score: (score.name.partition("/")[0], score.training_steps or 0))
 
 
-def _returns(policy: str, checkpoint: str, episodes: int, flags: Flags) -> list[float]:
+def _returns(runner: Runner, policy: str, checkpoint: str, episodes: int, flags: Flags) -> list[float]:
     """The returns of the first episodes, exactly as `collect` would make them."""
     recipe = read_request(policy, flags.overrides()).recipes[ONLY_TASK]
     # The checkpoint is not passed as a flag, where a file of the same name in the working folder would take its place.
     source = changed(recipe.sources[DEFAULT_SOURCE], checkpoint=checkpoint, episodes=episodes)
-    maker = resolve(changed(recipe, sources={DEFAULT_SOURCE: source})).makers[DEFAULT_SOURCE]
-    return [episode.score for episode in maker.make_here(range(episodes))]
+    plan = resolve(changed(recipe, sources={DEFAULT_SOURCE: source})).plans[DEFAULT_SOURCE]
+    return [score for _, score in sorted(runner.run(plan, ListedIds(range(episodes)), ReturnSink()))]

@@ -31,13 +31,13 @@ def _suspects(resolved: ResolvedRecipe, dataset: StoredDataset) -> list[str]:
         if source.checkpoint_sha256:
             weights = source.checkpoint_file or source.policy
             suspects.append(f"The policy of source {name}: here {weights}, with the hash {source.checkpoint_sha256}.")
-    if not all(maker.is_known_to_repeat for maker in resolved.makers.values()):
+    if not all(plan.is_known_to_repeat for plan in resolved.plans.values()):
         suspects.append("The code of the environment or the policy.")
     ordinary = [name for name, source in resolved.recipe.sources.items() if not source.portable]
     if ordinary:
         suspects.append(f"How the processor rounds, as `portable` is not set for source {abridged(ordinary)}.")
     # These are the versions that made the shards, which on a cluster are not this machine's.
-    immaterial = {"rollpack", *frozenset.intersection(*(maker.indifferent_to for maker in resolved.makers.values()))}
+    immaterial = {"rollpack", *frozenset.intersection(*(plan.indifferent_to for plan in resolved.plans.values()))}
     for key in dict.fromkeys(key for made_with in dataset.versions for key in made_with if key not in immaterial):
         values = dict.fromkeys(made_with[key] for made_with in dataset.versions if key in made_with)
         suspects.append(f"{versions.DESCRIPTIONS.get(key, key)}: here {' and '.join(values)}.")

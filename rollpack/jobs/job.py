@@ -1,9 +1,10 @@
 """A job brings one dataset up to its budget, with the workers of this machine. Every executor ends up running one."""
 
 import logging
+import pickle
 import time
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,22 +23,26 @@ from rollpack.dataset.storage.stored_dataset import CheckedIds, StoredDataset
 from rollpack.errors import CollectionError, InputError, RollpackError
 from rollpack.jobs.checks.sequence import CheckSequence
 from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
-from rollpack.jobs.gpus import Gpus
-from rollpack.jobs.node import NodeTask, run_tasks
-from rollpack.jobs.parts import WHOLE, Part
-from rollpack.jobs.progress import Progress, ShowProgress
-from rollpack.jobs.workers.planner import Planner
-from rollpack.jobs.workers.source_work import Batch, SourceWork
 from rollpack.recipes import recipe_file
 from rollpack.recipes.audit import recipe_differences
 from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.resolve import ResolvedRecipe, resolve
 from rollpack.recipes.schema import Recipe
+from rollpack.run.gpus import Gpus
+from rollpack.run.ids import WHOLE, MissingIds, Part
+from rollpack.run.progress import Progress
+from rollpack.run.runner import Runner
+from rollpack.run.sinks import ShardSink
+from rollpack.run.work import Batch, Work
 
 log = logging.getLogger(__name__)
 
 
 class Job:
+    """One folder on its way to its budget. Call `prepare`, `start` and `finish`, in that order."""
+
+    _checks: CheckSequence
+
     def __init__(self, folder: Path, resolver: Callable[[Recipe | None], ResolvedRecipe]) -> None:
         """Checks all input, and writes nothing. `resolver` is given the recipe that the folder has recorded, if any."""
         self.folder = folder.absolute()
@@ -54,41 +59,115 @@ class Job:
         self._scanner = ShardScanner(self.folder, self.header, self._manifest)
         self._checked = {name: set(ids) for name, ids in self.resolved.checked.items()}
         self.work_done: list[Progress] = []  # There is an entry for each time that workers have made a source.
+        self.is_closed = False
+        self._resources = ExitStack()  # These are the claim on the folder, and the checks' worker.
+        self._finished: StoredDataset | None = None  # This is the dataset, if the folder had all of it already.
+        self._part = WHOLE
+        self._devices: list[Device] = []
+        self._batch: Batch | None = None
+        self._is_collecting = False
+        self._started_at = 0.0
 
     @classmethod
     def for_recipe(cls, recipe: Recipe, folder: Path, access: PolicyAccess) -> "Job":
         access = replace(access, datasets=(folder, *access.datasets))
         return cls(folder, lambda recorded: resolve(recipe, recorded, access))
 
-    def run(self, show: ShowProgress, part: Part = WHOLE, cores: int | None = None) -> StoredDataset:
-        """Runs it alone. `cores` is what a scheduler has granted, where this process cannot see that for itself."""
-        [dataset] = run_tasks([NodeTask(self.recipe, lambda gpus: self.batches(gpus, part))], show, cores)
+    def prepare(self, gpus: Gpus, part: Part) -> None:
+        """Checks that episodes repeat and that the folder may grow, and claims it."""
+        with self._closing_on_error():
+            self._finished = self.already_finished()
+            if self._finished:
+                return
+            self._part = part
+            self._devices = gpus.devices(self.recipe.run.device)
+            self._checks = self._resources.enter_context(closing(CheckSequence(self.resolved, self._devices[0])))
+            # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
+            scrutiny = Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES
+            self._check_before_writing(self._checks, scrutiny)
+            self._resources.enter_context(claimed(self.resolved, self.folder))
+            self._warn_of_other_versions(self._record_budget(scrutiny))
+            self._is_collecting = True
+            self._started_at = time.monotonic()
+            self._mark_if_not_reproducible(self._checks.cause)
+
+    def start(self, runner: Runner) -> None:
+        """Has the runner make each source's missing episodes, and write them into shards."""
+        if self._finished:
+            return
+        with self._closing_on_error():
+            self._scanner.scan(Scrutiny.TABLES)
+            missing = self.missing_ids(self._part)
+            if missing and not self._checks.have_begun:  # The dataset seemed whole, until a damaged shard was found.
+                self._checks.before_collecting(self._scanner)
+            sink = ShardSink(self.folder, pickle.dumps(self.header))
+            # Sources that cannot share an inference process take turns. On a CPU, there is just one turn.
+            turns: dict[str, list[Work]] = {}
+            for name, ids in missing.items():
+                plan = self._checks.plans[name]
+                label = f"{self.recipe.env.id} {name}" if len(self.recipe.sources) > 1 else None
+                turns.setdefault(plan.code_on_the_device, []).append(Work(plan, ids, sink, label))
+            for works in turns.values():
+                self._wait_for_workers(runner)
+                self._batch = runner.start(works, self._devices)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the workers have left it, so that `finish` need not wait for them."""
+        return self._batch is None or self._batch.is_over
+
+    def finish(self, runner: Runner) -> StoredDataset:
+        """Waits for the workers, checks their episodes, writes the manifest, and lets go of the folder."""
+        with self._closing_on_error():
+            dataset = self._finished or self._finish_collecting(runner)
+        self.close()
         return dataset
 
-    def batches(self, gpus: Gpus, part: Part) -> Generator[Batch, None, StoredDataset]:
-        """The whole job. It yields whatever needs workers, and must be resumed only once they have left that."""
-        finished = self.already_finished()
-        if finished:
-            return finished
-        devices = gpus.devices(self.recipe.run.device)
-        # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
-        scrutiny = Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES
-        with closing(CheckSequence(self.resolved, devices[0])) as checks:
-            self._check_before_writing(checks, scrutiny)
-            with claimed(self.resolved, self.folder):
-                self._warn_of_other_versions(self._record_budget(scrutiny), checks)
-                started = time.monotonic()
-                try:
-                    self._mark_if_not_reproducible(checks.cause)
-                    yield from self._collect(checks, part, devices)
-                except BaseException:
-                    with suppress(RollpackError):  # The first failure is the one to report.
-                        self.update_manifest()
-                    raise
-                # If this is interrupted, the manifest still says "unfinished", so the next run makes up for it.
-                self._check_new_episodes(checks, time.monotonic() - started)
-                dataset = self.update_manifest()
-        if part == WHOLE and not dataset.complete:
+    def close(self) -> None:
+        """Lets go of the folder. A job that is cut short first writes its episodes into the manifest."""
+        self.is_closed = True
+        with self._resources:
+            if self._is_collecting:
+                self._is_collecting = False
+                with suppress(RollpackError):  # The first failure is the one to report.
+                    self.update_manifest()
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:  # After a signal, the node closes the job, once the workers have saved their episodes.
+            self.close()
+            raise
+
+    def _wait_for_workers(self, runner: Runner) -> None:
+        batch = self._batch
+        if batch is None:
+            return
+        runner.wait(until=lambda: batch.is_over)
+        self._batch = None
+        if isinstance(batch.failure, CollectionError):
+            advice = "Finished episodes are kept, and the same command goes on from them."
+            raise CollectionError(f"{batch.failure}. {advice}")
+        if batch.failure:
+            raise batch.failure
+        self.work_done += [work.progress for work in batch.works]
+
+    def _finish_collecting(self, runner: Runner) -> StoredDataset:
+        self._wait_for_workers(runner)
+        is_whole = self._part == WHOLE
+        if not is_whole and self._all_parts_finished(self._part.of):
+            # Under a budget of steps the parts stop at different ids, so the last one fills the gaps.
+            self._scanner.check_checksums()
+            self.update_manifest()
+            self._part = WHOLE
+            self.start(runner)
+            self._wait_for_workers(runner)
+        # If the check is interrupted, the manifest still says "unfinished", so the next run makes up for it.
+        self._is_collecting = False
+        self._check_new_episodes()
+        dataset = self.update_manifest()
+        if is_whole and not dataset.complete:
             raise CollectionError(f"Shards in {self.folder} were lost or damaged during the run. Run it again.")
         return dataset
 
@@ -142,30 +221,22 @@ class Job:
         was_interrupted = (
             manifest is not None and not manifest.complete and manifest.header.budgets == self.header.budgets
         )
-        if was_interrupted or self.unfinished_planners():
+        if was_interrupted or self.missing_ids():
             checks.before_collecting(self._scanner)
 
-    def _collect(self, checks: CheckSequence, part: Part, devices: list[Device]) -> Generator[Batch, None, None]:
-        yield from self._make_missing(checks, part, devices)
-        if part != WHOLE and self._all_parts_finished(part.of):
-            # Under a budget of steps the parts stop at different ids, so the last one fills the gaps.
-            self._scanner.check_checksums()
-            self.update_manifest()
-            yield from self._make_missing(checks, WHOLE, devices)
-
-    def _check_new_episodes(self, checks: CheckSequence, seconds_of_work: float) -> None:
+    def _check_new_episodes(self) -> None:
         if self.work_done:
             self._scanner.scan(Scrutiny.TABLES)
-            checks.after_collecting(self._scanner, seconds_of_work)
-            self._mark_if_not_reproducible(checks.cause)
-        self._note_as_checked(checks.checked)
+            self._checks.after_collecting(self._scanner, seconds_of_work=time.monotonic() - self._started_at)
+            self._mark_if_not_reproducible(self._checks.cause)
+        self._note_as_checked(self._checks.checked)
 
     def _note_as_checked(self, checked: CheckedIds) -> None:
         for name, ids in checked.items():
             self._checked.setdefault(name, set()).update(ids)
 
     def _mark_if_not_reproducible(self, new_cause: str | None) -> None:
-        """It also restores a mark that is known from the manifest alone."""
+        """Marks the dataset if there is a cause, which may be known from the manifest alone."""
         cause = self._manifest.not_reproducible if self._manifest and self._manifest.not_reproducible else new_cause
         if cause is None or self._scanner.marked_cause():
             return
@@ -178,7 +249,7 @@ class Job:
         self.update_manifest()
 
     def _record_budget(self, scrutiny: Scrutiny) -> StoredDataset:
-        """It also sets damaged shards aside."""
+        """Writes the new budget into the manifest, and sets damaged shards aside."""
         self._examine_shards(scrutiny)
         dataset = self.update_manifest()
         earlier_header = self._earlier.header if self._earlier else None
@@ -191,7 +262,7 @@ class Job:
         return dataset
 
     def update_manifest(self) -> StoredDataset:
-        """Writes again if shards appear meanwhile, so that the last of several jobs to write has seen them all."""
+        """Writes the manifest, and again if shards appear meanwhile, so that the last job to write has seen all."""
         self._scanner.scan(Scrutiny.TABLES)
         try:
             while True:
@@ -211,14 +282,14 @@ class Job:
                 f"Cannot write the manifest in {self.folder}: {error.strerror}. The shards are safe; run it again."
             ) from error
 
-    def unfinished_planners(self, part: Part = WHOLE) -> dict[str, Planner]:
-        """One for each source that lacks episodes, by name."""
-        planners = {}
+    def missing_ids(self, part: Part = WHOLE) -> dict[str, MissingIds]:
+        """The ids that each unfinished source lacks, by its name."""
+        missing = {}
         for name, (ids, lengths) in self._stored(part).items():
             stored_lengths = dict(zip(ids.tolist(), lengths.tolist(), strict=True))
-            budget, time_limit = self.resolved.makers[name].budget, self.recipe.env.max_episode_steps
-            planners[name] = Planner(budget, stored_lengths, time_limit, part)
-        return {name: planner for name, planner in planners.items() if not planner.done}
+            budget, time_limit = self.resolved.plans[name].budget, self.recipe.env.max_episode_steps
+            missing[name] = MissingIds(budget, stored_lengths, time_limit, part)
+        return {name: ids for name, ids in missing.items() if not ids.done}
 
     def _examine_shards(self, scrutiny: Scrutiny) -> None:
         if self._earlier and self._earlier.header and has_lost_manifest_or_index(self.folder, self._manifest):
@@ -235,28 +306,8 @@ class Job:
             stored[name] = episodes["id"][is_own], episodes["length"][is_own]
         return stored
 
-    def _make_missing(self, checks: CheckSequence, part: Part, devices: list[Device]) -> Generator[Batch, None, None]:
-        self._scanner.scan(Scrutiny.TABLES)
-        planners = self.unfinished_planners(part)
-        if not planners:
-            return
-        if not checks.have_begun:  # The dataset seemed whole, until the last part found a damaged shard.
-            checks.before_collecting(self._scanner)
-        has_siblings = len(self.recipe.sources) > 1
-        # Sources that cannot share an inference process take turns. On a CPU, all of them are in one batch.
-        turns: dict[str, list[str]] = {}
-        for name in planners:
-            turns.setdefault(checks.makers[name].code_on_the_device, []).append(name)
-        for names in turns.values():
-            works = [SourceWork(checks.makers[name], planners[name], has_siblings) for name in names]
-            batch = Batch(works, self.header, self.folder, devices)
-            yield batch
-            if batch.failure:
-                raise batch.failure
-            self.work_done += [work.progress for work in works]
-
     def _all_parts_finished(self, part_count: int) -> bool:
-        """It judges from the shards alone, so there are no marker files that could go stale."""
+        """Whether every part has its share. Only shards count, so there are no marker files to go stale."""
         self._scanner.scan(Scrutiny.TABLES)
         for (ids, lengths), budget in zip(self._stored().values(), self.header.budgets, strict=True):
             if budget.is_met(ids, lengths):
@@ -269,12 +320,12 @@ class Job:
                     return False
         return True
 
-    def _warn_of_other_versions(self, dataset: StoredDataset, checks: CheckSequence) -> None:
+    def _warn_of_other_versions(self, dataset: StoredDataset) -> None:
         if not dataset.versions or dataset.complete:
             return
         now: dict[str, str] = {}
-        for maker in checks.makers.values():
-            now |= maker.versions_that_matter()
+        for plan in self._checks.plans.values():
+            now |= plan.versions_that_matter()
         changes = versions.changes(dataset.versions, now)
         if changes:
             log.warning(

@@ -19,23 +19,24 @@ from rollpack.dataset.storage.shard import Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import CollectionError, InputError
 from rollpack.jobs.job import Job
-from rollpack.jobs.progress import Progress, ShowProgress
+from rollpack.jobs.node import run_alone
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import RunSettings
-from rollpack.replay.groups import ReplayPlan
-from rollpack.replay.thin.expanding import plan_expansion
+from rollpack.replay.groups import Replay
+from rollpack.replay.thin.expanding import resolve_expansion
 from rollpack.replay.thin.file import ThinDataset
+from rollpack.run.progress import Progress, ShowProgress
 
 
-def run_replay(plan: ReplayPlan, folder: Path, show: ShowProgress) -> tuple[StoredDataset, list[Progress]]:
-    """Returns the dataset, and the work that it took."""
-    if plan.original.provenance.ancestors:
-        return _replay_selection(plan, folder.absolute(), show)
-    [resolved] = plan.resolved
+def run_replay(replay: Replay, folder: Path, show: ShowProgress) -> tuple[StoredDataset, list[Progress]]:
+    """Fills the folder. Returns the dataset, and the work that it took."""
+    if replay.original.provenance.ancestors:
+        return _replay_selection(replay, folder.absolute(), show)
+    [resolved] = replay.resolved
     job = _job_for(resolved, folder)
     if resolved.checks_every_episode:
-        _require_no_other_episodes(job.scan(Scrutiny.CHECKSUMS), plan.original, folder)
-    return job.run(show), job.work_done
+        _require_no_other_episodes(job.scan(Scrutiny.CHECKSUMS), replay.original, folder)
+    return run_alone(job, show), job.work_done
 
 
 def expand(
@@ -43,7 +44,7 @@ def expand(
 ) -> tuple[StoredDataset, list[Progress]]:
     if thin.stored.provenance.ancestors and is_dataset(folder) and open_dataset(folder).digest == thin.stored.digest:
         return open_dataset(folder), []
-    dataset, work_done = run_replay(plan_expansion(thin, run, imports, trust), folder, show)
+    dataset, work_done = run_replay(resolve_expansion(thin, run, imports, trust), folder, show)
     if dataset.digest != thin.stored.digest:
         raise CollectionError(f"{folder} has the digest {dataset.digest}, but {thin.path} is of {thin.stored.digest}.")
     if thin.card and work_done:
@@ -56,7 +57,7 @@ def _job_for(resolved: ResolvedRecipe, folder: Path) -> Job:
 
 
 def _require_no_other_episodes(found: StoredDataset, wanted: StoredDataset, folder: Path) -> None:
-    """The same recipe gives other last bits on another machine, and such episodes must not be taken for these."""
+    """Refuses episodes that the same recipe has made on another machine, with other last bits."""
     for name in found.header.source_names:
         ours, theirs = found.episodes_of(name), wanted.episodes_of(name)
         ours = ours[ours["id"] < len(theirs)]
@@ -68,30 +69,34 @@ def _require_no_other_episodes(found: StoredDataset, wanted: StoredDataset, fold
             )
 
 
-def _replay_selection(plan: ReplayPlan, folder: Path, show: ShowProgress) -> tuple[StoredDataset, list[Progress]]:
-    """Each group is made as a dataset of its own, in a folder that stays until all of them are saved as one."""
+def _replay_selection(replay: Replay, folder: Path, show: ShowProgress) -> tuple[StoredDataset, list[Progress]]:
+    """Makes each group as a dataset of its own, in a side folder, and then saves them as one.
+
+    A selection stores its episodes in a fixed order, and workers finish them in any. The side folders hold them
+    meanwhile, and let an interrupted replay go on.
+    """
     files.require_vacant(folder)
-    identities = [plan.original.digest, *(resolved.header.identity for resolved in plan.resolved)]
+    identities = [replay.original.digest, *(resolved.header.identity for resolved in replay.resolved)]
     scratch = folder.with_name(
         f".{folder.name}.{hashlib.sha256(' '.join(identities).encode()).hexdigest()[:12]}.partial"
     )
     made, work_done = [], []
-    for number, resolved in enumerate(plan.resolved):
+    for number, resolved in enumerate(replay.resolved):
         job = _job_for(resolved, scratch / str(number))
-        made.append(job.run(show))
+        made.append(run_alone(job, show))
         work_done += job.work_done
-    selection.save(_assembled(plan, made), folder)
+    selection.save(_assembled(replay, made), folder)
     with suppress(OSError):
         shutil.rmtree(scratch)
     return open_dataset(folder), work_done
 
 
-def _assembled(plan: ReplayPlan, made: list[StoredDataset]) -> StoredDataset:
+def _assembled(replay: Replay, made: list[StoredDataset]) -> StoredDataset:
     """The new episodes, with the order, sources and ids that they have in the original."""
-    original, layout = plan.original, plan.layout
+    original, layout = replay.original, replay.layout
     table = np.zeros_like(original.episodes)
     shards: list[Shard] = []
-    for group, dataset in zip(plan.groups, made, strict=True):
+    for group, dataset in zip(replay.groups, made, strict=True):
         for name, source in group.sources.items():
             table[source.rows] = dataset.episodes_of(name)
             table["shard"][source.rows] += len(shards)
@@ -106,5 +111,5 @@ def _assembled(plan: ReplayPlan, made: list[StoredDataset]) -> StoredDataset:
     names = original.header.source_names
     if any(dataset.layout.columns != layout.columns for dataset in made):
         table["digest"] = selection.episode_digests(ColumnReader(layout, shards, table, names, memory=0))
-    header = Header(episode_table.digest_of(table, names), plan.provenance, layout)
+    header = Header(episode_table.digest_of(table, names), replay.provenance, layout)
     return StoredDataset(header, shards, original.versions, table, True, original.not_reproducible)

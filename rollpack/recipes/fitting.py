@@ -18,8 +18,8 @@ from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import MayNeedNormaliser, Policy, PolicyActor, ScoresToReach, TrainingEnv, Translatable
 from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
-from rollpack.recipes.episode_maker import actor_request, served
 from rollpack.recipes.loaded_source import LoadedSource
+from rollpack.recipes.plan import actor_request, served
 from rollpack.recipes.schema import Recipe, Source
 from rollpack.recipes.training_env import as_in_training, shared_training_env
 from rollpack.recipes.training_scores import require_scores

@@ -10,10 +10,10 @@ from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage.stored_dataset import CheckedIds
 from rollpack.errors import InputError
-from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
 from rollpack.recipes.fitting import fit_to_environment
 from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
 from rollpack.recipes.milestones import expand_milestones
+from rollpack.recipes.plan import Plan, PolicyPlan
 from rollpack.recipes.policy_files import KeptFiles
 from rollpack.recipes.schema import Recipe, Source
 from rollpack.recipes.sources import load_source
@@ -31,10 +31,10 @@ class ResolvedRecipe:
     recipe: Recipe  # Every default is filled in, and every checkpoint is pinned.
     header: Header
     collector: Collector
-    makers: dict[str, EpisodeMaker]  # There is one for each source, in order of name.
+    plans: dict[str, Plan]  # There is one for each source, in order of name.
     policy_files: KeptFiles
     not_reproducible: str | None = None  # A copy of a dataset that is marked so has the original's cause here.
-    checks_every_episode: bool = False  # If its makers hold each episode to a known digest, no other check is needed.
+    checks_every_episode: bool = False  # If its plans hold each episode to a known digest, no other check is needed.
     checked: CheckedIds = field(default_factory=dict)  # A copy has those of the original.
 
 
@@ -57,13 +57,13 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
 
     recipe = changed(recipe, env=collector.env, sources={name: loaded[name].source for name in sorted(loaded)})
     recipe, kept_code = pin_code(recipe, access.policy_object)
-    makers: dict[str, EpisodeMaker] = {}
+    plans: dict[str, Plan] = {}
     for name, source in recipe.sources.items():
-        # A maker is pickled several times, which must not cost more the more sources there are.
+        # A plan is pickled several times, which must not cost more the more sources there are.
         own_recipe, entry = changed(recipe, sources={name: source}), loaded[name]
-        makers[name] = PolicyEpisodeMaker(own_recipe, name, layout, collector, entry.policy, entry.uses_the_device)
+        plans[name] = PolicyPlan(own_recipe, name, layout, collector, entry.policy, entry.uses_the_device)
     policy_files = {parts: content for entry in loaded.values() for parts, content in entry.files_to_keep.items()}
-    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, policy_files | kept_code)
+    return ResolvedRecipe(recipe, recipe.header(layout), collector, plans, policy_files | kept_code)
 
 
 def _with_env_module_in_imports(recipe: Recipe) -> Recipe:

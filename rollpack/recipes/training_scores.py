@@ -10,7 +10,7 @@ from rollpack.common.deadline import START_UP_SECONDS, deadline
 from rollpack.common.settings import changed
 from rollpack.errors import InputError
 from rollpack.policies.base import Policy, ScoresToReach, TrainingEnv
-from rollpack.recipes.episode_maker import PolicyEpisodeMaker
+from rollpack.recipes.plan import PolicyPlan
 from rollpack.recipes.schema import Recipe, Source
 
 _EPISODES = 10
@@ -25,8 +25,8 @@ def require_scores(scores: ScoresToReach, policy: Policy, recipe: Recipe, traini
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
         collector = collector_for(env, RecordSettings.model_construct(), training)
         trial = Recipe.model_construct(env=collector.env, sources={"trial": Source.model_construct()})
-        maker = PolicyEpisodeMaker(trial, "trial", collector.layout, collector, policy)
-        here = np.array([episode.score for episode in maker.make_here(range(_EPISODES))])
+        plan = PolicyPlan(trial, "trial", collector.layout, collector, policy)
+        here = np.array([episode.score for episode in plan.make_here(range(_EPISODES))])
     then = np.array(scores.returns)
     standard_error = math.sqrt(here.var() / len(here) + then.var() / len(then))
     if then.mean() - here.mean() > max(_STANDARD_ERRORS * standard_error, _SHARE * abs(then.mean())):

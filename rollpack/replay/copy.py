@@ -12,21 +12,21 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
-from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.recipes.merging import overlay, replacing_namesakes
 from rollpack.recipes.overrides import as_task
 from rollpack.recipes.paths import absolute_import
+from rollpack.recipes.plan import Plan
 from rollpack.recipes.policy_files import read_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import Recipe, Task
 from rollpack.replay.environment import RecordedEnvironment
-from rollpack.replay.episode_maker import ReplayEpisodeMaker
-from rollpack.replay.groups import ReplayGroup, ReplayPlan, replay_groups, require_all_collected
+from rollpack.replay.groups import Replay, ReplayGroup, replay_groups, require_all_collected
+from rollpack.replay.plan import ReplayPlan
 
 _CHANGEABLE = ("record.pixels", "record.sim_state", "record.infos", "run.")
 
 
-def plan_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str], trust: bool) -> ReplayPlan:
+def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str], trust: bool) -> Replay:
     """The copy has the identity, and so the digest, that collecting with those columns would have given."""
     for key in overrides:
         require(
@@ -54,7 +54,7 @@ def plan_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str]
         for ancestor, each in zip(provenance.ancestors, resolved, strict=False)
     ]
     layout = _with_columns_of(resolved[0].collector, original.layout)
-    return ReplayPlan(original, groups, resolved, replace(provenance, ancestors=tuple(ancestors)), layout)
+    return Replay(original, groups, resolved, replace(provenance, ancestors=tuple(ancestors)), layout)
 
 
 def _resolve(group: ReplayGroup, changes: Task, folder: Path, imports: Sequence[str], trust: bool) -> ResolvedRecipe:
@@ -65,13 +65,13 @@ def _resolve(group: ReplayGroup, changes: Task, folder: Path, imports: Sequence[
     require(group.fits(collector), "The environment's spaces are no longer the stored ones")
     layout = _with_columns_of(collector, group.layout_for(collector))
     redraws = record.pixels != environment.recipe.record.pixels
-    makers: dict[str, EpisodeMaker] = {
-        name: ReplayEpisodeMaker(recipe, name, layout, collector, source, redraws=redraws)
+    plans: dict[str, Plan] = {
+        name: ReplayPlan(recipe, name, layout, collector, source, redraws=redraws)
         for name, source in group.sources.items()
     }
     # The copy keeps the weights, and the imports that only the policy needs, so that it can be grown like any dataset.
     recipe = changed(recipe, imports=replacing_namesakes(Recipe.recorded(group.provenance).imports, imports))
-    return ResolvedRecipe(recipe, recipe.header(layout), collector, makers, read_kept_files(folder))
+    return ResolvedRecipe(recipe, recipe.header(layout), collector, plans, read_kept_files(folder))
 
 
 def _with_columns_of(collector: Collector, layout: Layout) -> Layout:

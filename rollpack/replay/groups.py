@@ -16,7 +16,7 @@ from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import InputError
 from rollpack.recipes.resolve import ResolvedRecipe
-from rollpack.replay.episode_maker import EpisodeReader, StoredSource
+from rollpack.replay.plan import EpisodeReader, StoredSource
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class ReplayGroup:
 
 
 @dataclass(frozen=True)
-class ReplayPlan:
+class Replay:
     """All that it takes to make a dataset by replaying another."""
 
     original: StoredDataset

@@ -1,78 +1,143 @@
 """Replays an episode to film it in colour and at full size."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import numpy as np
 
 from rollpack.common import global_generators
 from rollpack.common.settings import changed
 from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import files
+from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.envs.base import ONLY_LANE
-from rollpack.errors import RollpackError, import_extra, one_line, require
+from rollpack.envs.base import Outcome, Simulator, SimulatorWrapper
+from rollpack.errors import RollpackError, import_extra, require
+from rollpack.recipes.plan import Plan
 from rollpack.replay.environment import RecordedEnvironment
-from rollpack.replay.episode_maker import ReplayEpisodeMaker, StoredSource
-from rollpack.run.checker import Checker, Player
+from rollpack.replay.groups import replay_groups
+from rollpack.replay.plan import ReplayPlan
+from rollpack.run.ids import ListedIds
+from rollpack.run.runner import Runner
+from rollpack.run.sinks import Sink
+from rollpack.run.work import Work
 
 _MOST_FRAMES_PER_SECOND = 50
 
 
 class Film:
+    """One stored episode, with a camera on its environment."""
+
     def __init__(self, dataset: StoredDataset, position: int, side: int, imports: Sequence[str], trust: bool) -> None:
         """`side` is the size of the pictures, for a family that can draw at any size."""
         self.position = position
-        source = dataset.header.source_names[dataset.episodes["source"][position]]
-        provenance, _ = dataset.provenance.root_of(source)
+        self.length = int(dataset.episodes["length"][position])
+        source_name = dataset.header.source_names[dataset.episodes["source"][position]]
         require(
-            provenance.recipe is not None,
-            f"Episode {position} cannot be replayed, since rollpack did not collect its source, {source}",
+            dataset.provenance.root_of(source_name)[0].recipe is not None,
+            f"Episode {position} cannot be replayed, since rollpack did not collect its source, {source_name}",
         )
-        environment = RecordedEnvironment.of(provenance, imports, trust)
+        [(group, name, source)] = [
+            (group, name, source)
+            for group in replay_groups(dataset, ColumnReader.of(dataset))
+            for name, source in group.sources.items()
+            if source.name == source_name
+        ]
+        environment = RecordedEnvironment.of(group.provenance, imports, trust)
         record = changed(environment.recipe.record, pixels=environment.family.film_pixels(side), infos=False)
         collector = environment.collector(record)
-        stored = StoredSource(ColumnReader.of(dataset), source, np.array([position]), np.array([position]))
-        self._maker = ReplayEpisodeMaker(environment.recipe, source, collector.layout, collector, stored)
+        # Only some steps are drawn, so the pictures are no column.
+        info_keys = [path for path, column in dataset.layout.columns.items() if column.mask]
+        layout = group.layout_for(collector).without(["pixels", "sim_state", *info_keys])
+        self._plan = ReplayPlan(changed(environment.recipe, record=record), name, layout, collector, source)
+        self._ids = source.ids[source.rows == position].tolist()
         self.playback_rate = collector.playback_rate
-        self.height, self.width, _ = collector.probes["pixels"].column.shape
 
-    def frames(self, every: int) -> Iterator[np.ndarray]:
-        """Pictures of the start, of every so many steps, and of the end. Raises if the replay is not as stored."""
-        with closing(Checker()) as checker:
-            yield from checker.stream(_frames, self._maker, self.position, every)
+    def work_for(self, sink: "FilmSink") -> Work:
+        return Work(self._plan, ListedIds(self._ids), sink)
 
 
-def _frames(player: Player, position: int, every: int) -> Iterator[np.ndarray]:
-    """Runs in the checker."""
-    maker = cast(ReplayEpisodeMaker, player.new_maker())
-    reader, camera = cast(ColumnReader, maker.original.reader), maker.collector.probes["pixels"]
-    actions = {path: reader.as_stored(path, position) for path in reader.layout.action_specs}
-    observations = {
-        path: itertools.islice(itertools.chain.from_iterable(reader.blocks_as_stored(path, position)), 1, None)
-        for path in reader.layout.observation_specs
-    }
-    global_generators.assume_all_in_use()
-    length = int(reader.lengths[position])
-    with closing(maker.simulator(1)) as simulator:
-        simulator.reset(0, int(reader.table["seed"][position]))
-        yield np.array(camera.read(simulator.backend(0)))
-        for step in range(length):
-            outcome = simulator.step(ONLY_LANE, {path: rows[step : step + 1] for path, rows in actions.items()})
-            player.show_life()
-            steps_taken = step + 1
-            for path, rows in observations.items():
-                if not np.array_equal(outcome.columns[path][0], next(rows)):
-                    raise RollpackError(
-                        f"The replay of episode {position} strays from the dataset at step {step}. "
-                        "`rollpack verify --replay` says what has changed."
-                    )
-            if steps_taken % every == 0 or steps_taken == length:
-                yield np.array(camera.read(simulator.backend(0)))
+class FilmSink(Sink):
+    """Takes pictures of the start, of every so many steps, and of the end. It fails if the replay is not as stored."""
+
+    def __init__(self, film: Film, every: int) -> None:
+        self._position, self._length, self._every = film.position, film.length, every
+
+    def add_frame(self, frame: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def end_film(self) -> Any:
+        """Finishes the film, and gives what the runner's caller is to get."""
+        raise NotImplementedError
+
+    def open(self, plan: Plan) -> None:
+        super().open(plan)
+        global_generators.assume_all_in_use()  # Otherwise the episode might begin again, in the middle of the film.
+
+    def watch(self, simulator: Simulator) -> Simulator:
+        def on_step(steps_taken: int) -> None:
+            if steps_taken % self._every == 0 or steps_taken == self._length:
+                self.add_frame(np.array(self.plan.collector.probes["pixels"].read(simulator.backend(0))))
+
+        return _Counted(simulator, on_step)
+
+    def take(self, episode: EncodedEpisode) -> Any:
+        fault = self.plan.fault_of(episode)
+        if fault:
+            raise RollpackError(
+                f"The replay of episode {self._position} strays from the dataset: it {fault}. "
+                "`rollpack verify --replay` says what has changed."
+            )
+        return self.end_film()
+
+
+class _Counted(SimulatorWrapper):
+    """A simulator of one lane, which calls a function with the steps taken after its reset and after each step."""
+
+    def __init__(self, simulator: Simulator, on_step: Callable[[int], None]) -> None:
+        super().__init__(simulator)
+        self._on_step = on_step
+        self._steps_taken = 0
+
+    def reset(self, lane: int, seed: int) -> Arrays:
+        first_rows = self._simulator.reset(lane, seed)
+        self._on_step(0)
+        return first_rows
+
+    def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
+        outcome = self._simulator.step(lanes, actions)
+        self._steps_taken += 1
+        self._on_step(self._steps_taken)
+        return outcome
+
+
+class _VideoSink(FilmSink):
+    """Encodes an MP4 file as the pictures come."""
+
+    def __init__(self, film: Film, path: Path) -> None:
+        every = math.ceil(film.playback_rate / _MOST_FRAMES_PER_SECOND)
+        super().__init__(film, every)
+        self._path = path
+        self._frames_per_second = film.playback_rate / every
+        self._encoder: Any = None
+
+    def add_frame(self, frame: np.ndarray) -> None:
+        if self._encoder is None:
+            height, width, _ = frame.shape
+            options = {"fps": self._frames_per_second, "quality": 8, "macro_block_size": 2, "ffmpeg_log_level": "error"}
+            self._encoder = _ffmpeg().write_frames(str(self._path), (width, height), **options)
+            self._encoder.send(None)  # The encoder is a generator, and this starts it.
+        self._encoder.send(np.ascontiguousarray(frame))
+
+    def end_film(self) -> None:
+        self._encoder.close()
+
+
+def _ffmpeg() -> Any:
+    return import_extra("imageio_ffmpeg", "video", "Video")
 
 
 def write_video(
@@ -81,15 +146,7 @@ def write_video(
     count = len(dataset.episodes)
     require(-count <= position < count, f"There is no episode {position}; the dataset has {count:,}, from 0")
     require(target.suffix.lower() == ".mp4", f"A video is written as MP4, so {target} must end in .mp4")
-    ffmpeg = import_extra("imageio_ffmpeg", "video", "Video")
+    _ffmpeg()  # A missing extra is reported before any work is done.
     film = Film(dataset, position % count, side, imports, trust)
-    every = math.ceil(film.playback_rate / _MOST_FRAMES_PER_SECOND)
-    options = {"fps": film.playback_rate / every, "quality": 8, "macro_block_size": 2, "ffmpeg_log_level": "error"}
-    with files.appearing_whole(target, replace=True) as temporary:
-        try:
-            with closing(ffmpeg.write_frames(str(temporary), (film.width, film.height), **options)) as encoder:
-                encoder.send(None)  # The encoder is a generator, and this starts it.
-                for frame in film.frames(every):
-                    encoder.send(np.ascontiguousarray(frame))
-        except OSError as error:
-            raise RollpackError(f"ffmpeg could not write {target}: {one_line(error)}") from error
+    with files.appearing_whole(target, replace=True) as temporary, Runner(workers=1) as runner:
+        runner.run_all([film.work_for(_VideoSink(film, temporary))])

@@ -1,1 +1,1 @@
-"""The processes in which episodes are made, for collecting, checks, replays and videos alike."""
+"""Makes episodes in worker processes, for collecting, checks, replays and videos alike. Begin with runner.py."""

@@ -39,7 +39,7 @@ PARTS = {
 
 
 def episode_maker(policy):
-    return resolve(read_request(policy, {"episodes": 1}).recipes[ONLY_TASK]).makers["default"]
+    return resolve(read_request(policy, {"episodes": 1}).recipes[ONLY_TASK]).plans["default"]
 
 
 def breakdown(name, policy):
@@ -57,9 +57,9 @@ def breakdown(name, policy):
 
         return wrapper
 
-    maker = episode_maker(policy)
-    rollout = maker.rollout(Trace.for_lanes(maker.lanes))
-    steps = rollout.play(map(maker.start_of, itertools.count()))
+    plan = episode_maker(policy)
+    rollout = plan.rollout(Trace.for_lanes(plan.lanes))
+    steps = rollout.play(map(plan.start_of, itertools.count()))
     next(steps)  # The first step also makes the simulators.
     with ExitStack() as patches:
         for label, (owner, method) in PARTS.items():
@@ -73,8 +73,8 @@ def breakdown(name, policy):
 
 
 def convolutions(policy, scratch):
-    maker = episode_maker(policy)
-    saved, layout = maker.policy, maker.layout
+    plan = episode_maker(policy)
+    saved, layout = plan.policy, plan.layout
     graph = build_graph(saved.architecture, saved.weights, layout.observation_space, layout.action_space, frozenset())
     films = {"noise": np.random.default_rng(0).integers(256, size=(50, 4, 84, 84), dtype=np.uint8)}
     for game in ("breakout", "seaquest", "enduro"):

@@ -18,7 +18,7 @@ from pathlib import Path
 from workloads import PEERS, WORKLOADS
 
 from rollpack.common import versions
-from rollpack.jobs.machine import usable_cores
+from rollpack.run.machine import usable_cores
 
 HERE = Path(__file__).parent
 

@@ -15,9 +15,9 @@ LANES = 32  # for both, so that they simulate the very same steps
 
 def timer(task, fast):
     recipe = read_request("random", {"env.id": task, "env.fast_path": fast, "episodes": 1}).recipes[ONLY_TASK]
-    maker = resolve(recipe).makers["default"]
-    rollout = maker.rollout(Trace.for_lanes(LANES))
-    steps = rollout.play(map(maker.start_of, itertools.count()))
+    plan = resolve(recipe).plans["default"]
+    rollout = plan.rollout(Trace.for_lanes(LANES))
+    steps = rollout.play(map(plan.start_of, itertools.count()))
 
     def rate(count):
         started, before = time.perf_counter(), rollout.simulated_steps

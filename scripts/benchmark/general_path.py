@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import gymnasium
 from commands import timed_collect
 
-from rollpack.jobs.machine import usable_cores
+from rollpack.run.machine import usable_cores
 
 REPEATS, BARE_SECONDS, JOB_SECONDS = 3, 5, 60
 

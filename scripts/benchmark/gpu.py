@@ -8,8 +8,8 @@ from pathlib import Path
 import untrained
 
 import rollpack
-from rollpack.jobs import gpus
-from rollpack.jobs.machine import usable_cores
+from rollpack.run import gpus
+from rollpack.run.machine import usable_cores
 
 GAME, LANES = "atari_seaquest", 16
 NETWORKS = {"Nature CNN": untrained.nature_cnn, "ResNet": untrained.resnet}

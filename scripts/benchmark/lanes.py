@@ -41,11 +41,11 @@ def rate(steps):
 
 def main():
     cv2.setNumThreads(1)
-    maker = resolve(read_request("demo:pong", {"episodes": 1}).recipes[ONLY_TASK]).makers["default"]
+    plan = resolve(read_request("demo:pong", {"episodes": 1}).recipes[ONLY_TASK]).plans["default"]
     with tempfile.TemporaryDirectory() as folder:
         bare = bare_steps(rollpack.collect("demo:pong", folder, episodes=2).select(["actions"]))
         for lanes in (1, 2, 4, 16):
-            ours = maker.rollout(Trace.for_lanes(lanes)).play(map(maker.start_of, itertools.count()))
+            ours = plan.rollout(Trace.for_lanes(lanes)).play(map(plan.start_of, itertools.count()))
             next(ours), next(bare)  # The first step also makes the emulators.
             turns = [(lanes * rate(ours), rate(bare)) for _ in range(TURNS)]
             speed, bare_speed = map(statistics.mean, zip(*turns, strict=True))

@@ -6,11 +6,11 @@ from contextlib import closing
 import numpy as np
 
 from rollpack.dataset.schema.spaces import Spec
-from rollpack.jobs.gpus import InferenceProcess
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.served.client import ServedPolicy
 from rollpack.policies.served.messages import Terms
+from rollpack.run.gpus import InferenceProcess
 
 CALLS = 5000
 ACTIONS = Spec((), np.dtype("i8"), np.array(0), np.array(5), "Discrete")

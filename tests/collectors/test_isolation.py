@@ -70,9 +70,9 @@ def test_numbers_that_are_drawn_while_an_environment_is_made(reuse, layouts):
 
 
 def test_steps_are_not_reported_for_an_episode_that_will_begin_again():
-    maker = planted(leaks="numpy", from_step=2).makers["default"]
-    with closing(maker.rollout(Trace.for_lanes(1))) as rollout:
-        rollout.start(maker.start_of(0))
+    plan = planted(leaks="numpy", from_step=2).plans["default"]
+    with closing(plan.rollout(Trace.for_lanes(1))) as rollout:
+        rollout.start(plan.start_of(0))
         reported = []
         for _ in range(6):
             rollout.step()
@@ -81,9 +81,9 @@ def test_steps_are_not_reported_for_an_episode_that_will_begin_again():
 
 
 def test_a_replay_starts_every_episode_in_a_new_environment_even_with_reuse():
-    maker = resolved_for("random", env__id="Planted-v0", env__kwargs={"leaks": "object"}, env__reuse=True, run__lanes=2)
-    episodes = list(maker.makers["default"].make_here(range(7)))
-    observations = [EpisodeColumns.made(each, maker.header.layout, "gzip").whole("observations") for each in episodes]
+    plan = resolved_for("random", env__id="Planted-v0", env__kwargs={"leaks": "object"}, env__reuse=True, run__lanes=2)
+    episodes = list(plan.plans["default"].make_here(range(7)))
+    observations = [EpisodeColumns.made(each, plan.header.layout, "gzip").whole("observations") for each in episodes]
     assert len(episodes) == 7 and not np.array(observations)[..., 1].any()
 
 
@@ -120,7 +120,7 @@ def test_the_summary_names_the_key_where_making_environments_is_costly(tmp_path)
 
 @pytest.mark.current
 def test_versions_names_the_packages_of_the_environment():
-    assert "Box2D" in resolved_for("random", env__id="LunarLander-v3").makers["default"].versions()
+    assert "Box2D" in resolved_for("random", env__id="LunarLander-v3").plans["default"].versions()
     assert resolved_for("random", env__id="CartPole-v1").collector.libraries == ["gymnasium"]
 
 
@@ -137,7 +137,7 @@ def test_versions_names_an_engine_that_an_adapter_holds():
             self.task = Task()
 
     gymnasium.register("Adapter-v0", Adapter)
-    assert resolved_for("random", env__id="Adapter-v0").makers["default"].versions()["mujoco"] == mujoco.__version__
+    assert resolved_for("random", env__id="Adapter-v0").plans["default"].versions()["mujoco"] == mujoco.__version__
 
 
 @pytest.mark.slow

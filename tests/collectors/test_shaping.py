@@ -56,7 +56,7 @@ def test_mujoco_leaves_the_fast_path_to_skip_frames_but_not_to_stack_them():
 
 def test_a_wrapper_on_mujoco_is_checked_and_gets_a_new_environment_for_each_episode():
     resolved = resolved_for("random", env__id="Hopper-v4", env__wrappers=["ClipAction"])
-    assert not resolved.makers["default"].is_known_to_repeat
+    assert not resolved.plans["default"].is_known_to_repeat
     simulator = resolved.collector.simulator(1)
     start, first = simulator.reset(0, 3), simulator.environment(0)
     assert_same(simulator.reset(0, 3), start)

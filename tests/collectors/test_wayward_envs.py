@@ -50,7 +50,7 @@ def test_gymnasiums_own_autoreset_loses_no_ending():
 
 
 def test_a_planner_that_steps_a_shallow_copy_leaves_the_environment_alone():
-    class Planner:
+    class MissingIds:
         def begin_episode(self, env):
             return env.unwrapped
 
@@ -60,7 +60,7 @@ def test_a_planner_that_steps_a_shallow_copy_leaves_the_environment_alone():
 
     planned, plain = (
         first_episodes(resolved_for(policy, env__id="CartPole-v1"), 1)[0].arrays["observations"]
-        for policy in (Planner(), lambda *_: (0, None))
+        for policy in (MissingIds(), lambda *_: (0, None))
     )
     np.testing.assert_array_equal(planned[:5], plain[:5])
 
@@ -152,11 +152,11 @@ def test_an_infinite_observation_is_an_error():
 
 def test_a_replay_takes_the_values_that_a_stored_dataset_may_hold():
     recipe = resolved("Ticker-v0", {"record.infos": True}, jump=np.inf, stamp=1.7e9)
-    maker = recipe.makers["default"]
-    simulator, rules = maker.simulator(1), InfoRules.of(recipe.recipe.record, maker.layout)
-    recorder = Recorder(maker.layout, 1, "gzip", rules, is_replay=True)
-    rollout = Rollout(simulator, maker.actor(simulator, 1), recorder, None, Trace.for_lanes(1))
-    *_, [episode] = rollout.play(iter([maker.start_of(0)]))
+    plan = recipe.plans["default"]
+    simulator, rules = plan.simulator(1), InfoRules.of(recipe.recipe.record, plan.layout)
+    recorder = Recorder(plan.layout, 1, "gzip", rules, is_replay=True)
+    rollout = Rollout(simulator, plan.actor(simulator, 1), recorder, None, Trace.for_lanes(1))
+    *_, [episode] = rollout.play(iter([plan.start_of(0)]))
     assert np.isinf(episode.arrays["observations"][1:]).all() and (episode.arrays["infos/time"] == 1.7e9).all()
 
 

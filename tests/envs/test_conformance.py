@@ -11,7 +11,7 @@ from helpers import assert_same, classes_with_methods, resolved_for
 from rollpack.envs.mujoco.poses import pose_probes
 from rollpack.envs.probes import ProbedSimulator
 from rollpack.policies.acting.random_actions import RandomActions
-from rollpack.replay.episode_maker import StoredSource
+from rollpack.replay.plan import StoredSource
 from rollpack.replay.thin.stored_simulator import StoredSimulator
 
 # Each is a task whose episodes end within a few hundred random steps.

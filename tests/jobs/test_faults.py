@@ -30,7 +30,7 @@ from helpers import (
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
-from rollpack.jobs.checks import growth
+from rollpack.jobs.checks import remaking
 
 BAD_SEED = Seeds(0, "default").start_of(17).env_seed
 NO_LOCKS = """
@@ -88,12 +88,18 @@ def test_a_dead_worker_is_replaced(tmp_path, digest):
     assert info(tmp_path / "d")["digest"] == digest
 
 
-def remake_after_kills(tally, kills, *arguments):
-    """The checker's process runs this, and is killed the first `kills` times."""
-    if len(tally.read_text()) < kills:
-        tally.write_text(tally.read_text() + "x")
-        os.kill(os.getpid(), signal.SIGKILL)
-    return growth.remake(*arguments)
+class KilledAtFirst(remaking.RemakeSink):
+    """Kills its worker the first seven times."""
+
+    def __init__(self, tally, stored):
+        super().__init__(stored)
+        self.tally = tally
+
+    def open(self, plan):
+        super().open(plan)
+        if len(self.tally.read_text()) < 7:
+            self.tally.write_text(self.tally.read_text() + "x")
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.slow
@@ -101,8 +107,8 @@ def test_a_killed_check_does_not_keep_a_dataset_from_growing(tmp_path, digest, m
     job, tally = {"env": "Counter-v0", "imports": "toy_envs"}, tmp_path / "kills"
     rollpack.collect("random", tmp_path / "d", episodes=20, **job)
     tally.touch()
-    monkeypatch.setattr(growth, "remake", functools.partial(remake_after_kills, tally, 7))
-    with pytest.raises(rollpack.InputError, match=r"its process died \(signal 9"):
+    monkeypatch.setattr(remaking, "RemakeSink", functools.partial(KilledAtFirst, tally))
+    with pytest.raises(rollpack.InputError, match=r"its worker died \(signal 9"):
         rollpack.collect("random", tmp_path / "d", episodes=40, **job)
     assert len(tally.read_text()) == 4
     assert rollpack.collect("random", tmp_path / "d", episodes=40, **job).digest == digest
@@ -112,7 +118,7 @@ def test_a_killed_check_does_not_keep_a_dataset_from_growing(tmp_path, digest, m
 def test_even_a_deadlocked_worker_dies_with_its_parent(tmp_path):
     process = start_cli(*faulty("deadlock", tmp_path / "d", once=tmp_path / "struck"))
     wait_for((tmp_path / "struck").exists)
-    assert children_of(process.pid, "workers.worker")
+    assert children_of(process.pid, "run.worker")
     process.kill()
     process.communicate(timeout=60)  # every worker holds standard error open for as long as it lives
 
@@ -151,7 +157,7 @@ def test_an_environment_that_never_ends_soon_names_the_time_limit(tmp_path):
 
 @pytest.mark.slow
 def test_in_the_end_it_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("rollpack.jobs.workers.endless._ENDLESS_STEPS", 0)
+    monkeypatch.setattr("rollpack.run.work._ENDLESS_STEPS", 0)
     with pytest.raises(rollpack.CollectionError, match=r"episode 0 has not ended after .* Set env\.max_episode_steps"):
         # With more workers, the error would name the episode of whichever reported first.
         options = {"imports": UNRULY, "steps": 10, "workers": 1, "settings": {"env.kwargs.length": -1}}

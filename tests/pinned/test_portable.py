@@ -168,4 +168,4 @@ def test_an_emulated_processor_without_avx2_and_fma_gives_the_same(jobs, name, t
     python.chmod(0o755)
     assert not set(ordinary_bits(sys.executable)) & set(ordinary_bits(python))
     assert digests_with(python, {name: jobs[name]}, tmp_path) == {name: DIGESTS[name]}
-    assert "rollpack.jobs.workers.worker" in log.read_text()
+    assert "rollpack.run.worker" in log.read_text()

@@ -12,9 +12,9 @@ from helpers import assert_same, classes_with_methods, resolved_for
 import rollpack
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.storage.opening import open_dataset
-from rollpack.recipes.episode_maker import actor_request
-from rollpack.replay.episode_maker import ReplayEpisodeMaker
+from rollpack.recipes.plan import actor_request
 from rollpack.replay.groups import replay_groups
+from rollpack.replay.plan import ReplayPlan
 
 LANES = 3
 STEPS = 70  # Random numbers are drawn for 64 steps at a time, so this goes past the first block.
@@ -29,12 +29,12 @@ def make(observation_space, action_space):
 
 
 class Case(NamedTuple):
-    maker: object
+    plan: object
     wrapped: bool = False  # If true, it is the actor that a rollout gets, and otherwise the policy's own.
 
 
 def maker_for(policy, **overrides):
-    return resolved_for(policy, **overrides).makers["default"]
+    return resolved_for(policy, **overrides).plans["default"]
 
 
 def python_case(folder, **overrides):
@@ -60,9 +60,9 @@ def sb3_case(folder):
 def replay_case(folder):
     settings = {"env.max_episode_steps": STEPS}
     stored = open_dataset(rollpack.collect("demo:hopper", folder, episodes=LANES, workers=1, settings=settings).path)
-    maker = maker_for("demo:hopper")
+    plan = maker_for("demo:hopper")
     [group] = replay_groups(stored, ColumnReader.of(stored))
-    replay = ReplayEpisodeMaker(maker.recipe, "default", stored.layout, maker.collector, group.sources["default"])
+    replay = ReplayPlan(plan.recipe, "default", stored.layout, plan.collector, group.sources["default"])
     return Case(replay, wrapped=True)
 
 
@@ -95,19 +95,19 @@ def case(request, tmp_path_factory):
 
 @pytest.fixture
 def actor(case):
-    maker = case.maker
+    plan = case.plan
     if not case.wrapped:
-        request = actor_request(maker.source, maker.recipe.record, maker.collector)
-        yield maker.policy.actor(replace(request, lanes=LANES))
+        request = actor_request(plan.source, plan.recipe.record, plan.collector)
+        yield plan.policy.actor(replace(request, lanes=LANES))
         return
-    with closing(maker.collector.simulator(LANES)) as simulator:
-        yield maker.actor(simulator, LANES)
+    with closing(plan.collector.simulator(LANES)) as simulator:
+        yield plan.actor(simulator, LANES)
 
 
 def observations_for(case, places):
     """A row for each (episode id, step), which depends on those alone."""
     rows = {}
-    for path, spec in case.maker.layout.observation_specs.items():
+    for path, spec in case.plan.layout.observation_specs.items():
         if spec.kind == "Text":
             rows[path] = np.zeros(len(places), spec.dtype)
             continue
@@ -140,7 +140,7 @@ def test_the_case_is_the_actor_that_it_names(actor, request):
 
 
 def test_what_it_gives_fits_the_layout(actor, case):
-    layout = case.maker.layout
+    layout = case.plan.layout
     for lane in (0, 2):
         begin(actor, lane, lane)
     decision = actor.act(np.array([0, 2]), observations_for(case, [(0, 0), (2, 0)]))

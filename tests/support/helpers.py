@@ -134,9 +134,9 @@ def resolved_for(policy, **overrides):
 
 def first_episodes(resolved, count, lanes=4):
     """They are made in this process, and returned in order of id."""
-    maker = resolved.makers["default"]
-    with closing(maker.rollout(Trace.for_lanes(lanes))) as rollout:
-        episodes = [episode for finished in rollout.play(map(maker.start_of, range(count))) for episode in finished]
+    plan = resolved.plans["default"]
+    with closing(plan.rollout(Trace.for_lanes(lanes))) as rollout:
+        episodes = [episode for finished in rollout.play(map(plan.start_of, range(count))) for episode in finished]
     return sorted(episodes, key=lambda episode: episode.id)
 
 

@@ -3,21 +3,30 @@
 import os
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import gymnasium
 from gymnasium.envs.classic_control import CartPoleEnv
 
+from rollpack.run.sinks import ShardSink
+
+
+def is_collecting():
+    """Whether the caller runs in a worker that stores its episodes, which that of the checks does not."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+    return any(isinstance(vars(owner).get("_sink"), ShardSink) for owner in owners if type(owner).__name__ == "Worker")
+
 
 class Watched(CartPoleEnv):
-    """In a worker, each step leaves `note`, with the process's id and whether it has torch, and waits for `awaited`."""
+    """When collecting, a step leaves `note`, with the process's id and whether it has torch, and waits for `awaited`."""
 
     def __init__(self, note, awaited=""):
         super().__init__()
         self.note, self.awaited = Path(note), awaited
 
     def step(self, action):
-        if "rollpack.jobs.workers.worker" in sys.modules:
+        if is_collecting():
             self.note.mkdir(exist_ok=True)
             (self.note / f"{os.getpid()} torch={'torch' in sys.modules}").touch()
             while self.awaited and not Path(self.awaited).exists():
@@ -33,7 +42,7 @@ class Licensed(CartPoleEnv):
         self.licence, self.has_licence = Path(licence), False
 
     def step(self, action):
-        if "rollpack.jobs.workers.worker" in sys.modules:
+        if is_collecting():
             self.licence.touch()
             self.has_licence = True
         elif self.licence.exists():

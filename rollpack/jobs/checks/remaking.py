@@ -1,30 +1,51 @@
-"""Makes stored episodes again, whole, to compare. A function that takes a player runs in the checker."""
+"""Makes episodes a second time, in a worker of the checks' own, to compare them with stored ones."""
 
-import time
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollpack.collectors.seeds import EpisodeStart
 from rollpack.common.counting import evenly_spaced
 from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.shard import DamagedShardError, Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.envs.base import Simulator
-from rollpack.jobs.checks.stored_actions import WithStoredActions
-from rollpack.recipes.episode_maker import EpisodeMaker
+from rollpack.envs.base import Outcome, Simulator, SimulatorWrapper
+from rollpack.errors import CollectionError, InputError
+from rollpack.recipes.plan import Plan
 from rollpack.replay.differences import ROUNDING, Departure, EpisodeColumns, compare
-from rollpack.run.checker import Player
+from rollpack.replay.plan import StoredSteps
+from rollpack.run.ids import ListedIds
+from rollpack.run.runner import Runner
+from rollpack.run.sinks import Sink
+from rollpack.run.work import HangError, WorkersDiedError
 
 _MOST_EPISODES = 64
-# However slow the environment is, this many are made again.
-_FEWEST_EPISODES = 2
 _TF32_ROUNDING = 1e-2
 
 
+class CheckFailedError(CollectionError):
+    """An episode has raised an error or crashed, so the check has no result."""
+
+
+def run_check(runner: Runner, plan: Plan, ids: list[int], sink: Sink, **options: Any) -> list[Any]:
+    """Runs episodes for a check. The options are those of `ListedIds`. Raises CheckFailedError, or else HangError."""
+    attempts_left = 2  # An error may be a passing one, such as a lack of memory. The runner itself retries crashes.
+    while True:
+        attempts_left -= 1
+        try:
+            return runner.run(plan, ListedIds(ids, **options), sink)
+        except HangError:
+            raise
+        except (CollectionError, InputError) as error:
+            if not attempts_left or isinstance(error, WorkersDiedError):
+                raise CheckFailedError(str(error)) from error
+
+
 class Remade(NamedTuple):
+    """How a stored episode has come out the second time."""
+
     id: int
     digest: str
     departure: Departure
@@ -55,39 +76,56 @@ def _is_sound(shard: Shard) -> bool:
     return True
 
 
-def remake(player: Player, stored: ColumnReader, seconds: float) -> list[Remade]:
-    """Makes the reader's episodes until about this much time has passed. It finishes each that it begins.
+def remake(runner: Runner, plan: Plan, stored: ColumnReader, ids: list[int], **options: Any) -> list[Remade]:
+    """Makes these of the reader's episodes again, and gives the results in order of id.
 
     They go one after the other, where a worker has them side by side, so that a leak between them shows.
     """
-    maker = player.new_maker()
-    rows = {int(episode_id): row for row, episode_id in enumerate(stored.table["id"])}
-    starts = [_start_of(maker, stored, row) for row in rows.values()]
-    limits = {start.id: start.max_steps for start in starts}
-    rounding = _TF32_ROUNDING if maker.source.tf32 else ROUNDING
-
-    results, started = [], None
-    for finished in player.play(maker, starts, 1, _on_the_path_of(stored)):
-        started = started or time.monotonic()
-        for episode in finished:
-            original = EpisodeColumns.stored(stored, rows[episode.id])
-            again = EpisodeColumns.made(episode, maker.layout, maker.recipe.run.compression)
-            departure = compare(original, again, was_cut=episode.length == limits[episode.id], rounding=rounding)
-            _note_new_info_keys(departure, episode, stored, rows[episode.id])
-            results.append(Remade(episode.id, episode.digest, departure))
-        if len(results) >= _FEWEST_EPISODES and time.monotonic() - started > seconds:
-            starts.clear()
+    # One step more than was stored shows an episode that no longer ends where it did.
+    cut_after = dict(zip(stored.table["id"].tolist(), (stored.lengths + 1).tolist(), strict=True))
+    results = run_check(runner, replace(plan, cut_after=cut_after), ids, RemakeSink(stored), lanes=1, **options)
     return sorted(results, key=lambda result: result.id)
 
 
-def _start_of(maker: EpisodeMaker, stored: ColumnReader, row: int) -> EpisodeStart:
-    start = maker.start_of(int(stored.table["id"][row]))
-    # One step more than was stored shows an episode that no longer ends where it did.
-    return start._replace(max_steps=start.max_steps or int(stored.lengths[row]) + 1)
+class RemakeSink(Sink):
+    """Keeps each episode on the path of the stored one, and compares the two."""
+
+    def __init__(self, stored: ColumnReader) -> None:
+        self._stored = stored
+        self._rows = {episode_id: row for row, episode_id in enumerate(stored.table["id"].tolist())}
+
+    def watch(self, simulator: Simulator) -> Simulator:
+        return _WithStoredActions(simulator, self._stored)
+
+    def take(self, episode: EncodedEpisode) -> Remade:
+        plan, row = self.plan, self._rows[episode.id]
+        departure = compare(
+            EpisodeColumns.stored(self._stored, row),
+            EpisodeColumns.made(episode, plan.layout, plan.recipe.run.compression),
+            was_cut=episode.length == plan.start_of(episode.id).max_steps,
+            rounding=_TF32_ROUNDING if plan.source.tf32 else ROUNDING,
+        )
+        _note_new_info_keys(departure, episode, self._stored, row)
+        return Remade(episode.id, episode.digest, departure)
 
 
-def _on_the_path_of(stored: ColumnReader) -> Callable[[Simulator], Simulator]:
-    return lambda simulator: WithStoredActions(simulator, stored)
+class _WithStoredActions(SimulatorWrapper):
+    """Steps a simulator with an episode's stored actions, while the rollout records those that the policy chooses.
+
+    So the policy and the environment are each compared at every step, whatever the other has done before.
+    """
+
+    def __init__(self, simulator: Simulator, stored: ColumnReader) -> None:
+        super().__init__(simulator)
+        self._row_by_seed = {int(seed): row for row, seed in enumerate(stored.table["seed"])}
+        self._actions = StoredSteps(stored, stored.layout.action_specs)
+
+    def reset(self, lane: int, seed: int) -> Arrays:
+        self._actions.begin(lane, self._row_by_seed[seed])
+        return self._simulator.reset(lane, seed)
+
+    def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
+        return self._simulator.step(lanes, actions | self._actions.advance(lanes))
 
 
 def _note_new_info_keys(departure: Departure, episode: EncodedEpisode, stored: ColumnReader, row: int) -> None:
@@ -98,15 +136,3 @@ def _note_new_info_keys(departure: Departure, episode: EncodedEpisode, stored: C
         step = int(episode.arrays[episode.info_columns[path].mask].argmax())
         for steps in (departure.steps, departure.steps_beyond_rounding, departure.steps_of_gross_differences):
             steps[path] = step
-
-
-def comes_out_otherwise(player: Player, stored: ColumnReader, earlier: list[Remade]) -> bool:
-    """Makes the same episodes twice more, one after the other, and says whether any differs from the earlier time."""
-    maker = player.new_maker()
-    digests = {each.id: each.digest for each in earlier}
-    starts = [_start_of(maker, stored, row) for row, number in enumerate(stored.table["id"]) if number in digests]
-    return any(
-        episode.digest != digests[episode.id]
-        for finished in player.play(maker, [*reversed(starts), *starts], 1, _on_the_path_of(stored))
-        for episode in finished
-    )

@@ -1,18 +1,19 @@
-"""Makes the beginnings of a few episodes twice, to find early what leaks between them. It runs in the checker.
+"""Makes the beginnings of a few episodes twice, to find early what leaks between them.
 
 It settles whether each episode needs a copy of the policy. Passing it proves nothing about whole episodes.
 """
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rollpack.collectors.seeds import EpisodeStart
-from rollpack.errors import RollpackError
+from rollpack.dataset.storage.encoding import EncodedEpisode
+from rollpack.jobs.checks.remaking import CheckFailedError, run_check
 from rollpack.policies.python.policy import PythonPolicy
-from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
+from rollpack.recipes.plan import Plan, PolicyPlan
 from rollpack.replay.differences import Departure, EpisodeColumns, compare
-from rollpack.run.checker import Player
+from rollpack.run.runner import Runner
+from rollpack.run.sinks import Sink
 
 _EPISODES = 3
 _STEPS = 50
@@ -29,64 +30,62 @@ class TrialResult(NamedTuple):
     policy_keeps_state: bool = False  # Without those copies, the episodes did not repeat.
 
 
-def trial_ids(maker: EpisodeMaker) -> list[int]:
-    """With a budget of fewer episodes, one of them is made several times."""
-    return [number % (maker.budget.episodes or _EPISODES) for number in range(_EPISODES)]
+def trial_ids(plan: Plan) -> list[int]:
+    """The ids to try. With a budget of fewer episodes, one of them is made several times."""
+    return [number % (plan.budget.episodes or _EPISODES) for number in range(_EPISODES)]
 
 
-def trial(player: Player) -> TrialResult:
-    maker = player.new_maker()
-    starts = [_shortened(maker.start_of(episode_id)) for episode_id in trial_ids(maker)]
-    together = _play(player, maker, starts, lanes=_EPISODES)
-    mismatch = _first_mismatch(together, _play_in_turn(player, player.new_maker(), starts))
-    result = TrialResult(mismatch)
-    if isinstance(maker, PolicyEpisodeMaker) and isinstance(maker.policy, PythonPolicy):
-        with suppress(RollpackError):  # If a copy of the policy does not work, all episodes share the original.
-            if mismatch:
-                result = _trial_with_copies(player, starts, maker.policy.is_cheap_to_copy())
-            elif maker.policy.is_cheap_to_copy():
-                # Copies also guard against state that these few episodes did not touch.
-                as_copies = _play_in_turn(player, _copying_maker(player), starts)
-                result = TrialResult(copy_policy=not _first_mismatch(together, as_copies))
-    return result
+def trial(runner: Runner, plan: Plan) -> TrialResult:
+    """Raises CheckFailedError if the episodes cannot be made."""
+    ids = trial_ids(plan)
+    plan = replace(plan, cut_after=dict.fromkeys(ids, _STEPS))
+    copying = replace(plan, copy_policy=True)
+
+    def side_by_side(plan: Plan) -> list[_Beginning]:
+        return run_check(runner, plan, ids, _BeginningSink())
+
+    def in_turn(plan: Plan) -> list[_Beginning]:
+        # They go in reverse order and on one lane, so that each has another past than it had side by side.
+        return run_check(runner, plan, ids[::-1], _BeginningSink(), lanes=1)
+
+    together = side_by_side(plan)
+    mismatch = _first_mismatch(plan, together + in_turn(plan))
+    if not (isinstance(plan, PolicyPlan) and isinstance(plan.policy, PythonPolicy)):
+        return TrialResult(mismatch)
+    copies_are_cheap = together[-1].policy_is_cheap_to_copy
+    with suppress(CheckFailedError):  # If a copy of the policy does not work, all episodes share the original.
+        if mismatch:
+            with_copies = _first_mismatch(plan, side_by_side(copying) + in_turn(copying))
+            if with_copies:  # Something else is at fault. Copies still keep episodes from sharing the policy's memory.
+                return TrialResult(with_copies, copy_policy=copies_are_cheap)
+            return TrialResult(copy_policy=True, policy_keeps_state=True)
+        if copies_are_cheap:
+            # Copies also guard against state that these few episodes did not touch.
+            return TrialResult(copy_policy=not _first_mismatch(plan, together + in_turn(copying)))
+    return TrialResult(mismatch)
 
 
-def _trial_with_copies(player: Player, starts: list[EpisodeStart], are_cheap: bool) -> TrialResult:
-    together = _play(player, _copying_maker(player), starts, lanes=_EPISODES)
-    mismatch = _first_mismatch(together, _play_in_turn(player, _copying_maker(player), starts))
-    if mismatch:  # Something else is at fault. Copies still keep the episodes from sharing the policy's memory.
-        return TrialResult(mismatch, copy_policy=are_cheap)
-    return TrialResult(copy_policy=True, policy_keeps_state=True)
+class _Beginning(NamedTuple):
+    episode: EncodedEpisode
+    policy_is_cheap_to_copy: bool
 
 
-def _copying_maker(player: Player) -> EpisodeMaker:
-    return replace(player.new_maker(), copy_policy=True)
+class _BeginningSink(Sink):
+    """Sends each episode to the caller, which their few steps allow."""
+
+    def take(self, episode: EncodedEpisode) -> _Beginning:
+        policy = self.plan.policy if isinstance(self.plan, PolicyPlan) else None
+        is_cheap = isinstance(policy, PythonPolicy) and not self.plan.copy_policy and policy.is_cheap_to_copy()
+        # A spool's file cannot be sent, so its blocks are.
+        images: dict[str, Any] = {path: list(chunks) for path, chunks in episode.images.items()}
+        spooled: dict[str, Any] = {path: list(blocks) for path, blocks in episode.spooled.items()}
+        return _Beginning(replace(episode, images=images, spooled=spooled), is_cheap)
 
 
-def _shortened(start: EpisodeStart) -> EpisodeStart:
-    return start._replace(max_steps=min(start.max_steps or _STEPS, _STEPS))
-
-
-def _play_in_turn(player: Player, maker: EpisodeMaker, starts: list[EpisodeStart]) -> list[tuple[int, EpisodeColumns]]:
-    """In reverse order and on one lane, so that each episode has another past than it had side by side."""
-    return _play(player, maker, starts[::-1], lanes=1)
-
-
-def _play(
-    player: Player, maker: EpisodeMaker, starts: list[EpisodeStart], lanes: int
-) -> list[tuple[int, EpisodeColumns]]:
-    return [
-        (episode.id, EpisodeColumns.made(episode, maker.layout, maker.recipe.run.compression))
-        for finished in player.play(maker, list(starts), lanes)
-        for episode in finished
-    ]
-
-
-def _first_mismatch(
-    first: list[tuple[int, EpisodeColumns]], second: list[tuple[int, EpisodeColumns]]
-) -> Mismatch | None:
+def _first_mismatch(plan: Plan, beginnings: list[_Beginning]) -> Mismatch | None:
     originals: dict[int, EpisodeColumns] = {}
-    for episode_id, episode in sorted(first + second, key=lambda entry: entry[0]):
+    for made, _ in sorted(beginnings, key=lambda beginning: beginning.episode.id):
+        episode_id, episode = made.id, EpisodeColumns.made(made, plan.layout, plan.recipe.run.compression)
         original = originals.setdefault(episode_id, episode)
         # Each way round finds the info keys that the other episode lacks.
         departure = compare(original, episode, was_cut=False) or compare(episode, original, was_cut=False)

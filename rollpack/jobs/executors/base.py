@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Protocol
 
 from rollpack.jobs.job import Job
-from rollpack.jobs.parts import Part
-from rollpack.jobs.progress import ProgressDisplay
+from rollpack.jobs.node import run_alone
 from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.schema import Recipe
+from rollpack.run.ids import Part
+from rollpack.run.progress import ProgressDisplay
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class NodeWork:
 def run_on_node(work: NodeWork) -> None:
     sys.path.append(work.module_folder)
     job = Job.for_recipe(work.recipe, work.folder, PolicyAccess(trust=work.trust))
-    job.run(ProgressDisplay(), work.part, work.cores)
+    run_alone(job, ProgressDisplay(), work.part, work.cores)
 
 
 class Submission(Protocol):

@@ -11,9 +11,9 @@ from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import CollectionError, abridged, require
 from rollpack.jobs.executors.base import Executor, NodeWork, Submission
 from rollpack.jobs.job import Job
-from rollpack.jobs.parts import Part
-from rollpack.jobs.progress import Progress, ShowProgress
 from rollpack.recipes.loaded_source import PolicyAccess
+from rollpack.run.ids import Part
+from rollpack.run.progress import Progress, ShowProgress
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from rollpack.common.settings import changed
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
 from rollpack.errors import require
-from rollpack.recipes.episode_maker import EpisodeMaker
+from rollpack.recipes.plan import Plan
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import Recipe, RunSettings
 from rollpack.replay.environment import RecordedEnvironment
-from rollpack.replay.episode_maker import ReplayEpisodeMaker
-from rollpack.replay.groups import ReplayGroup, ReplayPlan, replay_groups, require_all_collected
+from rollpack.replay.groups import Replay, ReplayGroup, replay_groups, require_all_collected
+from rollpack.replay.plan import ReplayPlan
 from rollpack.replay.thin.file import ThinDataset, ThinReader
 from rollpack.replay.thin.old_files import as_it_was
 from rollpack.replay.thin.stored_simulator import StoredSimulator
@@ -23,7 +23,7 @@ _AS_RECORDED = ("compression", "shard_mb", "shard_seconds", "timeout_seconds")
 
 
 @dataclass(frozen=True)
-class ExpandingMaker(ReplayEpisodeMaker):
+class ExpansionPlan(ReplayPlan):
     has_states: bool
     versions_then: dict[str, str]
     changes: list[str]  # These are the versions and ROMs that are not as they were.
@@ -58,13 +58,13 @@ class ExpandingMaker(ReplayEpisodeMaker):
         return f"{fault}. No recorded version differs, but the environment's code or a system library may"
 
 
-def plan_expansion(thin: ThinDataset, run: RunSettings, imports: Sequence[str], trust: bool) -> ReplayPlan:
+def resolve_expansion(thin: ThinDataset, run: RunSettings, imports: Sequence[str], trust: bool) -> Replay:
     """`run` has what the user has chosen, such as the number of workers."""
     original = thin.stored
     require_all_collected(original)
     groups = replay_groups(original, ThinReader(thin))
     resolved = [_resolve(thin, group, run, imports, trust) for group in groups]
-    return ReplayPlan(original, groups, resolved, original.provenance, original.layout)
+    return Replay(original, groups, resolved, original.provenance, original.layout)
 
 
 def _resolve(
@@ -77,18 +77,18 @@ def _resolve(
     require(group.fits(collector), f"The environment's spaces are no longer those in {thin.path}.{since}")
     recorded_run = Recipe.recorded(group.provenance).run
     as_recorded = {key: getattr(recorded_run, key) for key in _AS_RECORDED if key not in run.model_fields_set}
-    recipe = for_makers = changed(environment.recipe, run=changed(run, **as_recorded))
+    recipe = for_plans = changed(environment.recipe, run=changed(run, **as_recorded))
     layout = group.layout_for(collector)
     if thin.has_states:  # The infos and `sim_state` come from the file, and only pictures from the simulator.
-        for_makers = changed(recipe, record=changed(recipe.record, infos=False))
+        for_plans = changed(recipe, record=changed(recipe.record, infos=False))
         collector = with_probes(
             collector, {path: probe for path, probe in collector.probes.items() if path == "pixels"}
         )
         layout = group.layout
-    makers: dict[str, EpisodeMaker] = {}
+    plans: dict[str, Plan] = {}
     for name, source in group.sources.items():
         then = thin.versions_by_source[source.name]
         as_then = as_it_was(collector, group.provenance.env_table, then)
-        makers[name] = ExpandingMaker(for_makers, name, layout, as_then, source, thin.has_states, then, changes)
+        plans[name] = ExpansionPlan(for_plans, name, layout, as_then, source, thin.has_states, then, changes)
     header = recipe.header(layout) if group.is_selection else thin.stored.header
-    return ResolvedRecipe(recipe, header, collector, makers, {}, checks_every_episode=True, checked=thin.stored.checked)
+    return ResolvedRecipe(recipe, header, collector, plans, {}, checks_every_episode=True, checked=thin.stored.checked)

@@ -7,7 +7,7 @@ import numpy as np
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.envs.base import Outcome, Simulator
 from rollpack.envs.mujoco.poses import POSE_PATHS, set_poses
-from rollpack.replay.episode_maker import StoredSource, StoredSteps, is_from_the_simulator
+from rollpack.replay.plan import StoredSource, StoredSteps, is_from_the_simulator
 
 
 class StoredSimulator:

@@ -2,10 +2,11 @@
 
 import logging
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -15,19 +16,22 @@ from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.card import new_card, updated_card
+from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.mujoco.poses import POSE_PATHS, data_of, pose_probes
 from rollpack.errors import InputError, require
 from rollpack.recipes.schema import RunSettings
-from rollpack.replay.compare import faults_among
+from rollpack.replay.compare import faults_of_replays
 from rollpack.replay.differences import EpisodeColumns
 from rollpack.replay.environment import RecordedEnvironment
-from rollpack.replay.episode_maker import ReplayEpisodeMaker, is_from_the_simulator
 from rollpack.replay.groups import ReplayGroup, replay_groups, require_all_collected
-from rollpack.replay.thin.expanding import plan_expansion
+from rollpack.replay.plan import ReplayPlan, is_from_the_simulator
+from rollpack.replay.thin.expanding import resolve_expansion
 from rollpack.replay.thin.file import ThinDataset, ThinWriter, read_thin
-from rollpack.run.checker import Checker, Player
+from rollpack.run.ids import ListedIds
+from rollpack.run.runner import Runner
+from rollpack.run.sinks import Sink
 
 log = logging.getLogger(__name__)
 
@@ -43,19 +47,19 @@ def require_thinnable(dataset: StoredDataset) -> None:
 
 
 def write_thin(datasets: dict[str, StoredDataset], path: Path, imports: Sequence[str], trust: bool) -> None:
-    """`datasets` go by task, and a single one is the task "". The path is a temporary one."""
+    """Writes the file at a temporary path. `datasets` go by task, and a single one is the task ""."""
     with zipfile.ZipFile(path, "x") as archive:
         writer = ThinWriter(archive, list(datasets))
         for number, dataset in enumerate(datasets.values()):
-            with closing(Checker()) as checker:
-                _add_dataset(writer, checker, path, number, dataset, imports, trust)
+            with Runner() as runner:
+                _add_dataset(writer, runner, path, number, dataset, imports, trust)
     for thin in read_thin(path).values():
         _try_expanding(thin, imports, trust)
 
 
 def _add_dataset(
     writer: ThinWriter,
-    checker: Checker,
+    runner: Runner,
     path: Path,
     number: int,
     dataset: StoredDataset,
@@ -85,7 +89,7 @@ def _add_dataset(
             path: np.concatenate([piece for row in rows for piece in reader.blocks_for_copying(path, row)])
             for path in copied
         }
-        arrays |= poses.of(rows, checker) if poses else {}
+        arrays |= poses.of(rows, runner) if poses else {}
         writer.add_block(number, block, arrays, [reader.metadata(row) for row in rows])
     described = replace(dataset, episodes=table)
     writer.add_description(
@@ -97,7 +101,7 @@ class _PoseReplay:
     """Gets the poses that each stored picture shows, by a replay that draws nothing."""
 
     def __init__(self, groups: list[ReplayGroup], imports: Sequence[str], trust: bool) -> None:
-        self._makers: list[tuple[ReplayEpisodeMaker, list[str]]] = []
+        self._plans: list[tuple[ReplayPlan, list[str]]] = []
         self.columns: dict[str, Column] = {}
         for group in groups:
             environment = RecordedEnvironment.of(group.provenance, imports, trust)
@@ -112,31 +116,31 @@ class _PoseReplay:
             self.columns = columns
             layout = group.layout_for(collector).without(["pixels", "sim_state"]).with_columns(columns)
             for name, source in group.sources.items():
-                maker = ReplayEpisodeMaker(environment.recipe, name, layout, with_probes(collector, probes), source)
-                self._makers.append((maker, group.changes(collector)))
+                plan = ReplayPlan(environment.recipe, name, layout, with_probes(collector, probes), source)
+                self._plans.append((plan, group.changes(collector)))
 
-    def of(self, rows: np.ndarray, checker: Checker) -> Arrays:
+    def of(self, rows: np.ndarray, runner: Runner) -> Arrays:
         """The pose columns of these episodes, one after the other."""
         by_row: dict[int, Arrays] = {}
-        for maker, changes in self._makers:
-            ids = maker.original.ids[np.isin(maker.original.rows, rows)].tolist()
-            for episode_id, fault, poses in checker.stream(_replayed_poses, maker, ids):
+        for plan, changes in self._plans:
+            ids = plan.original.ids[np.isin(plan.original.rows, rows)].tolist()
+            for episode_id, fault, poses in runner.run(plan, ListedIds(ids, afresh=True), _PoseSink()) if ids else ():
                 if fault:
                     since = f" Since it was collected, {'; '.join(changes)}." if changes else ""
                     raise InputError(
-                        f"Thinning pictures takes a replay, in which {maker.original.name_of(episode_id)} {fault}."
+                        f"Thinning pictures takes a replay, in which {plan.original.name_of(episode_id)} {fault}."
                         f"{since} Thin the dataset on a machine like the one that collected it."
                     )
-                by_row[maker.original.row_of(episode_id)] = poses
+                by_row[plan.original.row_of(episode_id)] = poses
         return {path: np.concatenate([by_row[row][path] for row in rows.tolist()]) for path in POSE_PATHS}
 
 
-def _replayed_poses(player: Player, episode_ids: list[int]) -> Iterator[tuple[int, str | None, Arrays]]:
-    """Runs in the checker. It gives each episode's id, how its replay differs if it does, and its poses."""
-    maker = player.new_maker()
-    for episode in player.play_afresh(maker, episode_ids):
-        again = EpisodeColumns.made(episode, maker.layout, maker.recipe.run.compression)
-        yield episode.id, maker.fault_of(episode), {path: again.whole(path) for path in POSE_PATHS}
+class _PoseSink(Sink):
+    """Gives each episode's id, how its replay differs if it does, and its poses."""
+
+    def take(self, episode: EncodedEpisode) -> tuple[int, str | None, Arrays]:
+        again = EpisodeColumns.made(episode, self.plan.layout, self.plan.recipe.run.compression)
+        return episode.id, self.plan.fault_of(episode), {path: again.whole(path) for path in POSE_PATHS}
 
 
 def _versions_by_source(dataset: StoredDataset) -> dict[str, dict[str, str]]:
@@ -165,15 +169,15 @@ def _try_expanding(thin: ThinDataset, imports: Sequence[str], trust: bool) -> No
 
     Where rollpack vouches for the task, the shortest episode of each source stands for them all.
     """
-    plan = plan_expansion(thin, RunSettings.model_construct(), imports, trust)
+    replay = resolve_expansion(thin, RunSettings.model_construct(), imports, trust)
     lengths = thin.stored.episodes["length"]
-    for group, resolved in zip(plan.groups, plan.resolved, strict=True):
-        with closing(Checker()) as checker:
-            for name, source in group.sources.items():
-                maker = resolved.makers[name]
-                is_vouched_for = maker.is_known_to_repeat and not group.provenance.imports
-                ids = source.ids[[lengths[source.rows].argmin()]] if is_vouched_for else source.ids
-                for episode_id, fault in checker.stream(faults_among, maker, ids.tolist()):
-                    raise InputError(
-                        f"This dataset cannot be thinned. In a trial, {source.name_of(episode_id)} {fault}."
-                    )
+    ids_by_plan = []
+    for group, resolved in zip(replay.groups, replay.resolved, strict=True):
+        for name, source in group.sources.items():
+            plan = cast(ReplayPlan, resolved.plans[name])
+            is_vouched_for = plan.is_known_to_repeat and not group.provenance.imports
+            ids = source.ids[[lengths[source.rows].argmin()]] if is_vouched_for else source.ids
+            ids_by_plan.append((plan, ids.tolist()))
+    faults = faults_of_replays(ids_by_plan)
+    if faults:
+        raise InputError(f"This dataset cannot be thinned. In a trial, {faults[0]}.")

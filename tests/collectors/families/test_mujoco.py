@@ -124,9 +124,9 @@ def test_an_id_that_gymnasium_refuses_is_not_replaced():
 def test_only_pictures_drawn_in_software_are_vouched_for(monkeypatch, name, is_vouched_for):
     for module in ("rollpack.envs.mujoco.camera", "rollpack.collectors.families.mujoco.collector"):
         monkeypatch.setattr(f"{module}.find_driver", lambda: Driver("egl", name))
-    maker = resolved_for("random", env__id="Hopper-v4", record__pixels=True).makers["default"]
-    assert maker.is_known_to_repeat == is_vouched_for
-    assert maker.versions()["renderer"] == f"egl: {name}"
+    plan = resolved_for("random", env__id="Hopper-v4", record__pixels=True).plans["default"]
+    assert plan.is_known_to_repeat == is_vouched_for
+    assert plan.versions()["renderer"] == f"egl: {name}"
 
 
 def test_the_driver_is_known_by_its_name_and_version(opengl):

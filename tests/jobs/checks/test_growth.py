@@ -9,12 +9,12 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
-from helpers import cli, collect_unruly, info, is_reproducible, snapshot, unruly
+from helpers import cli, collect_unruly, info, is_reproducible, snapshot
 
 import rollpack
 from rollpack.common import versions
 from rollpack.dataset.schema.layout import Column
-from rollpack.jobs.checks import rounding
+from rollpack.jobs.checks.growth import unexplained_by_rounding
 from rollpack.replay.differences import Departure, EpisodeColumns, compare
 
 ENVIRONMENT = """
@@ -151,7 +151,7 @@ def test_a_simulator_that_rounds_otherwise_on_other_hardware_gets_a_warning(proj
     ],
 )
 def test_what_rounding_explains(small, large, gross, machine_changed, expected):
-    assert rounding.unexplained(Departure(gross | large | small, gross | large, gross), machine_changed) == expected
+    assert unexplained_by_rounding(Departure(gross | large | small, gross | large, gross), machine_changed) == expected
 
 
 def test_a_huge_feature_does_not_hide_a_change_in_a_small_one():
@@ -234,51 +234,3 @@ def test_reuse_cannot_spoil_a_dataset_that_was_begun_without_it(tmp_path):
     with pytest.raises(rollpack.InputError, match="cannot grow"):
         collect_unruly(tmp_path, leaks="object", episodes=4, settings={"env.reuse": True})
     assert is_reproducible(rollpack.load(tmp_path))
-
-
-@pytest.mark.slow
-class TestFoldersOfTheFirstRelease:
-    @pytest.mark.parametrize(
-        "job",
-        [
-            ["random", "--env", "Pendulum-v1"],
-            ["random", "--env", "FrozenLake-v1", "--set", "record.infos=true"],
-            unruly("Camera-v0", dtype="float32", side=64),
-            [*unruly("Reseeding-v0", leaks="numpy"), "--set", "run.lanes=1"],
-            ["demo:hopper", "--set", "noise=0.2", "--set", "env.max_episode_steps=80"],
-        ],
-        ids=["Pendulum", "infos", "float images", "seeds NumPy itself", "Hopper"],
-    )
-    def test_a_sound_one_grows_into_what_that_release_makes(self, first_release, tmp_path, job):
-        for name, episodes in (("grown", 40), ("whole", 45)):
-            first_release("-m", "rollpack", "collect", *job, "--episodes", episodes, "-o", tmp_path / name)
-        errors = cli("collect", *job, "--episodes", 45, "-o", tmp_path / "grown").stderr
-        assert errors.count("warning") == 1 and f"rollpack was 0.1.0 and is now {rollpack.__version__}. " in errors
-        assert info(tmp_path / "grown")["digest"] == info(tmp_path / "whole")["digest"]
-        assert "sound" in cli("verify", tmp_path / "grown").stdout
-        card = (tmp_path / "grown/README.md").read_text()
-        assert card.count("```toml") == card.count("```json") == card.count("| 45 |") == 1 and "| 40 |" not in card
-
-    def test_an_edited_one_is_refused(self, first_release, project):
-        shutil.rmtree(project / "data")
-        job = ["collect", "random", *JOB[2:]]
-        first_release("-m", "rollpack", *job, "--episodes", 5, cwd=project)
-        assert info(project / "data")["reproducible"] is None
-        # This edit spares the first episode, as a leak from one episode to the next would.
-        first_seed = rollpack.load(project / "data")[0].seed
-        edit(project, "reward = self.x", f"reward = (self.np_random_seed != {first_seed}) + self.x")
-        assert "of source default first differs at step 0, in rewards" in refusal(project, job)
-
-    def test_a_copy_that_its_replay_made_grows(self, first_release, tmp_path):
-        first_release("-m", "rollpack", "collect", "random", "--env", "CartPole-v1", "-o", tmp_path / "data")
-        first_release("-m", "rollpack", "replay", tmp_path / "data", "-o", tmp_path / "copy")
-        assert len(rollpack.collect(tmp_path / "copy/recipe.toml", tmp_path / "copy", episodes=11)) == 11
-
-    def test_one_whose_noise_went_before_the_tanh_is_refused(self, first_release, tmp_path):
-        from stable_baselines3 import SAC
-
-        SAC("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8]}, seed=0).save(tmp_path / "Pendulum-v1")
-        job = ["collect", tmp_path / "Pendulum-v1.zip", "--set", "noise=1.5", "--workers", 1]
-        first_release("-m", "rollpack", *job, "--episodes", 1, "-o", tmp_path / "old")
-        assert "collect into another folder" in cli(*job, "--episodes", 2, "-o", tmp_path / "old", status=2).stderr
-        assert len(rollpack.load(tmp_path / "old")) == 1

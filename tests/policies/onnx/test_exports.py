@@ -15,7 +15,7 @@ from rollpack.policies.base import Exploration
 from rollpack.policies.onnx.bound_model import BoundModel, agree
 from rollpack.policies.runtime.onnx_network import open_session
 from rollpack.policies.runtime.onnx_on_torch import TorchSession
-from rollpack.recipes.episode_maker import actor_request
+from rollpack.recipes.plan import actor_request
 
 pytestmark = [pytest.mark.current, pytest.mark.filterwarnings("ignore")]
 BOTH_EXPORTERS = pytest.mark.parametrize(
@@ -36,23 +36,23 @@ def export(module, arguments, folder, dynamo, **options):
 def play(path, **overrides):
     """The first episode's columns and its source. On the way, it checks that the other runtimes run the model alike."""
     resolved = resolved_for(path, env__max_episode_steps=10, **overrides)
-    maker = resolved.makers["default"]
-    space, binding = maker.policy._bound
+    plan = resolved.plans["default"]
+    space, binding = plan.policy._bound
     on_torch = BoundModel(binding, TorchSession(binding.content, "cpu").run, "")
     inputs = random_inputs(space, on_torch.state_size, 5)
     assert agree(on_torch(inputs), BoundModel(binding, open_session(binding.content).run, "")(inputs), 5, 1e-5)
-    assert_portable_agrees(maker)
+    assert_portable_agrees(plan)
     # Three lanes take their steps together, so that a mix-up of rows would show.
-    return first_episodes(resolved, 3, lanes=3)[1].arrays, maker.source
+    return first_episodes(resolved, 3, lanes=3)[1].arrays, plan.source
 
 
-def assert_portable_agrees(maker):
-    request = replace(actor_request(maker.source, maker.recipe.record, maker.collector), lanes=3)
+def assert_portable_agrees(plan):
+    request = replace(actor_request(plan.source, plan.recipe.record, plan.collector), lanes=3)
     observations = random_inputs(request.observation_space, 0, 3)
     decisions = []
     for portable in (False, True):
         # The two draw other normal numbers, so they are compared without sampling.
-        actor = maker.policy.actor(replace(request, portable=portable, exploration=Exploration(deterministic=True)))
+        actor = plan.policy.actor(replace(request, portable=portable, exploration=Exploration(deterministic=True)))
         for lane in range(3):
             actor.begin(lane, lane, lane)
         decisions.append([actor.act(np.arange(3), observations) for _ in range(2)][-1])
@@ -194,11 +194,11 @@ def test_the_export_that_stable_baselines3_documents(tmp_path, name, env_id, dyn
     if name == "PPO":
         values = model.policy.predict_values(model.policy.obs_to_tensor(seen)[0]).detach()
         np.testing.assert_allclose(episode.arrays["infos/values"], values[:, 0], atol=1e-5)
-    _, binding = resolved.makers["default"].policy._bound
+    _, binding = resolved.plans["default"].policy._bound
     inputs = random_inputs(resolved.header.layout.observation_space, 0, 3)
     sessions = TorchSession(binding.content, "cpu"), open_session(binding.content)
     assert agree(*(BoundModel(binding, session.run, "")(inputs) for session in sessions), 3, 1e-4)
-    assert_portable_agrees(resolved.makers["default"])
+    assert_portable_agrees(resolved.plans["default"])
 
 
 def test_a_model_that_samples_is_refused(tmp_path):
@@ -233,10 +233,8 @@ def test_portable_arithmetic_refuses_float16(tmp_path):
 def test_on_a_gpu(tmp_path):
     path = export(Recurrent(nn.GRU), (torch.zeros(1, 4), torch.zeros(2, 1, 6)), tmp_path, False)
     overrides = {"env__id": "CartPole-v1", "record__distribution": True}
-    maker = resolved_for(path, **overrides).makers["default"]
-    actor = maker.policy.actor(
-        replace(actor_request(maker.source, maker.recipe.record, maker.collector), device="cuda")
-    )
+    plan = resolved_for(path, **overrides).plans["default"]
+    actor = plan.policy.actor(replace(actor_request(plan.source, plan.recipe.record, plan.collector), device="cuda"))
     columns = first_columns(path, **overrides)
     actor.begin(0, 0, 0)
     for observation, logits in zip(columns["observations"], columns["infos/distribution"], strict=False):

@@ -21,7 +21,7 @@ import rollpack
 from rollpack.policies.runtime import torch_network
 from rollpack.policies.runtime.devices import network_for
 from rollpack.policies.runtime.incremental import IncrementalNetwork
-from rollpack.recipes.episode_maker import actor_request
+from rollpack.recipes.plan import actor_request
 
 pytestmark = [pytest.mark.current, pytest.mark.filterwarnings("ignore")]
 
@@ -182,20 +182,20 @@ def test_a_cnn_gives_the_librarys_outputs_without_torch(tmp_path, monkeypatch, n
     np.testing.assert_allclose(columns["infos/distribution"], parameters, atol=tolerance)
     np.testing.assert_allclose(columns["infos/values"], values, atol=tolerance)
 
-    maker = resolved_for(path, env__id=PONG, **recorded).makers["default"]
+    plan = resolved_for(path, env__id=PONG, **recorded).plans["default"]
     is_translated = CNNS[name][2]
-    assert ("torch" not in maker.versions()) == is_translated
+    assert ("torch" not in plan.versions()) == is_translated
     if is_translated:
-        request = actor_request(maker.source, maker.recipe.record, maker.collector)
-        assert isinstance(network_for(maker.policy.graph, request), IncrementalNetwork)
-        on_torch = torch_network.from_graph(maker.policy.graph, "cpu")({"observations": observations.numpy()})
+        request = actor_request(plan.source, plan.recipe.record, plan.collector)
+        assert isinstance(network_for(plan.policy.graph, request), IncrementalNetwork)
+        on_torch = torch_network.from_graph(plan.policy.graph, "cpu")({"observations": observations.numpy()})
         np.testing.assert_allclose(on_torch["values"], values, atol=tolerance)
 
 
 def test_a_worker_runs_a_cnn_without_importing_torch(tmp_path, monkeypatch):
-    maker = resolved_for(saved_cnn("Q-values", tmp_path, monkeypatch)[1], env__id=PONG, env__max_episode_steps=3)
+    plan = resolved_for(saved_cnn("Q-values", tmp_path, monkeypatch)[1], env__id=PONG, env__max_episode_steps=3)
     script = "import pickle, sys; list(pickle.load(sys.stdin.buffer).make_here([0])); print('torch' in sys.modules)"
-    pickled = cloudpickle.dumps(maker.makers["default"])
+    pickled = cloudpickle.dumps(plan.plans["default"])
     assert subprocess.check_output([sys.executable, "-c", script], input=pickled).strip() == b"False"
 
 

@@ -108,7 +108,7 @@ def test_a_difference_names_the_episode_and_what_has_changed(thin, tmp_path):
 
 
 def test_a_folder_with_other_episodes_of_the_same_recipe_is_refused(thin, breakout, tmp_path, monkeypatch):
-    monkeypatch.setattr("rollpack.arrivals.read_thin", lambda path: datasets)
+    monkeypatch.setattr("rollpack.importing.read_thin", lambda path: datasets)
     datasets = read_thin(thin)
     datasets[""].stored.episodes["digest"][1] = b"0" * 64
     folder = shutil.copytree(breakout.path, tmp_path / "data")

@@ -3,7 +3,7 @@ import os
 import proclimits
 import pytest
 
-from rollpack.jobs import machine
+from rollpack.run import machine
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
-"""Puts a simulator, an actor and a recorder together, to make the episodes of one source."""
+"""A plan says how to make any episode of one source: it puts a simulator, an actor and a recorder together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,7 +28,7 @@ from rollpack.recipes.schema import Recipe, Source
 
 
 @dataclass(frozen=True)
-class EpisodeMaker(ABC):
+class Plan(ABC):
     """Can make any episode of one source, given its id. It is pickled and sent to each worker."""
 
     recipe: Recipe
@@ -37,12 +37,17 @@ class EpisodeMaker(ABC):
     collector: Collector
     copy_policy: bool = field(default=False, kw_only=True)  # Each episode gets a copy of a policy written in Python.
     device: Device = field(default=CPU, kw_only=True)
+    cut_after: Mapping[int, int] = field(default_factory=dict, kw_only=True)  # A check cuts these ids at these steps.
 
     @abstractmethod
     def actor(self, simulator: Simulator, lanes: int) -> Actor: ...
 
     @abstractmethod
-    def start_of(self, episode_id: int) -> EpisodeStart: ...
+    def _uncut_start_of(self, episode_id: int) -> EpisodeStart: ...
+
+    def start_of(self, episode_id: int) -> EpisodeStart:
+        start, cut = self._uncut_start_of(episode_id), self.cut_after.get(episode_id)
+        return start._replace(max_steps=min(start.max_steps or cut, cut)) if cut else start
 
     @property
     def source(self) -> Source:
@@ -59,10 +64,10 @@ class EpisodeMaker(ABC):
 
     @property
     def code_on_the_device(self) -> str:
-        """Sources can share an inference process only if this is the same for them."""
+        """Names its code that a GPU runs. Sources can share an inference process only if this is the same."""
         return ""
 
-    def on(self, device: Device) -> "EpisodeMaker":
+    def on(self, device: Device) -> "Plan":
         return replace(self, device=device)
 
     def name_of(self, episode_id: int) -> str:
@@ -101,19 +106,20 @@ class EpisodeMaker(ABC):
         spool_folder: Path | None = None,
         wrap: Callable[[Simulator], Simulator] | None = None,
     ) -> Rollout:
-        """It has as many lanes as the trace has.
+        """The loop that makes its episodes, with as many lanes as the trace has.
 
         Large episodes wait in `spool_folder`, or else in the temporary folder. `wrap` is applied to the simulator.
         """
         lanes = len(trace.episode_ids)
         simulator = self.simulator(lanes)
         actor = self.actor(simulator, lanes)
-        if self.collector.probes:
-            simulator = ProbedSimulator(simulator, self.collector.probes)
+        probes = {path: probe for path, probe in self.collector.probes.items() if path in self.layout.columns}
+        if probes:
+            simulator = ProbedSimulator(simulator, probes)
         if wrap:
             simulator = wrap(simulator)
         info_rules = InfoRules.of(self.recipe.record, self.layout)
-        is_replay = not isinstance(self, PolicyEpisodeMaker)
+        is_replay = not isinstance(self, PolicyPlan)
         recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules, spool_folder, is_replay)
         return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace)
 
@@ -130,7 +136,9 @@ class EpisodeMaker(ABC):
 
 
 @dataclass(frozen=True)
-class PolicyEpisodeMaker(EpisodeMaker):
+class PolicyPlan(Plan):
+    """Makes new episodes, with a policy."""
+
     policy: Policy
     uses_the_device: bool = False  # The policy is a network that a GPU can run.
 
@@ -142,7 +150,7 @@ class PolicyEpisodeMaker(EpisodeMaker):
     def code_on_the_device(self) -> str:
         return policy_code(self.source) if isinstance(self.policy, ServedPolicy) else ""
 
-    def on(self, device: Device) -> "PolicyEpisodeMaker":
+    def on(self, device: Device) -> "PolicyPlan":
         if device == CPU or not self.uses_the_device or isinstance(self.policy, ServedPolicy):
             return replace(self, device=device)
         return replace(self, device=device, policy=served(self.policy, self.recipe, self.source))
@@ -156,7 +164,7 @@ class PolicyEpisodeMaker(EpisodeMaker):
         )
         return self.collector.actor(self.policy.actor(request), simulator)
 
-    def start_of(self, episode_id: int) -> EpisodeStart:
+    def _uncut_start_of(self, episode_id: int) -> EpisodeStart:
         return Seeds(self.recipe.seed, self.source_name).start_of(episode_id)
 
     def versions(self) -> dict[str, str]:
@@ -174,7 +182,7 @@ def served(policy: Policy, recipe: Recipe, source: Source) -> ServedPolicy:
 
 
 def actor_request(source: Source, record: RecordSettings, collector: Collector, device: Device = CPU) -> ActorRequest:
-    """For one lane."""
+    """What a source asks of its policy, for one lane."""
     return ActorRequest(
         collector.layout.observation_space,
         collector.layout.action_space,

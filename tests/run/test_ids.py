@@ -1,4 +1,4 @@
-"""The planner, driven by make-believe workers."""
+"""The ids that a run hands out, driven by make-believe workers."""
 
 import itertools
 
@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollpack.dataset.schema.budget import Budget
-from rollpack.jobs.parts import WHOLE, Part
-from rollpack.jobs.workers.planner import Planner
+from rollpack.run.ids import WHOLE, MissingIds, Part
 
 
 def simulate(planner, length_of, workers, lanes, tick, deaths=()):
@@ -54,7 +53,7 @@ def test_every_id_that_counts_is_made(lengths, budget, stored, shape, part, deat
         return lengths[episode_id % len(lengths)]
 
     stored = {key: length_of(key) for key in stored if key % part.of == part.number}
-    finished, _ = simulate(Planner(Budget(*budget), stored, limit, part), length_of, *shape, deaths)
+    finished, _ = simulate(MissingIds(Budget(*budget), stored, limit, part), length_of, *shape, deaths)
     episodes, steps = budget
     needed, total = set(), 0
     for episode_id in itertools.count(part.number, part.of):
@@ -79,11 +78,11 @@ def test_every_id_that_counts_is_made(lengths, budget, stored, shape, part, deat
 )
 def test_little_is_thrown_away(low, high, limit, budget, workers, lanes, most_waste):
     lengths = np.random.default_rng(0).integers(low, high + 1, 10_000)
-    _, simulated = simulate(Planner(Budget(steps=budget), {}, limit), lengths.item, workers, lanes, 10)
+    _, simulated = simulate(MissingIds(Budget(steps=budget), {}, limit), lengths.item, workers, lanes, 10)
     kept = lengths.cumsum()[lengths.cumsum().searchsorted(budget)]
     assert 0 <= 1 - kept / simulated <= most_waste
 
 
 def test_few_episodes_are_spread_over_the_workers():
-    planner = Planner(Budget(episodes=6), {}, 1000)
+    planner = MissingIds(Budget(episodes=6), {}, 1000)
     assert [planner.grant(worker, 128, 3) for worker in range(3)] == [[0, 1], [2, 3], [4, 5]]

@@ -8,7 +8,7 @@ together.
 import math
 from collections.abc import Iterable
 
-from rollpack.jobs.workers.planner import Planner
+from rollpack.run.ids import ListedIds, MissingIds
 
 # A worker is to spend on one source no more than this share of the time that the whole command still needs.
 _LARGEST_SHARE_OF_THE_REST = 1 / 2
@@ -17,8 +17,8 @@ _LARGEST_SHARE_OF_THE_REST = 1 / 2
 class Demand:
     """One source's need of workers."""
 
-    def __init__(self, planner: Planner, lanes: int) -> None:
-        self.planner = planner
+    def __init__(self, ids: ListedIds | MissingIds, lanes: int) -> None:
+        self.ids = ids
         self.lanes = lanes
         self.workers: set[int] = set()
         self.idle_workers: set[int] = set()  # These are among its workers, and hold no ids.
@@ -27,6 +27,8 @@ class Demand:
 
 
 class Sharing:
+    """Shares `size` workers among the demands."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.demands: list[Demand] = []
@@ -50,37 +52,36 @@ class Sharing:
 
     def grant(self, demand: Demand, worker: int, most: int, is_idle: bool) -> list[int] | None:
         """Up to `most` more ids for one of the demand's workers, or None if that worker is to leave it."""
-        planner = demand.planner
-        if planner.done or demand.is_cancelled:
+        if demand.ids.done or demand.is_cancelled:
             return None
         workers = max(self._width(demand, self.demands.index(demand)), len(demand.workers))
-        ids = planner.grant(worker, most, workers, speculate=False)
-        if is_idle and not ids:
+        granted = demand.ids.grant(worker, most, workers, speculate=False)
+        if is_idle and not granted:
             if self._first_vacancy(speculate=False):
                 return None
             if not self.sources_to_come:
-                ids = planner.grant(worker, most, workers, speculate=True)
-        if is_idle and not ids:
+                granted = demand.ids.grant(worker, most, workers, speculate=True)
+        if is_idle and not granted:
             demand.idle_workers.add(worker)
         else:
             demand.idle_workers.discard(worker)
-        return ids
+        return granted
 
-    def leave(self, demand: Demand, worker: int, unsealed_ids: Iterable[int] = ()) -> None:
-        demand.planner.give_back(worker, unsealed_ids)
+    def leave(self, demand: Demand, worker: int, unsaved_ids: Iterable[int] = ()) -> None:
+        demand.ids.give_back(worker, unsaved_ids)
         demand.workers.discard(worker)
         demand.idle_workers.discard(worker)
 
     def _first_vacancy(self, speculate: bool) -> Demand | None:
         for position, demand in enumerate(self.demands):
             has_room = not demand.is_cancelled and len(demand.workers) < self._width(demand, position)
-            if has_room and len(demand.idle_workers) < demand.planner.ids_on_offer(speculate):
+            if has_room and len(demand.idle_workers) < demand.ids.ids_on_offer(speculate):
                 return demand
         return None
 
     def _width(self, demand: Demand, position: int) -> int:
         """How many workers should share a source."""
-        with_half_of_their_lanes_filled = 2 * demand.planner.unfinished_ids() / demand.lanes
+        with_half_of_their_lanes_filled = 2 * demand.ids.unfinished_ids() / demand.lanes
         sources_from_here = len(self.demands) - position + self.sources_to_come
         to_end_together = self.size / sources_from_here / _LARGEST_SHARE_OF_THE_REST
         return math.ceil(min(max(with_half_of_their_lanes_filled, to_end_together), self.size))

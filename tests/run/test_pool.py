@@ -9,18 +9,20 @@ from helpers import TOYS, WATCHED, cli, info, start_cli, wait_for
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
-from rollpack.jobs.workers import pool
+from rollpack.run import pool
+from rollpack.run.ids import MissingIds
 
 
 @pytest.fixture
 def started(monkeypatch):
-    """The worker processes that have been started."""
+    """The worker processes that have been started to collect, and not to check."""
     processes = []
 
     class Counted(pool.WorkerProcess):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            processes.append(self.process)
+        def __init__(self, slot, work):
+            super().__init__(slot, work)
+            if isinstance(work.ids, MissingIds):
+                processes.append(self.process)
 
     monkeypatch.setattr(pool, "WorkerProcess", Counted)
     return processes
@@ -77,7 +79,7 @@ MEDDLING = """
 import gymnasium.envs.classic_control as tasks
 import sys
 
-if "rollpack.jobs.workers.worker" in sys.modules:
+if "rollpack.run.worker" in sys.modules:
     step = tasks.CartPoleEnv.step
     tasks.CartPoleEnv.step = lambda env, action: step(env, 0)
 """

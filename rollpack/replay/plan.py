@@ -13,7 +13,7 @@ from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
-from rollpack.recipes.episode_maker import EpisodeMaker
+from rollpack.recipes.plan import Plan
 from rollpack.replay.differences import EpisodeColumns, compare
 
 _FROM_THE_SIMULATOR = ("observations", "rewards", "terminations", "truncations", "sim_state", "pixels")
@@ -105,7 +105,9 @@ class ReplayActor:
 
 
 @dataclass(frozen=True)
-class ReplayEpisodeMaker(EpisodeMaker):
+class ReplayPlan(Plan):
+    """Makes stored episodes again, with their actions in the place of a policy."""
+
     original: StoredSource
     redraws: bool = field(default=False, kw_only=True)  # Its pictures are meant to differ from the stored ones.
 
@@ -116,7 +118,7 @@ class ReplayEpisodeMaker(EpisodeMaker):
     def actor(self, simulator: Simulator, lanes: int) -> ReplayActor:
         return ReplayActor(self.original)
 
-    def start_of(self, episode_id: int) -> EpisodeStart:
+    def _uncut_start_of(self, episode_id: int) -> EpisodeStart:
         entry = self.original.reader.table[self.original.row_of(episode_id)]
         # It must stop where the stored actions run out. A limit right there would also mark the last step as truncated.
         max_steps = int(entry["length"]) if entry["truncated"] else int(entry["length"]) + 1

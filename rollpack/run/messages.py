@@ -5,42 +5,44 @@ it has news or needs ids, and the pool answers each with a `PoolReply`. Its last
 answer. Unless it has failed or been terminated, it is then free again.
 """
 
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollpack.common.device import Device
 from rollpack.errors import RollpackError
+from rollpack.run.sinks import Sink
 
 
 class Listening:
-    """The worker is free and is reading, so sending it a large message will not block the pool."""
+    """Says that the worker is free and is reading, so sending it a large message will not block the pool."""
 
 
 class Writing:
-    """The worker is busy with a large shard. This gets no answer."""
+    """Says that the worker is busy with a large shard. This gets no answer."""
 
 
 class Assignment(NamedTuple):
     imports: list[str]
-    pickled_maker: bytes  # It is unpickled only after the imports, since it may refer to what they define.
-    pickled_header: bytes
-    folder: Path
+    pickled_plan: bytes  # It is unpickled only after the imports, since it may refer to what they define.
+    sink: Sink
     device: Device
+    lanes: int
+    afresh: bool  # Each episode gets a new environment, even where the plan would reuse one.
 
 
 class FinishedEpisode(NamedTuple):
     id: int
     length: int
     score: float
+    result: Any  # This is what the sink has said of it.
 
 
 class WorkerUpdate(NamedTuple):
     finished: list[FinishedEpisode]  # These have finished since its last update.
     running: dict[int, int]  # Each id that it still holds is here, with the steps that it has taken.
-    sealed_count: int  # This many of its finished episodes are on disk, since the assignment began.
-    simulated_steps: int  # This also counts since then.
-    wanted_ids: int  # It could use this many more ids.
-    working_seconds: float = 0.0  # These two do so too, and are as in `Progress`.
+    unsaved_count: int = 0  # This many of its latest finished episodes are not on disk yet.
+    wanted_ids: int = 0  # It could use this many more ids.
+    simulated_steps: int = 0  # These three count from the start of the assignment, and are as in `Progress`.
+    working_seconds: float = 0.0
     env_making_seconds: float = 0.0
     final: bool = False
     failure: RollpackError | None = None

@@ -9,13 +9,13 @@ from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.errors import RefusedError, abridged, import_extra, require
 from rollpack.formats.importing import ImportOptions, import_foreign
+from rollpack.jobs.collecting import TaskResult, make_task_folders, noting_failure
 from rollpack.jobs.folder import require_fit_for_suite
-from rollpack.jobs.launch import TaskResult, make_task_folders, noting_failure
-from rollpack.jobs.progress import ShowProgress, show_nothing
 from rollpack.jobs.replaying import expand
 from rollpack.recipes.paths import absolute_import
 from rollpack.recipes.schema import RunSettings
 from rollpack.replay.thin.file import check_checksums, is_thin, read_thin
+from rollpack.run.progress import ShowProgress, show_nothing
 
 log = logging.getLogger(__name__)
 

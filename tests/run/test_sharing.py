@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from simulated_workers import Costs, SimulatedSource, SimulatedTask, simulate
 
 from rollpack.dataset.schema.budget import Budget
-from rollpack.jobs.workers.planner import Planner
-from rollpack.jobs.workers.simulation import Costs, SimulatedSource, SimulatedTask, simulate
+from rollpack.run.ids import MissingIds
 
 ONE_SECOND_A_STEP = Costs(set_up=1, new_lane=0, step=0, step_of_a_lane=1)
 
 
 def source(budget, lengths, lanes=16, costs=ONE_SECOND_A_STEP, limit=None):
-    return SimulatedSource(Planner(budget, {}, limit), lanes, costs, lambda number: lengths[number % len(lengths)])
+    return SimulatedSource(MissingIds(budget, {}, limit), lanes, costs, lambda number: lengths[number % len(lengths)])
 
 
 @pytest.mark.parametrize(
@@ -65,4 +65,4 @@ def test_every_source_meets_its_budget(tasks, lengths, workers, lanes, limit, pr
     assert 0 < simulate([SimulatedTask(sources, preparing) for sources in made], workers, 25).busy_share <= 1
     for budgets, sources in zip(tasks, made, strict=True):
         for (episodes, steps), each in zip(budgets, sources, strict=True):
-            assert each.planner.finished == episodes or each.planner.steps >= steps
+            assert each.ids.finished == episodes or each.ids.steps >= steps

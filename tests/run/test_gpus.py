@@ -17,7 +17,7 @@ from helpers import GPU, WATCHED, children_of, first_episodes, resolved_for, unt
 import rollpack
 from rollpack.common.device import Device
 from rollpack.dataset.storage.opening import open_dataset
-from rollpack.jobs import gpus
+from rollpack.run import gpus
 
 STAND_IN = "cpu:0"
 
@@ -39,7 +39,7 @@ def torch_as_in_an_inference_process():
 def digests_in_process(data, device):
     """The episodes as this process makes them, with the same runtime and no inference process."""
     resolved = resolved_for(data.path / "recipe.toml", episodes=len(data))
-    resolved.makers["default"] = replace(resolved.makers["default"], device=Device(device, "any"))
+    resolved.plans["default"] = replace(resolved.plans["default"], device=Device(device, "any"))
     return [episode.digest for episode in first_episodes(resolved, len(data))]
 
 
@@ -91,8 +91,8 @@ def test_a_killed_process_is_replaced_and_no_worker_imports_torch(tmp_path, stan
 def test_a_killed_command_leaves_no_process_no_memory_and_no_socket(tmp_path):
     policy, options = watched_job(tmp_path, awaited=str(tmp_path / "never"))
     script = f"""
-import rollpack.jobs.gpus
-rollpack.jobs.gpus.listed_gpus = lambda choice: ["{STAND_IN}"]
+import rollpack.run.gpus
+rollpack.run.gpus.listed_gpus = lambda choice: ["{STAND_IN}"]
 rollpack.collect({policy!r}, {str(tmp_path / "out")!r}, **{options!r})
 """
     command = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE)
@@ -156,7 +156,7 @@ import torch
 class Fickle(torch.nn.Linear):
     def forward(self, observations):
         logits = super().forward(observations)
-        if ("rollpack.jobs.inference_process" in sys.modules) == self.on_the_device:
+        if ("rollpack.run.inference_process" in sys.modules) == self.on_the_device:
             logits = logits + 1e-3 * torch.arange(len(logits))[:, None]
         if self.breaks and observations.abs().max() < 0.06 and observations.any():  # An episode begins so.
             raise RuntimeError("the device fell over")
@@ -246,7 +246,7 @@ class OneSided(torch.nn.Module):
 def make(observation_space, action_space, right):
     global pushes_right
     pushes_right = right
-    if "rollpack.jobs.inference_process" in sys.modules and observation_space.shape != (4,):
+    if "rollpack.run.inference_process" in sys.modules and observation_space.shape != (4,):
         torch.is_spoilt = True
         raise RuntimeError("the device fell over")
     return rollpack.Network(OneSided(), outputs="logits")

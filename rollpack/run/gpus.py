@@ -4,31 +4,27 @@ import logging
 import queue
 import secrets
 import socket
-import threading
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import wait
 from multiprocessing.reduction import send_handle
 
 from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.device import CPU, Device
 from rollpack.errors import InputError, import_extra
 from rollpack.policies.served.messages import Alive, MakingWay
-from rollpack.recipes.episode_maker import policy_code
 from rollpack.recipes.loaded_source import PolicyAccess
+from rollpack.recipes.plan import policy_code
 from rollpack.recipes.schema import Recipe
-from rollpack.run.process import ChildProcess, Surroundings
+from rollpack.run.supervisor import ChildProcess, Supervisor, Surroundings
 
 log = logging.getLogger(__name__)
 
 # A GPU that has worked is given up after this many processes in a row have failed to start on it.
 _ATTEMPTS_TO_RESTART = 3
-# A recipe's timeout may be any number of seconds, and the system refuses to wait for much longer than this.
-_LONGEST_WAIT = 1e6
 
 
 class Gpus:
-    """Their processes start when a device is first asked for."""
+    """The GPUs of one command. Their processes start when a device is first asked for."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -55,11 +51,11 @@ class Gpus:
         )
 
     def device_standing_in_for_nodes(self, choice: str) -> Device:
-        """For work that this machine does on behalf of a cluster's nodes. A login node may have no GPU."""
+        """The device for work on behalf of a cluster's nodes. A login node may have no GPU."""
         return self.devices("cpu" if choice == "cpu" else "auto")[0]
 
     def access_for(self, recipe: Recipe, access: PolicyAccess) -> PolicyAccess:
-        """With it, the recipe's tiles are chosen and checked on the device that will run them."""
+        """The same access, with which the recipe's networks are tried on the device that will run them."""
         return replace(access, device=lambda: self.devices(recipe.run.device)[0])
 
     def close(self) -> None:
@@ -82,7 +78,7 @@ class Gpus:
 
 
 def listed_gpus(choice: str) -> list[str]:
-    """Listing them opens none."""
+    """The names of the GPUs that torch sees. Listing them opens none."""
     try:
         count = import_extra("torch", "torch", "--device cuda").cuda.device_count()
     except InputError:
@@ -106,7 +102,7 @@ def code_for_the_gpu(recipe: Recipe) -> object:
     return code if any(code) else None
 
 
-class InferenceProcess:
+class InferenceProcess(Supervisor[ChildProcess]):
     """Keeps a process running for one device.
 
     The socket on which it listens is held here. So while one process takes the place of another, its clients just wait.
@@ -120,60 +116,53 @@ class InferenceProcess:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self._address)
         self._listener.listen(socket.SOMAXCONN)
-        self._bell, self._bell_push = socket.socketpair()  # Closing the second of these ends the thread.
         self.first_start: queue.SimpleQueue[Device | str] = queue.SimpleQueue()  # A string says why it has failed.
-        self._thread = threading.Thread(target=self._keep_running, name=f"rollpack-{name}", daemon=True)
-        self._thread.start()
+        self._attempts_left = 1
+        self._has_started = False  # These two are of the present process.
+        self._patience_seconds = 0.0
+        self._fault = ""  # It says why the latest process has failed to start.
+        super().__init__(name)
 
-    def close(self) -> None:
-        self._bell_push.close()
-        self._thread.join()
-        self._bell.close()
-
-    def _keep_running(self) -> None:
-        with self._listener:
-            fault, attempts_left = None, 1
-            while attempts_left and not self._is_closed():
-                try:
-                    self._run_one_process()
-                    attempts_left = _ATTEMPTS_TO_RESTART
-                except (InputError, OSError) as error:
-                    fault, attempts_left = str(error), attempts_left - 1
-            self.first_start.put(f"{self._name} cannot start ({fault})")
-
-    def _is_closed(self) -> bool:
-        return bool(wait([self._bell], 0))
-
-    def _run_one_process(self) -> None:
-        """Returns when the process has ended, or is no longer needed. Raises InputError if it does not start."""
-        child = ChildProcess("rollpack.jobs.inference_process", 0, self._surroundings)
-        answer: Device | str | None = None
-        last_word = None
-        try:
-            with suppress(EOFError, ConnectionError):
+    def _arrange(self) -> bool:
+        if not self._children and self._attempts_left and not self._is_closing:
+            child = ChildProcess("rollpack.run.inference_process", 0, self._surroundings)
+            self._children.append(child)
+            self._attempts_left -= 1
+            self._has_started, self._patience_seconds = False, START_UP_SECONDS
+            with suppress(ConnectionError):  # The next read notices that it has died.
                 child.connection.send(self._name)
                 send_handle(child.connection, self._listener.fileno(), child.process.pid)
-                has_answered = child.connection in wait([child.connection, self._bell], START_UP_SECONDS)
-                answer = child.connection.recv() if has_answered else f"no answer after {START_UP_SECONDS} s"
-            if isinstance(answer, Device):
-                self.first_start.put(answer._replace(server_address=self._address))
-                last_word = self._listen_to(child)
-        finally:
-            how_it_ended = child.end()
-        if not isinstance(answer, Device):
-            raise InputError(answer or f"its process died of {how_it_ended}")
-        if not self._is_closed() and not isinstance(last_word, MakingWay):
-            fault = "hangs" if last_word else f"has ended ({how_it_ended})"
+        return bool(self._children) and not self._is_closing
+
+    def _answer(self, child: ChildProcess, message: Device | Alive | MakingWay | str) -> None:
+        if isinstance(message, Device):
+            self._has_started, self._attempts_left = True, _ATTEMPTS_TO_RESTART
+            self.first_start.put(message._replace(server_address=self._address))
+        elif isinstance(message, Alive):
+            self._patience_seconds = message.patience_seconds
+        else:
+            self._remove(child)
+            if isinstance(message, str):
+                self._fault = message
+
+    def _patience_with(self, child: ChildProcess) -> float:
+        return self._patience_seconds
+
+    def _on_silence(self, child: ChildProcess) -> None:
+        self._remove(child)
+        self._note_loss("hangs")
+
+    def _on_death(self, child: ChildProcess) -> None:
+        self._note_loss(f"has ended ({self._remove(child)})")
+
+    def _note_loss(self, fault: str) -> None:
+        if not self._has_started:
+            self._fault = f"its process {fault}"
+        elif not self._is_closing:
             log.warning("The inference process of %s %s. Another takes its place.", self._name, fault)
 
-    def _listen_to(self, child: ChildProcess) -> Alive | MakingWay | None:
-        """Gives its last message, once it falls silent or makes way. It gives None if the process has died."""
-        message = Alive(START_UP_SECONDS)
-        while isinstance(message, Alive):
-            if wait([child.connection, self._bell], min(message.patience_seconds, _LONGEST_WAIT)) != [child.connection]:
-                break
-            try:
-                message = child.connection.recv()
-            except (EOFError, ConnectionError):
-                return None
-        return message
+    def _on_end(self, error: BaseException | None) -> None:
+        self.first_start.put(f"{self._name} cannot start ({error or self._fault})")
+        self._listener.close()
+        for child in self._children:
+            child.end()

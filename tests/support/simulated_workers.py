@@ -1,4 +1,4 @@
-"""Plays a command through with make-believe workers, but with the real planner and the real sharing of workers."""
+"""Plays a command through with make-believe workers, but with the real ids and the real sharing of workers."""
 
 import heapq
 import itertools
@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
-from rollpack.jobs.workers.planner import Planner
-from rollpack.jobs.workers.sharing import Demand, Sharing
+from rollpack.run.ids import MissingIds
+from rollpack.run.sharing import Demand, Sharing
 
 
 class Costs(NamedTuple):
@@ -24,7 +24,7 @@ class Costs(NamedTuple):
 
 
 class SimulatedSource(Demand):
-    def __init__(self, planner: Planner, lanes: int, costs: Costs, length_of: Callable[[int], int]) -> None:
+    def __init__(self, planner: MissingIds, lanes: int, costs: Costs, length_of: Callable[[int], int]) -> None:
         super().__init__(planner, lanes)
         self.costs = costs
         self.length_of = length_of
@@ -69,7 +69,7 @@ class _Simulation:
         self._steps = 0
 
     def run(self) -> Outcome:
-        while self._waiting or not all(demand.planner.done for demand in self._sharing.demands):
+        while self._waiting or not all(demand.ids.done for demand in self._sharing.demands):
             self._fill_slots()
             self._prepare_a_task_if_needed()
             self._now, number = heapq.heappop(self._events)
@@ -102,7 +102,7 @@ class _Simulation:
             self._work_for(number, source.costs.set_up)
 
     def _report(self, number: int, stint: _Stint) -> None:
-        source, planner = stint.source, stint.source.planner
+        source, planner = stint.source, stint.source.ids
         planner.update(number, stint.finished, stint.running)
         stint.finished = []
         ids = self._sharing.grant(source, number, source.lanes - len(stint.running), is_idle=not stint.running)

@@ -1,4 +1,4 @@
-"""Starts a process that runs episodes or networks, as a fresh interpreter.
+"""Starts and watches the processes that run episodes or networks. Each is a fresh interpreter.
 
 Forking is unsafe in a program that has threads or uses CUDA. multiprocessing's "spawn" would run the caller's script
 again in each process.
@@ -13,18 +13,21 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import IO, NamedTuple
+from multiprocessing.connection import Connection, wait
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from rollpack.collectors.trace import Trace
 from rollpack.common.signals import STOP_SIGNALS
 
-REPLACEMENTS_PER_WORKER = 3
+_TICK_SECONDS = 0.1
 # Slurm sends these to all processes of a job at once. The parent acts on them for its children.
 _SIGNALS_FOR_THE_PARENT = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
@@ -50,7 +53,10 @@ class Surroundings(NamedTuple):
         return cls(os.getcwd(), variables)
 
     def are_as_good_as(self, other: "Surroundings") -> bool:
-        """Preparing a task may set a variable, such as MUJOCO_GL, that a library reads only as it is imported."""
+        """Whether a child that has started in these can serve where the others are wanted.
+
+        Preparing a task may set a variable, such as MUJOCO_GL, that a library reads only as it is imported.
+        """
         changed = {name for name, _ in self.variables.items() ^ other.variables.items()}
         return self.working_folder == other.working_folder and changed <= _SET_BY_IMPORTS
 
@@ -93,7 +99,7 @@ class ChildProcess:
         return self._silent_seconds
 
     def has_died_unnoticed(self) -> bool:
-        """A process that an environment has forked can hold a dead child's connection open."""
+        """Whether it is dead with its connection open, which a process that an environment has forked can cause."""
         return self.process.poll() is not None and not self.connection.poll()
 
     def end(self, patience: float = 0) -> str:
@@ -109,6 +115,104 @@ class ChildProcess:
         self.process.kill()
         status = self.process.wait()
         return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
+
+
+Child = TypeVar("Child", bound=ChildProcess)
+
+
+class Supervisor(ABC, Generic[Child]):
+    """Answers some children from a thread of its own, and notices those that die or fall silent.
+
+    A subclass says what to do in each case. Only its public methods and attributes are for other threads.
+    """
+
+    def __init__(self, name: str) -> None:
+        """Starts the thread, so a subclass calls this last."""
+        self._children: list[Child] = []
+        self._is_closing = False
+        self._bell, self._bell_push = socket.socketpair()  # Other threads wake this one with it.
+        self._thread = threading.Thread(target=self._supervise, name=f"rollpack-{name}", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Has it wind down. A signal handler may call this."""
+        self._is_closing = True
+
+    def close(self) -> None:
+        """Returns once all children have ended."""
+        self.stop()
+        self._wake()
+        self._thread.join()
+        self._bell.close()
+        self._bell_push.close()
+
+    @abstractmethod
+    def _arrange(self) -> bool:
+        """Starts the children that are needed, and gives them work. Says whether to go on supervising."""
+
+    @abstractmethod
+    def _answer(self, child: Child, message: Any) -> None: ...
+
+    @abstractmethod
+    def _patience_with(self, child: Child) -> float:
+        """For how many seconds the child may show no sign of life."""
+
+    @abstractmethod
+    def _on_silence(self, child: Child) -> None: ...
+
+    @abstractmethod
+    def _on_death(self, child: Child) -> None: ...
+
+    @abstractmethod
+    def _on_end(self, error: BaseException | None) -> None:
+        """Ends the children that are left. `error` is whatever has cut the supervision short."""
+
+    def _on_tick(self, seconds: float) -> None:
+        """Does whatever goes by the clock."""
+        return None
+
+    def _wake(self) -> None:
+        self._bell_push.send(b"!")
+
+    def _remove(self, child: Child, patience: float = 0) -> str:
+        """Ends a child, and says how it ended."""
+        self._children.remove(child)
+        return child.end(patience)
+
+    def _supervise(self) -> None:
+        try:
+            last_tick = time.monotonic()
+            while self._arrange():
+                self._answer_messages()
+                elapsed = time.monotonic() - last_tick
+                if elapsed >= _TICK_SECONDS:
+                    last_tick += elapsed
+                    # A longer gap means that this process was suspended, which is not held against the children.
+                    self._watch(min(elapsed, 1.0))
+        except BaseException as error:
+            self._on_end(error)
+        else:
+            self._on_end(None)
+
+    def _answer_messages(self) -> None:
+        ready = set(wait([self._bell, *(child.connection for child in self._children)], _TICK_SECONDS))
+        if self._bell in ready:
+            self._bell.recv(4096)
+        for child in list(self._children):
+            if child.connection in ready:
+                child.note_sign_of_life()
+                try:
+                    self._answer(child, child.connection.recv())
+                except (EOFError, OSError):
+                    self._on_death(child)
+
+    def _watch(self, seconds: float) -> None:
+        for child in list(self._children):
+            if child.has_died_unnoticed():
+                self._on_death(child)
+            elif child.silent_seconds(seconds) > self._patience_with(child):
+                self._on_silence(child)
+        self._on_tick(seconds)
 
 
 def _start_interpreter(

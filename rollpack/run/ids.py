@@ -1,22 +1,54 @@
-"""Decides which of a source's episode ids to start, and which can no longer be within the budget.
-
-Ids are taken up in order. Under a budget of steps, an id is certainly past the budget once the ids before it have taken
-enough steps between them, whether they have finished or not. Until that is known, the planner starts only as many ids
-as it expects to keep, so that little work is thrown away.
-"""
+"""Which episode ids a run makes: those that a budget still lacks, or those of a list."""
 
 import heapq
 import math
+import re
+import time
+from collections import deque
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
+from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.schema.budget import Budget
-from rollpack.jobs.parts import WHOLE, Part
+from rollpack.errors import InputError
 
 # An episode is assumed to be this long while there is neither a time limit nor a finished episode to go by.
 _ASSUMED_LENGTH = 1000
+_ABOVE_EVERY_ID = 2**62
 
 
-class Planner:
+class Part(NamedTuple):
+    """The share of a dataset's ids that one job of several makes. Part 1 of 3 has the ids 1, 4, 7 and so on."""
+
+    number: int = 0
+    of: int = 1
+
+    def share(self, budget: Budget) -> Budget:
+        episodes = None if budget.episodes is None else len(range(self.number, budget.episodes, self.of))
+        steps = None if budget.steps is None else divide_rounding_up(budget.steps, self.of)
+        return Budget(episodes, steps)
+
+
+WHOLE = Part()
+
+
+def parse_part(text: str | None) -> Part | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", str(text))
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--part takes I/N with I from 0 to N-1, as in 0/4, not {text}.")
+    return Part(int(match[1]), int(match[2]))
+
+
+class MissingIds:
+    """The ids that one source's budget still lacks, as workers take them up and finish them.
+
+    Ids are taken up in order. Under a budget of steps, an id is certainly past the budget once the ids before it have
+    taken enough steps between them, whether they have finished or not. Until that is known, only as many ids are
+    started as are expected to be kept, so that little work is thrown away.
+    """
+
     def __init__(self, budget: Budget, stored: Mapping[int, int], time_limit: int | None, part: Part = WHOLE) -> None:
         """`stored` gives the lengths of the episodes that are on disk, by id."""
         share = part.share(budget)
@@ -67,11 +99,11 @@ class Planner:
         return math.ceil(self._ids_still_needed())
 
     def unfinished_ids(self) -> float:
-        """An estimate. It counts those that workers hold, and those that are expected to follow."""
+        """How many ids workers hold, or are expected to be given."""
         return len(self._worker_of) + self._ids_still_needed()
 
     def steps_left(self) -> float | None:
-        """An estimate, or None while there is nothing to base one on."""
+        """An estimate of the steps still to be taken, or None while there is nothing to base one on."""
         if self._known_episodes:
             return sum(self._backlog.values()) + self._ids_still_needed() * self._mean_length()
         return None if self._max_steps == math.inf else max(self._max_steps - self.steps, 0)
@@ -120,12 +152,12 @@ class Planner:
         self._backlog[worker] = backlog
         return [episode_id for episode_id in granted if episode_id in self._worker_of]
 
-    def give_back(self, worker: int, unsealed_ids: Iterable[int]) -> None:
-        """A worker has gone. Its running ids, and those that it had finished but not sealed, will be made again."""
+    def give_back(self, worker: int, unsaved_ids: Iterable[int]) -> None:
+        """Takes back the ids of a worker that has gone: those that were running, and those finished but not saved."""
         running_ids = [episode_id for episode_id, owner in self._worker_of.items() if owner == worker]
         for episode_id in running_ids:
             del self._worker_of[episode_id]
-        still_wanted = [episode_id for episode_id in unsealed_ids if episode_id < self._next_id]
+        still_wanted = [episode_id for episode_id in unsaved_ids if episode_id < self._next_id]
         self._returned_ids = sorted([*self._returned_ids, *running_ids, *still_wanted])
         self._backlog.pop(worker, None)
         self._running_steps.pop(worker, None)
@@ -167,7 +199,7 @@ class Planner:
                 self._returned_ids = sorted(number for number in self._returned_ids if number < dropped_id)
 
     def _mean_length(self) -> float:
-        """The episodes that finish first are the short ones. Adding the steps of running ones makes up for that."""
+        """The expected length. Short episodes finish first, so the steps of running ones are added."""
         running_steps = sum(self._running_steps.values())
         if self._known_episodes:
             return min((self._known_steps + running_steps) / self._known_episodes, self._time_limit or math.inf)
@@ -183,3 +215,67 @@ class Planner:
         for_steps = max((self._max_steps - expected_steps) / mean, 0)
         for_episodes = self._max_episodes - len(self._lengths)
         return len(self._returned_ids) + min(for_episodes, for_steps)
+
+
+class ListedIds:
+    """Given ids, in their order. Its methods mean what those of `MissingIds` do.
+
+    A worker gets one round of them at a time, which it starts together and finishes before the next. So which episodes
+    run side by side does not depend on timing.
+    """
+
+    first_unwanted_id = _ABOVE_EVERY_ID
+    has_seen_an_end = True  # A list is not watched for endless episodes.
+
+    def __init__(
+        self, ids: Iterable[int], lanes: int | None = None, afresh: bool = False, seconds: float = math.inf
+    ) -> None:
+        """A round has at most `lanes` ids. With `afresh`, it has new environments, even where they could be reused.
+
+        Once two episodes have ended and `seconds` have passed since the first step, no further round begins.
+        """
+        self._waiting = deque(ids)
+        self.lanes = lanes or len(self._waiting)
+        self.afresh = afresh
+        self._seconds = seconds
+        self._deadline: float | None = None
+        self._held: dict[int, list[int]] = {}  # These go by worker.
+        self.finished = 0
+        self.steps = 0
+
+    @property
+    def done(self) -> bool:
+        return not self.unfinished_ids()
+
+    def most_workers(self) -> int:
+        return len(self._waiting)
+
+    def ids_on_offer(self, speculate: bool) -> int:
+        return len(self._waiting)
+
+    def unfinished_ids(self) -> int:
+        return len(self._waiting) + sum(map(len, self._held.values()))
+
+    def steps_left(self) -> None:
+        return None
+
+    def update(self, worker: int, finished: Iterable[tuple[int, int]], running: Mapping[int, int]) -> None:
+        for episode_id, length in finished:
+            self._held[worker].remove(episode_id)
+            self.finished += 1
+            self.steps += length
+        if self._deadline is None and (self.steps or any(running.values())):
+            self._deadline = time.monotonic() + self._seconds
+        if self._deadline is not None and self.finished >= 2 and time.monotonic() >= self._deadline:
+            self._waiting.clear()
+
+    def grant(self, worker: int, most: int, workers: int, speculate: bool = True) -> list[int]:
+        if self._held.get(worker):
+            return []
+        # Rounds get smaller towards the end, so that all workers end together.
+        count = min(self.lanes, most, divide_rounding_up(len(self._waiting), workers))
+        self._held[worker] = [self._waiting.popleft() for _ in range(count)]
+        return list(self._held[worker])
+
+    def give_back(self, worker: int, unsaved_ids: Iterable[int]) -> None:
+        self._waiting.extendleft(reversed([*unsaved_ids, *self._held.pop(worker, [])]))

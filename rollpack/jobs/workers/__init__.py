@@ -1,1 +1,0 @@
-"""Worker processes on one machine, and the pool that hands them episode ids."""
