@@ -19,7 +19,7 @@ def is_collecting():
 
 
 class Watched(CartPoleEnv):
-    """When collecting, a step leaves `note`, with the process's id and whether it has torch, and waits for `awaited`."""
+    """When collecting, a step leaves `note`, with its process id and whether it has torch, and waits for `awaited`."""
 
     def __init__(self, note, awaited=""):
         super().__init__()
