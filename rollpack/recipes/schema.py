@@ -1,6 +1,8 @@
 """The keys of a recipe, and which of them make up its identity.
 
-The [env] and [record] tables are defined in collectors/, beside the code that uses them.
+A `Recipe` describes one dataset, and has a `Source` for each policy. `Task` and `RecipeFile` are the looser forms that
+people write, which request.py turns into recipes. The [env] and [record] tables are defined in collectors/, beside the
+code that uses them. The manual's reference of keys is made from the descriptions, so they are written for users.
 """
 
 import hashlib
@@ -8,7 +10,15 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from rollpack.collectors.families.registry import EnvSettings
 from rollpack.collectors.record_settings import RecordSettings
@@ -50,37 +60,98 @@ FileName = Annotated[str, StringConstraints(pattern=r"^[^/.]+(/[^/.]+)*\.[^/]+$"
 
 
 class Source(Settings):
-    """One policy, how it explores, and how much of the dataset it is to make."""
+    """One policy, how it explores, and how much of the dataset it is to make.
+
+    At the top of a recipe, each of these keys is the default for every source.
+    """
 
     policy: str | None = Field(
-        None, min_length=1, description="A file or folder, hf:…, py:…, demo:…, expert or random."
+        None,
+        min_length=1,
+        description="A checkpoint or an experiment's folder, `hf:OWNER/REPO[@REVISION]`, `py:MODULE:FACTORY`, "
+        "`demo:pong`, `demo:hopper`, `expert` or `random`.",
     )
-    checkpoint: str | None = Field(None, description="latest, best, a file, or milestones for one source from each.")
+    checkpoint: str | None = Field(
+        None,
+        description="`latest`, `best`, a file, or `milestones`. The last makes a source of each milestone or snapshot "
+        "of training, and those share the budget equally. Default: `latest`.",
+    )
     policy_index: int = Field(0, ge=0, description="Which policy to use, where training made a population of them.")
-    outputs: Annotated[OutputKind | None, Lowercase] = Field(None, description="What an ONNX model or a Network gives.")
-    output_names: list[str] | None = Field(None, description="The outputs of an ONNX model or a Network to use.")
-    vec_normalize: bool | None = Field(None, description="Whether VecNormalize scaled an agent's observations.")
-    kwargs: Arguments | None = Field(None, description="Arguments for a py: factory.")
-    files: list[str] | None = Field(None, description="Files that a py: factory loads. They are hashed and kept.")
-    episodes: Count | None = Field(None, description="Collect this many episodes.")
-    steps: Count | None = Field(None, description="Collect whole episodes until they have at least this many steps.")
-    deterministic: bool = Field(False, description="Take the likeliest action, or the mean, rather than a sample.")
-    epsilon: float = Field(0.0, ge=0, le=1, description="The chance of taking a random action at each step.")
-    noise: float = Field(0.0, ge=0, description="The standard deviation of noise that is added to continuous actions.")
-    temperature: float = Field(1.0, gt=0, description="Divides logits and multiplies standard deviations.")
-    tile: int | None = Field(None, ge=1, le=4096, description="The batch size at which the network runs.")
-    tf32: bool = Field(False, description="Let a GPU multiply in TF32, which is faster and less exact.")
-    portable: bool | None = Field(None, description="Use arithmetic that gives the same bits on any processor.")
+    outputs: Annotated[OutputKind | None, Lowercase] = Field(
+        None,
+        description="What the numbers of an ONNX model or a `Network` mean. Default: what its outputs' names, last "
+        "layer and values show.",
+    )
+    output_names: list[str] | None = Field(
+        None,
+        description="Which outputs of an ONNX model or a `Network` to use, in order. Default: those whose names and "
+        "sizes fit.",
+    )
+    vec_normalize: bool | None = Field(
+        None,
+        description="Whether a Stable-Baselines3 agent's observations went through VecNormalize. Default: what its "
+        "files show.",
+    )
+    kwargs: Arguments | None = Field(
+        None,
+        description="Arguments for a `py:` factory, after the two spaces. A text that names one of `files` becomes "
+        "the path of that file.",
+    )
+    files: list[str] | None = Field(
+        None,
+        description="The files that a `py:` factory loads, each a path or `hf:OWNER/REPO/FILE`. The dataset pins "
+        "their hash and keeps a copy.",
+    )
+    episodes: Count | None = Field(
+        None,
+        description='Collect this many episodes, such as 100 or "10k". Default: 10, unless `steps` is set. With both, '
+        "the first that is reached ends the source.",
+    )
+    steps: Count | None = Field(
+        None,
+        description='Collect whole episodes until they have at least this many agent steps, such as "500k". '
+        "Overriding `episodes` or `steps` replaces both.",
+    )
+    deterministic: bool = Field(False, description="Take the likeliest action, or the mean, instead of sampling one.")
+    epsilon: float = Field(0.0, ge=0, le=1, description="The chance, at each step, of taking a random action instead.")
+    noise: float = Field(
+        0.0,
+        ge=0,
+        description="The standard deviation of Gaussian noise that is added to continuous actions, after any tanh and "
+        "before clipping.",
+    )
+    temperature: float = Field(
+        1.0,
+        gt=0,
+        description="Above 1, sampled actions vary more. It divides logits, and multiplies standard deviations. It "
+        "cannot be used with `deterministic`.",
+    )
+    tile: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="The batch size at which the network always runs. The last bits of its results can depend on it. "
+        "Default: 128, or 16 for images.",
+    )
+    tf32: bool = Field(
+        False,
+        description="Let a GPU multiply in TF32, which is faster and less exact. It cannot be used with `portable`.",
+    )
+    portable: bool | None = Field(
+        None,
+        description="Make the policy give the same bits on any processor. It covers Sample Factory's built-in "
+        "architectures, ONNX models and `random`. Default: false.",
+    )
     checkpoint_file: str | None = Field(None, description="Filled in: the file that `checkpoint` turned out to be.")
-    checkpoint_sha256: Sha256 | None = Field(None, description="Filled in: the hash that the checkpoint must have.")
-    config_sha256: Sha256 | None = Field(None, description="Filled in: the hash of the network's settings.")
-    training_return: float | None = Field(None, description="Filled in: the best score that training had seen.")
+    checkpoint_sha256: Sha256 | None = Field(None, description="Filled in: the hash that the weights must have.")
+    config_sha256: Sha256 | None = Field(None, description="Filled in: the hash that the network's settings must have.")
+    training_return: float | None = Field(None, description="Filled in: the policy's score in training.")
     revision: str | None = Field(None, description="Filled in: the commit of a Hub repository.")
 
     @model_validator(mode="before")
     @classmethod
     def _without_noise_before_tanh(cls, table: Any) -> Any:
-        """Stored recipes may have this key. Their episodes come out otherwise today, so such a dataset cannot grow."""
+        """Drops a key that stored recipes may have. No recipe gives their episodes, so they cannot grow."""
         if not isinstance(table, dict):
             return table
         return {key: value for key, value in table.items() if key != "noise_before_tanh"}
@@ -93,7 +164,7 @@ class Source(Settings):
 
     @property
     def conflict(self) -> str | None:
-        """Why its keys cannot be used together. Merging two valid tables can bring that about."""
+        """Why the keys cannot be used together, if they cannot. Merging two valid tables can bring that about."""
         if self.deterministic and self.temperature != 1:
             return "temperature has no effect on deterministic actions; remove one of the two"
         if self.portable and self.tf32:
@@ -109,7 +180,7 @@ class Source(Settings):
         return self.episodes is not None or self.steps is not None
 
     def kwargs_with(self, stand_ins: list[str]) -> dict[str, Any]:
-        """Its `kwargs`, with each text that names one of its `files` replaced by the stand-in in the same position."""
+        """The `kwargs`, with each text that names one of the `files` replaced by the stand-in in the same position."""
         by_file = dict(zip(self.files or [], stand_ins, strict=True))
 
         def replaced(value: Any) -> Any:
@@ -123,38 +194,68 @@ class Source(Settings):
 
 
 class RunSettings(Settings):
-    workers: int | None = Field(None, ge=1, le=4096, description="Processes; by default, one for each usable core.")
-    lanes: int | None = Field(None, ge=1, le=MOST_LANES, description="Episodes that a worker runs side by side.")
-    device: Annotated[Literal["cpu", "cuda", "auto"], Lowercase] = Field("cpu", description="Where networks run.")
-    compression: Annotated[Literal["gzip", "zstd"], Lowercase] = Field(
-        "gzip", description="How to compress new shards."
+    """How the work is done. These keys are no part of the identity, so they may change between runs."""
+
+    workers: int | None = Field(
+        None, ge=1, le=4096, description="The number of processes. Default: one for each usable core."
     )
-    executor: Annotated[Literal["local", "slurm", "ray"], Lowercase] = Field("local", description="What runs the job.")
-    shard_mb: float = Field(64.0, gt=0, le=1024, description="Write a shard once its episodes take this much memory.")
-    shard_seconds: float = Field(55.0, gt=0, description="Write a shard once its first episode has waited this long.")
-    timeout_seconds: float = Field(300.0, gt=0, description="Give up on a single reset or step after this long.")
+    lanes: int | None = Field(
+        None,
+        ge=1,
+        le=MOST_LANES,
+        description="How many episodes each worker runs side by side. Default: 256 on MuJoCo's fast path, 16 for "
+        "Atari, 4 for Meta-World, 8 for other environments with images, and otherwise 32.",
+    )
+    device: Annotated[Literal["cpu", "cuda", "auto"], Lowercase] = Field(
+        "cpu", description="Where networks run. `auto` takes a GPU if there is one."
+    )
+    compression: Annotated[Literal["gzip", "zstd"], Lowercase] = Field(
+        "gzip", description="How to compress new shards. `zstd` is smaller, and every HDF5 tool reads `gzip`."
+    )
+    executor: Annotated[Literal["local", "slurm", "ray"], Lowercase] = Field(
+        "local", description="Run on this machine, or on a cluster as the table `[slurm]` or `[ray]` says."
+    )
+    shard_mb: float = Field(
+        64.0, gt=0, le=1024, description="A worker writes a shard once its finished episodes take this many MiB."
+    )
+    shard_seconds: float = Field(
+        55.0, gt=0, description="A worker also writes a shard once a finished episode has waited this many seconds."
+    )
+    timeout_seconds: float = Field(
+        300.0, gt=0, description="The job fails if a single reset or step takes more than this many seconds."
+    )
 
 
 class SlurmSettings(Settings):
-    jobs: int = Field(1, ge=1, le=10_000, description="The size of a dataset's job array.")
-    partition: str | None = None
-    account: str | None = None
-    minutes: int = Field(240, ge=1, description="Each job's time limit. A job that reaches it is requeued.")
+    """What to ask of Slurm, when `run.executor` is `slurm`. Each dataset gets one job array."""
+
+    jobs: int = Field(1, ge=1, le=10_000, description="How many jobs share each dataset.")
+    partition: str | None = Field(None, description="As for `sbatch`. Default: the cluster's.")
+    account: str | None = Field(None, description="As for `sbatch`. Default: the cluster's.")
+    minutes: int = Field(240, ge=1, description="Each job's time limit, in minutes. A job that reaches it is requeued.")
     cpus: int = Field(8, ge=1, description="The CPUs of each job. It runs a worker on every one.")
     gpus: int = Field(0, ge=0, description="The GPUs of each job.")
-    memory_gb: float | None = Field(None, gt=0, description="The memory of each job.")
+    memory_gb: float | None = Field(None, gt=0, description="The memory of each job, in GiB. Default: the cluster's.")
     requeues: int = Field(20, ge=0, description="How often a job may run out of time and go on.")
-    setup: list[str] = Field([], description="Shell lines that each job runs first.")
-    options: dict[str, str | int | bool] = Field({}, description="More sbatch options, without their dashes.")
-    wait: bool = Field(True, description="Wait for the jobs. They go on without this process either way.")
+    setup: list[str] = Field([], description="Shell lines that each job runs first, such as `module load cuda`.")
+    options: dict[str, str | int | bool] = Field(
+        {},
+        description='More `sbatch` options, without their dashes, such as `constraint = "a100"`. Each overrides the '
+        "option that rollpack would pass. `true` gives a switch, and `false` leaves it out.",
+    )
+    wait: bool = Field(
+        True, description="Wait for the jobs and show their progress. They go on without the command either way."
+    )
 
 
 class RaySettings(Settings):
+    """What to ask of a running Ray cluster, when `run.executor` is `ray`."""
+
     jobs: int = Field(1, ge=1, le=10_000, description="How many Ray tasks share a dataset.")
     cpus: int = Field(1, ge=1, description="The CPUs of each task. It runs a worker on every one.")
-    gpus: float = Field(0.0, ge=0, description="The GPUs of each task.")
+    gpus: float = Field(0.0, ge=0, description='The GPUs of each task. `device = "cuda"` is refused if it is 0.')
     retries: int = Field(3, ge=0, description="How often a task that loses its node starts again.")
-    address: str = Field("auto", description="The cluster to join.")
+    address: str = Field("auto", description="The address of the cluster to join. `auto` finds one that is running.")
 
 
 def _whole_digest(text: str | None) -> str | None:
@@ -166,18 +267,35 @@ def _whole_digest(text: str | None) -> str | None:
 class Recipe(Settings):
     """The recipe of one dataset."""
 
-    seed: int = Field(0, ge=0, lt=2**63, description="The seed that every episode's own seeds follow from.")
-    imports: list[str] = Field([], description="Modules that register custom environments or models.")
+    seed: int = Field(
+        0,
+        ge=0,
+        lt=2**63,
+        description="The seed that every episode's own seeds follow from. Another seed gives other episodes.",
+    )
+    imports: list[str] = Field(
+        [],
+        description="Modules or `.py` files that register custom environments or models. Collecting the recipe runs "
+        "them.",
+    )
     expected_return: float | None = Field(None, description="A return to show beside the measured one.")
     expected_digest: Annotated[str | None, Lowercase, AfterValidator(_whole_digest)] = Field(
-        None, description="The digest that the finished dataset must have."
+        None,
+        description="The digest that the finished dataset must have. It needs `episodes` or `steps`, and is not "
+        "checked if a flag changes the data. In a suite, it goes in each task's table.",
     )
-    env: EnvSettings = EnvSettings.model_construct()
-    record: RecordSettings = RecordSettings.model_construct()
-    run: RunSettings = RunSettings.model_construct()
-    slurm: SlurmSettings = SlurmSettings.model_construct()
-    ray: RaySettings = RaySettings.model_construct()
-    sources: dict[Name, Source] = Field({}, description="Named policies, whose episodes make up the dataset.")
+    env: EnvSettings = Field(EnvSettings.model_construct(), description="The environment, and how it is set up.")
+    record: RecordSettings = Field(
+        RecordSettings.model_construct(), description="What to store beyond the usual columns."
+    )
+    run: RunSettings = Field(RunSettings.model_construct(), description="How the work is done.")
+    slurm: SlurmSettings = Field(SlurmSettings.model_construct(), description="What to ask of Slurm.")
+    ray: RaySettings = Field(RaySettings.model_construct(), description="What to ask of Ray.")
+    sources: dict[Name, Source] = Field(
+        {},
+        description="A table for each named source, whose episodes make up the dataset. Without it, there is one "
+        "source, named `default`. In a mixture, a `random` source takes only its budget and `portable` from the top.",
+    )
     code: dict[FileName, Sha256] = Field({}, description="Filled in: the hash of each of your files that it runs.")
     paths: dict[str, PathHash] = Field({}, description="Filled in: a hash of the path that each short one stands for.")
 
@@ -193,7 +311,7 @@ class Recipe(Settings):
         return Header(self.identity_hash(), Provenance.from_recipe(local_paths.shareable(self.document())), layout)
 
     def document(self) -> dict[str, Any]:
-        """As a TOML file has it. Settings that cannot change an episode appear only where they are not the default."""
+        """The recipe as a TOML file has it. Keys that cannot change an episode are left out at their defaults."""
         optional = {"imports", "run", "slurm", "ray", "code", "paths"}
         # A dataset does not record the digest that was expected of it, which would be wrong as soon as it grew.
         always = self.model_dump(exclude_none=True, exclude={*optional, "expected_digest"})
@@ -242,6 +360,19 @@ def _without_folder(wrapper: dict[str, Any]) -> dict[str, Any]:
 class Task(Recipe, Source):
     """One dataset's recipe as people write it. A source's keys may stand at the top, as defaults for all sources."""
 
+    @model_validator(mode="after")
+    def _require_storable_env_kwargs(self) -> "Task":
+        # The key's own type allows more, since the environment of an imported dataset may have null in its arguments.
+        for name, value in (self.env.kwargs or {}).items():
+            try:
+                TypeAdapter(Arguments).validate_python({name: value})
+            except ValidationError:
+                raise ValueError(
+                    f"env.kwargs.{name} should hold only finite numbers, text, true, false, lists and tables, not "
+                    f"{value!r:.80}. For infinity, write a large number such as 1e30"
+                ) from None
+        return self
+
 
 def _as_named_tables(tasks: Any) -> Any:
     is_list_of_names = isinstance(tasks, list) and all(isinstance(name, str) for name in tasks)
@@ -249,9 +380,16 @@ def _as_named_tables(tasks: Any) -> Any:
 
 
 class RecipeFile(Task):
+    """A recipe's TOML file. It describes one dataset, or with `tasks` a suite of them."""
+
     tasks: Annotated[
         dict[Name, Task], BeforeValidator(_as_named_tables, json_schema_input_type=dict[Name, Task] | list[Name])
-    ] = Field({}, description="Makes a suite: a dataset for each task, whose table overrides the rest of the recipe.")
+    ] = Field(
+        {},
+        description="Makes a suite, with a dataset for each task. Write a list of names, or a table for each task "
+        "that overrides the rest of the recipe. The task's name replaces `{name}` in `policy`, `kwargs`, `files`, "
+        "`env.id`, `env.kwargs`, `env.reset_options` and the arguments of wrappers.",
+    )
 
 
 def json_schema() -> dict[str, Any]:

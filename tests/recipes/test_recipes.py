@@ -69,6 +69,23 @@ def test_settings_on_the_command_line(text, value):
     assert list(parse_settings([text]).values()) == [value]
 
 
+@pytest.mark.parametrize("value", ["inf", "nan", "[0.7, inf]", "{ low = -inf }", "2026-01-01"])
+def test_an_argument_of_the_environment_that_a_dataset_cannot_record_is_refused(tmp_path, value):
+    setting, message = f"env.kwargs.g={value}", "env.kwargs.g should hold only finite numbers"
+    with pytest.raises(rollpack.InputError, match=message):
+        rollpack.collect("random", tmp_path / "out", env="Pendulum-v1", settings=parse_settings([setting]))
+    for text in (f"env.id = 'Pendulum-v1'\n{setting}", f"tasks.Pendulum-v1.{setting}"):
+        with pytest.raises(rollpack.InputError, match=f"recipe-in.toml: .*{message}"):
+            rollpack.collect(recipe(tmp_path, f"policy = 'random'\n{text}"), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_every_key_has_a_description():
+    schema = json_schema()
+    tables = [schema, *schema["$defs"].values()]
+    assert [key for table in tables for key, field in table["properties"].items() if "description" not in field] == []
+
+
 def test_the_schema_is_current_and_rejects_what_it_should():
     schema = json.loads((CONFIGS / "recipe.schema.json").read_text())
     assert schema["$defs"].keys() >= {"EnvSettings", "Source"}
