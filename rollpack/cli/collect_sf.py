@@ -1,4 +1,4 @@
-"""rollpack collect-sf, which takes the flags of Sample Factory's enjoy."""
+"""The command `collect-sf`, which is `collect` with the flags of Sample Factory's enjoy."""
 
 import difflib
 import logging
@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -15,9 +15,6 @@ from rollpack.cli.derive import VIDEO_SIDE, make_video, upload
 from rollpack.cli.options import help_option, import_option
 from rollpack.common.paths import user_path
 from rollpack.errors import InputError, import_extra, require
-
-if TYPE_CHECKING:
-    from rollpack.recipes.overrides import Flags
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +70,7 @@ def collect_sf(context: click.Context, /, **given: Any) -> None:
     Any other flag of enjoy is named as ignored, or refused if it would change the episodes.
     """
     started = time.monotonic()
-    from rollpack.recipes.overrides import Flags
-    from rollpack.recipes.request import read_request
+    from rollpack.recipes.request import overrides_of, read_request
 
     experiment = os.path.join(given["train_dir"], given["experiment"])
     output = given["output"] or os.path.join("datasets", given["experiment"])
@@ -83,28 +79,30 @@ def collect_sf(context: click.Context, /, **given: Any) -> None:
     pushes = given["push_to_hub"] and given["hf_repository"]
     _refuse_changed_settings(context.args, experiment, has_own_code=bool(given["imports"]))
     _refuse_what_would_fail_later(experiment, given)
-    flags = Flags(
-        env=given["env"],
-        steps=given["max_num_frames"],
-        episodes=given["max_num_episodes"],
-        checkpoint=given["load_checkpoint_kind"],
-        policy_index=given["policy_index"],
-        device="cuda" if given["device"] == "gpu" else given["device"],
-        seed=given["seed"],
-        deterministic=given["eval_deterministic"] or None,
-        imports=given["imports"],
-        settings=_clipping_for(output),
-    )
+    flags = {
+        "env": given["env"],
+        "steps": given["max_num_frames"],
+        "episodes": given["max_num_episodes"],
+        "checkpoint": given["load_checkpoint_kind"],
+        "policy_index": given["policy_index"],
+        "device": "cuda" if given["device"] == "gpu" else given["device"],
+        "seed": given["seed"],
+        "deterministic": given["eval_deterministic"] or None,
+        "imports": given["imports"],
+    }
+    clips = _clips_actions(output)
 
-    _say_same_as("collect", experiment, "-o", output, *_as_typed(flags))
+    clipping = f"env.clip_actions={str(clips).lower()}"
+    _say_same_as("collect", experiment, "-o", output, *_as_typed(**flags), "--set", clipping)
     if given["save_video"]:
-        _say_same_as("video", output, "--episode", "0", "-o", video_file, *_as_typed(Flags(imports=flags.imports)))
+        _say_same_as("video", output, "--episode", "0", "-o", video_file, *_as_typed(imports=given["imports"]))
     if pushes:
         _say_same_as("push", output, given["hf_repository"])
 
-    run_request(read_request(experiment, flags.overrides()), user_path(output), started)
+    overrides = overrides_of(settings={"env.clip_actions": clips}, **flags)
+    run_request(read_request(experiment, overrides), user_path(output), started)
     if given["save_video"]:
-        make_video(output, 0, video_file, VIDEO_SIDE, flags.imports, trust=False)
+        make_video(output, 0, video_file, VIDEO_SIDE, given["imports"], trust=False)
     if pushes:
         upload(output, given["hf_repository"], public=False)
     elif given["push_to_hub"]:
@@ -112,7 +110,10 @@ def collect_sf(context: click.Context, /, **given: Any) -> None:
 
 
 def _note_ignored_flags(words: Sequence[str], honoured: list[str]) -> None:
-    """enjoy also takes every flag of training, and a custom environment may add more, so no list of them is whole."""
+    """Warns of the flags that are not honoured, and refuses one that looks like a misspelling.
+
+    enjoy also takes every flag of training, and a custom environment may add more, so no list of them is whole.
+    """
     if words and not words[0].startswith("--"):
         raise InputError(f"Got unexpected extra argument ({words[0]}). See --help.")
     ignored = [word.partition("=")[0] for word in words if word.startswith("--")]
@@ -127,7 +128,10 @@ def _note_ignored_flags(words: Sequence[str], honoured: list[str]) -> None:
 
 
 def _refuse_changed_settings(words: Sequence[str], experiment: str, has_own_code: bool) -> None:
-    """In enjoy, a flag overrides the experiment's config. A custom environment or model may read any key of that."""
+    """Refuses a flag with which enjoy would play other episodes.
+
+    In enjoy, a flag overrides the experiment's config. A custom environment or model may read any key of that.
+    """
     for flag in f" {' '.join(words)}".split(" --")[1:]:
         key, *values = flag.replace("=", " ", 1).split() or [""]
         if has_own_code or key in _SETTINGS_OF_EPISODES:
@@ -151,39 +155,29 @@ def _is_typed_as(setting: Any, words: list[str]) -> bool:
     return list(map(plain, values)) == list(map(plain, words)) or (setting is True and not words)
 
 
-def _clipping_for(output: str) -> dict[str, bool]:
-    """enjoy does not clip actions. A folder that has been begun keeps what it has recorded."""
+def _clips_actions(output: str) -> bool:
+    """Whether to clip actions. enjoy does not, but a folder that has been begun keeps what it has recorded."""
     from rollpack.jobs.folder import find_earlier_run
 
     earlier = find_earlier_run(user_path(output))
-    return {"env.clip_actions": bool(earlier and earlier.recipe.env.clip_actions)}
+    return bool(earlier and earlier.recipe.env.clip_actions)
 
 
 def _say_same_as(*words: str) -> None:
     click.echo(f"Same as: {shlex.join(['rollpack', *words])}", err=True)
 
 
-def _as_typed(flags: "Flags") -> list[str]:
+def _as_typed(imports: Sequence[str], **flags: Any) -> list[str]:
     """The flags as a user would type them for `collect`. They are only shown, and never parsed again."""
-    values = {
-        "--env": flags.env,
-        "--steps": flags.steps,
-        "--episodes": flags.episodes,
-        "--checkpoint": flags.checkpoint,
-        "--policy-index": flags.policy_index,
-        "--device": flags.device,
-        "--seed": flags.seed,
-    }
     words = []
-    for flag, value in values.items():
-        if value is not None:
+    for name, value in flags.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value is not None:
             words += [flag, str(value)]
-    if flags.deterministic:
-        words.append("--deterministic")
-    for module in flags.imports:
+    for module in imports:
         words += ["--import", module]
-    for key, value in flags.settings.items():
-        words += ["--set", f"{key}={str(value).lower()}"]
     return words
 
 

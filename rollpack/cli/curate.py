@@ -1,4 +1,4 @@
-"""rollpack import, rollpack select"""
+"""The commands `import` and `select`, which make a dataset from episodes that exist already."""
 
 import math
 import time
@@ -116,7 +116,7 @@ def _chosen(data: "Dataset", subject: str, best: float | None, sources: tuple[st
 
 
 def _sources_called(wanted: str, names: list[str]) -> list[str]:
-    """In a join, sources of one name have their folders' names in front. The bare name means them all."""
+    """The sources that a name stands for. In a join, "expert" means "a/expert" and "b/expert" alike."""
     found = [name for name in names if name == wanted or name.endswith(f"/{wanted}")]
     if not found:
         raise InputError(f"There is no source {wanted}.{suggestion(wanted, names)} There are: {', '.join(names)}.")

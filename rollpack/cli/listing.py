@@ -1,4 +1,4 @@
-"""rollpack list, rollpack schema"""
+"""The commands `list` and `schema`, which show the tasks, checkpoints and keys that a recipe can use."""
 
 import json
 
@@ -29,10 +29,10 @@ def list_command(experiment: str | None, episodes: int, env: str | None, imports
         _list_tasks()
         return
     from rollpack.jobs.checkpoint_scores import score_checkpoints
-    from rollpack.recipes.overrides import Flags
+    from rollpack.recipes.request import overrides_of
 
     with results_only_on_stdout():
-        scores = score_checkpoints(experiment, episodes, Flags(env=env, imports=imports))
+        scores = score_checkpoints(experiment, episodes, overrides_of(env=env, imports=imports))
     rows = [("checkpoint", "training steps", f"return of {episodes} episodes")]
     for score in scores:
         steps = "-" if score.training_steps is None else f"{score.training_steps:,}"

@@ -1,1 +1,6 @@
-"""Recipes: their keys, how flags override them, and how they are resolved into something that can make episodes."""
+"""Recipes, which say what to collect.
+
+    flags and a file  --request.py-->  Recipe  --resolve.py-->  ResolvedRecipe
+
+schema.py has the keys.
+"""

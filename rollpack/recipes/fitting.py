@@ -1,13 +1,19 @@
-"""Makes a recipe's environment, and sees that each of its policies fits it."""
+"""Makes a recipe's environment as it was in training, and sees that each of the recipe's policies fits it."""
 
 import logging
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
+
+import numpy as np
 
 from rollpack.collectors.base import Collector
-from rollpack.collectors.families.registry import collector_for
+from rollpack.collectors.families import registry
+from rollpack.collectors.families.registry import EnvSettings
+from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common.deadline import START_UP_SECONDS, deadline
 from rollpack.common.device import CPU, Device
 from rollpack.common.settings import changed
@@ -18,45 +24,39 @@ from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import MayNeedNormaliser, Policy, PolicyActor, ScoresToReach, TrainingEnv, Translatable
 from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
-from rollpack.recipes.episode_maker import actor_request, served
-from rollpack.recipes.loaded_source import LoadedSource
+from rollpack.recipes.episode_maker import PolicyEpisodeMaker, actor_request, served
+from rollpack.recipes.policy_files import LoadedSource
 from rollpack.recipes.schema import Recipe, Source
-from rollpack.recipes.training_env import as_in_training, shared_training_env
-from rollpack.recipes.training_scores import require_scores
 
 log = logging.getLogger(__name__)
 
+_TRIAL_EPISODES = 10
+# A shortfall counts only if chance cannot explain it, and if it is also this share of the score in training.
+_STANDARD_ERRORS = 3
+_SHARE_OF_SCORE = 0.25
 
-class Fitted(NamedTuple):
-    collector: Collector
-    layout: Layout  # It has the columns that the policies add.
-    sources: dict[str, LoadedSource]  # What their actors have settled, such as the tile, is filled in.
 
+def fit_to_environment(
+    recipe: Recipe, loaded: dict[str, LoadedSource], device: Callable[[], Device] | None
+) -> tuple[Collector, Layout, dict[str, LoadedSource]]:
+    """The task's collector, its layout with the policies' columns, and the sources with their tiles filled in.
 
-def fit_to_environment(recipe: Recipe, loaded: dict[str, LoadedSource], device: Callable[[], Device] | None) -> Fitted:
-    """`device` gives where tiles are to be chosen and checked. It is None for a dataset that has its tiles already."""
-    training = shared_training_env(recipe.env, {name: entry.policy for name, entry in loaded.items()})
-    recipe = changed(recipe, env=as_in_training(recipe.env, training))
+    `device` gives where tiles are to be chosen and checked. It is None for a dataset that has its tiles already.
+    """
+    training = _shared_training_env(recipe.env, {name: entry.policy for name, entry in loaded.items()})
+    recipe = changed(recipe, env=_as_in_training(recipe.env, training))
     scores = {name: _scores_to_reach(entry) for name, entry in loaded.items()}
-    fitted = _fit_to_nearest_version(recipe, loaded, training, device)
+    collector, layout, fitted = _fit_to_nearest_version(recipe, loaded, training, device)
     for name, to_reach in scores.items():
         if to_reach:
-            require_scores(to_reach, loaded[name].policy, changed(recipe, env=fitted.collector.env), training)
-    return fitted
-
-
-def _scores_to_reach(entry: LoadedSource) -> ScoresToReach | None:
-    source = entry.source
-    if isinstance(entry.policy, MayNeedNormaliser):
-        return entry.policy.check_normaliser(source.vec_normalize)
-    require(source.vec_normalize is None, f"`vec_normalize` is for a Stable-Baselines3 agent, not for {source.policy}")
-    return None
+            _require_scores(to_reach, loaded[name].policy, changed(recipe, env=collector.env), training)
+    return collector, layout, fitted
 
 
 def _fit_to_nearest_version(
     recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv, device: Callable[[], Device] | None
-) -> Fitted:
-    """If Gymnasium has retired the environment, a trained policy gets the nearest newer version that it fits."""
+) -> tuple[Collector, Layout, dict[str, LoadedSource]]:
+    """Fits the policies to the environment, or to the nearest newer version of one that Gymnasium has retired."""
     try:
         return _fit(recipe, loaded, training, device)
     except UnknownEnvironmentError:
@@ -73,9 +73,9 @@ def _fit_to_nearest_version(
 
 def _fit(
     recipe: Recipe, loaded: dict[str, LoadedSource], training: TrainingEnv, device: Callable[[], Device] | None
-) -> Fitted:
+) -> tuple[Collector, Layout, dict[str, LoadedSource]]:
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
-        collector = collector_for(recipe.env, recipe.record, training)
+        collector = registry.collector_for(recipe.env, recipe.record, training)
     # Making each actor once shows that its policy fits the environment. It also settles its tile and its columns.
     sources, layouts = {}, []
     for name, entry in loaded.items():
@@ -90,7 +90,7 @@ def _fit(
         layouts.append(collector.layout.with_columns(actor.columns))
     if any(other != layouts[0] for other in layouts):
         raise InputError("The sources' recurrent states differ in size, so record.rnn_state must be off.")
-    return Fitted(collector, layouts[0], sources)
+    return collector, layouts[0], sources
 
 
 def _actor_and_tile(
@@ -119,9 +119,99 @@ def _uses_the_device(actor: PolicyActor) -> bool:
 
 
 def _settled_by(actor: PolicyActor, source: Source) -> Source:
+    """The source with `outputs` as its actor has found them."""
     network = actor.options if isinstance(actor, NetworkActor) else None
     outputs = network.outputs if network else None
     for key in ("outputs", "output_names"):
         is_usable = outputs or not getattr(source, key)
         require(is_usable, f"`{key}` is for an ONNX model or a Network, and not for {source.policy}")
     return changed(source, outputs=outputs, portable=source.portable or None)
+
+
+def _shared_training_env(env: EnvSettings, policies: Mapping[str, Policy]) -> TrainingEnv:
+    """The environment that the policies were trained on. They will share one, so they must have been trained alike."""
+    trained = {name: policy.training_env for name, policy in policies.items() if policy.training_env is not None}
+    if not trained:
+        return TrainingEnv()
+    first_name, first = next(iter(trained.items()))
+    env_id = env.id or first.id or ""
+    if first.notice and not env.id:
+        log.warning("%s", first.notice)
+
+    def require_same(key: str, name: str, ours: Any, theirs: Any) -> None:
+        if registry.canonical_name(str(ours)) != registry.canonical_name(str(theirs)):
+            raise InputError(
+                f"Sources {first_name} and {name} were trained with different env.{key} ({ours} and {theirs}), so "
+                "they cannot share a dataset. Collect them separately."
+            )
+
+    settings = {name: _settings_to_take(training, env, env_id) for name, training in trained.items()}
+    for name, other in trained.items():
+        if not env.id:
+            require_same("id", name, first.id, other.id)
+        for key in registry.training_keys(env_id):
+            require_same(key, name, first.keys.get(key), other.keys.get(key))
+        for key in sorted({*settings[first_name], *settings[name]}):
+            require_same(key, name, settings[first_name].get(key), settings[name].get(key))
+        if not _is_same_task(other, env_id):
+            log.warning("The policy was trained on %s, and will run on %s.", other.id, env_id)
+    return replace(first, settings=settings[first_name])
+
+
+def _as_in_training(env: EnvSettings, training: TrainingEnv) -> EnvSettings:
+    """The [env] table, with the settings that it takes from training."""
+    for key, value in training.settings.items():
+        name, _, argument = key.partition(".")
+        env = changed(env, **{name: {**(env.kwargs or {}), argument: value} if argument else value})
+    return env
+
+
+def _settings_to_take(training: TrainingEnv, env: EnvSettings, env_id: str) -> dict[str, Any]:
+    """The settings of training that the recipe leaves open. Another task need not accept them, so it gets none."""
+    if not _is_same_task(training, env_id):
+        return {}
+    chosen = {*(key for key, value in env if value is not None), *(f"kwargs.{name}" for name in env.kwargs or {})}
+    settings = {key: value for key, value in training.settings.items() if key not in chosen}
+    for key, value in settings.items():
+        require(
+            value is not None, f"The policy was trained with an env.{key} that rollpack cannot repeat. Set that key"
+        )
+    return settings
+
+
+def _is_same_task(training: TrainingEnv, env_id: str) -> bool:
+    return training.id is None or _task_in_any_version(training.id) == _task_in_any_version(env_id)
+
+
+def _task_in_any_version(name: str) -> str:
+    without_module = name.rpartition(":")[2]
+    return re.sub(r"-v\d+$", "", registry.canonical_name(without_module).lower())
+
+
+def _scores_to_reach(entry: LoadedSource) -> ScoresToReach | None:
+    """The scores of training, for an agent whose files leave open whether it needs a normaliser."""
+    source = entry.source
+    if isinstance(entry.policy, MayNeedNormaliser):
+        return entry.policy.check_normaliser(source.vec_normalize)
+    require(source.vec_normalize is None, f"`vec_normalize` is for a Stable-Baselines3 agent, not for {source.policy}")
+    return None
+
+
+def _require_scores(scores: ScoresToReach, policy: Policy, recipe: Recipe, training: TrainingEnv) -> None:
+    """Plays a few episodes, and refuses a policy that scores far less than it did in training.
+
+    The recipe's seed, exploration and time limit play no part, since training did not have them.
+    """
+    env = changed(recipe.env, max_episode_steps=scores.longest_episode, stop_on=None)
+    with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
+        collector = registry.collector_for(env, RecordSettings.model_construct(), training)
+        trial = Recipe.model_construct(env=collector.env, sources={"trial": Source.model_construct()})
+        maker = PolicyEpisodeMaker(trial, "trial", collector.layout, collector, policy)
+        here = np.array([episode.score for episode in maker.make_here(range(_TRIAL_EPISODES))])
+    then = np.array(scores.returns)
+    standard_error = math.sqrt(here.var() / len(here) + then.var() / len(then))
+    if then.mean() - here.mean() > max(_STANDARD_ERRORS * standard_error, _SHARE_OF_SCORE * abs(then.mean())):
+        raise InputError(
+            f"The policy scores {here.mean():,.0f} here, and scored {then.mean():,.0f} at the end of training. "
+            f"Unless you have changed the environment, it lacks something. {scores.advice}"
+        )

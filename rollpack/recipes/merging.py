@@ -1,4 +1,7 @@
-"""Lays one table of a recipe over another: a task over its suite, a source over the defaults, flags over them all."""
+"""Lays one table of a recipe over another: a task over its suite, a source over the defaults, flags over them all.
+
+A pin or an expected digest is dropped where the stronger table makes it untrue.
+"""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -8,7 +11,7 @@ from rollpack.common.settings import Settings, Table, changed
 from rollpack.common.user_modules import module_name, split_reference
 from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
-from rollpack.errors import InputError, suggestion
+from rollpack.errors import InputError, abridged, suggestion
 from rollpack.policies.locations.references import RANDOM, is_code
 from rollpack.recipes.schema import PIN_KEYS, Recipe, Source, Task
 
@@ -16,6 +19,62 @@ log = logging.getLogger(__name__)
 
 # These are the keys that choose a checkpoint, with their defaults.
 _CHECKPOINT_CHOICE = {"policy": None, "checkpoint": "latest", "policy_index": 0}
+# These keys of a source change the data without being part of the identity. Its hashes are filled in only later.
+_CHOICES_OF_DATA = ("policy", "policy_index", "revision", "files", "episodes", "steps")
+
+
+def merge_recipe(written: Task, flags: Task, where: str) -> Recipe:
+    """The recipe of one dataset, in which each source has all of its own keys. `where` names it in messages."""
+    names = list(written.sources) or [DEFAULT_SOURCE]
+    for name in flags.sources:
+        if name not in names:
+            raise InputError(f"The recipe has no source {name}.{suggestion(name, names)}")
+    sources = {name: _merge_source(name, written, flags, where) for name in names}
+    recipe = changed(overlay(narrowed(written, Recipe), narrowed(flags, Recipe)), sources=sources)
+    if written.code and _names_code(flags):
+        # The caller has chosen the code to run, so the recipe's pin on it no longer holds.
+        return changed(recipe, imports=replacing_namesakes(written.imports, flags.imports), code={})
+    return changed(recipe, imports=list(dict.fromkeys([*written.imports, *flags.imports])))
+
+
+def _merge_source(name: str, written: Task, flags: Task, where: str) -> Source:
+    """One source, with all of its keys.
+
+    They come, from the weakest to the strongest, from the recipe's top, its table for the source, the flags, and the
+    flags for the source.
+    """
+    nothing = Source.model_construct()
+    own, own_flags = written.sources.get(name, nothing), flags.sources.get(name, nothing)
+    policy = own_flags.policy or flags.policy or own.policy or written.policy
+    if policy is None:
+        subject = f"source {name}" if given(own) else "the recipe"
+        raise InputError(f"{where}: {subject} has no `policy`.")
+    # In a mixture, keys such as `epsilon` at the top are meant for the trained policies, and not for the random one.
+    is_random_in_mixture = policy == RANDOM and len(written.sources) > 1
+    shared_keys = ["policy", "portable", *Budget._fields] if is_random_in_mixture else None
+
+    as_written = overlay(narrowed(written, Source, shared_keys), own)
+    source = overlay(overlay(as_written, narrowed(flags, Source, shared_keys)), own_flags)
+    if "checkpoint_sha256" in given(as_written) and "checkpoint_sha256" not in given(source):
+        log.warning("Source %s is given another policy or checkpoint, so the recipe's pin on it is dropped.", name)
+    if source.conflict:
+        raise InputError(f"{where}: sources.{name}: {source.conflict}.")
+    return source
+
+
+def _names_code(flags: Task) -> bool:
+    policies = [str(source.policy) for source in (flags, *flags.sources.values())]
+    return bool(flags.imports or flags.env.wrappers or any(map(is_code, policies)))
+
+
+def replacing_namesakes(recorded: Sequence[str], given: Sequence[str]) -> list[str]:
+    """Both lists of imports. A given module takes the place of a recorded one of its name, which may have moved."""
+
+    def name_of(reference: str) -> str:
+        return module_name(split_reference(reference)[0])
+
+    by_name = {name_of(reference): reference for reference in given}
+    return list(dict.fromkeys([*(by_name.get(name_of(reference), reference) for reference in recorded), *given]))
 
 
 def given(table: Settings) -> dict[str, Any]:
@@ -47,7 +106,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def _outdated_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """A new budget replaces both limits of the old one. A new choice of checkpoint drops the old one's pins."""
+    """The keys that `new` makes untrue: both limits of an old budget, and the pins of an old checkpoint."""
     outdated: list[str] = []
     if any(key in new for key in Budget._fields):
         outdated += Budget._fields
@@ -60,51 +119,37 @@ def _outdated_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return outdated
 
 
-def merge_recipe(written: Task, flags: Task, where: str) -> Recipe:
-    """The recipe of one dataset, in which each source has all of its own keys. `where` names it in messages."""
-    names = list(written.sources) or [DEFAULT_SOURCE]
-    for name in flags.sources:
-        if name not in names:
-            raise InputError(f"The recipe has no source {name}.{suggestion(name, names)}")
-    sources = {name: _merge_source(name, written, flags, where) for name in names}
-    recipe = changed(overlay(narrowed(written, Recipe), narrowed(flags, Recipe)), sources=sources)
-    if written.code and _names_code(flags):
-        # The caller has chosen the code to run, so the recipe's pin on it no longer holds.
-        return changed(recipe, imports=replacing_namesakes(written.imports, flags.imports), code={})
-    return changed(recipe, imports=list(dict.fromkeys([*written.imports, *flags.imports])))
+def keeping_digest_if_it_applies(recipe: Recipe, written: Task, where: str) -> Recipe:
+    """The recipe without its `expected_digest`, if a flag changes the data that the file's digest was meant for.
+
+    `written` is what the file says, and `recipe` has the flags too.
+    """
+    ours, theirs = _what_decides_the_data(recipe), _what_decides_the_data(_without_flags(recipe, written, where))
+    changes = [key.removeprefix("sources.default.") for key in ours if key in theirs and ours[key] != theirs[key]]
+    if not changes:
+        return recipe
+    log.warning("%s: a flag overrides %s, so expected_digest is not checked.", where, abridged(changes))
+    return changed(recipe, expected_digest=None)
 
 
-def replacing_namesakes(recorded: Sequence[str], given: Sequence[str]) -> list[str]:
-    """Both lists of imports. A given module takes the place of a recorded one of its name, which may have moved."""
-
-    def name_of(reference: str) -> str:
-        return module_name(split_reference(reference)[0])
-
-    by_name = {name_of(reference): reference for reference in given}
-    return list(dict.fromkeys([*(by_name.get(name_of(reference), reference) for reference in recorded), *given]))
-
-
-def _names_code(flags: Task) -> bool:
-    policies = [str(source.policy) for source in (flags, *flags.sources.values())]
-    return bool(flags.imports or flags.env.wrappers or any(map(is_code, policies)))
+def _without_flags(recipe: Recipe, written: Task, where: str) -> Recipe:
+    """The recipe as the file has it. A policy that the file leaves to a flag is taken to be the one that it means."""
+    supplied = {
+        name: Source.model_construct(policy=source.policy)
+        for name, source in recipe.sources.items()
+        if not (written.policy or written.sources.get(name, written).policy)
+    }
+    return merge_recipe(written, Task.model_construct(sources=supplied), where)
 
 
-def _merge_source(name: str, written: Task, flags: Task, where: str) -> Source:
-    """From the weakest to the strongest: the recipe's top, its table for the source, flags, flags for the source."""
-    nothing = Source.model_construct()
-    own, own_flags = written.sources.get(name, nothing), flags.sources.get(name, nothing)
-    policy = own_flags.policy or flags.policy or own.policy or written.policy
-    if policy is None:
-        subject = f"source {name}" if given(own) else "the recipe"
-        raise InputError(f"{where}: {subject} has no `policy`.")
-    # In a mixture, keys such as `epsilon` at the top are meant for the trained policies, and not for the random one.
-    is_random_in_mixture = policy == RANDOM and len(written.sources) > 1
-    shared_keys = ["policy", "portable", *Budget._fields] if is_random_in_mixture else None
-
-    as_written = overlay(narrowed(written, Source, shared_keys), own)
-    source = overlay(overlay(as_written, narrowed(flags, Source, shared_keys)), own_flags)
-    if "checkpoint_sha256" in given(as_written) and "checkpoint_sha256" not in given(source):
-        log.warning("Source %s is given another policy or checkpoint, so the recipe's pin on it is dropped.", name)
-    if source.conflict:
-        raise InputError(f"{where}: sources.{name}: {source.conflict}.")
-    return source
+def _what_decides_the_data(recipe: Recipe) -> dict[str, Any]:
+    keys = recipe.identity()
+    for name, source in recipe.sources.items():
+        keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _CHOICES_OF_DATA}
+        keys[f"sources.{name}.checkpoint"] = source.checkpoint or "latest"
+        del keys[f"sources.{name}.config_sha256"]  # It can refuse a policy, but not choose one.
+        if source.portable:
+            del keys[f"sources.{name}.tile"]
+        else:
+            keys["run.device"] = recipe.run.device
+    return keys

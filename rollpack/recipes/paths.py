@@ -20,26 +20,31 @@ SourceKeys = TypeVar("SourceKeys", bound=Source)
 
 
 def with_absolute_paths(task: Task, base: Path, task_name: str) -> Task:
-    """Relative paths start at `base`. In a suite, `task_name` also takes the place of {name}."""
+    """The task with its paths made absolute, from `base`. In a suite, `task_name` also takes the place of {name}."""
     listed_files = [file for source in (task, *task.sources.values()) for file in source.files or []]
-    place = _Place(base, task_name, listed_files, task.paths)
-    task = place.source(task)
+    rewriter = _PathRewriter(base, task_name, listed_files, task.paths)
+    task = rewriter.source(task)
     if task.sources:
-        task = changed(task, sources={name: place.source(source) for name, source in task.sources.items()})
+        task = changed(task, sources={name: rewriter.source(source) for name, source in task.sources.items()})
     if task.imports:
-        task = changed(task, imports=[place.located(reference, absolute_import) for reference in task.imports])
-    env = place.env(task.env)
+        task = changed(task, imports=[rewriter.located(reference, absolute_import) for reference in task.imports])
+    env = rewriter.env(task.env)
     return task if env == task.env else changed(task, env=env)
 
 
-class _Place(NamedTuple):
+class _PathRewriter(NamedTuple):
+    """Finds the paths in each kind of table of one task, and makes them absolute."""
+
     base: Path
     task_name: str
     listed_files: list[str]
     shortened: Collection[str]  # A dataset's recipe has these paths in the place of absolute ones.
 
     def located(self, text: Any, absolute: Callable[[Any, Path], Any]) -> Any:
-        """A shortened path starts at the working folder. If it leads nowhere, it goes on standing for the original."""
+        """The text as `absolute` gives it from the right folder.
+
+        A shortened path starts at the working folder. If it leads nowhere, it goes on standing for the original.
+        """
         path = path_in(text) if isinstance(text, str) else None
         if path not in self.shortened:
             return absolute(text, self.base)
@@ -89,7 +94,7 @@ class _Place(NamedTuple):
 
 
 def _absolute_checkpoint(checkpoint: str, base: Path) -> str:
-    """A name that is no file here is left alone, to be looked up among the policy's own files."""
+    """The checkpoint's absolute path. A name that is no file here is left to be found among the policy's files."""
     if checkpoint.lower() in _CHECKPOINT_KINDS:
         return checkpoint.lower()
     path = references.absolute(checkpoint, base)
@@ -105,6 +110,6 @@ def absolute_import(reference: str, base: Path) -> str:
 
 
 def _absolute_argument(value: Any, base: Path) -> Any:
-    """Text among arguments counts as a path only if it plainly begins as one."""
+    """Makes an argument absolute, if it is a text that plainly begins as a path."""
     is_path = isinstance(value, str) and value.startswith(("./", "../", "~/"))
     return references.absolute(value, base) if is_path else value

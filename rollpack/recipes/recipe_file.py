@@ -1,4 +1,4 @@
-"""The recipe.toml in a dataset's folder."""
+"""Reads and writes the recipe.toml in a dataset's folder."""
 
 import time
 from pathlib import Path
@@ -40,7 +40,7 @@ def was_written_by_rollpack(folder: Path) -> bool:
 
 
 def follow_manifest(folder: Path) -> None:
-    """Makes it say what the manifest says. It looks again after writing, as another run may have replaced that."""
+    """Writes the manifest's recipe to recipe.toml, and again if another run has replaced the manifest meanwhile."""
     written = None
     while True:
         manifest = read_manifest(folder)

@@ -1,7 +1,11 @@
-"""Loads a recipe's policies and environment, and fills in its defaults. Bad input is found here, before any write."""
+"""Turns a `Recipe` into a `ResolvedRecipe`: the dataset's header, and a way to make each source's episodes.
+
+sources.py loads and pins the policies, and fitting.py makes the environment and fits them to it. Bad input is found
+here, before anything is written.
+"""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from rollpack.collectors.base import Collector
 from rollpack.common.settings import changed, validate
@@ -9,24 +13,19 @@ from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage.stored_dataset import CheckedIds
-from rollpack.errors import InputError
 from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
 from rollpack.recipes.fitting import fit_to_environment
-from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
-from rollpack.recipes.milestones import expand_milestones
-from rollpack.recipes.policy_files import KeptFiles
-from rollpack.recipes.schema import Recipe, Source
-from rollpack.recipes.sources import load_source
+from rollpack.recipes.policy_files import KeptFiles, PolicyAccess
+from rollpack.recipes.schema import Recipe
+from rollpack.recipes.sources import DEFAULT_EPISODES, load_sources
 from rollpack.recipes.user_code import pin_code, with_code_as_pinned
 
 log = logging.getLogger(__name__)
 
-DEFAULT_EPISODES = 10
-
 
 @dataclass(frozen=True)
 class ResolvedRecipe:
-    """All that it takes to fill a folder with a dataset."""
+    """A recipe with its policies and its environment loaded, which is all that it takes to fill a folder."""
 
     recipe: Recipe  # Every default is filled in, and every checkpoint is pinned.
     header: Header
@@ -39,19 +38,13 @@ class ResolvedRecipe:
 
 
 def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess | None = None) -> ResolvedRecipe:
-    """`recorded` is the recipe of the dataset that is being resumed, if there is one."""
+    """Loads what the recipe names, and fills in its defaults. `recorded` is that of a dataset being resumed."""
     access = access or PolicyAccess()
     recipe = with_code_as_pinned(_with_env_module_in_imports(recipe), access.datasets)
     import_modules(recipe.imports)
     recorded_sources = _with_paths_of(recipe, recorded).sources if recorded else {}
-    loaded = _load_sources(recipe, recorded_sources, access)
-    loaded = {
-        name: replace(entry, source=_as_recorded(entry.source, recorded_sources.get(name)))
-        for name, entry in loaded.items()
-    }
-    device = None if recorded else access.device
-    collector, layout, loaded = fit_to_environment(recipe, loaded, device)
-
+    loaded = load_sources(recipe.sources, recorded_sources, access)
+    collector, layout, loaded = fit_to_environment(recipe, loaded, None if recorded else access.device)
     if not recorded and not all(source.has_budget for source in recipe.sources.values()):
         log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
 
@@ -67,7 +60,7 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
 
 
 def _with_env_module_in_imports(recipe: Recipe) -> Recipe:
-    """Gymnasium's MODULE:ID is recorded as the ID alone, so the module moves to `imports` to stay in the recipe."""
+    """Moves the module of Gymnasium's MODULE:ID to `imports`, since a dataset records the ID alone."""
     module, _, name = (recipe.env.id or "").rpartition(":")
     if not module:
         return recipe
@@ -76,29 +69,5 @@ def _with_env_module_in_imports(recipe: Recipe) -> Recipe:
 
 
 def _with_paths_of(recipe: Recipe, recorded: Recipe) -> Recipe:
+    """The recorded recipe, with its short paths made absolute again wherever `recipe` has the originals."""
     return validate(Recipe, local_paths.restored(recorded.document(), recipe.document()), "the recorded recipe")
-
-
-def _load_sources(recipe: Recipe, recorded: dict[str, Source], access: PolicyAccess) -> dict[str, LoadedSource]:
-    loaded: dict[str, LoadedSource] = {}
-    for written_name, written in recipe.sources.items():
-        for name, source in expand_milestones(written_name, written, recorded).items():
-            if name in loaded:
-                raise InputError(f"Two sources are called {name}. Rename one.")
-            loaded[name] = load_source(_with_budget(source, recorded.get(name)), recorded.get(name), access)
-    return loaded
-
-
-def _with_budget(source: Source, recorded: Source | None) -> Source:
-    if source.has_budget:
-        return source
-    if recorded:
-        return changed(source, episodes=recorded.episodes, steps=recorded.steps)
-    return changed(source, episodes=DEFAULT_EPISODES)
-
-
-def _as_recorded(source: Source, recorded: Source | None) -> Source:
-    """A resumed source keeps its tile, even if the default has changed."""
-    if recorded is None or recorded.checkpoint_sha256 != source.checkpoint_sha256:
-        return source
-    return changed(source, tile=source.tile or recorded.tile)

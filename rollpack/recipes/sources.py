@@ -1,27 +1,66 @@
-"""Loads a source's policy and pins it, so that later runs use the same weights whatever a trainer has done since."""
+"""Loads each source's policy and pins it, so that later runs use the same weights whatever a trainer does."""
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rollpack.common.settings import changed
 from rollpack.errors import InputError, RollpackError, blaming_input, require
 from rollpack.policies.format_base import PolicyFormat
-from rollpack.policies.formats import format_of_checkpoint
+from rollpack.policies.formats import FORMATS, format_of_checkpoint, format_of_folder
 from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
 from rollpack.policies.random import RandomPolicy
-from rollpack.recipes.checkpoints import read_chosen, read_pinned
-from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
-from rollpack.recipes.policy_files import Checkpoint, files_to_keep, find_kept_copy
+from rollpack.recipes.policy_files import (
+    Checkpoint,
+    LoadedSource,
+    PolicyAccess,
+    files_to_keep,
+    find_kept_copy,
+    read_chosen,
+    read_pinned,
+)
 from rollpack.recipes.python_sources import load_factory, load_object
 from rollpack.recipes.schema import PIN_KEYS, Source
 
 log = logging.getLogger(__name__)
 
+DEFAULT_EPISODES = 10
 
-def load_source(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
-    """`recorded` is the same source in the dataset that is being resumed, if there is one."""
+
+def load_sources(
+    sources: dict[str, Source], recorded: dict[str, Source], access: PolicyAccess
+) -> dict[str, LoadedSource]:
+    """Gives each source a budget, a loaded policy and pins. `recorded` has those of a dataset that is being resumed."""
+    loaded: dict[str, LoadedSource] = {}
+    for written_name, written in sources.items():
+        for name, source in _expand_milestones(written_name, written, recorded).items():
+            if name in loaded:
+                raise InputError(f"Two sources are called {name}. Rename one.")
+            earlier = recorded.get(name)
+            entry = _load_source(_with_budget(source, earlier), earlier, access)
+            loaded[name] = replace(entry, source=_with_recorded_tile(entry.source, earlier))
+    return loaded
+
+
+def _with_budget(source: Source, recorded: Source | None) -> Source:
+    if source.has_budget:
+        return source
+    if recorded:
+        return changed(source, episodes=recorded.episodes, steps=recorded.steps)
+    return changed(source, episodes=DEFAULT_EPISODES)
+
+
+def _with_recorded_tile(source: Source, recorded: Source | None) -> Source:
+    """The source with the tile that the dataset has recorded for the same weights, whatever the default is."""
+    if recorded is None or recorded.checkpoint_sha256 != source.checkpoint_sha256:
+        return source
+    return changed(source, tile=source.tile or recorded.tile)
+
+
+def _load_source(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
+    """Loads and pins one policy. `recorded` is the same source in the dataset that is being resumed, if any."""
     for key in ("kwargs", "files"):
         is_usable = not getattr(source, key) or references.scheme_of(str(source.policy)) == "py"
         require(is_usable, f"`{key}` is for a py: policy, and not for {source.policy}. The environment's go in [env]")
@@ -42,7 +81,7 @@ def load_source(source: Source, recorded: Source | None, access: PolicyAccess) -
     return kept or _load_original(source, access)
 
 
-def is_same_policy(source: Source, recorded: Source) -> bool:
+def _is_same_policy(source: Source, recorded: Source) -> bool:
     """Whether both name the same training run, though perhaps different checkpoints of it."""
     same_run = source.policy == recorded.policy and source.policy_index == recorded.policy_index
     return same_run and source.revision in (None, recorded.revision)
@@ -52,7 +91,7 @@ def _asks_for_the_same_checkpoint(source: Source, recorded: Source) -> bool:
     ours, theirs = Path(source.checkpoint or "latest"), Path(recorded.checkpoint or "latest")
     # A checkpoint that has since been deleted was not made into an absolute path, so its name alone is compared.
     same_checkpoint = ours == theirs if ours.is_absolute() else ours.name == theirs.name
-    return same_checkpoint and is_same_policy(source, recorded)
+    return same_checkpoint and _is_same_policy(source, recorded)
 
 
 def _warn_of_newer_weights(source: Source, recorded: Source) -> None:
@@ -133,3 +172,46 @@ def _load(
     if not references.is_kept_in_datasets(str(source.policy)):
         return LoadedSource(pinned, policy)
     return LoadedSource(pinned, policy, files_to_keep(pinned, checkpoint, companions))
+
+
+def _expand_milestones(name: str, source: Source, recorded: dict[str, Source]) -> dict[str, Source]:
+    """Turns `checkpoint = "milestones"` into a source for each checkpoint that was saved during training.
+
+    The new sources are named NAME-STEPS, and share the budget equally. Any other source is returned as it is.
+    """
+    if source.checkpoint != "milestones":
+        return {name: source}
+    # Training may have saved more milestones since the dataset began, and those must not join it.
+    checkpoints = _recorded_milestones(name, source, recorded) or _present_milestones(name, source)
+    count = len(checkpoints)
+    if any(limit is not None and limit < count for limit in source.budget):
+        raise InputError(f"Source {name} has {count} milestones, more than its budget. Raise the budget.")
+
+    def share(limit: int | None, position: int) -> int | None:
+        """One milestone's share of a limit. What does not divide evenly goes to the first ones."""
+        return None if limit is None else len(range(position, limit, count))
+
+    return {
+        member: changed(
+            source, checkpoint=file, episodes=share(source.episodes, position), steps=share(source.steps, position)
+        )
+        for position, (member, file) in enumerate(sorted(checkpoints.items()))
+    }
+
+
+def _recorded_milestones(name: str, source: Source, recorded: dict[str, Source]) -> dict[str, str]:
+    found = {}
+    for member, earlier in recorded.items():
+        checkpoint = str(earlier.checkpoint)
+        is_milestone = any(policy_format.is_milestone(checkpoint) for policy_format in FORMATS)
+        if is_milestone and member.rpartition("-")[0] == name and _is_same_policy(source, earlier):
+            found[member] = checkpoint
+    return found
+
+
+def _present_milestones(name: str, source: Source) -> dict[str, str]:
+    location = references.open_location(str(source.policy), source.revision)
+    files = location.files()
+    steps_by_file = format_of_folder(files, location.name).milestones(files, source.policy_index, location.name)
+    # The steps are padded so that the names sort in order of training, and the name is cut to leave room for them.
+    return {f"{name:.50}-{steps:012d}": file for file, steps in steps_by_file.items()}

@@ -9,8 +9,7 @@ from helpers import DEMOS, ROOT, TOYS, assert_same, cli, info
 import rollpack
 from rollpack.collectors.families.atari import names
 from rollpack.collectors.families.mujoco.family import TASKS as MUJOCO_TASKS
-from rollpack.recipes.overrides import parse_settings
-from rollpack.recipes.request import read_request
+from rollpack.recipes.request import parse_settings, read_request
 from rollpack.recipes.resolve import resolve
 from rollpack.recipes.schema import json_schema
 

@@ -1,1 +1,1 @@
-"""Clusters. Each runs one job for every part of a dataset, over a folder that all of its nodes share."""
+"""Runs a dataset on a cluster: one job for each part, over a folder that all of the nodes share."""

@@ -1,24 +1,66 @@
-"""Hands a job to the cluster that its recipe names, and follows it there."""
+"""Hands a job to the cluster that its recipe names, runs its parts on the nodes, and waits for them."""
 
 import importlib
 import logging
+import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
 from rollpack.dataset.storage.scanner import Scrutiny
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import CollectionError, abridged, require
-from rollpack.jobs.executors.base import Executor, NodeWork, Submission
 from rollpack.jobs.job import Job
 from rollpack.jobs.parts import Part
-from rollpack.jobs.progress import Progress, ShowProgress
-from rollpack.recipes.loaded_source import PolicyAccess
+from rollpack.jobs.progress import Progress, ProgressDisplay, ShowProgress
+from rollpack.recipes.policy_files import PolicyAccess
+from rollpack.recipes.schema import Recipe
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _SCAN_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class NodeWork:
+    """One part of a dataset, as it is pickled and sent to a node."""
+
+    recipe: Recipe  # Its checkpoints are pinned, so that every node uses the weights that are kept in the folder.
+    folder: Path
+    part: Part
+    cores: int
+    trust: bool
+    module_folder: str  # `--import` looked for modules here.
+
+
+def run_on_node(work: NodeWork) -> None:
+    """Collects one part, as `--part` would. Every executor calls this on its nodes."""
+    sys.path.append(work.module_folder)
+    job = Job.for_recipe(work.recipe, work.folder, PolicyAccess(trust=work.trust))
+    job.run(ProgressDisplay(), work.part, work.cores)
+
+
+class Submission(Protocol):
+    """The jobs of one dataset, on their way through a cluster."""
+
+    wants_waiting: bool  # If false, the command ends once they are submitted.
+
+    def done(self) -> bool: ...
+
+    def failures(self) -> list[str]:
+        """A line for each job that failed. It is asked for only once they are done."""
+
+
+class Executor(Protocol):
+    """What a kind of cluster must supply. Each is a module of this package, with the name that `run.executor` has."""
+
+    def check(self, recipe: Recipe, folder: Path) -> None:
+        """Raises InputError where the cluster cannot be used. It is called before anything is written."""
+
+    def submit(self, recipe: Recipe, work: list[NodeWork]) -> Submission:
+        """Starts a job for each part. Where the cluster already has jobs for this work, it may give those."""
 
 
 def prepare(job: Job, access: PolicyAccess) -> StoredDataset:
@@ -32,6 +74,7 @@ def prepare(job: Job, access: PolicyAccess) -> StoredDataset:
 
 
 def submit(job: Job, access: PolicyAccess) -> Submission:
+    """Splits the dataset into parts, and hands them to the cluster."""
     settings = job.recipe.cluster
     assert settings is not None, "a local job is never submitted"
     parts = [Part(number, settings.jobs) for number in range(settings.jobs)]
@@ -40,7 +83,7 @@ def submit(job: Job, access: PolicyAccess) -> Submission:
 
 
 def wait_for(job: Job, submission: Submission, show: ShowProgress) -> StoredDataset:
-    """The progress that it shows is what has reached the shards."""
+    """Waits until the jobs have ended, and meanwhile shows what has reached the shards."""
     progress = Progress(str(job.recipe.env.id))
     dataset = job.scan(Scrutiny.TABLES)
     steps_at_first = dataset.totals().steps

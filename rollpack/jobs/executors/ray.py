@@ -1,4 +1,4 @@
-"""A Ray task for each part. One that loses its node starts again on another, and goes on from the shards."""
+"""Runs each part of a dataset as a Ray task. One that loses its node goes on from the shards, on another."""
 
 import logging
 import signal
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollpack.errors import InputError, Stopped, import_extra, one_line
-from rollpack.jobs.executors.base import NodeWork, run_on_node
+from rollpack.jobs.executors.cluster import NodeWork, run_on_node
 from rollpack.recipes.schema import Recipe
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,8 @@ def run_part(work: NodeWork) -> None:
 
 
 class RayTasks:
+    """Follows the tasks of one dataset until they end."""
+
     wants_waiting = True  # Ray cancels the tasks of a process that has ended.
 
     def __init__(self, references: list[Any]) -> None:
