@@ -82,10 +82,9 @@ def collect(
     from rollpack.jobs.launch import launch
     from rollpack.jobs.parts import parse_part
     from rollpack.jobs.progress import ProgressDisplay, show_nothing
-    from rollpack.recipes.overrides import Flags
-    from rollpack.recipes.request import ONLY_TASK, read_request
+    from rollpack.recipes.request import ONLY_TASK, overrides_of, read_request
 
-    flags = Flags(
+    overrides = overrides_of(
         episodes=episodes,
         steps=steps,
         env=env,
@@ -101,7 +100,7 @@ def collect(
         settings=settings or {},
     )
     task_names = [tasks] if isinstance(tasks, str) else list(tasks)
-    request = read_request(policy, flags.overrides(), task_names, trust)
+    request = read_request(policy, overrides, task_names, trust)
     results = launch(request, user_path(output), ProgressDisplay() if progress else show_nothing, parse_part(part))
     failures = [f"{result.name} ({result.error})" for result in results if result.error]
     if failures:

@@ -73,12 +73,11 @@ def collect(
     Run the same command again to finish an interrupted dataset. Ask for more episodes or steps to grow a finished one.
     """
     started = time.monotonic()
-    from rollpack.recipes.overrides import Flags, parse_settings
-    from rollpack.recipes.request import read_request
+    from rollpack.recipes.request import overrides_of, parse_settings, read_request
 
-    flags = Flags(settings=parse_settings(settings), **recipe_flags)
+    overrides = overrides_of(settings=parse_settings(settings), **recipe_flags)
     task_names = [name for listed in tasks for name in listed.replace(",", " ").split()]
-    request = read_request(policy, flags.overrides(), task_names, trust)
+    request = read_request(policy, overrides, task_names, trust)
     run_request(request, user_path(output), started, part, dry_run)
 
 

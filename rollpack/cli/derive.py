@@ -54,10 +54,10 @@ def replay(
     started = time.monotonic()
     from rollpack.jobs.progress import ProgressDisplay
     from rollpack.jobs.replaying import run_replay
-    from rollpack.recipes.overrides import Flags, parse_settings
+    from rollpack.recipes.request import overrides_of, parse_settings
     from rollpack.replay.copy import plan_copy
 
-    overrides = Flags(workers=workers, compression=compression, settings=parse_settings(settings)).overrides()
+    overrides = overrides_of(workers=workers, compression=compression, settings=parse_settings(settings))
     original, copy = user_path(folder), user_path(output)
     require(original.resolve() != copy.resolve(), "A replay makes a copy, so -o must be another folder")
     with results_only_on_stdout():

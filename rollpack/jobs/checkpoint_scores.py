@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.errors import InputError, UnknownEnvironmentError, require
 from rollpack.policies.formats import format_of_folder
 from rollpack.policies.locations import references
-from rollpack.recipes.overrides import Flags
 from rollpack.recipes.request import ONLY_TASK, read_request
 from rollpack.recipes.resolve import resolve
 
@@ -24,7 +23,7 @@ class CheckpointScore(NamedTuple):
     returns: np.ndarray  # It is empty where the checkpoint could not be run.
 
 
-def score_checkpoints(experiment: str, episodes: int, flags: Flags) -> list[CheckpointScore]:
+def score_checkpoints(experiment: str, episodes: int, overrides: dict[str, Any]) -> list[CheckpointScore]:
     """In order of policy, and then of training steps. A checkpoint that cannot be run gets a warning."""
     reference = references.normalise(experiment, Path.cwd())
     require(references.has_files(reference), f"{reference} has no checkpoints")
@@ -40,18 +39,18 @@ def score_checkpoints(experiment: str, episodes: int, flags: Flags) -> list[Chec
         try:
             steps = policy_format.training_steps(name, location.fetch)
             if episodes:
-                returns = _returns(location.name, name, episodes, flags)
+                returns = _returns(location.name, name, episodes, overrides)
         except (InputError, FileNotFoundError) as error:
-            if isinstance(error, UnknownEnvironmentError) and flags.env:
+            if isinstance(error, UnknownEnvironmentError) and "env.id" in overrides:
                 raise  # The fault is in the flag, and not in the checkpoint.
             log.warning("%s", error)
         scores.append(CheckpointScore(name, steps, np.array(returns)))
     return sorted(scores, key=lambda score: (score.name.partition("/")[0], score.training_steps or 0))
 
 
-def _returns(policy: str, checkpoint: str, episodes: int, flags: Flags) -> list[float]:
+def _returns(policy: str, checkpoint: str, episodes: int, overrides: dict[str, Any]) -> list[float]:
     """The returns of the first episodes, exactly as `collect` would make them."""
-    recipe = read_request(policy, flags.overrides()).recipes[ONLY_TASK]
+    recipe = read_request(policy, overrides).recipes[ONLY_TASK]
     # The checkpoint is not passed as a flag, where a file of the same name in the working folder would take its place.
     source = changed(recipe.sources[DEFAULT_SOURCE], checkpoint=checkpoint, episodes=episodes)
     maker = resolve(changed(recipe, sources={DEFAULT_SOURCE: source})).makers[DEFAULT_SOURCE]

@@ -25,7 +25,7 @@ from rollpack.jobs.sampled_costs import Sample, take_sample
 from rollpack.jobs.workers.planner import Planner
 from rollpack.jobs.workers.simulation import Costs, SimulatedSource, SimulatedTask, simulate
 from rollpack.recipes.episode_maker import EpisodeMaker
-from rollpack.recipes.loaded_source import PolicyAccess
+from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.schema import Recipe
 
 # The sources of one task share this much time for their samples, within these limits for each.

@@ -15,7 +15,7 @@ from rollpack.common.device import CPU, Device
 from rollpack.errors import InputError, import_extra
 from rollpack.policies.served.messages import Alive, MakingWay
 from rollpack.recipes.episode_maker import policy_code
-from rollpack.recipes.loaded_source import PolicyAccess
+from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.schema import Recipe
 from rollpack.run.process import ChildProcess, Surroundings
 

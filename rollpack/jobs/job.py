@@ -30,7 +30,7 @@ from rollpack.jobs.workers.planner import Planner
 from rollpack.jobs.workers.source_work import Batch, SourceWork
 from rollpack.recipes import recipe_file
 from rollpack.recipes.audit import recipe_differences
-from rollpack.recipes.loaded_source import PolicyAccess
+from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.resolve import ResolvedRecipe, resolve
 from rollpack.recipes.schema import Recipe
 

@@ -11,7 +11,7 @@ from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import RollpackError, one_line
 from rollpack.jobs.digest_check import require_expected_digest
 from rollpack.jobs.executors import cluster
-from rollpack.jobs.executors.base import Submission
+from rollpack.jobs.executors.cluster import Submission
 from rollpack.jobs.folder import require_fit_for_suite
 from rollpack.jobs.gpus import Gpus
 from rollpack.jobs.job import Job

@@ -25,8 +25,7 @@ from rollpack.policies.python import fingerprints
 from rollpack.policies.python.factory import Factory, split_factory
 from rollpack.policies.python.kept_factory import KeptFactory, import_root
 from rollpack.policies.python.policy import PythonPolicy
-from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
-from rollpack.recipes.policy_files import KeptFiles, folder_in_dataset
+from rollpack.recipes.policy_files import KeptFiles, LoadedSource, PolicyAccess, folder_in_dataset
 from rollpack.recipes.schema import Source
 from rollpack.recipes.user_code import is_from_a_copy
 

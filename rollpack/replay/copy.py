@@ -14,9 +14,9 @@ from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
 from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.recipes.merging import overlay, replacing_namesakes
-from rollpack.recipes.overrides import as_task
 from rollpack.recipes.paths import absolute_import
 from rollpack.recipes.policy_files import read_kept_files
+from rollpack.recipes.request import as_task
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import Recipe, Task
 from rollpack.replay.environment import RecordedEnvironment

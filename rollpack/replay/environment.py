@@ -23,7 +23,7 @@ from rollpack.envs.shaping import GYMNASIUM_WRAPPERS, WrapperName
 from rollpack.errors import InputError, RefusedError, UnknownEnvironmentError, require
 from rollpack.policies.base import TrainingEnv
 from rollpack.recipes.merging import overlay
-from rollpack.recipes.overrides import as_task
+from rollpack.recipes.request import as_task
 from rollpack.recipes.schema import Recipe, RunSettings
 
 

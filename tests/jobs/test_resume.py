@@ -10,7 +10,7 @@ from helpers import DEMOS, ROOT, cli, info, shards, snapshot, start_cli, toy, wa
 import rollpack
 from rollpack.collectors.seeds import Seeds
 from rollpack.common import versions
-from rollpack.recipes import checkpoints
+from rollpack.recipes import policy_files
 
 SHORT = {"env.max_episode_steps": 120}
 SLOW = [*toy("Counter-v0", delay=0.001), "--steps", 6000, "--set", "run.lanes=2"]
@@ -104,7 +104,7 @@ def test_a_pin_is_never_met_with_newer_weights(tmp_path):
 
 def test_a_checkpoint_that_vanishes_while_it_is_chosen(hopper, tmp_path, monkeypatch):
     experiment = shutil.copytree(DEMOS / "hopper", tmp_path / "training")
-    choose, old = checkpoints._choose, next(experiment.glob("checkpoint_p0/*.pth"))
+    choose, old = policy_files._choose, next(experiment.glob("checkpoint_p0/*.pth"))
 
     def overtaken(*arguments):
         name = choose(*arguments)
@@ -112,7 +112,7 @@ def test_a_checkpoint_that_vanishes_while_it_is_chosen(hopper, tmp_path, monkeyp
             old.rename(old.with_name("checkpoint_000099999_9999999.pth"))
         return name
 
-    monkeypatch.setattr(checkpoints, "_choose", overtaken)
+    monkeypatch.setattr(policy_files, "_choose", overtaken)
     assert rollpack.collect(experiment, tmp_path / "data", episodes=8, settings=SHORT).digest == hopper.digest
 
 
