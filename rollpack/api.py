@@ -80,12 +80,11 @@ def collect(
             recipe's `expected_digest`.
     """
     from rollpack.jobs import collecting
-    from rollpack.recipes.overrides import Flags
-    from rollpack.recipes.request import ONLY_TASK, read_request
+    from rollpack.recipes.request import ONLY_TASK, overrides_of, read_request
     from rollpack.run.ids import parse_part
     from rollpack.run.progress import ProgressDisplay, show_nothing
 
-    flags = Flags(
+    overrides = overrides_of(
         episodes=episodes,
         steps=steps,
         env=env,
@@ -101,7 +100,7 @@ def collect(
         settings=settings or {},
     )
     task_names = [tasks] if isinstance(tasks, str) else list(tasks)
-    request = read_request(policy, flags.overrides(), task_names, trust)
+    request = read_request(policy, overrides, task_names, trust)
     show = ProgressDisplay() if progress else show_nothing
     results = collecting.collect(request, user_path(output), show, parse_part(part))
     failures = [f"{result.name} ({result.error})" for result in results if result.error]

@@ -21,8 +21,8 @@ from rollpack.dataset.storage.scanner import Scrutiny
 from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.errors import InputError
 from rollpack.jobs.job import Job
-from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.plan import Plan
+from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.schema import Recipe
 from rollpack.run import machine
 from rollpack.run.gpus import Gpus

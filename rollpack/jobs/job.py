@@ -25,7 +25,7 @@ from rollpack.jobs.checks.sequence import CheckSequence
 from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
 from rollpack.recipes import recipe_file
 from rollpack.recipes.audit import recipe_differences
-from rollpack.recipes.loaded_source import PolicyAccess
+from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.resolve import ResolvedRecipe, resolve
 from rollpack.recipes.schema import Recipe
 from rollpack.run.gpus import Gpus

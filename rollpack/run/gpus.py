@@ -12,8 +12,8 @@ from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.device import CPU, Device
 from rollpack.errors import InputError, import_extra
 from rollpack.policies.served.messages import Alive, MakingWay
-from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.plan import policy_code
+from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.schema import Recipe
 from rollpack.run.supervisor import ChildProcess, Supervisor, Surroundings
 
