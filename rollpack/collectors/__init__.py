@@ -1,1 +1,1 @@
-"""The rollout loop, and the families of tasks that supply its parts."""
+"""The rollout loop, in rollout.py, and one module for each family of tasks. registry.py lists the families."""

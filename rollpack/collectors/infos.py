@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollpack.collectors.record_settings import RecordSettings
+from rollpack.collectors.settings import RecordSettings
 from rollpack.common import trees
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays, path_part
@@ -17,13 +17,15 @@ INFO_REMEDY = "List the keys to store in record.infos"
 
 @dataclass(frozen=True)
 class InfoRules:
+    """Which info keys are recorded, under what names and with what precision."""
+
     keys: frozenset[str] | None  # These top-level keys are kept. None keeps them all.
     reserved: frozenset[str]  # rollpack's own columns have these names under infos/.
     float_dtype: np.dtype
 
     @classmethod
     def of(cls, record: RecordSettings, layout: Layout) -> "InfoRules | None":
-        """None where no infos are recorded."""
+        """The rules for a recipe, or None if it records no infos."""
         if not record.infos:
             return None
         keys = None if isinstance(record.infos, bool) else frozenset(record.infos)
@@ -36,7 +38,7 @@ class InfoLog:
 
     def __init__(self, rules: InfoRules, reset_info: Any = None) -> None:
         self._rules = rules
-        # The reset's info is kept apart from the columns, whose digest must stay what it has always been.
+        # The reset's info is kept apart from the columns, so it is no part of the episode's digest.
         kept = self._wanted(reset_info) if isinstance(reset_info, dict) else None
         self.metadata = episode_metadata.encode({episode_metadata.RESET_INFO: kept} if kept else {})
         self._steps = 0
@@ -75,7 +77,7 @@ class InfoLog:
         return info if keys is None else {key: value for key, value in info.items() if key in keys}
 
     def _stored_name(self, key: Any, top_level: bool) -> str:
-        """A mask's name begins with an underscore, as in Gymnasium's vector environments, so no key's name may."""
+        """The name of a key's column. Only a mask's may begin with an underscore, as in Gymnasium's vector envs."""
         name = path_part(str(key))
         unusable = not name or name.startswith("_") or (top_level and name in self._rules.reserved)
         return f"env_{name}" if unusable else name

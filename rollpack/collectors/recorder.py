@@ -26,6 +26,8 @@ _NARROW_ROW_BYTES = 16
 
 @dataclass(slots=True)
 class _OpenEpisode:
+    """What has been recorded of an episode that is still running."""
+
     start: EpisodeStart
     first_buffer_row: int  # Its steps from this row on are still in the buffer.
     pieces: dict[str, list[np.ndarray]]  # Its earlier steps have been moved here.
@@ -37,10 +39,10 @@ class _OpenEpisode:
 
 
 class Recorder:
-    """Writes each step as one row of a buffer that all lanes share.
+    """Gathers the steps of all lanes, and gives out each episode when it ends.
 
-    So a step costs a few array assignments, however many lanes there are. Work for each lane is needed only when the
-    buffer is full, when an episode ends, and for images and infos.
+    Each step is one row of a buffer that all lanes share. So it costs a few array assignments, however many lanes there
+    are. Work for each lane is needed only when the buffer is full, when an episode ends, and for images and infos.
     """
 
     def __init__(
@@ -52,7 +54,7 @@ class Recorder:
         spool_folder: Path | None = None,
         is_replay: bool = False,
     ) -> None:
-        """A replay gives what a dataset already holds, so it may have values that a new episode may not."""
+        # A replay gives what a dataset already holds, so it may have values that a new episode may not.
         self._is_replay = is_replay
         self._spool_folder = spool_folder
         self._bytes_per_lane = _HELD_BYTES // lanes
@@ -81,7 +83,7 @@ class Recorder:
         self._episodes: dict[int, _OpenEpisode] = {}
 
     def begin(self, lane: int, start: EpisodeStart, first_rows: Arrays, reset_info: Any = None) -> None:
-        """`first_rows` is what the reset gave: a row for each column that has T+1 rows."""
+        """Opens an episode. `first_rows` is what the reset gave: a row for each column that has T+1 rows."""
         pieces = {path: [first_rows[path][None]] if path in first_rows else [] for path in self._buffers}
         spool = Spool(self._bytes_per_lane, self._spool_folder)
         images = {path: ImageEncoder(column, self._compression, spool) for path, column in self._image_columns.items()}
@@ -91,6 +93,7 @@ class Recorder:
         self._episodes[lane] = _OpenEpisode(start, self._next_row, pieces, spool, {}, images, infos)
 
     def record(self, lanes: np.ndarray, columns: Arrays, infos: list[dict[str, Any]] | None) -> None:
+        """Adds one step to the episodes of these lanes. `columns` and `infos` have a row for each."""
         if self._next_row == self._buffer_rows:
             self._empty_buffers()
         # Assigning to a slice is faster than assigning to a list of lanes. They are in order.
@@ -112,6 +115,7 @@ class Recorder:
         self._episodes.pop(lane, None)  # An error may have kept the episode from beginning, or from finishing.
 
     def finish(self, lane: int, terminated: bool, truncated: bool, success: int = UNKNOWN) -> EncodedEpisode:
+        """Closes a lane's episode, checks its values, and encodes it for storage."""
         episode = self._episodes.pop(lane)
         arrays = {
             path: np.concatenate([*episode.pieces[path], buffer[episode.first_buffer_row : self._next_row, lane]])

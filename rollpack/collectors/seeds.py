@@ -13,10 +13,12 @@ class EpisodeStart(NamedTuple):
     id: int
     env_seed: int
     noise_seed: int
-    max_steps: int | None = None  # It truncates this one episode sooner than the environment would.
+    max_steps: int | None = None  # This truncates this one episode sooner than the environment would.
 
 
 class Seeds:
+    """Gives the seeds of one source's episodes."""
+
     def __init__(self, seed: int, source: str) -> None:
         self._key = hashlib.sha256(f"{seed}\t{source}".encode()).digest()
         self._stride = int.from_bytes(self._key[:4], "big") | 1

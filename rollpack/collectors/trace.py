@@ -4,7 +4,7 @@ import numpy as np
 
 from rollpack.errors import abridged
 
-# It stands for "no lane" and for "no episode".
+# This stands for "no lane" and for "no episode".
 IDLE = -1
 
 
@@ -24,7 +24,7 @@ class Trace:
         return cls(np.full(1 + lanes, IDLE, np.int64))
 
     def of_first_lanes(self, lanes: int) -> "Trace":
-        """It shares this one's memory."""
+        """A trace of fewer lanes, which shares this one's memory."""
         return Trace(self.array[: 1 + lanes])
 
     def describe(self) -> str:

@@ -19,6 +19,8 @@ _WATCH_SEED = 3_141_592_653
 
 
 class _Generator(Protocol):
+    """One library's global random generator."""
+
     def seed(self, seed: int) -> None: ...
 
     def get_state(self) -> Any: ...
@@ -30,6 +32,8 @@ class _Generator(Protocol):
 
 
 class _NumPyGenerator:
+    """The generator behind the functions of `np.random`."""
+
     def seed(self, seed: int) -> None:
         np.random.seed([seed % 2**32, seed // 2**32])
 
@@ -49,6 +53,8 @@ class _NumPyGenerator:
 
 
 class _PythonGenerator:
+    """The generator behind the functions of `random`."""
+
     def seed(self, seed: int) -> None:
         random.seed(seed)
 
@@ -65,7 +71,7 @@ class _PythonGenerator:
 
 
 class _TorchGenerator:
-    """This is the generator of the CPU."""
+    """torch's generator for the CPU."""
 
     def seed(self, seed: int) -> None:
         sys.modules["torch"].default_generator.manual_seed(seed)
@@ -100,12 +106,12 @@ def count_in_use() -> int:
 
 
 def assume_all_in_use() -> None:
-    """For a caller that steps a simulator by itself, and cannot start an episode again."""
+    """Has every generator swapped from now on, for a caller that cannot start an episode again."""
     _in_use[:] = _imported()
 
 
 def forget_uses() -> None:
-    """For a process that turns to another environment and policy, and has no episode running."""
+    """Stops all swapping, for a process that has no episode running and turns to another environment and policy."""
     _in_use.clear()
 
 
@@ -150,7 +156,7 @@ class Watch:
 
 
 class LaneStates:
-    """For each lane, a state of every generator that is in use. While none is, the methods do nothing."""
+    """Holds each lane's state of every generator that is in use. While none is, the methods do nothing."""
 
     def __init__(self) -> None:
         self._states: dict[int, dict[_Generator, Any]] = {}

@@ -1,1 +1,1 @@
-"""Simulators that run many copies of an environment side by side. They know nothing of policies."""
+"""Simulators that run many copies of an environment side by side. base.py says what each must do."""

@@ -56,10 +56,9 @@ class PixelsAsStored(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Observes the picture that `record.pixels` would store. The usual observation moves to info["observation"]."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], camera: Probe, backend_of: Callable[[Any], Any]) -> None:
-        """`backend_of` gives the part of an environment that the camera looks at."""
         super().__init__(env)
         self._camera = camera
-        self._backend_of = backend_of
+        self._backend_of = backend_of  # This gives the part of an environment that the camera looks at.
         self.observation_space = gymnasium.spaces.Box(0, 255, camera.column.shape, np.uint8)
 
     @property

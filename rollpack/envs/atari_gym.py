@@ -8,14 +8,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollpack.envs.atari.frames import FRAME_SIZE
-from rollpack.envs.atari.game import GameRules, game_facts
-from rollpack.envs.atari.simulator import AtariSimulator
+from rollpack.envs.atari import AtariSimulator, GameRules, game_facts
+from rollpack.envs.atari_screens import FRAME_SIZE
 from rollpack.envs.base import ONLY_LANE
 
 
 class AtariEnv(gymnasium.Env[np.ndarray, int]):
-    """It does not press FIRE after a lost life. A dataset records that press as an ordinary action, to be learnt."""
+    """One game, with the frames that a dataset holds.
+
+    It does not press FIRE after a lost life. A dataset records that press as an ordinary action, to be learnt.
+    """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012 - Gymnasium looks for it on the class
 

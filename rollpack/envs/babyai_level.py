@@ -17,12 +17,14 @@ from rollpack.errors import GaveUp
 _MOST_PLANNING_STEPS = 200
 
 
-def make_level(level: str, **kwargs: Any) -> "Level":
-    """`level` is minigrid's id for it."""
-    return Level(gymnasium.make(level, disable_env_checker=True, **kwargs).unwrapped)
+def make_level(level: str, **kwargs: Any) -> "ReportingLevel":
+    """Makes the level that has this id in minigrid."""
+    return ReportingLevel(gymnasium.make(level, disable_env_checker=True, **kwargs).unwrapped)
 
 
-class Level(gymnasium.Wrapper[Any, Any, Any, Any]):
+class ReportingLevel(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A level that reports success in its info, and remembers the latest action for the bot."""
+
     latest_action: int | None = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -48,10 +50,10 @@ class _LimitedPlan(list[Any]):
         return super().__getitem__(index)
 
 
-class _Attempt:
+class _BotEpisode:
     """The bot's work on one episode."""
 
-    def __init__(self, level: Level) -> None:
+    def __init__(self, level: ReportingLevel) -> None:
         self._level = level
         self._bot = BabyAIBot(level)
         self._bot.stack = self._plan = _LimitedPlan(self._bot.stack)
@@ -69,10 +71,12 @@ class _Attempt:
 
 
 class BotExpert:
-    def begin_episode(self, env: Any) -> _Attempt:
-        while not isinstance(env, Level):
-            env = env.env
-        return _Attempt(env)
+    """minigrid's bot as a policy. It raises GaveUp when it is stuck."""
 
-    def __call__(self, _observation: Any, attempt: _Attempt, _rng: Any) -> tuple[int, _Attempt, float]:
-        return attempt.next_action(), attempt, 0.0
+    def begin_episode(self, env: Any) -> _BotEpisode:
+        while not isinstance(env, ReportingLevel):
+            env = env.env
+        return _BotEpisode(env)
+
+    def __call__(self, _observation: Any, episode: _BotEpisode, _rng: Any) -> tuple[int, _BotEpisode, float]:
+        return episode.next_action(), episode, 0.0

@@ -13,11 +13,11 @@ ONLY_LANE = np.zeros(1, np.intp)
 class Outcome(NamedTuple):
     """One step's results, with a row for each lane that was stepped. The simulator never changes them afterwards."""
 
-    columns: Arrays  # They are the observation after the step, the rewards, and whatever else the simulator records.
+    columns: Arrays  # These are the observation after the step, the rewards, and whatever else is recorded.
     terminated: np.ndarray
     truncated: np.ndarray
-    infos: list[dict[str, Any]] | None = None  # They are the environment's own info dicts, if those were asked for.
-    success: np.ndarray | None = None  # It is each episode's `success` so far, as the episode table would have it.
+    infos: list[dict[str, Any]] | None = None  # These are the environment's own, if they were asked for.
+    success: np.ndarray | None = None  # This is each episode's `success` so far, as the episode table would have it.
 
 
 class Simulator(Protocol):
@@ -34,7 +34,10 @@ class Simulator(Protocol):
         """What a policy sees now, by column path, with a row for each lane. Stacked frames come as whole stacks."""
 
     def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
-        """Steps these lanes and no others. `lanes` is ascending, and `actions` has a row for each."""
+        """Steps these lanes and no others, which are in ascending order.
+
+        `actions` is all that the actor returned, with a row for each lane.
+        """
 
     def backend(self, lane: int) -> Any:
         """The lane's emulator, MjData or environment, for probes to look at."""
@@ -64,10 +67,10 @@ class SimulatorWrapper:
 
 
 def env_making_seconds(simulator: Simulator) -> float:
-    """The time that it has spent on replacing environment objects. A simulator that keeps them need not count it."""
+    """The time that a simulator has spent on replacing environment objects. One that keeps them need not count it."""
     return getattr(simulator, "env_making_seconds", 0.0)
 
 
 def reset_info(simulator: Simulator) -> Any:
-    """The info dict of its latest reset. A simulator whose resets give none need not keep one."""
+    """The info dict of a simulator's latest reset. One whose resets give none need not keep it."""
     return getattr(simulator, "reset_info", None)

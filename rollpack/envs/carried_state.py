@@ -17,8 +17,7 @@ import gymnasium
 import numpy as np
 
 from rollpack.common import global_generators, trees
-from rollpack.envs.layers import active_layers_of, layers_of
-from rollpack.envs.random_play import random_steps
+from rollpack.envs.inspection import active_layers_of, layers_of, random_steps
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -77,7 +76,7 @@ def learning_wrapper(make: Callable[[], Env]) -> str | None:
 
 
 def _is_frozen(normaliser: Any) -> bool:
-    """Those of Gymnasium 0.29 cannot be."""
+    """Whether a normaliser has stopped learning. Those of Gymnasium 0.29 never do."""
     return hasattr(type(normaliser), "update_running_mean") and not normaliser.update_running_mean
 
 
@@ -125,7 +124,7 @@ def _parts_of(value: Any) -> dict[Any, Any]:
 
 
 def _state_of(value: Any) -> bytes | None:
-    """It is None for anything but a generator."""
+    """The state of a random generator, or None for anything else."""
     kind, torch = type(value), sys.modules.get("torch")
     if issubclass(kind, np.random.Generator):
         return pickle.dumps(value.bit_generator.state)

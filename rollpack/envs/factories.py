@@ -1,5 +1,7 @@
-"""Makers of single environments, from Gymnasium's registry or Sample Factory's. They can be pickled for workers."""
+"""Makes single environments from Gymnasium's registry or Sample Factory's, also on a machine without a screen."""
 
+import importlib
+import os
 import sys
 import warnings
 from dataclasses import dataclass, field
@@ -16,7 +18,10 @@ from rollpack.errors import InputError, UnknownEnvironmentError
 
 @dataclass(frozen=True)
 class GymnasiumFactory:
-    """It holds the spec and not just the id, so that an environment which a script has registered reaches workers."""
+    """Makes an environment with `gymnasium.make`, and can be pickled for workers.
+
+    It holds the spec and not just the id, so that an environment which a script has registered reaches them too.
+    """
 
     spec: EnvSpec
     max_episode_steps: int | None = None
@@ -36,6 +41,8 @@ class GymnasiumFactory:
 
 @dataclass(frozen=True)
 class SampleFactoryFactory:
+    """Makes an environment that is registered with Sample Factory, and can be pickled for workers."""
+
     name: str
     config_json: str
 
@@ -65,7 +72,7 @@ def newer_versions(env_id: str) -> list[str]:
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """Takes any letter case, and Gymnasium's MODULE:ID. An id without a version means the newest version."""
+    """Looks up an id in any letter case, or Gymnasium's MODULE:ID. An id without a version means the newest."""
     module, _, name = env_id.rpartition(":")
     if module:
         import_modules([module])
@@ -79,3 +86,24 @@ def find_spec(env_id: str) -> EnvSpec:
     if not matches:
         raise UnknownEnvironmentError(f"Unknown environment {env_id}.")
     return max(matches, key=lambda spec: spec.version or 0)
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def renders_off_screen(env_kwargs: dict[str, Any]) -> bool:
+    return env_kwargs.get("render_mode") not in (None, "human")
+
+
+def choose_mujoco_backend() -> None:
+    """Keeps Gymnasium and DeepMind Control from opening a window where there is no screen. Workers inherit this."""
+    if has_display():
+        return
+    from rollpack.envs.mujoco.camera import find_driver
+
+    os.environ["MUJOCO_GL"] = backend = find_driver().backend
+    # DeepMind Control reads the variable as this module is imported.
+    chooser = sys.modules.get("dm_control._render")
+    if chooser is not None and backend != chooser.BACKEND:
+        importlib.reload(chooser)

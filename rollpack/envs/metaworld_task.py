@@ -14,12 +14,15 @@ from metaworld.policies import ENV_POLICY_MAP
 
 
 def make_task(task: str, **kwargs: Any) -> "SeededTask":
-    """`task` is Meta-World's name for it, such as "pick-place-v3"."""
+    """Makes the task that Meta-World calls by this name, such as pick-place-v3."""
     return SeededTask(ALL_V3_ENVIRONMENTS[task](**kwargs))
 
 
 class SeededTask(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Left alone, Meta-World ignores the seed of `reset`, and keeps one goal that it hides from the observation."""
+    """A task whose goal follows from the seed of `reset`, and shows in the observation.
+
+    Left alone, Meta-World ignores that seed, and keeps one goal that it hides.
+    """
 
     env: Any
 
@@ -50,7 +53,7 @@ class SeededTask(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class ScriptedExpert:
-    """It reads the task's own observation, so wrappers and frame stacks make no difference to it."""
+    """Meta-World's scripted policy. It reads the task's own observation, whatever wrappers and stacks do to that."""
 
     def __init__(self, task: str) -> None:
         self._script = ENV_POLICY_MAP[task]()

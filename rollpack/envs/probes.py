@@ -13,8 +13,10 @@ from rollpack.envs.resizing import resize
 
 
 class Probe(NamedTuple):
+    """A column, and how to read one row of it from what `Simulator.backend` gives."""
+
     column: Column
-    read: Callable[[Any], np.ndarray]  # It takes what `Simulator.backend` gives, and returns one row.
+    read: Callable[[Any], np.ndarray]
 
 
 def picture_probe(take: Callable[[Any], np.ndarray], native_size: Sequence[int], size: Sequence[int] | None) -> Probe:

@@ -22,7 +22,7 @@ class FrameStacks:
             stacks[lane] = frames[path]
 
     def push(self, lanes: np.ndarray, frames: Arrays) -> None:
-        """`frames` has a row for each lane."""
+        """Adds the newest frame to these lanes' stacks. `frames` has a row for each lane."""
         for path, stacks in self._stacks.items():
             stacks[lanes, :-1] = stacks[lanes, 1:]
             stacks[lanes, -1] = frames[path]
@@ -32,6 +32,8 @@ class FrameStacks:
 
 
 class StackedSimulator(SimulatorWrapper):
+    """Shows the policy stacks of another simulator's observations, while its steps still give single ones."""
+
     def __init__(self, simulator: Simulator, layout: Layout, lanes: int) -> None:
         super().__init__(simulator)
         self._stacks = FrameStacks(layout, lanes)

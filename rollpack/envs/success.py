@@ -14,7 +14,7 @@ AT_END_KEY = "is_success"
 
 
 def flag_in(info: Any, key: str) -> bool | None:
-    """It is None unless the key holds one truth value or number."""
+    """The truth of an info key, or None unless it holds one truth value or number."""
     value = info.get(key) if isinstance(info, dict) else None
     is_one_number = isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf"
     return bool(value) if is_one_number or isinstance(value, Real | np.bool_) else None

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from rollpack.common import trees
-from rollpack.envs.layers import active_layers_of, layers_of
+from rollpack.envs.inspection import active_layers_of, layers_of
 
 # These are the names that Gymnasium 1.x, Gymnasium 0.29 and Stable-Baselines3 give it in the step's info.
 _FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
@@ -21,7 +21,10 @@ _METHODS = ("step", "reset")
 
 
 def keep_true_endings(env: gymnasium.Env[Any, Any], state_is_recorded: bool) -> None:
-    """`state_is_recorded` says that a picture or the simulator's state is taken after each step."""
+    """Makes the last step of an episode give its true final observation, or raise if that is lost.
+
+    `state_is_recorded` says that a picture or the simulator's state is taken after each step.
+    """
     endings = _Endings(state_is_recorded)
     *wrappers, bare = layers_of(env)
     for layer in active_layers_of(env):
@@ -37,7 +40,7 @@ def keep_true_endings(env: gymnasium.Env[Any, Any], state_is_recorded: bool) -> 
 
 
 def release(env: gymnasium.Env[Any, Any]) -> None:
-    """For a closed environment. The replaced methods refer to their own object, which would keep it in memory."""
+    """Undoes `keep_true_endings`, whose methods would keep a closed environment in memory by referring to it."""
     for layer in layers_of(env):
         for name in _METHODS:
             vars(layer).pop(name, None)
@@ -55,11 +58,11 @@ def _while_replaced(bare: Any, methods: dict[str, Any], step: Callable[..., Any]
 
 
 class _Endings:
-    """All layers of one environment share it."""
+    """Notices a reset within a step, and mends that step's result. All layers of one environment share it."""
 
     def __init__(self, state_is_recorded: bool) -> None:
         self._state_is_recorded = state_is_recorded
-        self._next_start: Any = None  # It is the observation of a reset that happened within the present step.
+        self._next_start: Any = None  # This is the observation of a reset that happened within the present step.
 
     def reset(self, own_reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = own_reset(*args, **kwargs)

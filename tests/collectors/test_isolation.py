@@ -12,7 +12,7 @@ from helpers import UNRULY, cli, first_episodes, resolved_for, unruly
 
 from rollpack.collectors.trace import Trace
 from rollpack.common import global_generators
-from rollpack.envs.lane_envs import LaneEnvs
+from rollpack.envs.gymnasium_simulator import LaneEnvs
 from rollpack.replay.differences import EpisodeColumns
 
 

@@ -9,9 +9,8 @@ import gymnasium
 import numpy as np
 import pytest
 
-from rollpack.collectors.families.atari import names
-from rollpack.envs.atari.game import GameRules
-from rollpack.envs.atari.simulator import AtariSimulator
+from rollpack.collectors import atari_games
+from rollpack.envs.atari import AtariSimulator, GameRules
 from rollpack.envs.atari_gym import AtariEnv
 
 GAMES = ["breakout", "pong", "ms_pacman", "seaquest", "enduro"]  # Ms. Pac-Man has no FIRE
@@ -55,7 +54,7 @@ def envpool_env(rom, **options):
     import envpool
 
     pool = envpool.make(
-        f"{names.camel_case(rom)}-v5", "gymnasium", num_envs=1, episodic_life=True, reward_clip=False, **options
+        f"{atari_games.camel_case(rom)}-v5", "gymnasium", num_envs=1, episodic_life=True, reward_clip=False, **options
     )
     return pool.reset()[0][0], lambda action: [each[0] for each in pool.step(np.array([action], np.int32))[:2]]
 
@@ -82,7 +81,7 @@ def test_envpool_starts_are_ours():
 
 def register_no_frameskip(rom):
     env_id, options = (
-        f"{names.camel_case(rom)}NoFrameskip-v4",
+        f"{atari_games.camel_case(rom)}NoFrameskip-v4",
         {"game": rom, "frameskip": 1, "repeat_action_probability": 0.0},
     )
     if env_id not in gymnasium.registry:  # ale-py registers its games with Gymnasium 1.x only
@@ -108,7 +107,7 @@ def test_sample_factory_wrappers(rom):
     register_no_frameskip(rom)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        real = make_atari_env(names.task_name(rom), SimpleNamespace(env_frameskip=4, env_framestack=4), None)
+        real = make_atari_env(atari_games.task_name(rom), SimpleNamespace(env_frameskip=4, env_framestack=4), None)
         set_noops(real, idle_frames(3))
         wrapper_called(real, "ClipRewardEnv").reward = float  # The library has no setting that turns clipping off.
         assert_same_game(
@@ -144,7 +143,8 @@ def trajectory(env, seed, steps):
 
 
 @pytest.mark.parametrize(
-    "rom", [rom if rom in LEAKY else pytest.param(rom, marks=pytest.mark.slow) for rom in names.ROM_BY_TASK.values()]
+    "rom",
+    [rom if rom in LEAKY else pytest.param(rom, marks=pytest.mark.slow) for rom in atari_games.ROM_BY_TASK.values()],
 )
 def test_no_game_leaks_into_the_next(rom):
     # Without idle frames, the first screen is the one most likely to be stale.

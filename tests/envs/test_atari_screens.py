@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from ale_py import roms
 
-from rollpack.envs.atari import palette
-from rollpack.envs.atari.frames import PIPELINES
-from rollpack.envs.atari.game import _MULTIPLAYER_ROMS, GameRules, load_rom
-from rollpack.envs.atari.screens import ChangingScreens
+from rollpack.envs import atari_screens
+from rollpack.envs.atari import _MULTIPLAYER_ROMS, GameRules, load_rom
 from rollpack.envs.atari_gym import AtariEnv
+from rollpack.envs.atari_screens import PIPELINES, ChangingScreens
 from rollpack.errors import InputError
 
 
@@ -22,8 +21,8 @@ def colours_seen(rom, frames):
         indices = emulator.getScreen()
         present = set(np.flatnonzero(np.bincount(indices.ravel())).tolist())
         if present - seen:
-            assert np.array_equal(palette.in_colour(indices), emulator.getScreenRGB()), rom
-            assert np.array_equal(palette.in_gray(indices), emulator.getScreenGrayscale()), rom
+            assert np.array_equal(atari_screens.in_colour(indices), emulator.getScreenRGB()), rom
+            assert np.array_equal(atari_screens.in_gray(indices), emulator.getScreenGrayscale()), rom
         seen |= present
     return seen
 
@@ -39,7 +38,7 @@ def test_every_game_of_the_usual_size_has_that_palette():
 
 
 def test_an_emulator_with_other_colours_is_refused(monkeypatch):
-    monkeypatch.setattr(palette, "_GRAY", palette._GRAY // 2)
+    monkeypatch.setattr(atari_screens, "_GRAY", atari_screens._GRAY // 2)
     with pytest.raises(InputError, match="other colours"):
         AtariEnv(GameRules("pong", "envpool", 30, 0.0, True, 4, 4)).reset(seed=0)
 
@@ -47,7 +46,7 @@ def test_an_emulator_with_other_colours_is_refused(monkeypatch):
 @pytest.mark.parametrize("name", PIPELINES)
 def test_changing_screens_give_the_frames_of_whole_ones(name):
     pipeline, random = PIPELINES[name], np.random.default_rng(0)
-    paint = palette.in_colour if pipeline.pools_in_colour else palette.in_gray
+    paint = atari_screens.in_colour if pipeline.pools_in_colour else atari_screens.in_gray
     screens = ChangingScreens(pipeline, lanes=4)
     for changed_pixels in [100_000, 0, 1, 1, 2, 5, 30, 1000, 1, 100_000] * 3:
         lanes = sorted(random.choice(4, random.integers(1, 5), replace=False).tolist())

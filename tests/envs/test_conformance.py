@@ -17,7 +17,7 @@ from rollpack.replay.thin.stored_simulator import StoredSimulator
 # Each is a task whose episodes end within a few hundred random steps.
 CASES = {
     "AtariSimulator": {"env__id": "atari_breakout", "env__sticky_actions": 0.25, "record__infos": True},
-    "DirectSimulator": {"env__id": "Hopper-v4"},
+    "FastPathSimulator": {"env__id": "Hopper-v4"},
     "GymnasiumSimulator on MuJoCo": {"env__id": "Hopper-v4", "env__fast_path": False},
     "GymnasiumSimulator with nested spaces": {"env__id": "Nested-v0", "record__infos": True},
     "StackedSimulator": {"env__id": "Nested-v0", "env__frame_stack": 3},

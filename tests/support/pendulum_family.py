@@ -3,9 +3,9 @@
 import gymnasium
 from pydantic import Field
 
-from rollpack.collectors.base import EnvKeys
-from rollpack.collectors.families.base import ReferenceScores, TaskFamily, TaskList, registered_spec
-from rollpack.collectors.gymnasium_collector import GymnasiumCollector
+from rollpack.collectors.base import ReferenceScores, TaskFamily, TaskList, registered_spec
+from rollpack.collectors.gymnasium import GymnasiumCollector
+from rollpack.collectors.settings import EnvKeys
 from rollpack.common.settings import changed
 from rollpack.envs.factories import GymnasiumFactory
 

@@ -34,8 +34,10 @@ _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe")
 
 
 class Driver(NamedTuple):
+    """An OpenGL backend that works here, and what draws through it."""
+
     backend: str
-    name: str  # It is what OpenGL calls its renderer, followed by its version.
+    name: str  # This is what OpenGL calls its renderer, followed by its version.
 
     @property
     def description(self) -> str:
@@ -52,7 +54,7 @@ def joint_state(data: mujoco.MjData) -> np.ndarray:
 
 @functools.cache
 def find_driver() -> Driver:
-    """That of the first OpenGL backend that works. If the user has chosen one, only that is tried."""
+    """Finds the first OpenGL backend that works. If the user has chosen one, only that is tried."""
     variables = [os.environ.get(name, "").lower() for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM")]
     chosen = [name for name in variables if name in BACKENDS]
     for backend in chosen[:1] or BACKENDS:
@@ -77,6 +79,8 @@ def camera_number(wanted: str | int, names: list[str]) -> int:
 
 
 class _Renderer(NamedTuple):
+    """The objects that one process draws a camera's pictures with."""
+
     window: Any
     context: mujoco.MjrContext
     scene: mujoco.MjvScene
@@ -101,7 +105,7 @@ class Camera:
         self._renderer: _Renderer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """OpenGL's objects belong to one process, so each worker makes its own."""
+        # OpenGL's objects belong to one process, so each worker makes its own.
         return {**self.__dict__, "_renderer": None}
 
     def __call__(self, data: mujoco.MjData) -> np.ndarray:

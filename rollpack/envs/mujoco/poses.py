@@ -21,14 +21,14 @@ POSE_PATHS = tuple(_FIELDS)
 
 
 def data_of(backend: Any) -> Any:
-    """The MjData behind what `Simulator.backend` gives. It is None if there is none."""
+    """The MjData behind what `Simulator.backend` gives, or None."""
     physics = getattr(getattr(backend, "unwrapped", None), "physics", None)  # DeepMind Control has this.
     data = backend if physics is None else physics.data.ptr
     return data if hasattr(data, "geom_xpos") else None
 
 
 def pose_probes(example: Any) -> dict[str, Probe]:
-    """`example` is the backend of a simulator that has been reset."""
+    """Probes that record the poses. `example` is the backend of a simulator that has been reset."""
     return {
         path: Probe(Column(dtype, _read(fields, example).shape, extra_row=True), functools.partial(_read, fields))
         for path, (dtype, fields) in _FIELDS.items()
@@ -42,7 +42,7 @@ def _read(fields: tuple[str, ...], backend: Any) -> np.ndarray:
 
 
 def set_poses(backend: Any, rows: Arrays) -> None:
-    """`rows` has one row of each pose column."""
+    """Puts a scene into the poses of one step. `rows` has one row of each pose column."""
     data = data_of(backend)
     for path, (_, fields) in _FIELDS.items():
         start = 0

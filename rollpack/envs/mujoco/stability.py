@@ -1,4 +1,4 @@
-"""MuJoCo answers an unstable simulation by logging a warning and resetting it. rollpack stops with an error instead."""
+"""Stops with an error where a simulation is unstable. MuJoCo itself would only log a warning and reset it."""
 
 import mujoco
 import numpy as np
@@ -11,13 +11,15 @@ _QUANTITIES = ("position", "velocity", "acceleration", "control")
 
 
 def silence_mujoco() -> None:
-    """Without a handler, MuJoCo prints its warnings and leaves MUJOCO_LOG.TXT in the working folder."""
+    """Keeps MuJoCo from printing its warnings, and from leaving MUJOCO_LOG.TXT in the working folder."""
     if mujoco.get_mju_user_warning() is None:
         # Any builtin that takes a string will do. MuJoCo could still hold a Python function when the interpreter exits.
         mujoco.set_mju_user_warning(len)
 
 
 class StabilityCheck:
+    """Watches one simulation for the warnings that mean that MuJoCo has reset it."""
+
     def __init__(self, data: mujoco.MjData) -> None:
         self.data = data
         self.warning_counts = data.warning.number[_FATAL_WARNINGS]  # This is a view, which MuJoCo keeps up to date.

@@ -11,7 +11,7 @@ import numpy as np
 
 from rollpack.dataset.schema.spaces import Arrays
 
-Result: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]  # They are observations, rewards and terminations.
+Result: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]  # These are the observations, rewards and terminations.
 
 # Gymnasium multiplies float32 scalars by Python floats. NumPy 1 does that in float64, and NumPy 2 in float32.
 _SCALAR = type(np.float32(1) * 0.1)
@@ -42,6 +42,8 @@ def _never(actions: np.ndarray) -> np.ndarray:
 
 
 class BatchedTask(ABC):
+    """What one of Gymnasium's tasks computes after each step. Each subclass is named after its task."""
+
     fields: tuple[str, ...] = ("qpos", "qvel")  # The task reads these from MjData.
 
     def __init__(self, model: mujoco.MjModel, frame_skip: int, version: int) -> None:
@@ -51,13 +53,13 @@ class BatchedTask(ABC):
 
     @abstractmethod
     def evaluate(self, before: Arrays, after: Arrays, actions: np.ndarray) -> Result:
-        """`before` and `after` hold `fields`, with a row for each lane."""
+        """One step's results. `before` and `after` hold `fields`, with a row for each lane."""
 
     def speed(self, before: Arrays, after: Arrays) -> np.ndarray:
         return (after["qpos"][:, 0] - before["qpos"][:, 0]) / self.dt
 
     def survival(self, bonus: float, healthy: np.ndarray) -> np.ndarray | float:
-        """Version 4 pays the bonus on the fatal step too."""
+        """The reward for staying healthy. Version 4 pays it on the fatal step too."""
         return np.where(healthy, bonus, 0.0) if self.v5 else bonus
 
     def offset(self, state: Arrays, body: str, other: str) -> np.ndarray:
@@ -188,7 +190,7 @@ class Pusher(BatchedTask):
 
 
 # HumanoidStandup is left out. It spends so long in `mj_step` that it would be less than 25% faster.
-TASKS: dict[str, type[BatchedTask]] = {
+BATCHED_TASKS: dict[str, type[BatchedTask]] = {
     "Ant": Ant,
     "HalfCheetah": HalfCheetah,
     "Hopper": Hopper,

@@ -1,1 +1,0 @@
-"""The families of tasks. Each holds all that is particular to it, and registry.py lists them."""

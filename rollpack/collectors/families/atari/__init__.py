@@ -1,1 +1,0 @@
-"""Atari games."""

@@ -1,1 +1,0 @@
-"""BabyAI's levels, with minigrid's bot as their expert."""

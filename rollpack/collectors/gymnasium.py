@@ -1,0 +1,276 @@
+"""Any Gymnasium environment: the family of the ids that no other claims, and the collector that most families use."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import closing
+from operator import methodcaller
+from typing import Any, TypeVar
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from rollpack.collectors.base import Collector, GymnasiumSpec, TaskFamily, in_agent_steps, registered_spec
+from rollpack.collectors.settings import EnvKeys, GymnasiumKeys, RecordSettings, WrappingKeys, wrapping_of
+from rollpack.common import trees
+from rollpack.common.packages import packages_behind
+from rollpack.common.settings import changed
+from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.gym_spaces import from_gymnasium
+from rollpack.dataset.schema.layout import Column, Layout
+from rollpack.dataset.schema.spaces import Arrays, Space, Spec
+from rollpack.envs import carried_state, rounding
+from rollpack.envs.as_stored import AsStored, PixelsAsStored
+from rollpack.envs.base import Simulator
+from rollpack.envs.factories import GymnasiumFactory, choose_mujoco_backend, find_spec, has_display, renders_off_screen
+from rollpack.envs.gymnasium_simulator import GymnasiumSimulator
+from rollpack.envs.inspection import layers_of, mujoco_data
+from rollpack.envs.probes import Probe, picture_probe
+from rollpack.envs.stacking import StackedSimulator
+from rollpack.envs.true_endings import keep_true_endings
+from rollpack.errors import InputError, one_line, require
+from rollpack.policies.base import Actor, PolicyActor, TrainingEnv
+
+AnyKeys = TypeVar("AnyKeys", bound=GymnasiumKeys)
+
+_LANES = 32
+_LANES_WITH_IMAGES = 8
+_DEFAULT_PLAYBACK_RATE = 30
+
+
+class GymnasiumFamily(TaskFamily[GymnasiumKeys]):
+    """Every environment in Gymnasium's registry that no other family claims."""
+
+    keys: type[GymnasiumKeys] = GymnasiumKeys
+
+    def claims(self, env: GymnasiumKeys) -> bool:
+        return True
+
+    def require_known(self, env: GymnasiumKeys) -> None:
+        find_spec(str(env.id))
+
+    def collector(self, env: GymnasiumKeys, record: RecordSettings, training: TrainingEnv) -> Collector:
+        factory = factory_for(find_spec(str(env.id)), env)
+        return GymnasiumCollector(factory, settled_by(factory, env), record)
+
+    def known_names(self) -> list[str]:
+        return list(gymnasium.registry)
+
+    def gymnasium_spec(self, env: GymnasiumKeys) -> GymnasiumSpec | None:
+        return registered_spec(env.id, env.kwargs or {})
+
+
+def factory_for(spec: EnvSpec, env: GymnasiumKeys) -> GymnasiumFactory:
+    """A factory with the recipe's arguments and time limit. Its limit counts frames, and the recipe's counts steps."""
+    frame_limit = spec.max_episode_steps
+    if env.max_episode_steps and env.max_episode_steps != in_agent_steps(frame_limit, env):
+        frame_limit = env.max_episode_steps * (env.frame_skip or 1)
+    return GymnasiumFactory(spec, frame_limit, env.kwargs or {})
+
+
+def settled_by(factory: GymnasiumFactory, env: AnyKeys) -> AnyKeys:
+    """The [env] table, with the exact id and the time limit that the factory will use."""
+    limit = in_agent_steps(factory.max_episode_steps, env)
+    return changed(env, id=factory.spec.id, max_episode_steps=limit, kwargs=factory.kwargs or None)
+
+
+class GymnasiumCollector:
+    """Runs any Gymnasium environment. A family may use it as it is, or extend it.
+
+    Each episode gets a new environment object, unless `env.reuse` or a subclass vouches for the environment.
+    """
+
+    known_to_repeat = False
+    mends_endings = True  # An environment that resets itself gives its true final observation.
+    indifferent_to: frozenset[str] = frozenset()
+    expert: Callable[..., Any] | None = None
+
+    def __init__(self, factory: Callable[..., gymnasium.Env[Any, Any]], env: EnvKeys, record: RecordSettings) -> None:
+        """Makes one environment to learn its spaces. `factory` takes `render_mode`, and is pickled for the workers."""
+        self.factory = factory
+        self.record = record
+        self.assets: dict[str, str] = {}
+        self._wrapping = wrapping_of(env)
+        if self._wrapping.wrappers:  # Wrappers are the user's code, which nobody has vouched for.
+            self.known_to_repeat = False
+        reuse = env.reuse if isinstance(env, WrappingKeys) else None
+        self._reuse = self.known_to_repeat if reuse is None else reuse
+
+        try:
+            with closing(self._make()) as example:
+                observation_space = from_gymnasium(example.observation_space)
+                # Actions are float32 whatever `record.float64` says, so that recording never changes an episode.
+                action_space = spaces.as_float32(from_gymnasium(example.action_space), inward=True)
+                self.playback_rate = self._frames_per_second(example) / self._wrapping.frame_skip
+                self.has_action_masks = any("action_masks" in dir(layer) for layer in layers_of(example))
+                self._on_mujoco = mujoco_data(example) is not None
+                self.libraries = self._libraries_of(example)
+                self.probes = self._probes_for(example)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"Cannot make {env.id}: {one_line(error)}") from error
+        if any(spec.kind == "Text" for spec in trees.leaves(action_space)):
+            raise InputError(f"{env.id} takes text as its action, and rollpack stores text in observations only.")
+
+        has_float64 = any(spec.dtype == np.float64 for spec in trees.leaves(observation_space))
+        self._narrows_observations = has_float64 and not record.float64
+        self._watches_rounding = False
+        self._frame_space = spaces.as_float32(observation_space) if self._narrows_observations else observation_space
+
+        has_continuous_actions = any(spec.continuous for spec in trees.leaves(action_space))
+        self.env = changed(env, clip_actions=env.clip_actions is not False if has_continuous_actions else None)
+        self.layout = self._layout_for(action_space)
+        has_images = any(column.image_chunk for column in self.layout.columns.values())
+        self.lanes = _LANES_WITH_IMAGES if has_images else _LANES
+
+    def vet(self) -> None:
+        """Refuses an environment whose episodes would not be what its author means. A replay does without this."""
+        if self.known_to_repeat:
+            return
+        wrapper = self._finding_of(carried_state.learning_wrapper)
+        require(
+            wrapper is None,
+            f"The wrapper {wrapper} learns from one episode to the next, and here each episode would start it from "
+            "nothing. Remove it, or use one that holds what it has learnt fixed. A trained agent's statistics can also "
+            "go into its network",
+        )
+        unseeded = self._finding_of(carried_state.what_ignores_the_seed)
+        require(
+            unseeded is None,
+            f"{self.env.id} seeds itself: {unseeded} ignores the seed that reset is given, so it would be the same in "
+            "every episode. In its reset, call super().reset(seed=seed) and draw from self.np_random, or pass the seed "
+            "on with a wrapper in env.wrappers",
+        )
+        if self._narrows_observations:
+            is_blurred = self._finding_of(rounding.is_blurred_from_the_start)
+            require(not is_blurred, f"An observation of {self.env.id} {rounding.BLURRED}")
+            self._watches_rounding = True  # Values may also grow large later.
+
+    def simulator(self, lanes: int) -> Simulator:
+        simulator = self._unstacked_simulator(lanes)
+        return StackedSimulator(simulator, self.layout, lanes) if self.env.frame_stack else simulator
+
+    def actor(self, policy: PolicyActor, simulator: Simulator) -> Actor:
+        return ClippingActor(policy, self.layout) if self.env.clip_actions else policy
+
+    def make_env(self, pixels: bool = False, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        if pixels:
+            env = self.make_env(**kwargs | self._arguments_for_pixels())
+            return PixelsAsStored(env, self.probes["pixels"], lambda env: mujoco_data(env) or env)
+        if self._on_mujoco and renders_off_screen(kwargs):
+            choose_mujoco_backend()
+        return AsStored(self._with_time_limit(self._make(**kwargs)), self.layout)
+
+    def _layout_for(self, action_space: Space) -> Layout:
+        layout = Layout.of_spaces(self._frame_space, action_space, self.record.float_dtype)
+        if self.env.frame_stack:
+            layout = layout.with_stacked_observations(self.env.frame_stack)
+        if self.env.clip_actions:
+            clipped = _continuous_actions(layout)
+            raw = {_raw_path(path): Column(spec.dtype, spec.shape) for path, spec in clipped.items()}
+            layout = layout.with_columns(raw)
+        return layout.with_columns({path: probe.column for path, probe in self.probes.items()})
+
+    def _finding_of(self, test: Callable[[Callable[[], gymnasium.Env[Any, Any]]], Any]) -> Any:
+        try:
+            return test(self._make)
+        except Exception:
+            # Either the environment forbids random actions, or the workers will meet this fault and name its episode.
+            return None
+
+    def _make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        env = self._wrapping.apply(self.factory(**kwargs))
+        if self.mends_endings and not self.known_to_repeat:
+            keep_true_endings(env, state_is_recorded=bool(self.record.pixels or self.record.sim_state))
+        return env
+
+    def _unstacked_simulator(self, lanes: int) -> Simulator:
+        make = functools.partial(self._make, **self._arguments_for_pixels())
+        return GymnasiumSimulator(
+            make,
+            self._frame_space,
+            self.layout.action_space,
+            lanes,
+            with_infos=bool(self.record.infos),
+            reuse=self._reuse,
+            watch_rounding=self._watches_rounding,
+        )
+
+    def _arguments_for_pixels(self) -> dict[str, Any]:
+        return {"render_mode": "rgb_array"} if self.record.pixels and not self._on_mujoco else {}
+
+    def _frames_per_second(self, example: gymnasium.Env[Any, Any]) -> float:
+        return float(example.metadata.get("render_fps") or _DEFAULT_PLAYBACK_RATE)
+
+    def _libraries_of(self, example: gymnasium.Env[Any, Any]) -> list[str]:
+        return packages_behind(layers_of(example))
+
+    def _probes_for(self, example: gymnasium.Env[Any, Any]) -> dict[str, Probe]:
+        if self._on_mujoco:
+            return self._mujoco_probes(example)
+        require(not self.record.sim_state, "record.sim_state is for Atari and MuJoCo alone")
+        return self._rendering_probes()
+
+    def _with_time_limit(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+        """Adds a wrapper for the time limit that the rollout loop would apply, unless the factory has added one."""
+        limit = self.env.max_episode_steps
+        counts_our_steps = not self._wrapping.wrappers and self._wrapping.frame_skip == 1
+        if limit is None or (counts_our_steps and getattr(self.factory, "max_episode_steps", None) == limit):
+            return env
+        return gymnasium.wrappers.TimeLimit(env, limit)
+
+    def _mujoco_probes(self, example: gymnasium.Env[Any, Any]) -> dict[str, Probe]:
+        from rollpack.envs.mujoco.camera import Camera, joint_state
+
+        probes = {}
+        if self.record.sim_state:
+            column = Column(np.dtype(np.float64), joint_state(mujoco_data(example)).shape, extra_row=True)
+            probes["sim_state"] = Probe(column, joint_state)
+        if self.record.pixels:
+            camera = Camera(example.unwrapped, self.record.pixels.size, self.record.pixels.camera)
+            probes["pixels"] = picture_probe(camera, camera.size, None)
+            self.assets["renderer"] = camera.driver.description
+        return probes
+
+    def _rendering_probes(self) -> dict[str, Probe]:
+        """The probe for `record.pixels`, where the environment draws its own pictures."""
+        pixels = self.record.pixels
+        if not pixels:
+            return {}
+        require(pixels.camera is None, "record.pixels.camera is for MuJoCo alone")
+        if not has_display():  # Without these, pygame complains of the missing desktop.
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+            os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        with closing(self._make(render_mode="rgb_array")) as example:
+            example.reset(seed=0)
+            picture: Any = example.render()
+        require(np.ndim(picture) == 3 and picture.shape[2] == 3, "This environment does not render RGB pictures")
+        return {"pixels": picture_probe(methodcaller("render"), picture.shape[:2], pixels.size)}
+
+
+class ClippingActor:
+    """Clips continuous actions to their space, and records the unclipped ones too."""
+
+    def __init__(self, policy: Actor, layout: Layout) -> None:
+        self._policy = policy
+        self._bounds = {path: spec.bounds() for path, spec in _continuous_actions(layout).items()}
+
+    def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
+        self._policy.begin(lane, episode_id, noise_seed)
+
+    def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
+        decision = self._policy.act(lanes, observations)
+        for path, (low, high) in self._bounds.items():
+            decision[_raw_path(path)] = decision[path]
+            decision[path] = np.minimum(np.maximum(decision[path], low), high)  # On small arrays np.clip is slower.
+        return decision
+
+
+def _continuous_actions(layout: Layout) -> dict[str, Spec]:
+    return {path: spec for path, spec in layout.action_specs.items() if spec.continuous}
+
+
+def _raw_path(action_path: str) -> str:
+    return f"infos/raw_{action_path}"
