@@ -137,7 +137,7 @@ class TaskFamily(ABC, Generic[Keys]):
         return name if task_list and name in task_list.tasks else None
 
     def task_list(self) -> TaskList | None:
-        """Its section of `rollpack list`, if it has one."""
+        """The family's section of `rollpack list`, if it has one."""
         return None
 
     def known_names(self) -> list[str]:

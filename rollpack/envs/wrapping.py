@@ -15,7 +15,7 @@ GYMNASIUM_WRAPPERS = "gymnasium.wrappers"
 
 
 class WrapperName(NamedTuple):
-    """Where a wrapper's class or function is defined."""
+    """The module and the name of a wrapper's class or function."""
 
     module: str  # This may be a .py file.
     attribute: str

@@ -1,4 +1,4 @@
-"""Where everything in a MuJoCo scene stands, which is all that a picture of it depends on from step to step.
+"""Records and restores where everything in a MuJoCo scene stands, which is all that its pictures depend on.
 
 A picture cannot be drawn again from qpos. After a step, the poses that it shows are still those of the last substep.
 """
