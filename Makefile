@@ -29,7 +29,7 @@ test-peers: .venv-peers/.dev-peers
 	.venv-peers/bin/python $(PYTEST) -m peers tests/formats tests/project
 
 test-metaworld: .venv-metaworld/.dev-metaworld system-packages
-	.venv-metaworld/bin/python $(PYTEST) -m metaworld tests/collectors/families/test_metaworld.py tests/project/test_docs.py
+	.venv-metaworld/bin/python $(PYTEST) -m metaworld tests/collectors/test_metaworld.py tests/project/test_docs.py
 
 test-oldest: .venv-oldest/.dev-oldest system-packages
 	.venv-oldest/bin/python $(PYTEST) -m "not slow and not peers" $(OLDEST_TESTS)

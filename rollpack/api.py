@@ -343,6 +343,6 @@ def _make_recorded_env(
 
 
 def _reference_scores(provenance: "Provenance") -> Any:
-    from rollpack.collectors.families.registry import reference_scores_of
+    from rollpack.collectors.registry import reference_scores_of
 
     return reference_scores_of(provenance)

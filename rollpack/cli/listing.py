@@ -41,7 +41,7 @@ def list_command(experiment: str | None, episodes: int, env: str | None, imports
 
 
 def _list_tasks() -> None:
-    from rollpack.collectors.families.registry import FAMILIES
+    from rollpack.collectors.registry import FAMILIES
     from rollpack.policies.locations.references import EXPERT, RANDOM, demo_names
 
     click.echo("Bundled policies")

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from rollpack.common import global_generators, trees
-from rollpack.envs.random_play import random_steps
+from rollpack.envs.inspection import random_steps
 from rollpack.errors import LaneError
 
 BLURRED = "has large values whose changes float32 would blur. Set record.float64"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
-from rollpack.collectors.families.registry import reference_scores_of
+from rollpack.collectors.registry import reference_scores_of
 from rollpack.common import trees
 from rollpack.common.documents import parse_json
 from rollpack.common.user_modules import module_name, split_reference

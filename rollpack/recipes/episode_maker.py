@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rollpack.collectors.base import Collector
 from rollpack.collectors.infos import InfoRules
-from rollpack.collectors.record_settings import RecordSettings
 from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.rollout import Rollout
 from rollpack.collectors.seeds import EpisodeStart, Seeds
+from rollpack.collectors.settings import RecordSettings
 from rollpack.collectors.trace import Trace
 from rollpack.common import versions
 from rollpack.common.device import CPU, Device

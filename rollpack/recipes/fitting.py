@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rollpack.collectors.base import Collector
-from rollpack.collectors.families.registry import collector_for
+from rollpack.collectors.registry import collector_for
 from rollpack.common.deadline import START_UP_SECONDS, deadline
 from rollpack.common.device import CPU, Device
 from rollpack.common.settings import changed

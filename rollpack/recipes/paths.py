@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from rollpack.collectors.base import Wrapper
-from rollpack.collectors.families.registry import EnvSettings
+from rollpack.collectors.registry import EnvSettings
+from rollpack.collectors.settings import Wrapper
 from rollpack.common import trees
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import split_reference

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
-from rollpack.collectors.families.registry import EnvSettings
-from rollpack.collectors.record_settings import RecordSettings
+from rollpack.collectors.registry import EnvSettings
+from rollpack.collectors.settings import RecordSettings
 from rollpack.common import trees
 from rollpack.common.settings import Arguments, Count, Lowercase, Settings, validate
 from rollpack.common.user_modules import module_name
@@ -20,7 +20,7 @@ from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import SOURCE_NAME, Provenance
-from rollpack.envs.shaping import WrapperName
+from rollpack.envs.wrapping import WrapperName
 from rollpack.errors import InputError
 from rollpack.policies.base import Exploration, OutputKind
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rollpack.collectors.families import registry
-from rollpack.collectors.families.registry import EnvSettings
+from rollpack.collectors import registry
+from rollpack.collectors.registry import EnvSettings
 from rollpack.common.settings import changed
 from rollpack.errors import InputError, require
 from rollpack.policies.base import Policy, TrainingEnv

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from rollpack.collectors.families.registry import collector_for
-from rollpack.collectors.record_settings import RecordSettings
+from rollpack.collectors.registry import collector_for
+from rollpack.collectors.settings import RecordSettings
 from rollpack.common.deadline import START_UP_SECONDS, deadline
 from rollpack.common.settings import changed
 from rollpack.errors import InputError

@@ -7,10 +7,9 @@ from typing import Any
 
 import gymnasium
 
-from rollpack.collectors.base import Collector, Wrapper
-from rollpack.collectors.families import registry
-from rollpack.collectors.families.base import TaskFamily
-from rollpack.collectors.record_settings import RecordSettings
+from rollpack.collectors import registry
+from rollpack.collectors.base import Collector, TaskFamily
+from rollpack.collectors.settings import RecordSettings, Wrapper
 from rollpack.common import trees
 from rollpack.common.settings import changed, validate
 from rollpack.common.user_modules import import_modules, module_name, split_reference
@@ -19,7 +18,7 @@ from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Provenance
-from rollpack.envs.shaping import GYMNASIUM_WRAPPERS, WrapperName
+from rollpack.envs.wrapping import GYMNASIUM_WRAPPERS, WrapperName
 from rollpack.errors import InputError, RefusedError, UnknownEnvironmentError, require
 from rollpack.policies.base import TrainingEnv
 from rollpack.recipes.merging import overlay

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollpack.collectors.families.registry import family_of_dataset
+from rollpack.collectors.registry import family_of_dataset
 from rollpack.common.counting import evenly_spaced
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import GAVE_UP

@@ -7,7 +7,7 @@ from html import escape
 import numpy as np
 import tomli_w
 
-from rollpack.collectors.families.registry import reference_scores_of
+from rollpack.collectors.registry import reference_scores_of
 from rollpack.common.counting import evenly_spaced
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.statistics import column_statistics

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rollpack.collectors.families.registry import family_of_dataset
+from rollpack.collectors.registry import family_of_dataset
 from rollpack.common import versions
 from rollpack.dataset.schema.provenance import Ancestor
 from rollpack.dataset.storage.stored_dataset import StoredDataset

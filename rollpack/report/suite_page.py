@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rollpack.collectors.families.registry import reference_scores_of
+from rollpack.collectors.registry import reference_scores_of
 from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import RollpackError, require

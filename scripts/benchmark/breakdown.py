@@ -18,8 +18,8 @@ from workloads import WORKLOADS
 import rollpack
 from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.trace import Trace
-from rollpack.envs.atari.game import Game
-from rollpack.envs.atari.screens import ChangingScreens
+from rollpack.envs.atari import Game
+from rollpack.envs.atari_screens import ChangingScreens
 from rollpack.policies.acting.tiles import TiledNetwork
 from rollpack.policies.runtime.devices import cpu_network
 from rollpack.policies.runtime.onnx_network import OnnxNetwork

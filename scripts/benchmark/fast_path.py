@@ -5,7 +5,7 @@ import logging
 import statistics
 import time
 
-from rollpack.collectors.families.mujoco.family import TASKS
+from rollpack.collectors.mujoco import TASKS
 from rollpack.collectors.trace import Trace
 from rollpack.recipes.request import ONLY_TASK, read_request
 from rollpack.recipes.resolve import resolve

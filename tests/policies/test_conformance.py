@@ -77,12 +77,11 @@ CASES = {
     "PythonActor": python_case,
     "NetworkActor around a function": network_case,
     "ExploringActor": lambda folder: python_case(folder, epsilon=0.3),
-    "GiveUpMarkingActor": lambda _: Case(maker_for("random", env__id="babyai_go_to"), wrapped=True),
     "ClippingActor": lambda _: Case(maker_for("demo:hopper"), wrapped=True),
     "NewLifeActor": lambda _: Case(maker_for("random", env__id="atari_breakout"), wrapped=True),
     "ReplayActor": replay_case,
 }
-NEED_CURRENT = ("NetworkActor on torch", "GiveUpMarkingActor")
+NEED_CURRENT = ("NetworkActor on torch",)
 
 
 @pytest.fixture(

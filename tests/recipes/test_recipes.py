@@ -7,8 +7,8 @@ import pytest
 from helpers import DEMOS, ROOT, TOYS, assert_same, cli, info
 
 import rollpack
-from rollpack.collectors.families.atari import names
-from rollpack.collectors.families.mujoco.family import TASKS as MUJOCO_TASKS
+from rollpack.collectors import atari_games
+from rollpack.collectors.mujoco import TASKS as MUJOCO_TASKS
 from rollpack.recipes.overrides import parse_settings
 from rollpack.recipes.request import read_request
 from rollpack.recipes.resolve import resolve
@@ -90,7 +90,7 @@ def test_shipped_recipes_are_valid(path):
 
 def test_the_jat_recipes():
     atari, mujoco = (read_request(CONFIGS / f"jat-{half}.toml", {}).recipes for half in ("atari", "mujoco"))
-    assert list(atari) == list(names.ROM_BY_TASK) and list(mujoco) == list(MUJOCO_TASKS)
+    assert list(atari) == list(atari_games.ROM_BY_TASK) and list(mujoco) == list(MUJOCO_TASKS)
     pong, ant = atari["atari_pong"], mujoco["mujoco_ant"]
     assert (pong.env.id, pong.env.pipeline, pong.expected_return) == ("atari_pong", "envpool", 20.99)
     assert (pong.sources["default"].policy, pong.sources["default"].budget) == (

@@ -7,7 +7,7 @@ import pytest
 from helpers import cli, info, needs, shards, untrained_experiment
 
 import rollpack
-from rollpack.collectors.families.registry import reference_scores
+from rollpack.collectors.registry import reference_scores
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.report.health import warnings_about

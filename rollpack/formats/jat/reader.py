@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rollpack.collectors.families.registry import task_called_by_jat
+from rollpack.collectors.registry import task_called_by_jat
 from rollpack.common.documents import read_bytes
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE

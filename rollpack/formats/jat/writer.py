@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rollpack.collectors.families.registry import jat_name
+from rollpack.collectors.registry import jat_name
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rollpack.collectors.base import shaping_of
-from rollpack.collectors.families import registry
-from rollpack.collectors.families.base import GymnasiumSpec, spec_through_module
+from rollpack.collectors import registry
+from rollpack.collectors.base import GymnasiumSpec, spec_through_module
+from rollpack.collectors.settings import wrapping_of
 from rollpack.common.settings import changed, validate
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.reading.column_reader import ColumnReader
@@ -24,7 +24,7 @@ from rollpack.dataset.schema.spaces import decoded
 from rollpack.dataset.storage import episode_metadata, hdf5_on_disk
 from rollpack.dataset.storage.episode_table import is_open_ended, seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.envs.shaping import Shaping
+from rollpack.envs.wrapping import Wrapping
 from rollpack.errors import InputError, require
 from rollpack.formats.base import ExportFormat
 from rollpack.formats.blocks import read_episode_blocks, write_blocks
@@ -165,7 +165,7 @@ def _env_spec(provenance: Provenance) -> str | None:
             return None
     family = registry.family_of_dataset(env)
     how_to_make = family.gymnasium_spec(env) or _through_its_module(root, env)
-    is_reshaped = env.frame_stack or shaping_of(env) != Shaping()
+    is_reshaped = env.frame_stack or wrapping_of(env) != Wrapping()
     if how_to_make is None or (is_reshaped and not family.spec_covers_frames):
         return None
     spec: dict[str, Any] = {

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from rollpack.collectors.base import Collector
-from rollpack.collectors.gymnasium_collector import GymnasiumCollector
+from rollpack.collectors.gymnasium import GymnasiumCollector
 from rollpack.envs.resizing import resize_in_floats
 
 _FIRST_REVISION_OF_0_2 = 4

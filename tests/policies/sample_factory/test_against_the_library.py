@@ -212,11 +212,11 @@ def test_names_are_sample_factorys():
     from sf_examples.atari.atari_utils import ATARI_ENVS
     from sf_examples.mujoco.mujoco_utils import MUJOCO_ENVS
 
-    from rollpack.collectors.families.atari import names
-    from rollpack.collectors.families.mujoco.family import TASKS as MUJOCO_TASKS
+    from rollpack.collectors import atari_games
+    from rollpack.collectors.mujoco import TASKS as MUJOCO_TASKS
 
     assert {spec.name: spec.env_id for spec in MUJOCO_ENVS} == MUJOCO_TASKS
-    assert {spec.name: names.rom_of(spec.env_id) for spec in ATARI_ENVS} == names.ROM_BY_TASK
+    assert {spec.name: atari_games.rom_of(spec.env_id) for spec in ATARI_ENVS} == atari_games.ROM_BY_TASK
 
 
 def test_custom_model_and_environment_run_through_the_real_library(tmp_path):
