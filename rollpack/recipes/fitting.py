@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from rollpack.collectors import registry
 from rollpack.collectors.base import Collector
-from rollpack.collectors.families import registry
-from rollpack.collectors.families.registry import EnvSettings
-from rollpack.collectors.record_settings import RecordSettings
+from rollpack.collectors.registry import EnvSettings
+from rollpack.collectors.settings import RecordSettings
 from rollpack.common.deadline import START_UP_SECONDS, deadline
 from rollpack.common.device import CPU, Device
 from rollpack.common.settings import changed
