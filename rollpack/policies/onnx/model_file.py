@@ -1,6 +1,6 @@
-"""Reads and edits the protobuf of an ONNX model. Importing `onnx` takes a second, so workers on a CPU do without."""
+"""Reads the protobuf of an ONNX model. Importing `onnx` takes a second, so workers on a CPU do without this module."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,6 +12,7 @@ from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import InputError, RefusedError, abridged, one_line, require
 from rollpack.policies.acting.model_outputs import Ending
 from rollpack.policies.onnx.binding import MOST_BYTES, Port
+from rollpack.policies.runtime.graph import PICK, Graph, Node
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 # These only move or convert the numbers of their first input.
@@ -27,6 +28,9 @@ _MOVING_OPERATORS = (
     "Split",
     "Dropout",
 )
+
+_WITH_SEVERAL_RESULTS = ("GRU", "LSTM", "Split")
+_FIRST_OPSET_WITH_SOFTMAX_OVER_ONE_AXIS = 13
 
 
 def parse(content: bytes, path: Path | str) -> Any:
@@ -66,7 +70,7 @@ def self_contained(model: Any, external: Mapping[str, bytes], path: Path) -> Any
         tensor.ClearField("data_location")
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    nodes = [part for part in _all_parts(model.graph) if isinstance(part, onnx.NodeProto)]
+    nodes = [part for part in all_parts(model.graph) if isinstance(part, onnx.NodeProto)]
     custom = sorted({f"{node.domain}.{node.op_type}" for node in nodes if node.domain not in _STANDARD_DOMAINS})
     if custom:
         raise RefusedError(
@@ -98,75 +102,6 @@ def endings_of(model: Any) -> dict[str, Ending]:
     return {value.name: endings.get(value.name, Ending()) for value in model.graph.output}
 
 
-def with_outputs(model: Any, names: Collection[str]) -> Any:
-    """A copy that has only these outputs, and only the nodes that they need."""
-    pruned, needed, nodes = _copy(model), set(names), []
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output):
-            nodes.append(node)
-            # A branch or a loop may use any value of the graph around it.
-            inner = [part for part in _all_parts(node) if isinstance(part, onnx.NodeProto)]
-            needed.update(name for each in (node, *inner) for name in each.input if name)
-    del pruned.graph.node[:], pruned.graph.output[:]
-    pruned.graph.node.extend(reversed(nodes))
-    pruned.graph.output.extend(value for value in model.graph.output if value.name in names)
-    return pruned
-
-
-def with_ones_for(model: Any, port: Port) -> Any:
-    """A copy in which this input is one row of ones."""
-    filled = _copy(model)
-    filled.graph.input.remove(next(value for value in filled.graph.input if value.name == port.name))
-    ones = np.ones([size if isinstance(size, int) else 1 for size in port.shape], port.dtype)
-    filled.graph.initializer.append(onnx.numpy_helper.from_array(ones, port.name))
-    return filled
-
-
-def with_scores_exposed(model: Any) -> Any:
-    """A copy that also gives what each ArgMax looks at. A choice hides errors that those numbers show."""
-    exposed = _copy(model)
-    known = {value.name for value in model.graph.output}
-    for name in sorted({node.input[0] for node in model.graph.node if node.op_type == "ArgMax"} - known):
-        exposed.graph.output.add(name=name)
-    return exposed
-
-
-def for_any_batch(model: Any, batch_axes: Mapping[str, int], fixed_rows: int | None) -> Any:
-    """A copy that takes any number of rows. The caller must check that it still gives the same results.
-
-    An exporter may have written its example's batch size into Reshape nodes too. Those that begin with `fixed_rows`
-    are made to follow the batch.
-    """
-    widened = _copy(model)
-    graph = widened.graph
-    for value in graph.input:
-        if value.name in batch_axes:
-            value.type.tensor_type.shape.dim[batch_axes[value.name]].dim_param = "rows"
-    del graph.value_info[:]
-    for value in graph.output:
-        if value.HasField("type"):
-            value.type.tensor_type.ClearField("shape")
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for number, node in enumerate(graph.node):
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            constants[node.output[0]] = node.attribute[0].t
-        elif node.op_type == "Reshape" and node.input[-1] in constants:
-            shape = onnx.numpy_helper.to_array(constants[node.input[1]]).copy()
-            if shape[:1].tolist() == [fixed_rows]:
-                # A 0 keeps the size that the axis has, and a -1 takes what is left over. There can be only one -1.
-                shape[0] = 0 if -1 in shape else -1
-                node.input[1] = f"rollpack:shape{number}"
-                del node.attribute[:]
-                graph.initializer.append(onnx.numpy_helper.from_array(shape, node.input[1]))
-    return widened
-
-
-def _copy(model: Any) -> Any:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    return copy
-
-
 def _port(value: Any) -> Port:
     require(value.type.HasField("tensor_type") or not value.HasField("type"), f"The model's {value.name} is no tensor")
     tensor = value.type.tensor_type
@@ -175,20 +110,65 @@ def _port(value: Any) -> Port:
     return Port(value.name, np.dtype(dtype), shape)
 
 
-def _all_parts(message: Any) -> Iterator[Any]:
+def all_parts(message: Any) -> Iterator[Any]:
     """Every message within it, so that nothing in a branch, a loop or an attribute is overlooked."""
     for field, value in message.ListFields():
         if field.message_type is not None:
             for part in [value] if hasattr(value, "ListFields") else value:
                 yield part
                 if not isinstance(part, onnx.TensorProto):
-                    yield from _all_parts(part)
+                    yield from all_parts(part)
 
 
 def _external_tensors(model: Any) -> list[Any]:
-    tensors = (part for part in _all_parts(model) if isinstance(part, onnx.TensorProto))
+    tensors = (part for part in all_parts(model) if isinstance(part, onnx.TensorProto))
     return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
 def _external_entries(tensor: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def graph_of(content: bytes) -> Graph:
+    """Its inputs and outputs keep the model's names. `inputs` stays empty, as the caller shapes those itself."""
+    whole = onnx.load_model_from_string(content)
+    opset = max((each.version for each in whole.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    model = whole.graph
+    graph = Graph(outputs={value.name: value.name for value in model.output})
+    graph.constants |= {tensor.name: _plain(tensor) for tensor in model.initializer}
+    for node in model.node:
+        attributes = {each.name: _plain(onnx.helper.get_attribute_value(each)) for each in node.attribute}
+        if node.op_type == "Constant" and "sparse_value" not in attributes:
+            [(kind, value)] = attributes.items()
+            graph.constants[node.output[0]] = np.asarray(value, np.float32 if "float" in kind else None)
+            continue
+        if node.op_type == "Split":
+            attributes["num_outputs"] = len(node.output)
+        inputs = tuple(node.input)
+        if node.op_type in ("Softmax", "LogSoftmax") and opset < _FIRST_OPSET_WITH_SOFTMAX_OVER_ONE_AXIS:
+            graph.nodes += _over_all_later_axes(node.op_type, inputs[0], node.output[0], attributes.get("axis", 1))
+            continue
+        if node.op_type not in _WITH_SEVERAL_RESULTS and len(node.output) == 1:
+            graph.nodes.append(Node(node.op_type, inputs, node.output[0], attributes))
+            continue
+        # A node has one result. So several travel as a tuple, from which further nodes pick them.
+        results = f"rollpack:results{len(graph.nodes)}"
+        graph.nodes.append(Node(node.op_type, inputs, results, attributes))
+        for position, name in enumerate(node.output):
+            if name:
+                graph.nodes.append(Node(PICK, (results,), name, {"position": position, "of": node.op_type}))
+    return graph
+
+
+def _over_all_later_axes(operator: str, value: str, output: str, axis: int) -> list[Node]:
+    shape, flat, result = (f"rollpack:{part}:{output}" for part in ("shape", "flat", "result"))
+    return [
+        Node("Shape", (value,), shape, {}),
+        Node("Flatten", (value,), flat, {"axis": axis}),
+        Node(operator, (flat,), result, {}),
+        Node("Reshape", (result, shape), output, {}),
+    ]
+
+
+def _plain(value: Any) -> Any:
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value

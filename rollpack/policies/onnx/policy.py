@@ -1,28 +1,77 @@
-"""An ONNX model as a policy."""
+"""An ONNX model as a policy, and its files: the model itself, and any that hold its weights."""
 
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import quote
 
-import numpy as np
-
-from rollpack.dataset.schema.spaces import Arrays, Space
-from rollpack.errors import abridged, require
+from rollpack.common.documents import refuse_lfs_pointer
+from rollpack.dataset.schema.spaces import Space
+from rollpack.errors import RefusedError, abridged, require
 from rollpack.policies.acting.model_outputs import actor_for, misfit
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.acting.output_roles import MisfitError
 from rollpack.policies.acting.tiles import random_inputs
-from rollpack.policies.base import ActorRequest
-from rollpack.policies.onnx.bound_model import Binding, BoundModel, agree
-from rollpack.policies.runtime import devices
+from rollpack.policies.base import ActorRequest, SavedPolicy
+from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies.onnx.binding import MOST_BYTES, Binding, BoundModel, agree
+from rollpack.policies.runtime import engines
 from rollpack.policies.runtime.graph import Graph
-from rollpack.policies.runtime.portable.network import portable_network, require_portable_dtypes
+from rollpack.policies.runtime.portable.network import require_portable_dtypes
 
 _MOST_PORTS_SHOWN = 12
 _TRIAL_ROWS = 4
 _ROUNDING, _TF32_ROUNDING = 1e-3, 5e-2
+
+
+class OnnxFormat(PolicyFormat):
+    description = "an ONNX model (a .onnx file)"
+    suffixes = (".onnx",)
+    can_be_portable = True
+    most_bytes = MOST_BYTES
+
+    def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:
+        from rollpack.policies.onnx import model_file
+
+        model = model_file.parse(content, path)
+        external = {}
+        for name in model_file.external_files(model, path):
+            require(_kept_name(name) in companions, f"{path} keeps its weights in {name}, which is missing")
+            file = companions[_kept_name(name)]
+            _require_in_folder_of(path, file)
+            self.require_small_enough(file)
+            external[name] = file.read_bytes()
+            refuse_lfs_pointer(external[name], file)
+        return OnnxPolicy(model, external, path)
+
+    def checkpoints(self, files: list[str]) -> list[str]:
+        """A repository often has its model in a folder, as in onnx/model.onnx."""
+        return super().checkpoints(files) or [file for file in files if file.endswith(self.suffixes)]
+
+    def recognises_folder(self, files: list[str]) -> bool:
+        return bool(super().checkpoints(files))
+
+    def companions(self, files: list[str], checkpoint: str, content: bytes, where: str) -> dict[str, str]:
+        from rollpack.policies.onnx import model_file
+
+        names = model_file.external_files(model_file.parse(content, checkpoint), checkpoint)
+        places = {name: (PurePosixPath(checkpoint).parent / name).as_posix() for name in names}
+        return {_kept_name(name): place for name, place in places.items()}
+
+
+def _kept_name(name: str) -> str:
+    """A dataset keeps all of a policy's files in one folder."""
+    return quote(name, safe="")
+
+
+def _require_in_folder_of(model: Path, weights: Path) -> None:
+    """In a download cache, the model and its weights are both links, into one other folder."""
+    require(weights.is_file(), f"{model} keeps its weights in {weights}, which is missing. Copy that file too")
+    target = weights.resolve()
+    if not target.is_relative_to(model.parent.resolve()) and target.parent != model.resolve().parent:
+        raise RefusedError(f"{weights} is a link that leads out of the model's folder. Replace it with a copy.")
 
 
 class OnnxPolicy:
@@ -49,16 +98,12 @@ class OnnxPolicy:
 
     def actor(self, request: ActorRequest) -> NetworkActor:
         binding = self._binding_for(request)
-        if request.portable:
-            model = self._portable(binding, request)
-        elif request.device == "cpu":
-            model = self._on_onnx_runtime(binding)
-        else:
-            model = self._on_device(binding, request)
+        is_interpreted = request.portable or request.device != "cpu"
+        model = self._interpreted(binding, request) if is_interpreted else self._on_onnx_runtime(binding)
         return actor_for(model, replace(request, tile=request.tile or binding.fixed_rows), self._endings)
 
     def libraries(self, device: str) -> list[str]:
-        return [devices.library_for(device)]
+        return [engines.library_for(device)]
 
     def _binding_for(self, request: ActorRequest) -> Binding:
         if self._bound is None or self._bound[0] != request.observation_space:
@@ -72,43 +117,29 @@ class OnnxPolicy:
         return self._bound[1]
 
     def _on_onnx_runtime(self, binding: Binding) -> BoundModel:
-        from rollpack.policies.runtime.onnx_network import open_session
+        from rollpack.policies.runtime.on_onnxruntime import model_runner
 
-        return BoundModel(binding, open_session(binding.content).run, self._description)
+        return BoundModel(binding, model_runner(binding.content), self._description)
 
-    def _portable(self, binding: Binding, request: ActorRequest) -> BoundModel:
-        graph = self._portable_graph
-        if graph is None:
-            from rollpack.policies.runtime.onnx_graph import graph_of
+    def _interpreted(self, binding: Binding, request: ActorRequest) -> BoundModel:
+        """Runs the model with rollpack's own operators, once they are seen to give what ONNX Runtime gives."""
+        if request.portable and self._portable_graph:
+            return BoundModel(binding, engines.interpreter_for(self._portable_graph, request), self._description)
+        from rollpack.policies.onnx.model_file import graph_of
 
-            graph = graph_of(binding.content)
+        graph = graph_of(binding.content)
+        if request.portable:
             require_portable_dtypes(graph, [feed.port.dtype for feed in binding.observations + binding.states])
-        network = portable_network(graph, request.device)
-
-        def run(names: list[str], inputs: Arrays) -> list[np.ndarray]:
-            outputs = network(inputs)
-            return [outputs[name] for name in names]
-
-        model = BoundModel(binding, run, self._description)
-        if self._portable_graph is None:
-            require(
-                self._agrees_with_onnx_runtime(model, binding, request, _ROUNDING),
-                "With portable arithmetic, the model does not give what ONNX Runtime gives. Set portable = false",
-            )
+            how, remedy, tolerance = "With portable arithmetic", "Set portable = false", _ROUNDING
+        else:
+            how, remedy = f"On {request.device}", "Use --device cpu"
+            tolerance = _TF32_ROUNDING if request.tf32 else _ROUNDING
+        model = BoundModel(binding, engines.interpreter_for(graph, request), self._description)
+        inputs = random_inputs(request.observation_space, model.state_size, _TRIAL_ROWS)
+        require(
+            agree(model(inputs), self._on_onnx_runtime(binding)(inputs), _TRIAL_ROWS, tolerance),
+            f"{how}, the model does not give what ONNX Runtime gives. {remedy}",
+        )
+        if request.portable:
             self._portable_graph = graph
         return model
-
-    def _on_device(self, binding: Binding, request: ActorRequest) -> BoundModel:
-        from rollpack.policies.runtime import onnx_on_torch, torch_network
-
-        torch_network.make_reproducible(request.tf32)
-        model = BoundModel(binding, onnx_on_torch.TorchSession(binding.content, request.device).run, self._description)
-        is_same = self._agrees_with_onnx_runtime(model, binding, request, _TF32_ROUNDING if request.tf32 else _ROUNDING)
-        require(is_same, f"On {request.device}, the model does not give what ONNX Runtime gives. Use --device cpu")
-        return model
-
-    def _agrees_with_onnx_runtime(
-        self, model: BoundModel, binding: Binding, request: ActorRequest, tolerance: float
-    ) -> bool:
-        inputs = random_inputs(request.observation_space, model.state_size, _TRIAL_ROWS)
-        return agree(model(inputs), self._on_onnx_runtime(binding)(inputs), _TRIAL_ROWS, tolerance)

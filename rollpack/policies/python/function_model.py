@@ -81,7 +81,7 @@ class _ModuleModel(_FunctionModel):
     def __init__(self, network: Network, request: ActorRequest) -> None:
         import torch
 
-        from rollpack.policies.runtime.torch_network import make_reproducible
+        from rollpack.policies.runtime.on_torch import make_reproducible
 
         super().__init__(network, request)
         if request.device != "cpu":

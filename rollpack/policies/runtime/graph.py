@@ -1,11 +1,13 @@
-"""A network as a list of ONNX operators, which ONNX Runtime runs on a CPU and torch on a GPU."""
+"""A network as a list of ONNX operators, and an interpreter that runs one with a function for each operator."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rollpack.dataset.schema.spaces import Spec
+from rollpack.errors import InputError, abridged, one_line
 
 # These are the numbers by which ONNX knows the dtypes.
 ELEMENT_TYPES = {
@@ -20,6 +22,9 @@ ELEMENT_TYPES = {
 }
 # This operator is not one of ONNX's. It takes one result of a node that has several.
 PICK = "rollpack:Pick"
+
+Array: TypeAlias = Any  # It is a NumPy array or a torch tensor.
+Operators: TypeAlias = dict[str, Callable[..., Any]]
 
 
 class Node(NamedTuple):
@@ -73,3 +78,52 @@ class Graph:
     def needed_inputs(self) -> dict[str, Spec]:
         used = {name for node in self.needed_nodes() for name in node.inputs}
         return {name: spec for name, spec in self.inputs.items() if name in used}
+
+
+class Refusal(NamedTuple):
+    """The words with which to refuse an operator."""
+
+    manner: str  # It completes "rollpack cannot run this ...".
+    remedy: str
+
+
+class Interpreter:
+    def __init__(
+        self, graph: Graph, operators: Operators, from_numpy: Callable[[np.ndarray], Array], refusal: Refusal
+    ) -> None:
+        """An operator raises NotImplementedError for an option that it lacks."""
+        self._operators = operators
+        self._refusal = refusal
+        self._outputs = graph.outputs
+        needed = graph.needed_nodes()
+        unknown = sorted({node.operator for node in needed} - operators.keys())
+        if unknown:
+            raise InputError(f"rollpack cannot run the operator {abridged(unknown)} {refusal.manner}. {refusal.remedy}")
+
+        used = {*graph.outputs.values(), *(name for node in needed for name in node.inputs)}
+        # An input that is left out has an empty name.
+        self.constants: dict[str, Any] = {"": None}
+        self.constants |= {name: from_numpy(array) for name, array in graph.constants.items() if name in used}
+        self._nodes = []
+        for node in needed:
+            arrays = {key: from_numpy(value) for key, value in node.attributes.items() if isinstance(value, np.ndarray)}
+            node = node._replace(attributes=node.attributes | arrays)
+            # Exporters leave work on weights in the graph, such as transposing them. That is done once, here.
+            if all(name in self.constants for name in node.inputs):
+                self.constants[node.output] = self._result_of(node, self.constants)
+            else:
+                self._nodes.append(node)
+
+    def __call__(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        values = self.constants | inputs
+        for node in self._nodes:
+            values[node.output] = self._result_of(node, values)
+        return {name: values[value] for name, value in self._outputs.items()}
+
+    def _result_of(self, node: Node, values: dict[str, Any]) -> Any:
+        try:
+            return self._operators[node.operator](*[values[name] for name in node.inputs], **node.attributes)
+        except (TypeError, NotImplementedError) as error:
+            manner, remedy = self._refusal
+            operator = node.attributes.get("of", node.operator)
+            raise InputError(f"rollpack cannot run this {operator} {manner} ({one_line(error)}). {remedy}") from error

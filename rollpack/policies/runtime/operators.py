@@ -3,25 +3,56 @@
 A function's parameters have the names of the operator's inputs and attributes. So one function serves both the older
 versions of an operator, where `axes` is an attribute, and the newer ones, where it is an input.
 
-None of these can give other bits on another processor, apart from the sign of a zero and the bits of a NaN.
+None of these can give other bits on another processor, apart from the sign of a zero and the bits of a NaN. The torch
+engine and the portable one each add their own version of the operators that can.
 """
 
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rollpack.common.counting import divide_rounding_up
-from rollpack.policies.runtime.arrays import Array, cast, dtype_name, is_float, library_of, numbers
-from rollpack.policies.runtime.graph import ELEMENT_TYPES, PICK
-from rollpack.policies.runtime.interpreter import Operators
+from rollpack.policies.runtime.graph import ELEMENT_TYPES, PICK, Array, Operators
 
-_DTYPE_BY_NUMBER = {number: name for name, number in ELEMENT_TYPES.items()}
+DTYPE_BY_NUMBER = {number: name for name, number in ELEMENT_TYPES.items()}
 # This is the largest float64 that an int64 can hold.
 _LARGEST_WHOLE_FLOAT = 2.0**63 - 1024
+
+_PLAIN_OPTIONS = {"direction": b"forward", "layout": 0, "input_forget": 0}
+
+
+def library_of(array: Array) -> Any:
+    """The module `numpy` or `torch`. It never imports torch, since whoever made a tensor has done that."""
+    return np if isinstance(array, np.ndarray | np.generic) else sys.modules["torch"]
+
+
+def dtype_name(array: Array) -> str:
+    return _name_of(array.dtype)
+
+
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind == "f" if library_of(array) is np else array.is_floating_point()
+
+
+def cast(array: Array, dtype: str) -> Array:
+    """It returns the array itself if that has the dtype already."""
+    return array.astype(dtype, copy=False) if library_of(array) is np else array.to(getattr(library_of(array), dtype))
+
+
+def numbers(values: Any) -> list[int]:
+    """Axes or sizes as a list, whether they were an operator's input or its attribute."""
+    return list(values) if isinstance(values, list | range) else values.reshape(-1).tolist()
 
 
 def _in_either_library(name: str) -> Callable[..., Array]:
@@ -37,9 +68,9 @@ def _pick(results: Any, position: int, of: str) -> Array:
 
 
 def _cast(x: Array, to: int, saturate: int = 1) -> Array:
-    if to not in _DTYPE_BY_NUMBER:
+    if to not in DTYPE_BY_NUMBER:
         raise NotImplementedError(f"it casts to ONNX's type {to}")
-    return _converted(x, _DTYPE_BY_NUMBER[to])
+    return _converted(x, DTYPE_BY_NUMBER[to])
 
 
 def _converted(x: Array, dtype: str) -> Array:
@@ -216,3 +247,73 @@ SHARED_OPERATORS: Operators = {
     "Unsqueeze": _unsqueeze,
     "Where": _in_either_library("where"),
 }
+
+
+@dataclass(frozen=True)
+class RecurrentLayers:
+    # It takes rows, weights and a bias. The weights are as ONNX has them, with a first axis for the one direction.
+    linear: Callable[[Array, Array, Array], Array]
+    sigmoid: Callable[[Array], Array]
+    tanh: Callable[[Array], Array]
+
+    def gru(
+        self,
+        x: Array,
+        weight: Array,
+        recurrence: Array,
+        bias: Any = None,
+        _lengths: Any = None,
+        initial: Any = None,
+        *,
+        hidden_size: int,
+        linear_before_reset: int = 0,
+        **options: Any,
+    ) -> tuple[Array, Array]:
+        if not linear_before_reset:
+            raise NotImplementedError("it resets before its linear layer")
+        input_bias, hidden_bias = _biases_of_plain_layer(weight, bias, options)
+        hidden = _first_state(initial, x, hidden_size)
+        sequence = []
+        for step in x:
+            update, reset, candidate = split(self.linear(step, weight, input_bias), num_outputs=3, axis=1)
+            from_hidden = split(self.linear(hidden, recurrence, hidden_bias), num_outputs=3, axis=1)
+            candidate = self.tanh(candidate + self.sigmoid(reset + from_hidden[1]) * from_hidden[2])
+            hidden = candidate + self.sigmoid(update + from_hidden[0]) * (hidden - candidate)
+            sequence.append(hidden[None])
+        return library_of(x).stack(sequence), hidden[None]
+
+    def lstm(
+        self,
+        x: Array,
+        weight: Array,
+        recurrence: Array,
+        bias: Any = None,
+        _lengths: Any = None,
+        initial_hidden: Any = None,
+        initial_cell: Any = None,
+        *,
+        hidden_size: int,
+        **options: Any,
+    ) -> tuple[Array, Array, Array]:
+        input_bias, hidden_bias = _biases_of_plain_layer(weight, bias, options)
+        hidden, cell = (_first_state(initial, x, hidden_size) for initial in (initial_hidden, initial_cell))
+        sequence = []
+        for step in x:
+            gates = self.linear(step, weight, input_bias) + self.linear(hidden, recurrence, hidden_bias)
+            input_gate, output_gate, forget_gate, candidate = split(gates, num_outputs=4, axis=1)
+            cell = self.sigmoid(forget_gate) * cell + self.sigmoid(input_gate) * self.tanh(candidate)
+            hidden = self.sigmoid(output_gate) * self.tanh(cell)
+            sequence.append(hidden[None])
+        return library_of(x).stack(sequence), hidden[None], cell[None]
+
+
+def _biases_of_plain_layer(weight: Array, bias: Any, options: dict[str, Any]) -> tuple[Array, Array]:
+    """The biases of the input and of the hidden state. It refuses all but a plain, forward layer."""
+    if any(_PLAIN_OPTIONS.get(key) != value for key, value in options.items()) or len(weight) != 1:
+        raise NotImplementedError(f"it has the options {options}")
+    biases = library_of(weight).zeros((2, weight.shape[1]), dtype=weight.dtype) if bias is None else bias.reshape(2, -1)
+    return biases[0], biases[1]
+
+
+def _first_state(initial: Any, x: Array, hidden_size: int) -> Array:
+    return library_of(x).zeros((x.shape[1], hidden_size), dtype=x.dtype) if initial is None else initial[0]

@@ -11,7 +11,7 @@ from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.dataset.schema.spaces import Arrays, Space
 from rollpack.errors import blaming_input
 from rollpack.policies.base import ActorRequest
-from rollpack.policies.runtime.torch_network import Tensors, TorchNetwork, make_reproducible
+from rollpack.policies.runtime.on_torch import Tensors, TorchNetwork, make_reproducible
 
 
 def custom_network(

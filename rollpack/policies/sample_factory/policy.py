@@ -17,7 +17,7 @@ from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest, Network, TrainingEnv
 from rollpack.policies.files.inert_pickle import as_array
 from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TorchFile
-from rollpack.policies.runtime import devices
+from rollpack.policies.runtime import engines
 from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.architecture import Architecture
 
@@ -75,7 +75,7 @@ class SampleFactoryPolicy:
 
             return custom_network(self.config, self.weights, request, seen_space)
         graph = builtin.build_graph(self.architecture, self.weights, seen_space, request.action_space, request.extras)
-        return devices.network_for(graph, request)
+        return engines.network_for(graph, request)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
         """After version 2.1.1, the library keeps an `action_mask` from the model, and applies it to the logits.
@@ -106,7 +106,7 @@ class SampleFactoryPolicy:
         return NetworkActor(self.network(request, without_mask=True), request, masks=from_the_observation)
 
     def libraries(self, device: str) -> list[str]:
-        return ["sample-factory", "torch"] if self.architecture is None else [devices.library_for(device)]
+        return ["sample-factory", "torch"] if self.architecture is None else [engines.library_for(device)]
 
 
 def _read(checkpoint: bytes, path: Path, config: dict[str, Any]) -> TorchFile:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rollpack.policies.acting.masks import from_the_environment
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest, Network
-from rollpack.policies.runtime import devices
+from rollpack.policies.runtime import engines
 from rollpack.policies.runtime.graph import Graph
 
 
@@ -46,7 +46,7 @@ class AgentAsGraph:
     training_return = None
 
     def actor(self, request: ActorRequest) -> NetworkActor:
-        return self.way_of_acting.actor(devices.network_for(self.graph, request), request)
+        return self.way_of_acting.actor(engines.network_for(self.graph, request), request)
 
     def libraries(self, device: str) -> list[str]:
-        return ["stable-baselines3", devices.library_for(device)]
+        return ["stable-baselines3", engines.library_for(device)]

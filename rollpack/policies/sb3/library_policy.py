@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from rollpack.policies.runtime.torch_network import Tensors
+from rollpack.policies.runtime.on_torch import Tensors
 from rollpack.policies.sb3.agent_zip import AgentZip
 
 _SHARED_LAYERS = "mlp_extractor.shared_net."

@@ -12,7 +12,7 @@ from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.errors import InputError, blaming_input, require
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.runtime.graph import Graph
-from rollpack.policies.runtime.torch_network import Tensors, TorchNetwork, make_reproducible
+from rollpack.policies.runtime.on_torch import Tensors, TorchNetwork, make_reproducible
 from rollpack.policies.sb3.acting import AgentKind, WayOfActing
 from rollpack.policies.sb3.agent_zip import AgentZip
 from rollpack.policies.sb3.library_policy import build_policy, is_actor_critic, is_ars, is_maskable

@@ -19,7 +19,7 @@ from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
 from rollpack.policies.acting.tiles import InTiles
-from rollpack.policies.runtime.torch_network import make_reproducible
+from rollpack.policies.runtime.on_torch import make_reproducible
 from rollpack.policies.served.messages import DONE, Alive, MakingWay, NetworkFacts, NetworkRequest, PolicyWanted, Slots
 
 # This many networks that no client uses stay on the GPU, since a source's checks and workers come one after another.

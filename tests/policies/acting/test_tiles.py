@@ -9,9 +9,9 @@ from rollpack.errors import InputError
 from rollpack.policies.acting.network_actor import IMAGE_TILE, NetworkActor
 from rollpack.policies.acting.tiles import TiledNetwork
 from rollpack.policies.base import ActorRequest
-from rollpack.policies.runtime import torch_network
-from rollpack.policies.runtime.devices import cpu_network
-from rollpack.policies.runtime.onnx_network import OnnxNetwork
+from rollpack.policies.runtime import on_torch
+from rollpack.policies.runtime.engines import cpu_network
+from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
 
@@ -21,14 +21,14 @@ ODD_WIDTHS = {"rnn_size": 13, "encoder_mlp_layers": [7], "encoder_conv_mlp_layer
 USUAL_WIDTHS = {"rnn_size": 32, "encoder_mlp_layers": [64], "encoder_conv_mlp_layers": [64]}
 
 
-def on_torch(graph):
-    return torch_network.from_graph(graph, "cpu")
+def with_torch(graph):
+    return on_torch.from_graph(graph, "cpu")
 
 
 # With odd widths torch treats the last rows of a tile otherwise, and rollpack then runs it one row at a time. That
 # would prove nothing here, so torch gets the usual widths.
 @pytest.mark.parametrize(
-    ("runtime", "widths"), [(OnnxNetwork, ODD_WIDTHS), (cpu_network, ODD_WIDTHS), (on_torch, USUAL_WIDTHS)]
+    ("runtime", "widths"), [(OnnxNetwork, ODD_WIDTHS), (cpu_network, ODD_WIDTHS), (with_torch, USUAL_WIDTHS)]
 )
 def test_a_row_gives_the_same_bits_in_any_company(runtime, widths):
     config = {"rnn_type": "lstm", "obs_scale": 255.0, **widths}

@@ -12,9 +12,10 @@ from torch import nn
 import rollpack
 from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.base import Exploration
-from rollpack.policies.onnx.bound_model import BoundModel, agree
-from rollpack.policies.runtime.onnx_network import open_session
-from rollpack.policies.runtime.onnx_on_torch import TorchSession
+from rollpack.policies.onnx.binding import BoundModel, agree
+from rollpack.policies.onnx.model_file import graph_of
+from rollpack.policies.runtime.on_onnxruntime import model_runner
+from rollpack.policies.runtime.on_torch import TorchInterpreter
 from rollpack.recipes.episode_maker import actor_request
 
 pytestmark = [pytest.mark.current, pytest.mark.filterwarnings("ignore")]
@@ -38,9 +39,9 @@ def play(path, **overrides):
     resolved = resolved_for(path, env__max_episode_steps=10, **overrides)
     maker = resolved.makers["default"]
     space, binding = maker.policy._bound
-    on_torch = BoundModel(binding, TorchSession(binding.content, "cpu").run, "")
+    on_torch = BoundModel(binding, TorchInterpreter(graph_of(binding.content), "cpu"), "")
     inputs = random_inputs(space, on_torch.state_size, 5)
-    assert agree(on_torch(inputs), BoundModel(binding, open_session(binding.content).run, "")(inputs), 5, 1e-5)
+    assert agree(on_torch(inputs), BoundModel(binding, model_runner(binding.content), "")(inputs), 5, 1e-5)
     assert_portable_agrees(maker)
     # Three lanes take their steps together, so that a mix-up of rows would show.
     return first_episodes(resolved, 3, lanes=3)[1].arrays, maker.source
@@ -196,8 +197,8 @@ def test_the_export_that_stable_baselines3_documents(tmp_path, name, env_id, dyn
         np.testing.assert_allclose(episode.arrays["infos/values"], values[:, 0], atol=1e-5)
     _, binding = resolved.makers["default"].policy._bound
     inputs = random_inputs(resolved.header.layout.observation_space, 0, 3)
-    sessions = TorchSession(binding.content, "cpu"), open_session(binding.content)
-    assert agree(*(BoundModel(binding, session.run, "")(inputs) for session in sessions), 3, 1e-4)
+    runners = TorchInterpreter(graph_of(binding.content), "cpu"), model_runner(binding.content)
+    assert agree(*(BoundModel(binding, run, "")(inputs) for run in runners), 3, 1e-4)
     assert_portable_agrees(resolved.makers["default"])
 
 

@@ -14,7 +14,7 @@ from hub_server import files_of
 from onnx import TensorProto, helper, numpy_helper
 
 import rollpack
-from rollpack.policies.runtime.onnx_network import open_session
+from rollpack.policies.runtime.on_onnxruntime import open_session
 
 WEIGHTS = np.array([[0, 0], [0, 0], [-1, 1], [-1, 1]], np.float32)
 

@@ -3,9 +3,9 @@ import pytest
 from helpers import random_weights
 
 from rollpack.dataset.schema.spaces import Spec
-from rollpack.policies.runtime.devices import cpu_network
+from rollpack.policies.runtime.engines import cpu_network
 from rollpack.policies.runtime.incremental import IncrementalNetwork, _Layer, with_incremental_encoders
-from rollpack.policies.runtime.onnx_network import OnnxNetwork
+from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
 

@@ -7,8 +7,8 @@ import torch
 from helpers import GPU, TORCH_DEVICES, cli, info, random_weights
 
 from rollpack.dataset.schema.spaces import Spec
-from rollpack.policies.runtime import torch_network
-from rollpack.policies.runtime.onnx_network import OnnxNetwork
+from rollpack.policies.runtime import on_torch
+from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
 
@@ -37,9 +37,9 @@ def inputs(rows, state_size):
 @pytest.mark.parametrize("device", TORCH_DEVICES)
 def test_torch_agrees_with_onnx_runtime(device):
     if device == "cuda":
-        torch_network.make_reproducible(tf32=False)
+        on_torch.make_reproducible(tf32=False)
     batch = inputs(3, 52)
-    expected, found = OnnxNetwork(graph())(batch), torch_network.from_graph(graph(), device)(batch)
+    expected, found = OnnxNetwork(graph())(batch), on_torch.from_graph(graph(), device)(batch)
     assert expected.keys() == found.keys() == {"parameters", "values", "state"}
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
@@ -55,7 +55,7 @@ def test_collecting_on_a_gpu_is_reproducible(device, tmp_path):
 
 
 def test_torch_makes_one_transfer_each_way_and_sends_frames_as_bytes(monkeypatch):
-    network, transfers = torch_network.from_graph(graph(), "cpu"), []
+    network, transfers = on_torch.from_graph(graph(), "cpu"), []
     for method in ("to", "cpu"):
         original = getattr(torch.Tensor, method)
 
@@ -72,7 +72,7 @@ def test_tf32_is_off_unless_asked(monkeypatch):
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     try:
         for asked in (True, False):
-            torch_network.make_reproducible(asked)
+            on_torch.make_reproducible(asked)
             assert torch.backends.cudnn.allow_tf32 == torch.backends.cuda.matmul.allow_tf32 == asked
             assert torch.are_deterministic_algorithms_enabled()
     finally:
@@ -83,7 +83,7 @@ def test_tf32_is_off_unless_asked(monkeypatch):
 def test_tf32_is_off_even_after_a_users_code_has_set_a_precision():
     script = """
 import torch
-from rollpack.policies.runtime.torch_network import make_reproducible
+from rollpack.policies.runtime.on_torch import make_reproducible
 
 torch.backends.fp32_precision = "tf32"
 for asked in (False, True):

@@ -5,8 +5,7 @@ import pytest
 from helpers import random_weights
 
 from rollpack.dataset.schema.spaces import Spec
-from rollpack.policies.runtime.onnx_model import IR_VERSION, OPSET, encode_model, output_name
-from rollpack.policies.runtime.precision import precise_where_needed
+from rollpack.policies.runtime.on_onnxruntime import IR_VERSION, OPSET, encode_model, output_name, precise_where_needed
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
 

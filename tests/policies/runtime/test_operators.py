@@ -9,12 +9,11 @@ from helpers import ROOT, TORCH_DEVICES
 from onnx import helper, numpy_helper
 
 from rollpack.errors import InputError
+from rollpack.policies.onnx.model_file import graph_of
 from rollpack.policies.runtime.graph import PICK
-from rollpack.policies.runtime.onnx_graph import graph_of
-from rollpack.policies.runtime.onnx_network import open_session
-from rollpack.policies.runtime.onnx_on_torch import OPERATORS, TorchSession
-from rollpack.policies.runtime.portable.network import PortableNetwork, PortableTorchNetwork
-from rollpack.policies.runtime.portable.operators import portable_operators
+from rollpack.policies.runtime.on_onnxruntime import open_session
+from rollpack.policies.runtime.on_torch import OPERATORS, TorchInterpreter
+from rollpack.policies.runtime.portable.network import PortableNetwork, PortableTorchNetwork, portable_operators
 from rollpack.policies.runtime.portable.products import Products
 
 pytestmark = pytest.mark.current
@@ -125,8 +124,9 @@ def test_every_runtime_agrees(operator, inputs, results, opset, attributes, devi
     expected = open_session(content).run(names, feed)
     portable = PortableNetwork(graph_of(content))(feed)
     portable_on_torch = PortableTorchNetwork(graph_of(content), device)(feed)
-    for name, theirs, on_torch in zip(names, expected, TorchSession(content, device).run(names, feed), strict=True):
-        for ours in (on_torch, portable[name], portable_on_torch[name]):
+    on_torch = TorchInterpreter(graph_of(content), device)(feed)
+    for name, theirs in zip(names, expected, strict=True):
+        for ours in (on_torch[name], portable[name], portable_on_torch[name]):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
         np.testing.assert_array_equal(portable_on_torch[name], portable[name])

@@ -4,9 +4,9 @@ from helpers import random_weights
 
 from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.acting.tiles import TiledNetwork
-from rollpack.policies.runtime.devices import cpu_network
+from rollpack.policies.runtime.engines import cpu_network
 from rollpack.policies.runtime.graph import Graph
-from rollpack.policies.runtime.onnx_network import OnnxNetwork
+from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
 

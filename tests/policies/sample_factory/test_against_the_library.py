@@ -17,7 +17,7 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.policies.acting.distributions import ActionChooser
 from rollpack.policies.base import ActorRequest, Exploration
-from rollpack.policies.runtime import torch_network
+from rollpack.policies.runtime import on_torch
 from rollpack.policies.runtime.portable.network import PortableTorchNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
@@ -115,7 +115,7 @@ def assert_agreement(model, policy, observation_space, action_space, film=None):
     request = ActorRequest(ours_in, ours_out, extras=EXTRAS)
     networks = {
         "default": policy.network(request),
-        "torch": torch_network.from_graph(graph, "cpu"),
+        "torch": on_torch.from_graph(graph, "cpu"),
         "portable": policy.network(replace(request, portable=True)),
         "portable on torch": PortableTorchNetwork(graph, "cpu"),
     }

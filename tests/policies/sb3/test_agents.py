@@ -18,8 +18,8 @@ from helpers import cli, first_episodes, public_policy, resolved_for
 from hub_server import files_of
 
 import rollpack
-from rollpack.policies.runtime import torch_network
-from rollpack.policies.runtime.devices import network_for
+from rollpack.policies.runtime import on_torch
+from rollpack.policies.runtime.engines import network_for
 from rollpack.policies.runtime.incremental import IncrementalNetwork
 from rollpack.recipes.episode_maker import actor_request
 
@@ -188,8 +188,8 @@ def test_a_cnn_gives_the_librarys_outputs_without_torch(tmp_path, monkeypatch, n
     if is_translated:
         request = actor_request(maker.source, maker.recipe.record, maker.collector)
         assert isinstance(network_for(maker.policy.graph, request), IncrementalNetwork)
-        on_torch = torch_network.from_graph(maker.policy.graph, "cpu")({"observations": observations.numpy()})
-        np.testing.assert_allclose(on_torch["values"], values, atol=tolerance)
+        from_torch = on_torch.from_graph(maker.policy.graph, "cpu")({"observations": observations.numpy()})
+        np.testing.assert_allclose(from_torch["values"], values, atol=tolerance)
 
 
 def test_a_worker_runs_a_cnn_without_importing_torch(tmp_path, monkeypatch):

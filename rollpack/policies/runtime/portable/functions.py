@@ -10,8 +10,8 @@ dividing one by an array. Callers silence NumPy's warnings about infinities and 
 import math
 from collections.abc import Sequence
 
-from rollpack.policies.runtime.arrays import Array, cast, library_of
-from rollpack.policies.runtime.operators import along
+from rollpack.policies.runtime.graph import Array
+from rollpack.policies.runtime.operators import along, cast, library_of
 
 LOG_2 = 0.6931471805599453
 _SQRT_HALF = math.sqrt(0.5)

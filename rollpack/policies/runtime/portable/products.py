@@ -10,8 +10,8 @@ the one exact result.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rollpack.policies.runtime.arrays import Array, cast, is_float, library_of
-from rollpack.policies.runtime.operators import largest
+from rollpack.policies.runtime.graph import Array
+from rollpack.policies.runtime.operators import cast, is_float, largest, library_of
 from rollpack.policies.runtime.portable.functions import total
 
 _EXACT_BITS = 53

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from rollpack.dataset.schema.spaces import Spec
 from rollpack.errors import InputError
 from rollpack.policies.acting.tiles import random_inputs
-from rollpack.policies.runtime.devices import cpu_network
+from rollpack.policies.runtime.engines import cpu_network
 from rollpack.policies.runtime.incremental import IncrementalNetwork
-from rollpack.policies.runtime.onnx_network import OnnxNetwork
+from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
 from rollpack.policies.runtime.portable.network import PortableNetwork, PortableTorchNetwork
 from rollpack.policies.sample_factory.architecture import Architecture
 from rollpack.policies.sample_factory.builtin import build_graph
