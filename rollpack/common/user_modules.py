@@ -1,14 +1,27 @@
-"""Imports the user's modules, which register custom environments and models."""
+"""Imports the user's own modules, and finds their files without running any of them.
 
+Files are looked for on disk and not among the imported modules, since a worker is a fresh process that imports what is
+on disk.
+"""
+
+import ast
+import hashlib
 import importlib
+import importlib.machinery
+import importlib.util
 import os
+import re
 import sys
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 from types import ModuleType
 
-from rollpack.common import local_modules, sample_factory
+from rollpack.common import sample_factory
 from rollpack.errors import InputError, install_hint, one_line
+
+_NEVER_LOCAL = {"rollpack", "__main__", *sys.stdlib_module_names}
+_ENTRY_POINT = re.compile(r"([\w.]+):[\w.]+")
+_FALSE_ON_IMPORT = {"__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING"}
 
 
 def import_modules(references: Iterable[str]) -> None:
@@ -47,7 +60,7 @@ def module_name(target: str) -> str:
 def module_file(target: str) -> Path:
     """Where a module's code is. It is not run, and neither are its packages."""
     search_beside(target)
-    path = Path(target) if target.endswith(".py") else local_modules.find_file(target)
+    path = Path(target) if target.endswith(".py") else find_file(target)
     if path is None:
         raise InputError(f"Cannot import {target}: there is no such module.")
     return path
@@ -77,3 +90,86 @@ def split_reference(reference: str) -> tuple[str, str]:
     if target and function.isidentifier():
         return target, function
     return reference, ""
+
+
+def find_file(module: str) -> Path | None:
+    top_level, *inner_names = module.split(".")
+    specs = (finder.find_spec(top_level, None) for finder in sys.meta_path)
+    spec = next(filter(None, specs), None)
+    for name in inner_names:
+        folders = list(spec.submodule_search_locations or []) if spec else []
+        spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    return Path(str(spec.origin)) if spec and spec.has_location else None
+
+
+def module_of(file_name: str) -> str:
+    """A file's name starts where its module's name does, as in robots/arm.py or robots/__init__.py."""
+    return file_name.partition(".")[0].removesuffix("/__init__").replace("/", ".")
+
+
+def files_run_by(modules: Iterable[str]) -> dict[str, bytes]:
+    """The local files among these modules and all that they import, by name. An import inside a function counts."""
+    files, waiting, seen = {}, list(modules), {""}
+    while waiting:
+        module = waiting.pop()
+        if module in seen or module.partition(".")[0] in _NEVER_LOCAL:
+            continue
+        seen.add(module)
+        waiting.append(module.rpartition(".")[0])
+        path = find_file(module)
+        if path is None:
+            continue
+        depth = module.count(".") + (path.name == "__init__.py")
+        if _holds_installed_packages(path.parents[depth]):
+            continue
+        name = PurePosixPath(*module.split(".")[:depth], path.name)
+        files[str(name)] = content = path.read_bytes()
+        if path.suffix == ".py":
+            waiting += _imported_by(content, ".".join(name.parts[:-1]))
+    return files
+
+
+def sha256_of(code: bytes) -> str:
+    """Git may give a file other line ends on another machine."""
+    return hashlib.sha256(code.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def sha256_on_disk(file_name: str) -> str | None:
+    path = find_file(module_of(file_name))
+    return sha256_of(path.read_bytes()) if path else None
+
+
+def _holds_installed_packages(folder: Path) -> bool:
+    return folder.name.endswith("-packages") or any(folder.glob("*.dist-info"))
+
+
+def _imported_by(source: bytes, package: str) -> Iterator[str]:
+    """Some of these names may be no modules, such as that of a function which is imported from one."""
+    try:
+        waiting: list[ast.AST] = [ast.parse(source)]
+    except (SyntaxError, ValueError):  # Importing the file will report that.
+        return
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.If) and ast.unparse(node.test) in _FALSE_ON_IMPORT:
+            waiting += node.orelse
+            continue
+        waiting += ast.iter_child_nodes(node)
+        match node:
+            case ast.Import(names=names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module=module, names=names, level=level):
+                prefix = "." * level + (f"{module}." if module else "")
+                yield from (_absolute(prefix + alias.name, package) for alias in names)
+            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
+                if ast.unparse(function).endswith(("import_module", "__import__")):
+                    yield _absolute(name, package)
+            case ast.Constant(value=str(text)) if entry_point := _ENTRY_POINT.fullmatch(text):
+                yield entry_point[1]
+
+
+def _absolute(name: str, package: str) -> str:
+    try:
+        return importlib.util.resolve_name(name, package)
+    except ImportError:  # It is a relative name outside any package.
+        return ""

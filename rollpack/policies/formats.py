@@ -4,9 +4,9 @@ from pathlib import Path
 
 from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import InputError
-from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TORCH_SUFFIXES
-from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies.base import PolicyFormat
 from rollpack.policies.onnx.policy import OnnxFormat
+from rollpack.policies.safe_loading import ROUTES_FOR_TORCH, TORCH_SUFFIXES
 from rollpack.policies.sample_factory.format import SampleFactoryFormat
 from rollpack.policies.sb3.format import Sb3Format
 

@@ -6,8 +6,7 @@ from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import InputError
 from rollpack.policies.acting.maths import maths_for
-from rollpack.policies.acting.noise import Noise
-from rollpack.policies.acting.random_actions import RandomActions
+from rollpack.policies.acting.randomness import EpisodeRandomNumbers, RandomActions
 from rollpack.policies.base import ActorRequest, Exploration
 
 
@@ -18,16 +17,16 @@ class RandomActor:
         self.columns: dict[str, Column] = {}
         self._maths = maths = maths_for(request.portable)
         self._actions = RandomActions(request.action_space, maths)
-        self._noise = Noise(request.lanes, self._actions.size, self._actions.size, maths)
+        self._random_numbers = EpisodeRandomNumbers(request.lanes, self._actions.size, self._actions.size, maths)
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
-        self._noise.begin(lane, noise_seed)
+        self._random_numbers.begin(lane, noise_seed)
 
     def forget(self, lanes: np.ndarray) -> None:
         """It has no memory to clear."""
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
-        normals, uniforms = self._noise.draw(lanes)
+        normals, uniforms = self._random_numbers.draw(lanes)
         actions = self._actions.sample(normals, uniforms)
         return {**actions, "log_probs": self._maths.as_stored(self._actions.log_prob(actions))}
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import InputError, MissingExtraError, RefusedError, UntrustedCodeError, abridged, blaming_input
+from rollpack.policies import references
 from rollpack.policies.formats import format_of_checkpoint
-from rollpack.policies.locations import references
 from rollpack.recipes import recipe_file
 from rollpack.recipes.policy_files import find_kept_copy, folder_in_dataset
 from rollpack.recipes.python_sources import find_kept_code, find_kept_network

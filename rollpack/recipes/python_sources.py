@@ -4,9 +4,13 @@ Such a source has two hashes, which stand in for those of a checkpoint and a con
 its module's file and its `files`. That one can be checked before any of their code has run.
 """
 
+import functools
 import hashlib
+import inspect
+import io
 import os
 import pickle
+import sys
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,14 +21,11 @@ import cloudpickle
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import module_file, module_name
 from rollpack.dataset.storage import files
-from rollpack.errors import InputError, RollpackError, UntrustedCodeError, blaming_input, require
-from rollpack.policies.locations.hub import fetch_file
-from rollpack.policies.locations.references import scheme_of
-from rollpack.policies.network import Network
-from rollpack.policies.python import fingerprints
-from rollpack.policies.python.factory import Factory, split_factory
-from rollpack.policies.python.kept_factory import KeptFactory, import_root
+from rollpack.errors import InputError, RollpackError, UntrustedCodeError, blaming_input, one_line, require
+from rollpack.policies.python.factory import Factory, KeptFactory, import_root, split_factory
+from rollpack.policies.python.network import Network
 from rollpack.policies.python.policy import PythonPolicy
+from rollpack.policies.references import fetch_file, scheme_of
 from rollpack.recipes.loaded_source import LoadedSource, PolicyAccess
 from rollpack.recipes.policy_files import KeptFiles, folder_in_dataset
 from rollpack.recipes.schema import Source
@@ -48,9 +49,9 @@ def load_factory(source: Source, access: PolicyAccess) -> LoadedSource:
         differing = [os.path.realpath(name) for name, content in originals if _is_another_file(Path(name), content)]
         factory = KeptFactory(str(source.policy), {parts[2:]: content for parts, content in kept.items()}, differing)
         factory.kwargs = source.kwargs_with([str(path) for path in factory.paths[1:]])
-    sha256 = fingerprints.factory_sha256(contents[0], factory.name, factory.function())
+    sha256 = _factory_sha256(contents[0], factory.name, factory.function())
     _require_pinned(source, source.checkpoint_sha256, sha256)
-    source = changed(source, checkpoint_sha256=sha256, config_sha256=fingerprints.files_sha256(contents))
+    source = changed(source, checkpoint_sha256=sha256, config_sha256=_files_sha256(contents))
     kept = kept or dict(zip(_places_in_dataset(source), contents, strict=True))
     return LoadedSource(source, PythonPolicy(factory), kept)
 
@@ -63,7 +64,7 @@ def find_kept_code(dataset: Path, source: Source) -> KeptFiles | None:
     places = [max(stored, key=partial(_likeness, place), default=place) for place in _places_in_dataset(source)]
     with suppress(OSError):
         kept = {parts: files.inside(dataset, *parts).read_bytes() for parts in places}
-        if fingerprints.files_sha256(list(kept.values())) == source.config_sha256:
+        if _files_sha256(list(kept.values())) == source.config_sha256:
             return kept
     return None
 
@@ -92,7 +93,7 @@ def _from_originals(source: Source) -> tuple[Source, Factory, list[bytes]]:
         require(path.is_file(), f"`files` lists {path}, which is not a file")
     with blaming_input(f"Cannot read the files of {source.policy}"):
         contents = [path.read_bytes() for path in (own_file, *paths)]
-    _require_pinned(source, source.config_sha256, fingerprints.files_sha256(contents))
+    _require_pinned(source, source.config_sha256, _files_sha256(contents))
     source = changed(source, checkpoint_file=None if target.endswith(".py") else str(own_file))
     return source, Factory(str(source.policy), source.kwargs_with([str(path) for path in paths])), contents
 
@@ -120,7 +121,7 @@ def load_object(source: Source, access: PolicyAccess) -> LoadedSource:
         return _load_kept_network(source, access)
     is_network = isinstance(policy_object, Network)
     function = policy_object._function if is_network else policy_object
-    sha256, definition_sha256 = fingerprints.object_sha256(function), fingerprints.definition_sha256(function)
+    sha256, definition_sha256 = _object_sha256(function), _definition_sha256(function)
     _require_pinned(source, source.checkpoint_sha256, sha256)
     _require_pinned(source, source.config_sha256, definition_sha256)
     source = changed(source, checkpoint_sha256=sha256, config_sha256=definition_sha256)
@@ -168,3 +169,65 @@ def _load_kept_network(source: Source, access: PolicyAccess) -> LoadedSource:
 
 def _require_pinned(source: Source, pinned: Any, found: str) -> None:
     require(pinned in (None, found), f"{source.policy} has changed since it was pinned")
+
+
+def _factory_sha256(module_source: bytes, name: str, factory: Any) -> str:
+    return _with_version(_with_unix_line_ends(module_source) + name.encode(), factory)
+
+
+def _files_sha256(contents: list[bytes]) -> str:
+    """Of a module's source code and then of the files that it loads, wherever they lie."""
+    module_source, *others = contents
+    hashes = [hashlib.sha256(content).digest() for content in (_with_unix_line_ends(module_source), *others)]
+    return hashlib.sha256(b"".join(hashes)).hexdigest()
+
+
+def _with_unix_line_ends(source: bytes) -> bytes:
+    return source.replace(b"\r\n", b"\n")
+
+
+def _object_sha256(policy_object: Any) -> str:
+    """Of its `version`, or else of its pickle. It also checks that workers can be sent the object."""
+    buffer = io.BytesIO()
+    try:
+        cloudpickle.dumps(policy_object)
+        _StablePickler(buffer).dump(policy_object)
+    except Exception as error:
+        raise InputError(f"The policy cannot be sent to workers: {one_line(error)}. Use py:MODULE:FACTORY.") from error
+    has_version = getattr(policy_object, "version", None) is not None
+    return _with_version(b"" if has_version else buffer.getvalue(), policy_object)
+
+
+def _definition_sha256(policy_object: Any) -> str:
+    """Of a function's qualified name and source, or of the qualified name of another object's class.
+
+    A pickle has only the name of a function that can be imported, and two policies may have the same `version`.
+    """
+    while isinstance(policy_object, functools.partial):
+        policy_object = policy_object.func
+    is_function = inspect.isroutine(policy_object)
+    text = (policy_object if is_function else type(policy_object)).__qualname__
+    # The source of a lambda is its whole line, which often has the budget too. Its pickle has its code anyway.
+    if is_function and policy_object.__name__ != "<lambda>":
+        with suppress(OSError, TypeError):  # A function that was typed at a prompt has no source.
+            text += "\n" + inspect.getsource(policy_object)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _with_version(content: bytes, owner: Any) -> str:
+    return hashlib.sha256(content + str(getattr(owner, "version", None)).encode()).hexdigest()
+
+
+class _StablePickler(cloudpickle.CloudPickler):
+    """Leaves out what differs from one process to the next: addresses, random class ids and the order of sets."""
+
+    def persistent_id(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            return value.detach().cpu().double().numpy().tobytes()
+        if isinstance(value, type) and value.__module__ == "__main__":
+            code_of_methods = [member.__code__ for member in vars(value).values() if hasattr(member, "__code__")]
+            return value.__qualname__, code_of_methods
+        if type(value) in (set, frozenset):
+            return tuple(sorted(map(repr, value)))
+        return None

@@ -1,24 +1,37 @@
-"""Pins the user's own code that a recipe runs, and runs a dataset's copy of it where the originals will not do."""
+"""Pins the user's own code that a recipe runs, and runs a dataset's copy of it where the originals will not do.
 
+A module is pinned by the hash of its file. What the running script or notebook defines is written out piece by piece.
+Its whole file would not do, since that also holds the budget, which may change.
+"""
+
+import dataclasses
+import dis
 import functools
+import hashlib
+import inspect
+import itertools
+import os
 import sys
 import tempfile
+from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import IO, Any
 
+import cloudpickle
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from rollpack.common import local_modules, user_modules
+from rollpack.common import user_modules
 from rollpack.common.settings import changed
 from rollpack.dataset.storage import files
 from rollpack.errors import InputError, abridged, require
-from rollpack.policies.locations.references import scheme_of
+from rollpack.policies.references import scheme_of
 from rollpack.recipes.policy_files import KeptFiles
 from rollpack.recipes.schema import Recipe
-from rollpack.recipes.script_code import as_text, code_behind
 
 KEPT_IN = (files.POLICIES, "code")
 # This entry of a recipe's `code` stands for what the calling script defines. It is kept to be read, and is never run.
@@ -28,14 +41,16 @@ _UNPINNING = "Restore that code, or name the code to run with --import, or remov
 # Copies are imported from these folders. Each lasts as long as the process, like the modules that come from it.
 _copies: list[tempfile.TemporaryDirectory[str]] = []
 
+_SCRIPT_MODULE = "__main__"
+
 
 def with_code_as_pinned(recipe: Recipe, datasets: Iterable[Path]) -> Recipe:
     """Sees to it that importing the recipe's modules gives the code that it pins. It runs none of that code."""
     for reference in _references(recipe):
         user_modules.search_beside(_target_of(reference))
     pinned = _modules_among(recipe.code)
-    found = {name: local_modules.sha256_on_disk(name) for name in pinned}
-    named = [name for name in pinned if local_modules.module_of(name) in _modules_named_in(recipe)] or pinned
+    found = {name: user_modules.sha256_on_disk(name) for name in pinned}
+    named = [name for name in pinned if user_modules.module_of(name) in _modules_named_in(recipe)] or pinned
     # Any other module may yet be found, once one of those has added to sys.path.
     edited = [name for name in pinned if found[name] != pinned[name] and (found[name] or name in named)]
     if edited:
@@ -45,7 +60,7 @@ def with_code_as_pinned(recipe: Recipe, datasets: Iterable[Path]) -> Recipe:
         """A file that is not the pinned one gives way to the module of its name."""
         target = _target_of(reference)
         module = user_modules.module_name(target)
-        is_displaced = f"{module}.py" in pinned and local_modules.find_file(module) != Path(target).resolve()
+        is_displaced = f"{module}.py" in pinned and user_modules.find_file(module) != Path(target).resolve()
         return reference.replace(target, module, 1) if is_displaced else reference
 
     sources = {
@@ -67,9 +82,9 @@ def with_code_as_pinned(recipe: Recipe, datasets: Iterable[Path]) -> Recipe:
 
 def pin_code(recipe: Recipe, policy_object: Any) -> tuple[Recipe, KeptFiles]:
     """The recipe with its `code` filled in, and the copy to keep. Its environment must be registered by now."""
-    modules, script = code_behind([policy_object])
-    modules |= {*_modules_named_in(recipe), *map(local_modules.module_of, _modules_among(recipe.code))}
-    code = local_modules.files_run_by(modules)
+    modules, script = _code_behind([policy_object])
+    modules |= {*_modules_named_in(recipe), *map(user_modules.module_of, _modules_among(recipe.code))}
+    code = user_modules.files_run_by(modules)
     spec = gymnasium.registry.get(str(recipe.env.id))
     if spec:
         its_files, its_script = _code_of_environment(spec)
@@ -77,10 +92,10 @@ def pin_code(recipe: Recipe, policy_object: Any) -> tuple[Recipe, KeptFiles]:
         script += its_script
         # The arguments that the user's environment is registered with count too, wherever that is done.
         if its_script or (its_files and not any(b"register" in content for content in code.values())):
-            script += f"# {spec.id} is registered with {as_text([spec.kwargs, spec.max_episode_steps])}\n"
+            script += f"# {spec.id} is registered with {_as_text([spec.kwargs, spec.max_episode_steps])}\n"
     if script:
         code[SCRIPT] = script.encode()
-    hashes = recipe.code | {name: local_modules.sha256_of(content) for name, content in code.items()}
+    hashes = recipe.code | {name: user_modules.sha256_of(content) for name, content in code.items()}
     for name, sha256 in _modules_among(recipe.code).items():
         require(hashes[name] == sha256, f"The recipe pins {name}, which has been edited. {_UNPINNING}")
     kept = {(*KEPT_IN, *name.split("/")): content for name, content in code.items()}
@@ -123,7 +138,7 @@ def read_copy(dataset: Path, pinned: Mapping[str, str]) -> dict[str, bytes]:
     for name, sha256 in pinned.items():
         with suppress(OSError):
             content = files.inside(dataset, *KEPT_IN, *name.split("/")).read_bytes()
-            if local_modules.sha256_of(content) == sha256:
+            if user_modules.sha256_of(content) == sha256:
                 copy[name] = content
     return copy
 
@@ -134,16 +149,16 @@ def missing_from_copy(dataset: Path, recipe: Recipe) -> list[str]:
 
 
 def is_from_a_copy(module: str) -> bool:
-    path = local_modules.find_file(module)
+    path = user_modules.find_file(module)
     return path is not None and any(path.is_relative_to(copy.name) for copy in _copies)
 
 
 def _code_of_environment(spec: EnvSpec) -> tuple[dict[str, bytes], str]:
     """Its local files, and the text of what the script defines of it."""
-    modules, script = code_behind([spec])
+    modules, script = _code_behind([spec])
     entry_points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
     modules |= {each.partition(":")[0] for each in entry_points if isinstance(each, str)}
-    return local_modules.files_run_by(modules), script
+    return user_modules.files_run_by(modules), script
 
 
 def _import_from_a_copy(recipe: Recipe, datasets: Iterable[Path], edited: list[str]) -> None:
@@ -154,9 +169,9 @@ def _import_from_a_copy(recipe: Recipe, datasets: Iterable[Path], edited: list[s
             f"The recipe pins {abridged(edited)}, which is missing or has been edited, and there is no sound copy "
             f"beside it. {_UNPINNING}."
         )
-    for module in map(local_modules.module_of, edited):
+    for module in map(user_modules.module_of, edited):
         # Workers would get the copy, but also whatever the other code has registered here.
-        is_in_the_way = module in sys.modules and local_modules.find_file(module)
+        is_in_the_way = module in sys.modules and user_modules.find_file(module)
         require(not is_in_the_way, f"This process has imported another {module} than the recipe pins. Start a new one")
     _copies.append(tempfile.TemporaryDirectory(prefix="rollpack-code-"))
     for name, content in read_copy(dataset, _modules_among(recipe.code)).items():
@@ -185,4 +200,99 @@ def _modules_among(code: Mapping[str, str]) -> dict[str, str]:
 
 
 # A worker keeps what it has imported, whatever happens to the file afterwards.
-_sha256_when_first_used = functools.cache(local_modules.sha256_on_disk)
+_sha256_when_first_used = functools.cache(user_modules.sha256_on_disk)
+
+
+def _code_behind(objects: list[Any]) -> tuple[set[str], str]:
+    """The names of the modules that they need, and the text of the script's definitions that they use."""
+    # An object that cannot be pickled is refused where it is to be sent to workers.
+    with open(os.devnull, "wb") as nowhere, suppress(Exception):
+        finder = _CodeFinder(nowhere)
+        finder.dump(objects)
+    return finder.modules, "".join(f"{text}\n" for text in sorted(finder.definitions))
+
+
+def _as_text(value: Any) -> str:
+    """Plain data is spelled out. Any other object stands as its class, since its repr may have an address."""
+    if isinstance(value, SimpleNamespace | Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    match value:
+        case np.generic():
+            return repr(value.item())
+        case np.ndarray() if not value.dtype.hasobject:
+            return f"array {value.dtype}{list(value.shape)} with the hash {hashlib.sha256(value.tobytes()).hexdigest()}"
+        case dict():
+            return "{" + ", ".join(f"{_as_text(key)}: {_as_text(item)}" for key, item in value.items()) + "}"
+        case set() | frozenset():
+            return "{" + ", ".join(sorted(map(_as_text, value))) + "}"
+        case list() | tuple():
+            return "[" + ", ".join(map(_as_text, value)) + "]"
+        case int() | float() | str() | bytes() | None:
+            return repr(value)
+    return type(value).__name__
+
+
+class _CodeFinder(cloudpickle.CloudPickler):
+    """Pickling meets exactly the code that a worker would be sent, or would have to import."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+        self.definitions: set[str] = set()
+
+    def persistent_id(self, value: Any) -> None:
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, type | FunctionType) and value.__module__ == _SCRIPT_MODULE:
+            self.definitions.add(_class_text(value) if isinstance(value, type) else _function_text(value))
+        elif isinstance(value, type | FunctionType):
+            self.modules.add(str(value.__module__))
+
+
+def _class_text(kind: type) -> str:
+    """Its methods are met one by one."""
+    bases = ", ".join(base.__qualname__ for base in kind.__bases__)
+    attributes = {name: value for name, value in vars(kind).items() if not name.startswith("__")}
+    return f"class {kind.__qualname__}({bases}):\n{_assignments(attributes)}"
+
+
+def _function_text(function: FunctionType) -> str:
+    codes = _with_inner_code(function.__code__)
+    used = {name: value for code in codes for name, value in _outer_values(code, function).items()}
+    used |= {"defaults": function.__defaults__, "keyword_defaults": function.__kwdefaults__}
+    text = f"{[(code.co_code.hex(), code.co_names, _as_text(code.co_consts)) for code in codes]}\n"
+    # The source of a lambda is its whole line, which often has the budget too.
+    if function.__name__ != "<lambda>":
+        with suppress(OSError):  # A function that was typed at a prompt has no source.
+            text = inspect.getsource(function.__code__)
+    return f"# {function.__qualname__}\n{_assignments(used)}{text}"
+
+
+def _outer_values(code: CodeType, function: FunctionType) -> dict[str, Any]:
+    """What it reads from the script or a closure. Of `args.speed` only that attribute counts, and not all of `args`."""
+    outer = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    values = {}
+    for load, following in itertools.pairwise(dis.get_instructions(code)):
+        is_outer = load.opname == "LOAD_GLOBAL" or (
+            load.opname == "LOAD_DEREF" and load.argval in function.__code__.co_freevars
+        )
+        if not is_outer or load.argval not in outer:
+            continue
+        value = outer[load.argval]
+        has_own_attributes = following.opname == "LOAD_ATTR" and not isinstance(value, ModuleType | type)
+        if has_own_attributes and following.argval in getattr(value, "__dict__", {}):
+            values[f"{load.argval}.{following.argval}"] = vars(value)[following.argval]
+        else:
+            values[load.argval] = value
+    return values
+
+
+def _with_inner_code(code: CodeType) -> list[CodeType]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [code, *(each for constant in inner for each in _with_inner_code(constant))]
+
+
+def _assignments(values: dict[str, Any]) -> str:
+    return "".join(f"{name} = {_as_text(value)}\n" for name, value in values.items())

@@ -6,7 +6,7 @@ import pytest
 from helpers import DEMOS
 
 import rollpack
-from rollpack.policies.files.torch_file import TorchFile
+from rollpack.policies.safe_loading import TorchFile
 
 EARLY, MIDDLE = "checkpoint_000001020_208896.pth", "checkpoint_000002180_446464.pth"
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import cli, info, snapshot
 
 import rollpack
-from rollpack.common.local_modules import files_run_by
+from rollpack.common.user_modules import files_run_by
 
 PROJECT = {
     "world.py": """

@@ -12,11 +12,11 @@ from rollpack.common import trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, require
-from rollpack.policies.acting import output_ranges, output_roles
+from rollpack.policies.acting import output_roles
 from rollpack.policies.acting.distributions import IMPOSSIBLE, parameters_of_actions
 from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.acting.output_roles import MisfitError
+from rollpack.policies.acting.output_roles import ModelMismatchError
 from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.base import ActorRequest, OutputKind
 
@@ -30,7 +30,7 @@ class ModelResult(NamedTuple):
     state: np.ndarray | None
 
 
-class Ending(NamedTuple):
+class LastOperation(NamedTuple):
     """The last step in computing an output, apart from those that only move or convert numbers."""
 
     operator: str | None = None  # Activations have the names that ONNX gives them, such as Tanh.
@@ -44,7 +44,7 @@ class Model(Protocol):
     def __call__(self, inputs: Arrays) -> ModelResult: ...
 
 
-def misfit(cause: object, description: str, request: ActorRequest) -> InputError:
+def explained_mismatch(cause: object, description: str, request: ActorRequest) -> InputError:
     observations, actions = spaces.describe(request.observation_space), spaces.describe(request.action_space)
     return InputError(
         f"The model does not fit the environment: {cause}. {description} The environment gives {observations}, and "
@@ -52,22 +52,24 @@ def misfit(cause: object, description: str, request: ActorRequest) -> InputError
     )
 
 
-def actor_for(model: Model, request: ActorRequest, endings: Mapping[str, Ending]) -> NetworkActor:
-    """`endings` has those that are known, by the output's name."""
+def actor_for(model: Model, request: ActorRequest, last_operations: Mapping[str, LastOperation]) -> NetworkActor:
+    """`last_operations` has those that are known, by the output's name."""
     example = model(random_inputs(request.observation_space, model.state_size, rows=1)).outputs
     try:
         output_roles.require_outputs(request.output_names, list(example))
         used = {name: example[name] for name in request.output_names or example}
-        endings = {name: endings.get(name, Ending()) for name in used}
-        critics = [name for name in used if used[name].size == 1 and output_roles.is_critic(endings[name].weights)]
+        last_operations = {name: last_operations.get(name, LastOperation()) for name in used}
+        critics = [
+            name for name in used if used[name].size == 1 and output_roles.is_critic(last_operations[name].weights)
+        ]
         of_the_actor = {name: array for name, array in used.items() if name not in critics} or used
-        kind = request.outputs or _kind_of(model, of_the_actor, endings, request)
+        kind = request.outputs or _kind_of(model, of_the_actor, last_operations, request)
         names = output_roles.action_outputs(of_the_actor, kind, request.action_space, bool(request.output_names))
         output_roles.require_named_as(kind, names)
         network = _InterpretedModel(model, used, names, kind, request)
-    except MisfitError as error:
+    except ModelMismatchError as error:
         sizes = ", ".join(f"{name} has {array.size}" for name, array in example.items())
-        raise misfit(error, f"{model.description} Of numbers for each step, {sizes}.", request) from None
+        raise explained_mismatch(error, f"{model.description} Of numbers for each step, {sizes}.", request) from None
     exploration = request.exploration
     gives_actions = kind.endswith("actions")
     if gives_actions:
@@ -80,21 +82,23 @@ def actor_for(model: Model, request: ActorRequest, endings: Mapping[str, Ending]
     return NetworkActor(network, request, squashed, outputs=kind, always_whole_tiles=gives_choices)
 
 
-def _kind_of(model: Model, example: Arrays, endings: Mapping[str, Ending], request: ActorRequest) -> OutputKind:
+def _kind_of(
+    model: Model, example: Arrays, last_operations: Mapping[str, LastOperation], request: ActorRequest
+) -> OutputKind:
     """What a model gives, where the recipe does not say. It is refused if that could be either of two things."""
     action_space = request.action_space
     kind = output_roles.default_kind(example, action_space)
     names = output_roles.action_outputs(example, kind, action_space, bool(request.output_names))
     if kind not in ("logits", "actions"):
         return kind
-    if kind == "logits" and output_roles.is_q_network(endings[names[0]].weights):
+    if kind == "logits" and output_roles.is_q_network(last_operations[names[0]].weights):
         return "q_values"
     numbers = _trial_numbers(model, names, request)
-    operators = {endings[name].operator for name in names}
-    if kind == "logits" and output_ranges.are_probabilities(numbers, operators, action_space):
+    operators = {last_operations[name].operator for name in names}
+    if kind == "logits" and output_roles.are_probabilities(numbers, operators, action_space):
         return "probabilities"
     if kind == "actions":
-        output_ranges.require_plain_actions(numbers, operators, action_space)
+        output_roles.require_plain_actions(numbers, operators, action_space)
     return kind
 
 
@@ -131,7 +135,7 @@ class _InterpretedModel:
         self._wants_values = "values" in request.extras
         self._value_name = output_roles.value_output(example, self._names) if self._wants_values else None
         if self._wants_values and self._value_name is None and kind != "q_values":
-            raise MisfitError("record.values needs an output with one number for each step")
+            raise ModelMismatchError("record.values needs an output with one number for each step")
 
     def __call__(self, inputs: Arrays) -> Arrays:
         rows = len(next(iter(inputs.values())))

@@ -1,4 +1,4 @@
-"""The actor for any network. It adds tiles, each lane's recurrent state, and exploration."""
+"""The actor for any network. It adds tiles, each lane's recurrent state, action masks and exploration."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -11,9 +11,9 @@ from rollpack.dataset.schema.spaces import Arrays, describe
 from rollpack.errors import InputError, LaneError
 from rollpack.policies.acting.distributions import ActionChooser
 from rollpack.policies.acting.maths import maths_for
-from rollpack.policies.acting.noise import Noise
-from rollpack.policies.acting.tiles import InTiles, TiledNetwork, UnstableTileError
-from rollpack.policies.base import ActorRequest, Network, OutputKind
+from rollpack.policies.acting.randomness import EpisodeRandomNumbers
+from rollpack.policies.acting.tiles import BatchInvariantNetwork, TiledNetwork, UnstableTileError
+from rollpack.policies.base import ActorRequest, BatchFunction, OutputKind
 
 VECTOR_TILE = 128
 IMAGE_TILE = 16
@@ -21,6 +21,8 @@ IMAGE_TILE = 16
 # It takes lanes, their observations and a function that gives a lane's environment. It gives a row for each lane, with
 # a flag for each logit. It is pickled for workers, so its module must not import torch.
 ActionMasks: TypeAlias = Callable[[np.ndarray, Arrays, Callable[[int], Any]], np.ndarray]
+
+MASK_KEY = "action_mask"
 
 
 class ActorOptions(NamedTuple):
@@ -34,7 +36,7 @@ class NetworkActor:
 
     def __init__(
         self,
-        network: Network,
+        network: BatchFunction,
         request: ActorRequest,
         squashed: bool = False,
         outputs: OutputKind | None = None,
@@ -47,10 +49,12 @@ class NetworkActor:
         self._environment = request.environment
         maths = maths_for(request.portable)
         self._chooser = chooser = ActionChooser(request.action_space, request.exploration, squashed, maths)
-        self._noise = Noise(request.lanes, chooser.normal_count, chooser.uniform_count, maths)
+        self._random_numbers = EpisodeRandomNumbers(request.lanes, chooser.normal_count, chooser.uniform_count, maths)
         self._state = np.zeros((request.lanes, network.state_size), np.float32)
         self._extras = request.extras
-        self.network = network if isinstance(network, InTiles) else _in_tiles(network, request, always_whole_tiles)
+        self.network = (
+            network if isinstance(network, BatchInvariantNetwork) else _in_tiles(network, request, always_whole_tiles)
+        )
         self.tile = self.network.tile
         parameter_shape = self.network.trial_outputs["parameters"].shape[1:]
         if parameter_shape != (chooser.parameter_count,):
@@ -66,7 +70,7 @@ class NetworkActor:
         self.columns = {f"infos/{name}": Column(np.dtype(np.float32), shapes[name]) for name in sorted(request.extras)}
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
-        self._noise.begin(lane, noise_seed)
+        self._random_numbers.begin(lane, noise_seed)
         self._state[lane] = 0
 
     def forget(self, lanes: np.ndarray) -> None:
@@ -78,7 +82,7 @@ class NetworkActor:
         _require_finite(outputs, observations, lanes)
         if self._state.size:
             self._state[lanes] = outputs["state"]
-        normals, uniforms = self._noise.draw(lanes)
+        normals, uniforms = self._random_numbers.draw(lanes)
         masks = self.options.masks
         allowed = masks(lanes, observations, self._environment) if masks else outputs.get("allowed")
         decision = self._chooser.choose(outputs["parameters"], normals, uniforms, allowed)
@@ -102,7 +106,7 @@ def _require_finite(outputs: Arrays, observations: Arrays, lanes: np.ndarray) ->
             raise LaneError(lanes[row], f"the policy gave NaN or infinity in its {name}{cause}")
 
 
-def _in_tiles(network: Network, request: ActorRequest, always_whole: bool) -> TiledNetwork:
+def _in_tiles(network: BatchFunction, request: ActorRequest, always_whole: bool) -> TiledNetwork:
     """Uses the tile that the recipe sets. Otherwise it tries the default, and falls back to one row at a time."""
     if request.tile:
         return TiledNetwork(network, request.observation_space, request.tile, always_whole)
@@ -113,3 +117,23 @@ def _in_tiles(network: Network, request: ActorRequest, always_whole: bool) -> Ti
         row_by_row = TiledNetwork(network, request.observation_space, 1)
     row_by_row.fell_back = True
     return row_by_row
+
+
+def mask_from_the_observation(
+    _lanes: np.ndarray, observations: Arrays, _environment: Callable[[int], Any]
+) -> np.ndarray:
+    allowed = observations[f"observations/{MASK_KEY}"] != 0
+    # Where a mask allows nothing, Sample Factory chooses among all actions.
+    return allowed | ~allowed.any(axis=1, keepdims=True)
+
+
+def mask_from_the_environment(
+    lanes: np.ndarray, _observations: Arrays, environment: Callable[[int], Any]
+) -> np.ndarray:
+    masks = []
+    for lane in lanes.tolist():
+        env = environment(lane)
+        while "action_masks" not in dir(env):
+            env = env.env
+        masks.append(np.ravel(env.action_masks()).astype(bool))
+    return np.stack(masks)

@@ -1,6 +1,8 @@
-"""Decides what each output of a network is for, from its name, its size and its place.
+"""Decides what each output of a network is for, from its name, its size, its place and the range of its numbers.
 
-Every function takes `example`, which has the network's outputs for a single row, in order.
+In these functions, `example` has the network's outputs for a single row, in order. `numbers` has a row of the outputs
+that describe the action for each trial input. `operators` has the last operator of each of those outputs, or None where
+that is not known.
 """
 
 import math
@@ -32,9 +34,12 @@ _NAME_BY_KIND = {
     "unit_actions": _ACTION,
 }
 
+# This allows for a softmax in half precision.
+_ROUNDING = 0.01
 
-class MisfitError(InputError):
-    """The message is the cause alone. `model_outputs.misfit` puts it beside the model and the spaces."""
+
+class ModelMismatchError(InputError):
+    """The message is the cause alone. `model_outputs.explained_mismatch` puts it beside the model and the spaces."""
 
 
 def is_bits(action_space: Space) -> bool:
@@ -57,7 +62,7 @@ def is_q_network(weights: str) -> bool:
 def require_outputs(wanted: Sequence[str], names: Sequence[str]) -> None:
     missing = [name for name in wanted if name not in names]
     if missing:
-        raise MisfitError(f"output_names has {abridged(missing)}, which it does not give")
+        raise ModelMismatchError(f"output_names has {abridged(missing)}, which it does not give")
 
 
 def default_kind(example: Arrays, action_space: Space) -> OutputKind:
@@ -78,7 +83,7 @@ def default_kind(example: Arrays, action_space: Space) -> OutputKind:
     has_deviations = (len(fitting) > 1 and size > 1) or any(_is(_DEVIATION, name) for name in fitting)
     if all(continuous) and fitting and not has_deviations:
         return "actions"
-    raise MisfitError(
+    raise ModelMismatchError(
         f"it has no single output of the action's size, {size}. If it gives means and then the logarithms of "
         "deviations, set outputs to gaussian or squashed_gaussian. If one output is the action, name it in output_names"
     )
@@ -106,19 +111,21 @@ def action_outputs(example: Arrays, kind: OutputKind, action_space: Space, in_or
             break
     else:
         hint = ". If it gives the action itself, set outputs to actions" if kind == "logits" else ""
-        raise MisfitError(f"as {kind}, it must give {layouts[0][0]} numbers for each step{hint}")
+        raise ModelMismatchError(f"as {kind}, it must give {layouts[0][0]} numbers for each step{hint}")
     rivals = [name for name in group if name not in names and example[name].shape == example[names[0]].shape]
     if rivals and not in_order:
-        raise MisfitError(f"{names[0]} or {rivals[0]} could hold its {kind}. Name the outputs to use in output_names")
+        raise ModelMismatchError(
+            f"{names[0]} or {rivals[0]} could hold its {kind}. Name the outputs to use in output_names"
+        )
     return names
 
 
 def require_named_as(kind: OutputKind, names: list[str]) -> None:
     for name in names:
         if _is(_VARIANCE, name):
-            raise MisfitError(f"{name} seems to hold variances. Give the logarithms of deviations")
+            raise ModelMismatchError(f"{name} seems to hold variances. Give the logarithms of deviations")
         if _is(_PROBABILITIES, name) and kind != "probabilities":
-            raise MisfitError(f"{name} seems to hold probabilities. If so, set outputs to probabilities")
+            raise ModelMismatchError(f"{name} seems to hold probabilities. If so, set outputs to probabilities")
 
 
 def value_output(example: Arrays, action_names: list[str]) -> str | None:
@@ -128,7 +135,7 @@ def value_output(example: Arrays, action_names: list[str]) -> str | None:
     columns = [name for name in unnamed if example[name].ndim > 1]
     likeliest = [name for name in single if _is(_VALUE, name)] or columns or unnamed
     if len(likeliest) > 1:
-        raise MisfitError(
+        raise ModelMismatchError(
             f"{likeliest[0]} or {likeliest[1]} could be the value. Name the outputs to use in output_names"
         )
     return likeliest[0] if likeliest else None
@@ -171,9 +178,53 @@ def _first_run(example: Arrays, names: list[str], layouts: list[list[int]]) -> l
 def _require_kind_fits(kind: OutputKind, action_space: Space) -> None:
     continuous = [spec for spec in trees.leaves(action_space) if spec.continuous]
     if kind in ("logits", "probabilities", "q_values") and continuous:
-        raise MisfitError(f"outputs = {kind} is for discrete actions")
+        raise ModelMismatchError(f"outputs = {kind} is for discrete actions")
     if (kind.endswith("gaussian") or kind == "unit_actions") and not continuous:
-        raise MisfitError(f"outputs = {kind} is for continuous actions")
+        raise ModelMismatchError(f"outputs = {kind} is for continuous actions")
     has_bounds = all(np.isfinite(spec.bounds()).all() for spec in continuous)
     if kind in ("squashed_gaussian", "unit_actions") and not has_bounds:
-        raise MisfitError(f"outputs = {kind} needs actions with bounds")
+        raise ModelMismatchError(f"outputs = {kind} needs actions with bounds")
+
+
+def are_probabilities(numbers: np.ndarray, operators: set[str | None], action_space: Space) -> bool:
+    if is_bits(action_space):
+        if operators != {"Sigmoid"} and _reaches_but_stays_within(numbers, 0, 1):
+            raise ModelMismatchError(
+                "its numbers stay between 0 and 1. Set outputs to probabilities, actions or logits"
+            )
+        return operators == {"Sigmoid"}
+    counts = [count for spec in trees.leaves(action_space) for count in choice_counts(spec)]
+    sums = np.add.reduceat(numbers, np.cumsum([0, *counts[:-1]]), axis=1)
+    if len(numbers) and (numbers >= 0).all() and (abs(sums - 1) < _ROUNDING).all():
+        return True
+    if operators & {"Softmax", "Sigmoid"}:
+        raise ModelMismatchError("it ends in a softmax or a sigmoid. Set outputs to probabilities, q_values or logits")
+    return False
+
+
+def require_plain_actions(numbers: np.ndarray, operators: set[str | None], action_space: Space) -> None:
+    """Actions with a range of their own may have been stretched over the action space in training, or not."""
+    specs = trees.leaves(action_space)
+    if not all(spec.continuous and np.isfinite(spec.bounds()).all() for spec in specs):
+        return
+    if "Sigmoid" in operators:
+        lowest, if_stretched = 0, "Put RescaleAction from 0 to 1 in env.wrappers"
+    elif "Tanh" in operators or _reaches_but_stays_within(numbers, -1, 1):
+        lowest, if_stretched = -1, "Set outputs to unit_actions"
+    else:
+        return
+    bounds = [spec.bounds() for spec in specs]
+    lows, highs = (np.concatenate([bound.ravel() for bound in side]) for side in zip(*bounds, strict=True))
+    is_narrower = numbers.shape[1:] == lows.shape and (lows >= -1).all() and (highs <= 1).all()
+    if is_narrower and not operators & {"Tanh", "Sigmoid"} and ((numbers >= lows) & (numbers <= highs)).all():
+        # The network has scaled its actions to the space by itself.
+        return
+    if not ((lows == lowest).all() and (highs == 1).all()):
+        raise ModelMismatchError(
+            f"its actions stay between {lowest} and 1, and the action space has other bounds. {if_stretched} if they "
+            "were stretched over those in training, and otherwise set outputs to actions"
+        )
+
+
+def _reaches_but_stays_within(numbers: np.ndarray, low: float, high: float) -> bool:
+    return bool(len(numbers)) and numbers.min() >= low and 1 - _ROUNDING < abs(numbers).max() <= high

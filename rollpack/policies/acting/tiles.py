@@ -13,7 +13,7 @@ from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.errors import InputError
-from rollpack.policies.base import Network
+from rollpack.policies.base import BatchFunction
 
 _FEWEST_TRIAL_ROWS = 16
 # These sizes (1, 2, 3, 4, 6, 8, 12 and so on) are few enough to check cheaply, and close enough to need little padding.
@@ -28,7 +28,7 @@ class UnstableTileError(InputError):
     """The network's result for a row depends on the row's place in the tile."""
 
 
-class InTiles(ABC):
+class BatchInvariantNetwork(ABC):
     """A network that takes any number of rows, and has been seen to keep them apart."""
 
     tile: int
@@ -40,8 +40,8 @@ class InTiles(ABC):
     def __call__(self, inputs: Arrays) -> Arrays: ...
 
 
-class TiledNetwork(InTiles):
-    def __init__(self, network: Network, observation_space: Space, tile: int, always_whole: bool = False) -> None:
+class TiledNetwork(BatchInvariantNetwork):
+    def __init__(self, network: BatchFunction, observation_space: Space, tile: int, always_whole: bool = False) -> None:
         """With `always_whole`, no smaller batch is tried. That is for outputs too coarse to show a rounding error."""
         self._network = network
         self.tile = tile

@@ -11,7 +11,7 @@ import numpy as np
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.policies.acting.model_outputs import ModelResult
-from rollpack.policies.acting.output_roles import MisfitError
+from rollpack.policies.acting.output_roles import ModelMismatchError
 
 # Protobuf cannot hold more than this.
 MOST_BYTES = 2**31 - 2**24
@@ -77,7 +77,7 @@ def bind_inputs(inputs: list[Port], outputs: list[Port], space: Space) -> tuple[
             path = max(named, key=len)
             feed = _observation_feed(port, path, specs[path])
             if feed is None:
-                raise MisfitError(f"its input {port} cannot take {path}")
+                raise ModelMismatchError(f"its input {port} cannot take {path}")
             feeds[port.name] = feed
 
     # Inputs that are named like an output are probably states, so they get the last pick.
@@ -89,14 +89,14 @@ def bind_inputs(inputs: list[Port], outputs: list[Port], space: Space) -> tuple[
         fitting = list(filter(None, (_observation_feed(port, path, specs[path]) for path in free)))
         if len(fitting) > 1 and isinstance(space, dict):
             candidates = " or ".join(feed.path for feed in fitting)
-            raise MisfitError(
+            raise ModelMismatchError(
                 f"its input {port.name} could be {candidates}. Export it with inputs named after the keys"
             )
         if fitting:
             feeds[port.name] = fitting[0]
     if not feeds:
         remedy = "" if isinstance(space, Spec) else '. If it takes one vector, set env.wrappers=["FlattenObservation"]'
-        raise MisfitError(f"none of its inputs can take the observation{remedy}")
+        raise ModelMismatchError(f"none of its inputs can take the observation{remedy}")
     rows = next(iter(feeds.values())).fixed_rows or 1
     return list(feeds.values()), [_state_feed(port, rows) for port in inputs if port.name not in feeds]
 
@@ -118,7 +118,9 @@ def pair_states(states: list[Feed], rows: int, output_shapes: dict[str, tuple[in
                 del free[fitting[-1]]
     for feed in states:
         if feed.port.name not in paired or feed.port.dtype.kind != "f" or _NOT_A_STATE.search(feed.port.name):
-            raise MisfitError(f"its input {feed.port} is neither in the observation nor a state that it gives back")
+            raise ModelMismatchError(
+                f"its input {feed.port} is neither in the observation nor a state that it gives back"
+            )
     return [paired[feed.port.name] for feed in states]
 
 

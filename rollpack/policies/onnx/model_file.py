@@ -10,7 +10,7 @@ import onnx.inliner
 
 from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import InputError, RefusedError, abridged, one_line, require
-from rollpack.policies.acting.model_outputs import Ending
+from rollpack.policies.acting.model_outputs import LastOperation
 from rollpack.policies.onnx.binding import MOST_BYTES, Port
 from rollpack.policies.runtime.graph import PICK, Graph, Node
 
@@ -89,17 +89,17 @@ def outputs_of(model: Any) -> list[Port]:
     return [_port(value) for value in model.graph.output]
 
 
-def endings_of(model: Any) -> dict[str, Ending]:
+def last_operations_of(model: Any) -> dict[str, LastOperation]:
     """By the name of the output."""
     weights = {tensor.name for tensor in model.graph.initializer}
-    endings: dict[str, Ending] = {}
+    last_operations: dict[str, LastOperation] = {}
     for node in model.graph.node:  # A node comes after those that it takes its inputs from.
         if node.op_type in _MOVING_OPERATORS:
-            ending = endings.get(node.input[0], Ending())
+            last_operation = last_operations.get(node.input[0], LastOperation())
         else:
-            ending = Ending(node.op_type, " ".join(name for name in node.input if name in weights))
-        endings |= dict.fromkeys(node.output, ending)
-    return {value.name: endings.get(value.name, Ending()) for value in model.graph.output}
+            last_operation = LastOperation(node.op_type, " ".join(name for name in node.input if name in weights))
+        last_operations |= dict.fromkeys(node.output, last_operation)
+    return {value.name: last_operations.get(value.name, LastOperation()) for value in model.graph.output}
 
 
 def _port(value: Any) -> Port:

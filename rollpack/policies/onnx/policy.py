@@ -10,12 +10,11 @@ from urllib.parse import quote
 from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.dataset.schema.spaces import Space
 from rollpack.errors import RefusedError, abridged, require
-from rollpack.policies.acting.model_outputs import actor_for, misfit
+from rollpack.policies.acting.model_outputs import actor_for, explained_mismatch
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.acting.output_roles import MisfitError
+from rollpack.policies.acting.output_roles import ModelMismatchError
 from rollpack.policies.acting.tiles import random_inputs
-from rollpack.policies.base import ActorRequest, SavedPolicy
-from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies.base import ActorRequest, PolicyFormat, SavedPolicy
 from rollpack.policies.onnx.binding import MOST_BYTES, Binding, BoundModel, agree
 from rollpack.policies.runtime import engines
 from rollpack.policies.runtime.graph import Graph
@@ -88,7 +87,7 @@ class OnnxPolicy:
         inputs, outputs = model_file.inputs_of(model), model_file.outputs_of(model)
         takes, gives = (abridged(map(str, ports), _MOST_PORTS_SHOWN) for ports in (inputs, outputs))
         self._description = f"{path.name} takes {takes or 'nothing'}, and gives {gives}."
-        self._endings = model_file.endings_of(model)
+        self._last_operations = model_file.last_operations_of(model)
         self._bound: tuple[Space, Binding] | None = None
         self._portable_graph: Graph | None = None  # It is that of the binding, once a portable actor has needed it.
 
@@ -100,7 +99,7 @@ class OnnxPolicy:
         binding = self._binding_for(request)
         is_interpreted = request.portable or request.device != "cpu"
         model = self._interpreted(binding, request) if is_interpreted else self._on_onnx_runtime(binding)
-        return actor_for(model, replace(request, tile=request.tile or binding.fixed_rows), self._endings)
+        return actor_for(model, replace(request, tile=request.tile or binding.fixed_rows), self._last_operations)
 
     def libraries(self, device: str) -> list[str]:
         return [engines.library_for(device)]
@@ -111,8 +110,8 @@ class OnnxPolicy:
 
             try:
                 self._bound = request.observation_space, bind(self._model, request)
-            except MisfitError as error:
-                raise misfit(error, self._description, request) from None
+            except ModelMismatchError as error:
+                raise explained_mismatch(error, self._description, request) from None
             self._portable_graph = None
         return self._bound[1]
 

@@ -11,7 +11,7 @@ import onnx
 from rollpack.dataset.schema.spaces import Space
 from rollpack.errors import blaming_input, one_line
 from rollpack.policies.acting.model_outputs import ModelResult
-from rollpack.policies.acting.output_roles import MisfitError, require_outputs
+from rollpack.policies.acting.output_roles import ModelMismatchError, require_outputs
 from rollpack.policies.acting.tiles import random_inputs
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.onnx import model_file
@@ -27,7 +27,7 @@ _ML_AGENTS_VERSION = "version_number"  # Each of its models has this output.
 
 
 def bind(model: Any, request: ActorRequest) -> Binding:
-    """Raises MisfitError."""
+    """Raises ModelMismatchError."""
     space = request.observation_space
     masks = [port for port in model_file.inputs_of(model) if port.name == _ML_AGENTS_MASKS]
     is_of_ml_agents = any(port.name == _ML_AGENTS_VERSION for port in model_file.outputs_of(model))
@@ -67,7 +67,7 @@ def _as_exported(model: Any, space: Space) -> Binding:
     try:
         shapes = {name: array.shape for name, array in run(feed).items()}
     except Exception as error:
-        raise MisfitError(f"it failed with {one_line(error)}") from error
+        raise ModelMismatchError(f"it failed with {one_line(error)}") from error
     next_states = pair_states(states, rows, shapes)
     return Binding(
         content, observations, states, next_states, [name for name in names if name not in next_states], rows

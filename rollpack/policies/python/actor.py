@@ -16,7 +16,7 @@ from rollpack.dataset.schema.layout import GAVE_UP, Column
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import GaveUp, InputError, LaneError, one_line, require
 from rollpack.policies.acting.distributions import ActionChooser, parameters_of_actions
-from rollpack.policies.acting.noise import Noise
+from rollpack.policies.acting.randomness import EpisodeRandomNumbers
 from rollpack.policies.base import ActorRequest, PolicyActor
 
 PolicyFunction: TypeAlias = Callable[[Any, Any, np.random.Generator], Any]
@@ -115,19 +115,23 @@ class ExploringActor:
         self._policy = policy
         self._action_space = request.action_space
         self._chooser = ActionChooser(request.action_space, replace(request.exploration, deterministic=True))
-        self._noise = Noise(request.lanes, self._chooser.normal_count, self._chooser.uniform_count)
+        self._random_numbers = EpisodeRandomNumbers(
+            request.lanes, self._chooser.normal_count, self._chooser.uniform_count
+        )
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
         self._policy.begin(lane, episode_id, noise_seed)
         # With the policy's own seed, exploration would draw the very numbers that the policy draws.
-        self._noise.begin(lane, global_generators.derived_seed(noise_seed, "exploration"))
+        self._random_numbers.begin(lane, global_generators.derived_seed(noise_seed, "exploration"))
 
     def forget(self, lanes: np.ndarray) -> None:
         self._policy.forget(lanes)
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         own = self._policy.act(lanes, observations)
-        explored = self._chooser.choose(parameters_of_actions(self._action_space, own), *self._noise.draw(lanes))
+        explored = self._chooser.choose(
+            parameters_of_actions(self._action_space, own), *self._random_numbers.draw(lanes)
+        )
         # The chance of an action is known only where the policy has said that its own choice was certain.
         explored["log_probs"] = np.where(own["log_probs"] == 0, explored["log_probs"], np.nan)
         if GAVE_UP in own:  # The step that ends an episode in that way must stay an idle one.

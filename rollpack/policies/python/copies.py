@@ -38,7 +38,7 @@ class _SmallFile(io.BytesIO):
 
 def is_cheap_to_copy(policy: Any) -> bool:
     try:
-        _Pickler(_SmallFile(), policy).dump(policy)
+        _SharingPickler(_SmallFile(), policy).dump(policy)
     except Exception:  # It is too large, or holds something that cannot be pickled.
         return False
     return True
@@ -49,7 +49,7 @@ class PolicyCopier:
 
     def __init__(self, policy: Any) -> None:
         file = io.BytesIO()
-        pickler = _Pickler(file, policy)
+        pickler = _SharingPickler(file, policy)
         pickler.dump(policy)
         self._pickled = file.getvalue()
         self._stand_in_makers = pickler.stand_in_makers
@@ -57,10 +57,10 @@ class PolicyCopier:
     def copy(self, seed: int) -> Any:
         """The random generators that the policy holds are seeded anew, or every episode would draw the same numbers."""
         stand_ins = [make(derived_seed(seed, str(number))) for number, make in enumerate(self._stand_in_makers)]
-        return _Unpickler(self._pickled, stand_ins).load()
+        return _SharingUnpickler(self._pickled, stand_ins).load()
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _SharingPickler(cloudpickle.CloudPickler):
     """It writes a number in the place of each object that is shared or seeded anew."""
 
     def __init__(self, file: io.BytesIO, policy: Any) -> None:
@@ -111,7 +111,7 @@ def _set_attributes(target: Any, attributes: list[tuple[str, Any]]) -> None:
         setattr(target, name, value)
 
 
-class _Unpickler(pickle.Unpickler):
+class _SharingUnpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, stand_ins: list[Any]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._stand_ins = stand_ins

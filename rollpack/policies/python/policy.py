@@ -9,11 +9,10 @@ from rollpack.common.packages import packages_behind
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.errors import InputError, require
 from rollpack.policies.base import ActorRequest, PolicyActor
-from rollpack.policies.network import Network
 from rollpack.policies.python.actor import PolicyFunction, actor_of_function
 from rollpack.policies.python.copies import PolicyCopier, is_cheap_to_copy
 from rollpack.policies.python.factory import Factory
-from rollpack.policies.python.function_model import actor_of_network, is_torch_module
+from rollpack.policies.python.network import Network, actor_of_network, is_torch_module
 
 
 class PythonPolicy:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.policies.base import ActorRequest, Network
+from rollpack.policies.base import ActorRequest, BatchFunction
 from rollpack.policies.runtime.graph import Graph
 from rollpack.policies.runtime.incremental import with_incremental_encoders
 from rollpack.policies.runtime.portable.network import PortableNetwork, PortableTorchNetwork
 
 
-def network_for(graph: Graph, request: ActorRequest) -> Network:
+def network_for(graph: Graph, request: ActorRequest) -> BatchFunction:
     """Runs a graph that rollpack has built from a checkpoint."""
     if request.device == "cpu":
         return cpu_network(graph, request.portable)
@@ -31,11 +31,11 @@ def interpreter_for(graph: Graph, request: ActorRequest) -> Callable[[Arrays], A
     return on_torch.TorchInterpreter(graph, request.device)
 
 
-def cpu_network(graph: Graph, portable: bool = False) -> Network:
+def cpu_network(graph: Graph, portable: bool = False) -> BatchFunction:
     return with_incremental_encoders(graph, PortableNetwork if portable else _on_onnx_runtime)
 
 
-def _on_onnx_runtime(graph: Graph) -> Network:
+def _on_onnx_runtime(graph: Graph) -> BatchFunction:
     from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork, precise_where_needed
 
     return OnnxNetwork(precise_where_needed(graph))

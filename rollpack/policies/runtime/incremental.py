@@ -17,10 +17,10 @@ import numpy as np
 
 from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.schema.spaces import Arrays, Spec
-from rollpack.policies.base import Network
+from rollpack.policies.base import BatchFunction
 from rollpack.policies.runtime.graph import Graph, Node
 
-Runtime: TypeAlias = Callable[[Graph], Network]
+_Engine: TypeAlias = Callable[[Graph], BatchFunction]
 # It takes patches and the places that they are at, and gives the values there.
 _Compute: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -40,14 +40,14 @@ _ACTIVATIONS = ("Relu", "Elu", "Tanh")
 _FLOAT = np.dtype(np.float32)
 
 
-def with_incremental_encoders(graph: Graph, runtime: Runtime) -> Network:
+def with_incremental_encoders(graph: Graph, engine: _Engine) -> BatchFunction:
     """Runs each image encoder incrementally where its layers allow that, and it is seen to be exact."""
     rest = replace(graph, inputs=dict(graph.inputs), nodes=list(graph.nodes))
     encoders = {}
     for flatten in graph.needed_nodes():
         if flatten.operator != "Flatten":
             continue
-        encoder = _encoder_before(flatten, graph, runtime)
+        encoder = _encoder_before(flatten, graph, engine)
         if encoder is None or not encoder.is_exact():
             continue
         # The rest of the graph takes the encoder's features as a new input, and flattens those instead.
@@ -57,12 +57,12 @@ def with_incremental_encoders(graph: Graph, runtime: Runtime) -> Network:
         channels_first = Node("Transpose", (name,), f"{name}:transposed", {"perm": [0, 3, 1, 2]})
         position = rest.nodes.index(flatten)
         rest.nodes[position : position + 1] = [channels_first, flatten._replace(inputs=(channels_first.output,))]
-    network = runtime(rest)
+    network = engine(rest)
     return IncrementalNetwork(encoders, network) if encoders else network
 
 
 class IncrementalNetwork:
-    def __init__(self, encoders: dict[str, "_Encoder"], rest: Network) -> None:
+    def __init__(self, encoders: dict[str, "_Encoder"], rest: BatchFunction) -> None:
         self._encoders = encoders
         self._rest = rest
         self.state_size = rest.state_size
@@ -178,7 +178,7 @@ class _Encoder:
         return True
 
 
-def _encoder_before(flatten: Node, graph: Graph, runtime: Runtime) -> _Encoder | None:
+def _encoder_before(flatten: Node, graph: Graph, engine: _Engine) -> _Encoder | None:
     """None unless unpadded convolutions lead to this node from an image of bytes that divides into cells."""
     input_name, chain = _chain_from_input(flatten.inputs[0], graph)
     normalising = list(itertools.takewhile(lambda node: node.operator in _PER_PIXEL, chain))
@@ -202,7 +202,7 @@ def _encoder_before(flatten: Node, graph: Graph, runtime: Runtime) -> _Encoder |
             weight, stride = _as_cells(weight), 1
         else:
             weight, stride = np.moveaxis(weight, 1, -1), convolution.attributes["strides"][0]
-        layers.append(_convolution_layer(layers[-1].shape, weight, bias, stride, activation.operator, runtime))
+        layers.append(_convolution_layer(layers[-1].shape, weight, bias, stride, activation.operator, engine))
     return _Encoder(input_name, image.shape, layers)
 
 
@@ -224,7 +224,7 @@ def _as_cells(array: np.ndarray) -> np.ndarray:
 
 
 def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constants: Arrays) -> _Layer:
-    """NumPy is quicker at these few steps than a runtime is, and IEEE 754 leaves them only one result."""
+    """NumPy is quicker at these few steps than an engine is, and IEEE 754 leaves them only one result."""
     pixel_numbers = _as_cells(np.arange(np.prod(image_shape)).reshape(image_shape))
     height, width, cell_size = pixel_numbers.shape
     steps = [
@@ -247,7 +247,7 @@ def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constant
 
 
 def _convolution_layer(
-    shape_below: tuple[int, ...], weight: np.ndarray, bias: np.ndarray, stride: int, activation: str, runtime: Runtime
+    shape_below: tuple[int, ...], weight: np.ndarray, bias: np.ndarray, stride: int, activation: str, engine: _Engine
 ) -> _Layer:
     """`weight` has its input channels last."""
     places_below = np.arange(shape_below[0] * shape_below[1]).reshape(shape_below[:2])
@@ -256,7 +256,7 @@ def _convolution_layer(
     product = graph.add("Gemm", "patches", weight.reshape(len(weight), -1), bias, transB=1)
     graph.outputs["values"] = graph.add(activation, product)
     height, width = windows.shape[:2]
-    network = runtime(graph)
+    network = engine(graph)
 
     def convolve(patches: np.ndarray, _places: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(network({"patches": patches})["values"])

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 from rollpack.errors import InputError, abridged, suggestion
-from rollpack.policies.base import SavedPolicy
-from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TorchFile, is_torch_archive
-from rollpack.policies.format_base import LocalPolicy, PolicyFormat
+from rollpack.policies.base import LocalPolicy, PolicyFormat, SavedPolicy
+from rollpack.policies.safe_loading import ROUTES_FOR_TORCH, TorchFile, is_torch_archive
 from rollpack.policies.sample_factory.policy import SampleFactoryPolicy
 
 log = logging.getLogger(__name__)

@@ -12,14 +12,12 @@ from rollpack.common.settings import validate
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.errors import InputError, abridged, require
 from rollpack.policies.acting.distributions import parameter_count
-from rollpack.policies.acting.masks import MASK_KEY, from_the_observation
-from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import ActorRequest, Network, TrainingEnv
-from rollpack.policies.files.inert_pickle import as_array
-from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TorchFile
+from rollpack.policies.acting.network_actor import MASK_KEY, NetworkActor, mask_from_the_observation
+from rollpack.policies.base import ActorRequest, BatchFunction, TrainingEnv
 from rollpack.policies.runtime import engines
+from rollpack.policies.safe_loading import ROUTES_FOR_TORCH, TorchFile, as_array
 from rollpack.policies.sample_factory import builtin
-from rollpack.policies.sample_factory.architecture import Architecture
+from rollpack.policies.sample_factory.builtin import Architecture
 
 _ENVPOOL_FRAME_STACK = 4
 
@@ -66,7 +64,7 @@ class SampleFactoryPolicy:
         env_id = None if config.get("env") is None else str(config["env"])
         return TrainingEnv(env_id, {key: value for key, value in keys.items() if value is not None})
 
-    def network(self, request: ActorRequest, without_mask: bool = False) -> Network:
+    def network(self, request: ActorRequest, without_mask: bool = False) -> BatchFunction:
         seen_space = request.observation_space
         if without_mask and isinstance(seen_space, dict):
             seen_space = {key: child for key, child in seen_space.items() if key != MASK_KEY}
@@ -103,7 +101,7 @@ class SampleFactoryPolicy:
         is_discrete = isinstance(actions, Spec) and actions.kind == "Discrete"
         fits = is_discrete and isinstance(mask, Spec) and mask.shape == (parameter_count(actions),)
         require(fits, f"An {MASK_KEY} needs Discrete actions, and an entry for each of them")
-        return NetworkActor(self.network(request, without_mask=True), request, masks=from_the_observation)
+        return NetworkActor(self.network(request, without_mask=True), request, masks=mask_from_the_observation)
 
     def libraries(self, device: str) -> list[str]:
         return ["sample-factory", "torch"] if self.architecture is None else [engines.library_for(device)]

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from rollpack.policies.acting.masks import from_the_environment
-from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import ActorRequest, Network
+from rollpack.policies.acting.network_actor import NetworkActor, mask_from_the_environment
+from rollpack.policies.base import ActorRequest, BatchFunction
 from rollpack.policies.runtime import engines
 from rollpack.policies.runtime.graph import Graph
 
@@ -24,7 +23,7 @@ class WayOfActing(NamedTuple):
     squashed: bool
     final_exploration_rate: float
 
-    def actor(self, network: Network, request: ActorRequest) -> NetworkActor:
+    def actor(self, network: BatchFunction, request: ActorRequest) -> NetworkActor:
         exploration = request.exploration
         if self.kind is AgentKind.DETERMINISTIC_ACTOR:
             exploration = replace(exploration, deterministic=True)
@@ -32,7 +31,7 @@ class WayOfActing(NamedTuple):
             # The library's `predict` takes the best action, or a random one at the rate that training ended with.
             epsilon = exploration.epsilon or self.final_exploration_rate
             exploration = replace(exploration, deterministic=True, epsilon=epsilon)
-        masks = from_the_environment if self.is_maskable and request.has_action_masks else None
+        masks = mask_from_the_environment if self.is_maskable and request.has_action_masks else None
         return NetworkActor(network, replace(request, exploration=exploration), self.squashed, masks=masks)
 
 

@@ -16,8 +16,7 @@ from rollpack.common import trees
 from rollpack.common.documents import MAX_MANIFEST_BYTES, parse_json, refuse_lfs_pointer
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, UntrustedCodeError, import_extra, one_line
-from rollpack.policies.files.inert_pickle import Inert, as_array, read_pickle
-from rollpack.policies.files.torch_file import TorchFile
+from rollpack.policies.safe_loading import Inert, TorchFile, as_array, read_pickle
 
 _PICKLED = ":serialized:"
 # These modules hold only policies and layers, so naming one of their classes runs nobody else's code.

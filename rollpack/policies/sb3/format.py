@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 from rollpack.errors import InputError, abridged, require
-from rollpack.policies.base import SavedPolicy
-from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies.base import PolicyFormat, SavedPolicy
 from rollpack.policies.sb3.policy import Sb3Policy
 from rollpack.policies.sb3.zoo import ARGUMENTS, CONFIG, NORMALISER, SHARED_NORMALISER, UNNAMED_NORMALISER
 

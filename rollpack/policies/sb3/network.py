@@ -1,11 +1,12 @@
-"""An agent's forward pass, from the environment's observations to the parameters of an action distribution."""
+"""Has the library build an agent's policy, and runs that from observations to the parameters of a distribution."""
 
 import math
+import re
 from typing import Any
 
 import gymnasium
 import torch
-from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
@@ -15,13 +16,13 @@ from rollpack.policies.runtime.graph import Graph
 from rollpack.policies.runtime.on_torch import Tensors, TorchNetwork, make_reproducible
 from rollpack.policies.sb3.acting import AgentKind, WayOfActing
 from rollpack.policies.sb3.agent_zip import AgentZip
-from rollpack.policies.sb3.library_policy import build_policy, is_actor_critic, is_ars, is_maskable
-from rollpack.policies.sb3.space_check import require_spaces_of_training
-from rollpack.policies.sb3.training_view import preprocessors_for
+from rollpack.policies.sb3.training_view import preprocessors_for, require_spaces_of_training
 from rollpack.policies.sb3.translation import graph_of
 from rollpack.policies.sb3.zoo import WHOLE_OBSERVATION, Wrappers
 
 _GOAL_KEYS = ("observation", "desired_goal")
+
+_SHARED_LAYERS = "mlp_extractor.shared_net."
 
 
 class AgentNetwork:
@@ -40,7 +41,7 @@ class AgentNetwork:
         if request.device != "cpu":
             make_reproducible(request.tf32)
         with blaming_input("The weights do not fit the agent's settings and the environment"):
-            self._policy: Any = build_policy(agent, seen_space, to_gymnasium(request.action_space)).to(request.device)
+            self._policy: Any = _build_policy(agent, seen_space, to_gymnasium(request.action_space)).to(request.device)
 
         self._lstm = getattr(self._policy, "lstm_actor", None)
         lstm_state_size = 2 * self._lstm.num_layers * self._lstm.hidden_size if self._lstm else 0
@@ -50,7 +51,7 @@ class AgentNetwork:
         ]
         self._kind = kind = _kind_of(self._policy)
         squashed = kind is not AgentKind.DETERMINISTIC_ACTOR and self._policy.squash_output
-        self.way_of_acting = WayOfActing(kind, is_maskable(agent.policy_class), squashed, agent.final_exploration_rate)
+        self.way_of_acting = WayOfActing(kind, _is_maskable(agent.policy_class), squashed, agent.final_exploration_rate)
         require(
             request.has_action_masks or not (self.way_of_acting.is_maskable and agent.training_steps),
             "This agent was trained by MaskablePPO, and the environment has no method action_masks. Put the wrapper "
@@ -139,7 +140,7 @@ class AgentNetwork:
     def _deterministic_actor(self, observations: Any) -> Tensors:
         """Output from -1 to 1 is stretched over the action space. The deviations are never used."""
         policy = self._policy
-        if not is_ars(type(policy)):
+        if not _is_ars(type(policy)):
             actions = policy.actor(observations)
         else:
             actions = policy.action_net(policy.extract_features(observations, policy.features_extractor))
@@ -175,9 +176,9 @@ def _require_same_shape(taken: tuple[int, ...] | None, given: tuple[int, ...] | 
 
 
 def _kind_of(policy: Any) -> AgentKind:
-    if is_actor_critic(type(policy)):
+    if _is_actor_critic(type(policy)):
         return AgentKind.ACTOR_CRITIC
-    if is_ars(type(policy)):
+    if _is_ars(type(policy)):
         return AgentKind.DETERMINISTIC_ACTOR
     if not hasattr(policy, "actor"):
         return AgentKind.Q_NETWORK
@@ -190,3 +191,92 @@ def _sde_log_deviations(actor: Any, latent: torch.Tensor) -> torch.Tensor:
     """The deviations of state-dependent exploration (gSDE), when its noise is drawn anew at every step."""
     distribution = actor.action_dist
     return 0.5 * torch.log(latent**2 @ distribution.get_std(actor.log_std) ** 2 + distribution.epsilon)
+
+
+def _build_policy(agent: AgentZip, observation_space: Any, action_space: Any) -> Any:
+    options = dict(agent.policy_options)
+    weights = {key: torch.tensor(array) for key, array in agent.weights.items()}
+    if issubclass(agent.policy_class, ActorCriticPolicy):
+        options["use_sde"] = agent.use_sde
+    if _is_actor_critic(agent.policy_class):
+        options["ortho_init"] = False
+        options |= _net_arch_of_version_2(options.get("net_arch"), weights)
+        weights = _weights_of_version_2(weights)
+    schedule = []
+    if _is_ars(agent.policy_class):
+        # Its first linear policies had a bare layer where there is now a list of them.
+        weights = {re.sub(r"^action_net\.(?=\D)", "action_net.0.", key): tensor for key, tensor in weights.items()}
+    else:
+        # All other policies learn by gradients, and must be given a learning rate and an optimiser.
+        schedule.append(_no_learning_rate)
+        options["optimizer_class"] = _no_optimiser
+    # Building draws initial weights, which must not disturb the caller's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        policy = agent.policy_class(observation_space, action_space, *schedule, **options)
+    if _is_actor_critic(agent.policy_class) or _is_ars(agent.policy_class):
+        policy.load_state_dict(weights)
+    else:
+        # Only the part that acts is loaded. Critics and target networks have changed between versions of the library.
+        part = next(name for name in ("actor", "q_net", "quantile_net") if hasattr(policy, name))
+        prefix = f"{part}."
+        own = {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}
+        policy.get_submodule(part).load_state_dict(own)
+    policy.set_training_mode(False)
+    return policy
+
+
+def _is_ars(policy_class: type) -> bool:
+    return _derives_from(policy_class, "ARSPolicy")
+
+
+def _is_maskable(policy_class: type) -> bool:
+    return _derives_from(policy_class, "MaskableActorCriticPolicy")
+
+
+def _is_actor_critic(policy_class: type) -> bool:
+    return issubclass(policy_class, ActorCriticPolicy) or _is_maskable(policy_class)
+
+
+def _derives_from(policy_class: type, name: str) -> bool:
+    """It goes by name, so that sb3-contrib is imported only for its own agents."""
+    return any(base.__name__ == name for base in policy_class.__mro__)
+
+
+def _no_learning_rate(_progress: float) -> float:
+    return 0.0
+
+
+def _no_optimiser(*_arguments: Any, **_options: Any) -> None:
+    """An optimiser is of no use here, and making a real one imports much of torch."""
+
+
+def _net_arch_of_version_2(layers: Any, weights: Tensors) -> dict[str, Any]:
+    """Version 1 wrote [64, {"pi": [32]}] for a shared layer and then separate ones. Version 2 shares none."""
+    if not isinstance(layers, list):
+        return {}
+    has_shared_weights = any(key.startswith(_SHARED_LAYERS) for key in weights)
+    if not has_shared_weights and not any(isinstance(layer, dict) for layer in layers):
+        return {}
+    shared = [layer for layer in layers if isinstance(layer, int)]
+    separate = layers[-1] if isinstance(layers[-1], dict) else {}
+    return {"net_arch": {side: shared + separate.get(side, []) for side in ("pi", "vf")}}
+
+
+def _weights_of_version_2(weights: Tensors) -> Tensors:
+    """Gives the actor and the critic each a copy of what they shared in version 1: first layers, and features."""
+    # A shared layer has two weights (weight and bias) and takes two places in a Sequential (linear and activation).
+    shared_places = sum(key.startswith(_SHARED_LAYERS) for key in weights)
+    upgraded: Tensors = {}
+    for key, tensor in weights.items():
+        if key.startswith(_SHARED_LAYERS):
+            upgraded[key.replace("shared_net", "policy_net")] = tensor
+            upgraded[key.replace("shared_net", "value_net")] = tensor
+        elif key.startswith("mlp_extractor.") and shared_places:
+            extractor, side, place, *rest = key.split(".")
+            upgraded[".".join([extractor, side, str(int(place) + shared_places), *rest])] = tensor
+        else:
+            upgraded[key] = tensor
+        if key.startswith("features_extractor."):
+            for side in ("pi_", "vf_"):
+                upgraded[side + key] = weights.get(side + key, tensor)
+    return upgraded

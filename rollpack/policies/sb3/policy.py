@@ -88,16 +88,14 @@ def _env_settings(wrappers: Wrappers) -> dict[str, Any]:
         settings = {f"kwargs.{name}": value for name, value in arguments.items()}
         return settings | {"max_episode_steps": limit} if limit else settings
 
-    settings = {}
+    settings, frame_skip = {}, wrappers.frame_skip or _ATARI_WRAPPER_FRAME_SKIP
     if limit:
-        settings["max_episode_steps"] = limit // (wrappers.frame_skip or _ATARI_WRAPPER_FRAME_SKIP)
+        settings["max_episode_steps"] = limit // frame_skip
     if "repeat_action_probability" in arguments:
         settings["sticky_actions"] = arguments.pop("repeat_action_probability")
-    id_skips_frames = wrappers.env_id is not None and "NoFrameskip" not in wrappers.env_id
-    if arguments.pop("frameskip", None if id_skips_frames else 1) != 1:
-        settings["frame_skip"] = None  # The game skipped frames, and then AtariWrapper skipped those that were left.
-    elif id_skips_frames:
-        settings["frame_skip"] = wrappers.frame_skip or _ATARI_WRAPPER_FRAME_SKIP
+    if "frameskip" in arguments:
+        # If the game skipped frames too, no pipeline does the same, so the recipe must set the key.
+        settings["frame_skip"] = frame_skip if arguments.pop("frameskip") == 1 else None
     require(
         not arguments,
         f"The agent's game was made with {abridged(arguments)}, which rollpack's Atari pipelines do not take. Register "

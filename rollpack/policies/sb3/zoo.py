@@ -12,7 +12,7 @@ import tomli_w
 
 from rollpack.common.documents import read_bytes, refuse_lfs_pointer
 from rollpack.errors import InputError, import_extra, one_line
-from rollpack.policies.files.inert_pickle import as_array, read_pickle
+from rollpack.policies.safe_loading import as_array, read_pickle
 
 CONFIG = "config.yml"
 ARGUMENTS = "args.yml"

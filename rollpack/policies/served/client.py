@@ -14,7 +14,7 @@ import cloudpickle
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import CollectionError, RollpackError
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.acting.tiles import InTiles
+from rollpack.policies.acting.tiles import BatchInvariantNetwork
 from rollpack.policies.base import ActorRequest, Policy
 from rollpack.policies.served.messages import DONE, NetworkFacts, NetworkRequest, PolicyWanted, Slots, Terms, forms_of
 
@@ -45,7 +45,7 @@ class ServedPolicy:
         return self._libraries
 
 
-class ServedNetwork(InTiles):
+class ServedNetwork(BatchInvariantNetwork):
     """A network keeps nothing from call to call. So if the process dies, the same call is made to its successor."""
 
     def __init__(self, address: str, request: NetworkRequest, pickled_policy: bytes, lanes: int) -> None:

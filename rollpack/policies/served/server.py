@@ -18,7 +18,7 @@ from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
-from rollpack.policies.acting.tiles import InTiles
+from rollpack.policies.acting.tiles import BatchInvariantNetwork
 from rollpack.policies.runtime.on_torch import make_reproducible
 from rollpack.policies.served.messages import DONE, Alive, MakingWay, NetworkFacts, NetworkRequest, PolicyWanted, Slots
 
@@ -33,8 +33,8 @@ class _SuccessorNeededError(Exception):
 
 
 @dataclass(eq=False)
-class _Loaded:
-    network: InTiles
+class _LoadedNetwork:
+    network: BatchInvariantNetwork
     facts: NetworkFacts
     tf32: bool
 
@@ -42,7 +42,7 @@ class _Loaded:
 @dataclass(eq=False)
 class _Client:
     connection: Connection
-    loaded: _Loaded | None = None
+    loaded: _LoadedNetwork | None = None
     inputs: Arrays = field(default_factory=dict)  # These two lie in the shared memory.
     outputs: Arrays = field(default_factory=dict)
     rows: int = 0  # It is waiting for this many.
@@ -54,7 +54,7 @@ class Server:
         self._parent = parent
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
-        self._networks: dict[bytes, _Loaded] = {}  # They go by their pickled requests, the latest one last.
+        self._networks: dict[bytes, _LoadedNetwork] = {}  # They go by their pickled requests, the latest one last.
         self._tf32: bool | None = None
         self._policy_code: str | None = None  # The first client settles it.
         self._timeout_seconds = 0.0  # It is the longest that any client has allowed.
@@ -74,7 +74,7 @@ class Server:
     def _serve_waiting_clients(self) -> None:
         if time.monotonic() >= self._next_heartbeat_at:
             self._show_life(self._timeout_seconds or START_UP_SECONDS)
-        waiting: dict[_Loaded, list[_Client]] = defaultdict(list)
+        waiting: dict[_LoadedNetwork, list[_Client]] = defaultdict(list)
         for key, _ in self._selector.select(_HEARTBEAT_SECONDS):
             client = key.data
             if client is None:
@@ -141,7 +141,7 @@ class Server:
         client.loaded = self._networks[pickled_request] = loaded
         client.connection.send(loaded.facts)
 
-    def _load(self, request: NetworkRequest, pickled_policy: bytes) -> _Loaded:
+    def _load(self, request: NetworkRequest, pickled_policy: bytes) -> _LoadedNetwork:
         import_modules(request.terms.imports)
         self._tf32 = None  # The policy, or a user's module, may change torch's settings.
         actor = pickle.loads(pickled_policy).actor(request.actor_request)
@@ -149,7 +149,7 @@ class Server:
         facts = NetworkFacts(
             network.tile, network.fell_back, network.state_size, network.trial_outputs, actor.exploration, actor.options
         )
-        return _Loaded(network, facts, request.actor_request.tf32)
+        return _LoadedNetwork(network, facts, request.actor_request.tf32)
 
     def _drop_spare_networks(self) -> None:
         in_use = {key.data.loaded for key in self._selector.get_map().values() if key.data}
@@ -157,7 +157,7 @@ class Server:
         for request in spare[:-_SPARE_NETWORKS]:
             del self._networks[request]
 
-    def _answer(self, loaded: _Loaded, clients: list[_Client]) -> None:
+    def _answer(self, loaded: _LoadedNetwork, clients: list[_Client]) -> None:
         try:
             self._run_rows(loaded, clients)
             answer = DONE
@@ -169,7 +169,7 @@ class Server:
         if answer != DONE:
             raise _SuccessorNeededError
 
-    def _run_rows(self, loaded: _Loaded, clients: list[_Client]) -> None:
+    def _run_rows(self, loaded: _LoadedNetwork, clients: list[_Client]) -> None:
         if loaded.tf32 != self._tf32:  # It is a setting of the whole process.
             self._tf32 = loaded.tf32
             make_reproducible(loaded.tf32)

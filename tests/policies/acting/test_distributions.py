@@ -6,7 +6,7 @@ from gymnasium import spaces as gym
 
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.policies.acting.distributions import ActionChooser
-from rollpack.policies.acting.random_actions import RandomActions
+from rollpack.policies.acting.randomness import RandomActions
 from rollpack.policies.base import Exploration
 
 DRAWS = 200_000

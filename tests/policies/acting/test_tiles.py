@@ -12,8 +12,7 @@ from rollpack.policies.base import ActorRequest
 from rollpack.policies.runtime import on_torch
 from rollpack.policies.runtime.engines import cpu_network
 from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
-from rollpack.policies.sample_factory.architecture import Architecture
-from rollpack.policies.sample_factory.builtin import build_graph
+from rollpack.policies.sample_factory.builtin import Architecture, build_graph
 
 VECTOR, ACTIONS = Spec((5,), np.dtype("f4")), Spec((2,), np.dtype("f4"))
 SPACE = {"obs": Spec((3, 40, 40), np.dtype("u1")), "extra": VECTOR}

@@ -8,7 +8,7 @@ import pytest
 from helpers import DEMOS, cli, first_columns, first_episodes, info, resolved_for
 
 import rollpack
-from rollpack.policies.locations import references
+from rollpack.policies import references
 
 CARTPOLE = {"env__id": "CartPole-v1"}
 

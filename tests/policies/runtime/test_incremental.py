@@ -6,8 +6,7 @@ from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.runtime.engines import cpu_network
 from rollpack.policies.runtime.incremental import IncrementalNetwork, _Layer, with_incremental_encoders
 from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
-from rollpack.policies.sample_factory.architecture import Architecture
-from rollpack.policies.sample_factory.builtin import build_graph
+from rollpack.policies.sample_factory.builtin import Architecture, build_graph
 
 ACTIONS = Spec((), np.dtype("i8"), np.array(0), np.array(5), "Discrete")
 

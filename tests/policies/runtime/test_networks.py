@@ -9,8 +9,7 @@ from helpers import GPU, TORCH_DEVICES, cli, info, random_weights
 from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.runtime import on_torch
 from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
-from rollpack.policies.sample_factory.architecture import Architecture
-from rollpack.policies.sample_factory.builtin import build_graph
+from rollpack.policies.sample_factory.builtin import Architecture, build_graph
 
 VECTOR = Spec((5,), np.dtype("f4"))
 SPACE = {"obs": Spec((3, 40, 40), np.dtype("u1")), "extra": VECTOR}

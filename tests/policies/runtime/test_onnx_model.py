@@ -6,8 +6,7 @@ from helpers import random_weights
 
 from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.runtime.on_onnxruntime import IR_VERSION, OPSET, encode_model, output_name, precise_where_needed
-from rollpack.policies.sample_factory.architecture import Architecture
-from rollpack.policies.sample_factory.builtin import build_graph
+from rollpack.policies.sample_factory.builtin import Architecture, build_graph
 
 pytestmark = pytest.mark.current
 

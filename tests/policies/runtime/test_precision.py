@@ -7,8 +7,7 @@ from rollpack.policies.acting.tiles import TiledNetwork
 from rollpack.policies.runtime.engines import cpu_network
 from rollpack.policies.runtime.graph import Graph
 from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
-from rollpack.policies.sample_factory.architecture import Architecture
-from rollpack.policies.sample_factory.builtin import build_graph
+from rollpack.policies.sample_factory.builtin import Architecture, build_graph
 
 VECTOR, IMAGE, ACTIONS = Spec((5,), np.dtype("f4")), Spec((3, 48, 48), np.dtype("u1")), Spec((2,), np.dtype("f4"))
 WIDE = {"rnn_size": 13, "encoder_mlp_layers": [301], "encoder_conv_mlp_layers": [301], "obs_scale": 255.0}

@@ -19,8 +19,7 @@ from rollpack.policies.acting.distributions import ActionChooser
 from rollpack.policies.base import ActorRequest, Exploration
 from rollpack.policies.runtime import on_torch
 from rollpack.policies.runtime.portable.network import PortableTorchNetwork
-from rollpack.policies.sample_factory.architecture import Architecture
-from rollpack.policies.sample_factory.builtin import build_graph
+from rollpack.policies.sample_factory.builtin import Architecture, build_graph
 from rollpack.policies.sample_factory.policy import SampleFactoryPolicy
 
 pytestmark = pytest.mark.sample_factory

@@ -14,7 +14,7 @@ from helpers import DEMOS, first_episodes, public_policy, resolved_for, save_exp
 from rollpack import InputError
 from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.base import ActorRequest
-from rollpack.policies.files.torch_file import TorchFile
+from rollpack.policies.safe_loading import TorchFile
 from rollpack.policies.sample_factory.policy import SampleFactoryPolicy
 
 LATEST = "checkpoint_p0/checkpoint_000014680_3006464.pth"

@@ -12,8 +12,7 @@ from rollpack.policies.runtime.engines import cpu_network
 from rollpack.policies.runtime.incremental import IncrementalNetwork
 from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
 from rollpack.policies.runtime.portable.network import PortableNetwork, PortableTorchNetwork
-from rollpack.policies.sample_factory.architecture import Architecture
-from rollpack.policies.sample_factory.builtin import build_graph
+from rollpack.policies.sample_factory.builtin import Architecture, build_graph
 
 VECTOR, IMAGE, ACTIONS = Spec((19,), np.dtype("f8")), Spec((3, 44, 48), np.dtype("u1")), Spec((2,), np.dtype("f4"))
 SMALL = {"rnn_size": 13, "encoder_mlp_layers": [70, 9], "encoder_conv_mlp_layers": [11], "obs_scale": 255.0}

@@ -1,10 +1,11 @@
-"""Runs the torch module or the function inside a `rollpack.Network`."""
+"""`rollpack.Network`, which marks a torch module or a function as a policy that takes batches, and how that is run."""
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from numbers import Integral
+from typing import Any, get_args
 
 import numpy as np
 
@@ -12,12 +13,39 @@ from rollpack.common import trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, one_line, require
-from rollpack.policies.acting.model_outputs import Ending, ModelResult, actor_for, misfit
+from rollpack.policies.acting.model_outputs import LastOperation, ModelResult, actor_for, explained_mismatch
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.acting.output_roles import is_q_network
 from rollpack.policies.acting.tiles import random_inputs
-from rollpack.policies.base import ActorRequest
-from rollpack.policies.network import Network
+from rollpack.policies.base import ActorRequest, OutputKind
+
+
+class Network:
+    """A policy that maps a batch of observations to a batch of actions, or of their distributions.
+
+    Give it to `rollpack.collect`, or return it from a `py:` factory. rollpack runs it in tiles, and does the sampling
+    and the exploring. It must draw no random numbers itself. See docs/networks.md.
+
+    Args:
+        function_or_module: A torch module, which gets tensors, or any other callable, which gets NumPy arrays. It
+            returns one array or tensor, or several in a tuple or a dict.
+        outputs: "logits", "probabilities", "q_values", "gaussian", "squashed_gaussian", "actions" or "unit_actions".
+            By default it is "logits" or "probabilities" for discrete actions, and "actions" for continuous ones.
+        state_size: If it is not 0, the network is recurrent. It is then called with a second argument, which has this
+            many numbers for each row and starts as zeros. It returns the next state last, or under the key "state".
+    """
+
+    def __init__(
+        self, function_or_module: Callable[..., Any], outputs: OutputKind | None = None, *, state_size: int = 0
+    ) -> None:
+        require(callable(function_or_module), f"A Network needs a module or a function, not {function_or_module!r:.80}")
+        kinds = get_args(OutputKind)
+        require(outputs is None or outputs in kinds, f"outputs is one of {', '.join(kinds)}, not {outputs!r:.80}")
+        is_size = isinstance(state_size, Integral) and state_size >= 0
+        require(is_size, f"state_size is a whole number, not {state_size!r:.80}")
+        self._function = function_or_module
+        self._outputs = outputs
+        self._state_size = int(state_size)
 
 
 def is_torch_module(value: Any) -> bool:
@@ -32,7 +60,7 @@ def actor_of_network(network: Network, request: ActorRequest) -> NetworkActor:
     request = replace(request, outputs=request.outputs or network._outputs)
     is_module = is_torch_module(network._function)
     model = (_ModuleModel if is_module else _FunctionModel)(network, request)
-    actor = actor_for(model, request, model.endings())
+    actor = actor_for(model, request, model.last_operations())
     actor.uses_the_device = is_module
     return actor
 
@@ -57,7 +85,7 @@ class _FunctionModel:
                 result = self._call(arguments)
             outputs = {name: _as_array(value) for name, value in _by_name(result).items()}
         except Exception as error:
-            raise misfit(f"it failed with {one_line(error)}", self.description, self._request) from error
+            raise explained_mismatch(f"it failed with {one_line(error)}", self.description, self._request) from error
         if not self.state_size:
             return ModelResult(outputs, None)
         state = outputs.pop("state" if "state" in outputs else list(outputs)[-1])
@@ -67,7 +95,7 @@ class _FunctionModel:
             )
         return ModelResult(outputs, state.astype(np.float32))
 
-    def endings(self) -> dict[str, Ending]:
+    def last_operations(self) -> dict[str, LastOperation]:
         return {}
 
     def _argument(self, values: np.ndarray, spec: Spec) -> Any:
@@ -93,14 +121,14 @@ class _ModuleModel(_FunctionModel):
         dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
         self._float_dtype = next(dtypes, torch.float32)
 
-    def endings(self) -> dict[str, Ending]:
+    def last_operations(self) -> dict[str, LastOperation]:
         """Watches one call, to see which outputs are the results of a tanh, a sigmoid or a linear layer."""
         from torch.overrides import TorchFunctionMode
 
         module: Any = self._function
         prefix = "q_net" if is_q_network(f"{type(module).__name__}.") else ""
         names_of_weights = {id(weight): name for name, weight in module.named_parameters(prefix)}
-        results: list[tuple[Ending, np.ndarray]] = []
+        results: list[tuple[LastOperation, np.ndarray]] = []
 
         class Watcher(TorchFunctionMode):
             def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -108,16 +136,16 @@ class _ModuleModel(_FunctionModel):
                 operator = getattr(func, "__name__", "").rstrip("_").title()
                 if operator in ("Tanh", "Sigmoid", "Linear"):
                     weights = [names_of_weights[id(value)] for value in args if id(value) in names_of_weights]
-                    results.append((Ending(operator, " ".join(weights)), _as_array(result).ravel()))
+                    results.append((LastOperation(operator, " ".join(weights)), _as_array(result).ravel()))
                 return result
 
         with Watcher():
             outputs = self(random_inputs(self._request.observation_space, self.state_size, rows=1)).outputs
         # Where several steps have given the same numbers, the last one counts.
         return {
-            name: ending
+            name: last_operation
             for name, array in outputs.items()
-            for ending, result in results
+            for last_operation, result in results
             if np.array_equal(array.ravel(), result)
         }
 

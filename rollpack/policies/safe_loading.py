@@ -1,20 +1,24 @@
-"""Reads what `torch.save` wrote into NumPy arrays, without torch and without running anything that the file names.
+"""Reads pickles, and what `torch.save` wrote, without torch and without running any code that they name.
 
-The pickle gets inert stand-ins for the few names that checkpoints use; any other name stops it.
+Each name in a pickle becomes an inert stand-in, which only notes what it was given. A torch file may use only the few
+names that checkpoints need, and any other stops it.
 """
 
 import io
 import math
+import pickle
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import InputError, one_line
-from rollpack.policies.files.inert_pickle import InertUnpickler
+
+_NUMPY_NAMES = ("dtype", "ndarray", "scalar", "_reconstruct", "_frombuffer")
 
 TORCH_SUFFIXES = (".pt", ".pth", ".pt2")
 ROUTES_FOR_TORCH = (
@@ -38,6 +42,78 @@ _STORAGE_DTYPES = {
 }
 
 
+class Inert:
+    """A subclass stands for a class or function, and an instance for what calling that would have made."""
+
+    module: ClassVar[str]
+    name: ClassVar[str]
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+    items: tuple[Any, ...] = ()  # The pickle appended these to it.
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __call__(self, *_: Any) -> "Inert":
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, _key: Any, _value: Any) -> None:
+        """A pickle of a dict subclass sets its items. They are not needed, so they are dropped."""
+
+    def extend(self, items: Any) -> None:
+        self.items = (*self.items, *items)
+
+
+def _inert_class(module: str, name: str) -> type[Inert]:
+    # Made anew each time, so that a pickle cannot alter anything that outlives it.
+    return type("Inert", (Inert,), {"module": module, "name": name})
+
+
+class InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if (module, name) == ("_codecs", "encode"):  # Protocol 2 pickles bytes as a call to this.
+            return lambda text, _encoding: text.encode("latin-1")
+        if module.partition(".")[0] == "numpy" and name in _NUMPY_NAMES:
+            return _inert_class("numpy", name)
+        return self.stand_in(module, name)
+
+    def stand_in(self, module: str, name: str) -> Any:
+        return _inert_class(module, name)
+
+
+def read_pickle(content: bytes) -> Any:
+    return InertUnpickler(io.BytesIO(content)).load()
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    """The numbers of a Python number or of a pickled NumPy array or scalar, or None for anything else."""
+    if isinstance(value, int | float):
+        return np.array(value)
+    if not isinstance(value, Inert) or value.module != "numpy":
+        return None
+    try:
+        if value.name == "scalar":
+            kind, content = value.arguments
+            shape, order = (), "C"
+        elif value.name == "_frombuffer":
+            content, kind, shape, order = value.arguments[:4]
+        else:
+            _, shape, kind, fortran, content = value.state
+            order = "F" if fortran else "C"
+        type_code, byte_order = kind.arguments[0], kind.state[1]
+        dtype = np.dtype(str(type_code)).newbyteorder(byte_order)
+        if dtype.kind not in "biuf":
+            return None
+        return np.frombuffer(content, dtype, math.prod(shape)).reshape(shape, order="F" if order == "F" else "C")
+    except (TypeError, ValueError, AttributeError, IndexError):
+        return None
+
+
 class _Tensor(NamedTuple):
     storage_type: str
     key: str
@@ -57,7 +133,7 @@ class _ForbiddenNameError(Exception):
     pass
 
 
-class _Unpickler(InertUnpickler):
+class _TorchUnpickler(InertUnpickler):
     def stand_in(self, module: str, name: str) -> Any:
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return _rebuild_tensor
@@ -92,7 +168,7 @@ def _read_archive(stream: io.BytesIO) -> tuple[Any, Callable[[str], bytes]]:
     """Returns the saved object, and a function that gives the bytes of a storage."""
     archive = zipfile.ZipFile(stream)
     prefix = archive.namelist()[0].partition("/")[0]
-    root = _Unpickler(io.BytesIO(archive.read(f"{prefix}/data.pkl"))).load()
+    root = _TorchUnpickler(io.BytesIO(archive.read(f"{prefix}/data.pkl"))).load()
     return root, lambda key: archive.read(f"{prefix}/data/{key}")
 
 
@@ -101,12 +177,12 @@ def _read_old_format(stream: io.BytesIO) -> tuple[Any, Callable[[str], bytes]]:
 
     Then each storage follows, as a count and that many numbers.
     """
-    _Unpickler(stream).load()
-    _Unpickler(stream).load()
-    unpickler = _Unpickler(stream)
+    _TorchUnpickler(stream).load()
+    _TorchUnpickler(stream).load()
+    unpickler = _TorchUnpickler(stream)
     root = unpickler.load()
     storages = {}
-    for key in _Unpickler(stream).load():
+    for key in _TorchUnpickler(stream).load():
         size = (
             int.from_bytes(stream.read(8), "little") * np.dtype(_STORAGE_DTYPES[unpickler.storage_types[key]]).itemsize
         )
@@ -128,7 +204,7 @@ class TorchFile:
             stream = io.BytesIO(content)
             if content.startswith(b"PK"):
                 self.root, self._read_storage = _read_archive(stream)
-            elif content.startswith(b"\x80") and _Unpickler(stream).load() == _OLD_FORMAT_MARK:
+            elif content.startswith(b"\x80") and _TorchUnpickler(stream).load() == _OLD_FORMAT_MARK:
                 self.root, self._read_storage = _read_old_format(stream)
             else:
                 raise InputError(f"{path} is not a checkpoint that torch.save wrote.")

@@ -1,1 +1,0 @@
-"""Reads checkpoints and pickles without running any code that they name."""

@@ -1,1 +1,0 @@
-"""Where a policy's files come from: a folder, rollpack itself or the Hugging Face Hub."""
