@@ -25,7 +25,7 @@ _FALSE_ON_IMPORT = {"__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHEC
 
 
 def import_modules(references: Iterable[str]) -> None:
-    """Each reference is MODULE or FILE.py. If :FUNCTION follows, that function is called after the import."""
+    """Imports each MODULE or FILE.py. If :FUNCTION follows, that function is called after the import."""
     for reference in references:
         target, function = split_reference(reference)
         module = import_module(target)
@@ -103,7 +103,7 @@ def find_file(module: str) -> Path | None:
 
 
 def module_of(file_name: str) -> str:
-    """A file's name starts where its module's name does, as in robots/arm.py or robots/__init__.py."""
+    """The module in a file whose name starts where the module's does, as in robots/arm.py or robots/__init__.py."""
     return file_name.partition(".")[0].removesuffix("/__init__").replace("/", ".")
 
 
@@ -130,7 +130,7 @@ def files_run_by(modules: Iterable[str]) -> dict[str, bytes]:
 
 
 def sha256_of(code: bytes) -> str:
-    """Git may give a file other line ends on another machine."""
+    """A hash of source code, whatever its line ends, since Git may give it other ones on another machine."""
     return hashlib.sha256(code.replace(b"\r\n", b"\n")).hexdigest()
 
 
@@ -144,7 +144,10 @@ def _holds_installed_packages(folder: Path) -> bool:
 
 
 def _imported_by(source: bytes, package: str) -> Iterator[str]:
-    """Some of these names may be no modules, such as that of a function which is imported from one."""
+    """The names that this source imports.
+
+    Some of these names may be no modules, such as that of a function which is imported from one.
+    """
     try:
         waiting: list[ast.AST] = [ast.parse(source)]
     except (SyntaxError, ValueError):  # Importing the file will report that.

@@ -25,7 +25,7 @@ OutputKind: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Exploration:
-    """The recipe keys of the same names."""
+    """How far a policy's actions depart from its best ones. The fields are the recipe keys of the same names."""
 
     deterministic: bool = False
     epsilon: float = 0.0
@@ -60,7 +60,7 @@ class ActorRequest:
     has_action_masks: bool = False  # The environments have the method `action_masks`.
 
     def of_the_network_alone(self) -> "ActorRequest":
-        """Without what belongs to one worker. It can be pickled, and is the same for all workers of a source."""
+        """The request without what belongs to one worker. It can be pickled, and is the same for all of them."""
         return replace(self, lanes=1, server_address="", environment=_no_environment)
 
 
@@ -100,18 +100,18 @@ class PolicyActor(Actor, Protocol):
 
 
 class Policy(Protocol):
-    """It is loaded once, and then pickled for the workers."""
+    """A way of acting, which makes an actor for each worker. It is loaded once, and then pickled for them."""
 
     @property
     def training_env(self) -> TrainingEnv | None:
-        """It is None for a policy that was not trained."""
+        """Where it was trained, or None for a policy that was not."""
 
     @property
     def training_return(self) -> float | None:
         """What it scored in training, if its files say."""
 
     def actor(self, request: ActorRequest) -> PolicyActor:
-        """Raises InputError where the policy does not fit the spaces."""
+        """Makes an actor, or raises InputError where the policy does not fit the spaces."""
 
     def libraries(self, device: str) -> list[str]:
         """The packages whose versions can change its results."""
@@ -150,8 +150,9 @@ class MayNeedNormaliser(Protocol):
 
 
 class BatchFunction(Protocol):
-    """Maps observations (by column path) and `state` to `parameters`, the next `state` and perhaps `values`.
+    """A network as an actor calls it, on a batch of rows.
 
+    It maps observations (by column path) and `state` to `parameters`, the next `state` and perhaps `values`.
     `parameters` are those of the action distribution; see acting/distributions.py. A network without memory has a
     `state_size` of 0, and neither takes nor gives a state. One that rules out choices also gives `allowed`.
     """
@@ -162,7 +163,7 @@ class BatchFunction(Protocol):
 
 
 class LocalPolicy(NamedTuple):
-    """What a path on this machine means."""
+    """The policy that a path on this machine stands for."""
 
     folder: Path  # It holds all of the policy's files.
     checkpoint: str | None = None  # It is set if the path singles out one checkpoint.
@@ -170,10 +171,12 @@ class LocalPolicy(NamedTuple):
 
 
 class PolicyFormat(ABC):
-    """A subclass needs `description`, `suffixes` and `load`. The defaults suit a policy that is a single file.
+    """A format of saved policies, which recognises its files and loads them. Register it in `formats.FORMATS`.
 
-    `files` always lists a folder or a Hub repository, as relative paths with forward slashes. `where` names that
-    place in messages.
+    A subclass needs `description`, `suffixes` and `load`. The defaults suit a policy that is a single file.
+
+    `files` always lists a folder or a Hub repository, as relative paths with forward slashes. `where` names that place
+    in messages.
     """
 
     description: str  # It completes the sentence "A policy can be ...".
@@ -185,7 +188,10 @@ class PolicyFormat(ABC):
 
     @abstractmethod
     def load(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> SavedPolicy:
-        """`content` is the checkpoint, already read. Code that the files name may run only if `trust` is true."""
+        """Makes a policy of a checkpoint.
+
+        `content` is the checkpoint, already read. Code that the files name may run only if `trust` is true.
+        """
 
     def recognises(self, name: str, content: bytes) -> bool:
         """Whether this file is one of its checkpoints."""

@@ -30,7 +30,10 @@ def format_of_checkpoint(path: Path, content: bytes) -> PolicyFormat:
 
 
 def format_of_folder(files: list[str], where: str, checkpoint: str | None = None) -> PolicyFormat:
-    """`checkpoint` is the file that the user has asked for, if any."""
+    """The likeliest format for a folder with these files.
+
+    `checkpoint` is the file that the user has asked for, if any.
+    """
 
     def evidence(policy_format: PolicyFormat) -> tuple[bool, bool, bool]:
         # Checkpoints count for more than the rest, since a file such as config.json may lie beside anything.

@@ -11,6 +11,8 @@ from rollpack.policies.base import ActorRequest, Exploration
 
 
 class RandomActor:
+    """Draws each action from the whole action space, whatever it observes."""
+
     tile = 1
 
     def __init__(self, request: ActorRequest) -> None:
@@ -23,7 +25,7 @@ class RandomActor:
         self._random_numbers.begin(lane, noise_seed)
 
     def forget(self, lanes: np.ndarray) -> None:
-        """It has no memory to clear."""
+        """Does nothing, as there is no memory to clear."""
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         normals, uniforms = self._random_numbers.draw(lanes)
@@ -32,6 +34,8 @@ class RandomActor:
 
 
 class RandomPolicy:
+    """The policy `random`, which fits any environment."""
+
     training_env = None
     training_return = None
 

@@ -12,31 +12,34 @@ from rollpack.errors import InputError, abridged, suggestion
 from rollpack.policies.base import LocalPolicy
 from rollpack.policies.formats import FORMATS, unrecognised, what_a_policy_can_be
 
-_LISTING_TIMEOUT_SECONDS = 30
-_FILE_REFERENCE = re.compile(r"(?P<repository>hf:[^/]+/[^/]+)/(?P<file>[^@]+)(?P<revision>@.+)?")
-
 RANDOM = "random"
 EXPERT = "expert"
 _DEMOS = Path(__file__).parent / "demos"
 _CODE_SCHEMES = ("py", "object")
+_HUB_FILE = re.compile(r"(?P<repository>hf:[^/]+/[^/]+)/(?P<file>[^@]+)(?P<revision>@.+)?")
+_LISTING_TIMEOUT_SECONDS = 30
 
 
 class PolicyLocation(Protocol):
+    """A place that holds a policy's files. Register a new kind in `SCHEMES`."""
+
     name: str
     revision: str | None  # On the Hub, this is the commit once a file has been fetched. Elsewhere it is None.
     checkpoint: str | None  # It is set if the user's reference singles out one checkpoint.
     policy_index: int | None  # It is set if the user's reference singles out one policy of a population.
 
     def files(self) -> list[str]:
-        """Relative paths, with forward slashes."""
+        """Its files, as relative paths with forward slashes."""
 
     def fetch(self, file: str) -> Path:
         """Where one of the files is on this machine, after downloading it if need be."""
 
 
 class FolderLocation:
+    """A policy in a folder on this machine."""
+
     def __init__(self, path: Path, name: str | None = None) -> None:
-        """`path` is the policy's folder, or a file or folder in it that its format knows."""
+        """Opens the policy at `path`, which is its folder, or a file or folder in it that its format knows."""
         policy = _require_policy(path)
         self._folder = policy.folder
         self.name = name or str(policy.folder)
@@ -62,7 +65,10 @@ class FolderLocation:
 
 
 def _locate(path: Path) -> LocalPolicy | None:
-    """If several formats know the path, the one whose folder is nearest to it wins."""
+    """The policy that a path stands for.
+
+    If several formats know the path, the one whose folder is nearest to it wins.
+    """
     answers = [policy_format.locate(path) for policy_format in FORMATS]
     return max(filter(None, answers), key=lambda policy: len(policy.folder.parts), default=None)
 
@@ -87,18 +93,21 @@ def _require_policy(path: Path) -> LocalPolicy:
 
 
 def fetch_file(reference: str) -> Path:
-    match = _FILE_REFERENCE.fullmatch(reference)
+    """Downloads the one file that hf:OWNER/NAME/FILE names."""
+    match = _HUB_FILE.fullmatch(reference)
     if match is None:
         raise InputError(f"{reference} is not of the form hf:OWNER/NAME/FILE or hf:OWNER/NAME/FILE@REVISION.")
     return HubLocation(match["repository"] + (match["revision"] or ""), None).fetch(match["file"])
 
 
 class HubLocation:
+    """A policy on the Hugging Face Hub. Only the files that are asked for are downloaded."""
+
     checkpoint: str | None = None
     policy_index: int | None = None
 
     def __init__(self, reference: str, revision: str | None) -> None:
-        """`revision` is what a recipe has pinned. It wins over a revision in the reference."""
+        """Opens a repository. `revision` is what a recipe has pinned, and wins over one in the reference."""
         self.name = reference
         self._client = hub.client()
         parsed = hub.parse(reference)

@@ -43,7 +43,10 @@ _STORAGE_DTYPES = {
 
 
 class Inert:
-    """A subclass stands for a class or function, and an instance for what calling that would have made."""
+    """A stand-in for something that a pickle names.
+
+    A subclass stands for a class or function, and an instance for what calling that would have made.
+    """
 
     module: ClassVar[str]
     name: ClassVar[str]
@@ -61,7 +64,7 @@ class Inert:
         self.state = state
 
     def __setitem__(self, _key: Any, _value: Any) -> None:
-        """A pickle of a dict subclass sets its items. They are not needed, so they are dropped."""
+        """Drops an item that the pickle of a dict subclass sets, since none is needed."""
 
     def extend(self, items: Any) -> None:
         self.items = (*self.items, *items)
@@ -73,6 +76,8 @@ def _inert_class(module: str, name: str) -> type[Inert]:
 
 
 class InertUnpickler(pickle.Unpickler):
+    """Loads a pickle with a stand-in for every class or function that it names."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
@@ -115,6 +120,8 @@ def as_array(value: Any) -> np.ndarray | None:
 
 
 class _Tensor(NamedTuple):
+    """Where a tensor's numbers lie in a torch file."""
+
     storage_type: str
     key: str
     offset: int
@@ -130,10 +137,12 @@ def _rebuild_tensor(
 
 
 class _ForbiddenNameError(Exception):
-    pass
+    """A torch file names something that no plain checkpoint needs."""
 
 
 class _TorchUnpickler(InertUnpickler):
+    """Loads the pickle in a torch file, and stops at any name that a plain checkpoint does not need."""
+
     def stand_in(self, module: str, name: str) -> Any:
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return _rebuild_tensor
@@ -173,7 +182,9 @@ def _read_archive(stream: io.BytesIO) -> tuple[Any, Callable[[str], bytes]]:
 
 
 def _read_old_format(stream: io.BytesIO) -> tuple[Any, Callable[[str], bytes]]:
-    """After the mark come four pickles: a version, facts about the machine, the object, and the keys of its storages.
+    """Reads a file from before torch 1.6, and returns the same as `_read_archive`.
+
+    After the mark come four pickles: a version, facts about the machine, the object, and the keys of its storages.
 
     Then each storage follows, as a count and that many numbers.
     """
@@ -193,7 +204,10 @@ def _read_old_format(stream: io.BytesIO) -> tuple[Any, Callable[[str], bytes]]:
 
 
 class TorchFile:
-    """`root` is the object that was saved. Its tensors stay unread until `arrays` is asked for them."""
+    """A file that `torch.save` wrote.
+
+    `root` is the object that was saved. Its tensors stay unread until `arrays` is asked for them.
+    """
 
     def __init__(self, content: bytes, path: Path) -> None:
         self._path = path

@@ -17,12 +17,14 @@ from rollpack.recipes.user_code import KEPT_IN, missing_from_copy
 
 @dataclass
 class Findings:
+    """What an audit has found: problems that fail it, and notes that do not."""
+
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def audit(folder: Path, dataset: StoredDataset) -> Findings:
-    """It runs none of the dataset's code."""
+    """Compares a dataset's recipes and its copies of policies with its shards. It runs none of the dataset's code."""
     findings = Findings()
     if dataset.provenance.recipe is None:
         return findings
@@ -59,7 +61,7 @@ def _check_recipe_file(folder: Path, recorded: Recipe, findings: Findings) -> No
 
 
 def recipe_differences(recorded: Recipe, in_file: Recipe) -> list[str]:
-    """In the identity, and in the budgets."""
+    """How two recipes differ in their identity and in their budgets."""
     differences = recorded.identity_differences(in_file, "in the dataset", "in it")
     for name, source in recorded.sources.items():
         other = in_file.sources.get(name, source)

@@ -35,6 +35,7 @@ _NETWORK, _NETWORK_CHECKSUM = "network.pkl", "network.sha256"
 
 
 def load_factory(source: Source, access: PolicyAccess) -> LoadedSource:
+    """Loads a `py:` policy from the user's files, or from a dataset's copy if those are not the pinned ones."""
     kept: KeptFiles | None = None
     try:
         source, factory, contents = _from_originals(source)
@@ -99,7 +100,10 @@ def _from_originals(source: Source) -> tuple[Source, Factory, list[bytes]]:
 
 
 def _places_in_dataset(source: Source) -> list[tuple[str, ...]]:
-    """For the module's file and then the listed ones. Those on disk keep their places relative to each other."""
+    """Where a dataset keeps the module's file, and then the listed ones.
+
+    Those on disk keep their places relative to each other.
+    """
     target, _ = split_factory(str(source.policy))
     names = [source.checkpoint_file or target, *(source.files or [])]
     on_disk = {name: Path(os.path.abspath(name)) for name in names if scheme_of(name) != "hf"}
@@ -115,7 +119,7 @@ def _places_in_dataset(source: Source) -> list[tuple[str, ...]]:
 
 
 def load_object(source: Source, access: PolicyAccess) -> LoadedSource:
-    """For what was given to `rollpack.collect`. A dataset keeps a pickle of a Network, but of no other object."""
+    """Loads what was given to `rollpack.collect`. A dataset keeps a pickle of a Network, but of no other object."""
     policy_object = access.policy_object
     if policy_object is None:
         return _load_kept_network(source, access)
@@ -176,7 +180,7 @@ def _factory_sha256(module_source: bytes, name: str, factory: Any) -> str:
 
 
 def _files_sha256(contents: list[bytes]) -> str:
-    """Of a module's source code and then of the files that it loads, wherever they lie."""
+    """A hash of a module's source code and then of the files that it loads, wherever they lie."""
     module_source, *others = contents
     hashes = [hashlib.sha256(content).digest() for content in (_with_unix_line_ends(module_source), *others)]
     return hashlib.sha256(b"".join(hashes)).hexdigest()
@@ -187,7 +191,7 @@ def _with_unix_line_ends(source: bytes) -> bytes:
 
 
 def _object_sha256(policy_object: Any) -> str:
-    """Of its `version`, or else of its pickle. It also checks that workers can be sent the object."""
+    """A hash of an object's `version`, or else of its pickle. It also checks that workers can be sent the object."""
     buffer = io.BytesIO()
     try:
         cloudpickle.dumps(policy_object)
@@ -199,7 +203,7 @@ def _object_sha256(policy_object: Any) -> str:
 
 
 def _definition_sha256(policy_object: Any) -> str:
-    """Of a function's qualified name and source, or of the qualified name of another object's class.
+    """A hash of a function's qualified name and source, or of the qualified name of another object's class.
 
     A pickle has only the name of a function that can be imported, and two policies may have the same `version`.
     """
@@ -219,7 +223,7 @@ def _with_version(content: bytes, owner: Any) -> str:
 
 
 class _StablePickler(cloudpickle.CloudPickler):
-    """Leaves out what differs from one process to the next: addresses, random class ids and the order of sets."""
+    """Pickles without what differs between processes: addresses, random class ids and the order of sets."""
 
     def persistent_id(self, value: Any) -> Any:
         torch = sys.modules.get("torch")

@@ -103,7 +103,10 @@ def pin_code(recipe: Recipe, policy_object: Any) -> tuple[Recipe, KeptFiles]:
 
 
 def require_same_code(recorded: Recipe, recipe: Recipe, folder: Path) -> None:
-    """A dataset that has recorded no code is left to the check before growing."""
+    """Refuses to grow a dataset with other code than made it.
+
+    A dataset that has recorded no code is left to the check before growing.
+    """
     then, now = recorded.code, recipe.code
     if not then or then == now:
         return
@@ -123,7 +126,7 @@ def require_same_code(recorded: Recipe, recipe: Recipe, folder: Path) -> None:
 
 
 def require_unedited(recipe: Recipe) -> None:
-    """For a worker, which may start long after the job has pinned the code."""
+    """Refuses code that has been edited since the job pinned it. A worker may start long after that."""
     for name, sha256 in _modules_among(recipe.code).items():
         require(
             _sha256_when_first_used(name) == sha256,
@@ -154,7 +157,7 @@ def is_from_a_copy(module: str) -> bool:
 
 
 def _code_of_environment(spec: EnvSpec) -> tuple[dict[str, bytes], str]:
-    """Its local files, and the text of what the script defines of it."""
+    """An environment's local files, and the text of what the script defines of it."""
     modules, script = _code_behind([spec])
     entry_points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
     modules |= {each.partition(":")[0] for each in entry_points if isinstance(each, str)}
@@ -162,7 +165,10 @@ def _code_of_environment(spec: EnvSpec) -> tuple[dict[str, bytes], str]:
 
 
 def _import_from_a_copy(recipe: Recipe, datasets: Iterable[Path], edited: list[str]) -> None:
-    """The pinned files are laid out in a temporary folder, so that nothing else in the dataset can be imported."""
+    """Puts a dataset's copy of the code first on the search path.
+
+    The pinned files are laid out in a temporary folder, so that nothing else in the dataset can be imported.
+    """
     dataset = next((dataset for dataset in datasets if not missing_from_copy(dataset, recipe)), None)
     if dataset is None:
         raise InputError(
@@ -204,7 +210,7 @@ _sha256_when_first_used = functools.cache(user_modules.sha256_on_disk)
 
 
 def _code_behind(objects: list[Any]) -> tuple[set[str], str]:
-    """The names of the modules that they need, and the text of the script's definitions that they use."""
+    """The names of the modules that these objects need, and the text of the script's definitions that they use."""
     # An object that cannot be pickled is refused where it is to be sent to workers.
     with open(os.devnull, "wb") as nowhere, suppress(Exception):
         finder = _CodeFinder(nowhere)
@@ -213,7 +219,7 @@ def _code_behind(objects: list[Any]) -> tuple[set[str], str]:
 
 
 def _as_text(value: Any) -> str:
-    """Plain data is spelled out. Any other object stands as its class, since its repr may have an address."""
+    """Spells out plain data. Any other object stands as its class, since its repr may have an address."""
     if isinstance(value, SimpleNamespace | Namespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -235,7 +241,7 @@ def _as_text(value: Any) -> str:
 
 
 class _CodeFinder(cloudpickle.CloudPickler):
-    """Pickling meets exactly the code that a worker would be sent, or would have to import."""
+    """Finds code by pickling, which meets exactly what a worker would be sent, or would have to import."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
@@ -252,7 +258,7 @@ class _CodeFinder(cloudpickle.CloudPickler):
 
 
 def _class_text(kind: type) -> str:
-    """Its methods are met one by one."""
+    """A class's bases and attributes as text. Its methods are met one by one."""
     bases = ", ".join(base.__qualname__ for base in kind.__bases__)
     attributes = {name: value for name, value in vars(kind).items() if not name.startswith("__")}
     return f"class {kind.__qualname__}({bases}):\n{_assignments(attributes)}"
@@ -271,7 +277,7 @@ def _function_text(function: FunctionType) -> str:
 
 
 def _outer_values(code: CodeType, function: FunctionType) -> dict[str, Any]:
-    """What it reads from the script or a closure. Of `args.speed` only that attribute counts, and not all of `args`."""
+    """What a function reads from the script or a closure. Of `args.speed`, only that attribute counts."""
     outer = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
     values = {}
     for load, following in itertools.pairwise(dis.get_instructions(code)):

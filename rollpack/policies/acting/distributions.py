@@ -70,7 +70,7 @@ class Categorical:
         return shifted - self._maths.log(self._maths.row_sums(self._maths.exp(shifted)))[:, None]
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
-        """It uses the parameters that `sample` was given last."""
+        """The log-probabilities of these actions, under the parameters that `sample` was given last."""
         rows = np.arange(len(actions))
         chosen = actions.reshape(len(actions), -1)
         if not self._starts_at_zero:
@@ -79,7 +79,7 @@ class Categorical:
 
 
 class Gaussian:
-    """Its parameters are the means, then the logarithms of the deviations."""
+    """A normal distribution for each entry of an array. Its parameters are the means, then the log deviations."""
 
     def __init__(self, spec: Spec, exploration: Exploration, maths: Maths) -> None:
         self._spec = spec
@@ -106,7 +106,7 @@ class Gaussian:
         return self._means if self._deviations is None else self._means + self._deviations * normals
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
-        """It uses the parameters that `sample` was given last."""
+        """The log-densities of these actions, under the parameters that `sample` was given last."""
         if self._deviations is None:  # The action is the mean, which has no density.
             return np.full(len(actions), np.nan)
         scaled = (actions.reshape(self._means.shape) - self._means) / self._deviations
@@ -141,7 +141,10 @@ class SquashedGaussian(Gaussian):
 
 
 class NoisySquashedGaussian(SquashedGaussian):
-    """Adds the noise to the action. Before the tanh it would hardly move an action that is near its bounds."""
+    """A squashed Gaussian with noise added to the action.
+
+    Before the tanh, the noise would hardly move an action that is near its bounds.
+    """
 
     def __init__(self, spec: Spec, exploration: Exploration, maths: Maths) -> None:
         super().__init__(spec, replace(exploration, noise=0.0), maths)
@@ -254,7 +257,10 @@ class ActionChooser:
     def choose(
         self, parameters: np.ndarray, normals: np.ndarray, uniforms: np.ndarray, allowed: np.ndarray | None = None
     ) -> Arrays:
-        """`allowed` has a flag for each logit. Neither the policy nor exploration takes a choice that it rules out."""
+        """Draws an action for each row, and gives it with its `log_probs`.
+
+        `allowed` has a flag for each logit. Neither the policy nor exploration takes a choice that it rules out.
+        """
         parameters = parameters.astype(np.float64)
         random: RandomActions | _AllowedActions | None = self._random
         if allowed is not None:
@@ -282,9 +288,9 @@ class ActionChooser:
 def _noisy_tanh_log_density(
     values: np.ndarray, means: np.ndarray, deviations: np.ndarray, noise: np.ndarray, maths: Maths
 ) -> np.ndarray:
-    """Of `tanh(means + deviations * z) + noise * w` at `values`, for standard normal z and w, entry by entry.
+    """The log-density of `tanh(means + deviations * z) + noise * w` at `values`, for standard normal z and w.
 
-    It integrates over the number that went into the tanh, by Gauss-Legendre quadrature.
+    There is no closed form, so it integrates over the number that went into the tanh, by Gauss-Legendre quadrature.
     """
     values, means, deviations, noise = (
         array[..., None] for array in np.broadcast_arrays(values, means, deviations, noise)

@@ -18,6 +18,8 @@ LOG_SQRT_2PI = 0.9189385332046727
 
 
 class Maths(NamedTuple):
+    """One version of each function that choosing an action needs."""
+
     exp: Callable[..., np.ndarray]
     log: Callable[..., np.ndarray]
     log1p: Callable[..., np.ndarray]
@@ -59,7 +61,7 @@ def _on_float64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _polar_normals(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """By Marsaglia's polar method. NumPy's own normal numbers call the C library's exp and log."""
+    """Draws normal numbers by Marsaglia's polar method. NumPy's own call the C library's exp and log."""
     count = math.prod(shape)
     normals = np.zeros(0)
     while len(normals) < count:
@@ -73,7 +75,7 @@ def _polar_normals(generator: np.random.Generator, shape: tuple[int, ...]) -> np
 
 
 def _with_one_nan_and_one_zero(values: np.ndarray) -> np.ndarray:
-    """IEEE 754 leaves the bits of a NaN to the processor."""
+    """Gives every NaN the same bits, and every zero the same sign. IEEE 754 leaves a NaN's bits to the processor."""
     return np.where(np.isnan(values), np.nan, without_minus_zero(values))
 
 

@@ -26,6 +26,8 @@ _MAGNIFICATION = 1000
 
 
 class ModelResult(NamedTuple):
+    """What a model gives for a batch: its outputs by name, and its next state if it has one."""
+
     outputs: Arrays  # They are in the model's order. Each has the numbers of all rows, or of one row that all share.
     state: np.ndarray | None
 
@@ -38,6 +40,8 @@ class LastOperation(NamedTuple):
 
 
 class Model(Protocol):
+    """A network whose outputs have names, but no known meaning yet."""
+
     state_size: int
     description: str  # It says what the model takes and gives, for a message.
 
@@ -53,7 +57,10 @@ def explained_mismatch(cause: object, description: str, request: ActorRequest) -
 
 
 def actor_for(model: Model, request: ActorRequest, last_operations: Mapping[str, LastOperation]) -> NetworkActor:
-    """`last_operations` has those that are known, by the output's name."""
+    """Works out what a model's outputs mean, and makes its actor.
+
+    `last_operations` has those that are known, by the output's name.
+    """
     example = model(random_inputs(request.observation_space, model.state_size, rows=1)).outputs
     try:
         output_roles.require_outputs(request.output_names, list(example))
@@ -120,7 +127,7 @@ def _trial_numbers(model: Model, names: list[str], request: ActorRequest) -> np.
 
 
 class _InterpretedModel:
-    """A model as a `Network`."""
+    """A model as a `BatchFunction`, once the meaning of its outputs is known."""
 
     def __init__(
         self, model: Model, example: Arrays, names: list[str], kind: OutputKind, request: ActorRequest

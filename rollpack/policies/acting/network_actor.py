@@ -26,12 +26,16 @@ MASK_KEY = "action_mask"
 
 
 class ActorOptions(NamedTuple):
+    """How a network's outputs are to be read. A worker needs this to act on a network that runs elsewhere."""
+
     squashed: bool  # Continuous actions go through tanh, as those of SAC do.
     outputs: OutputKind | None  # It is set for a network whose files do not say what it gives.
     masks: ActionMasks | None
 
 
 class NetworkActor:
+    """Runs a network in tiles, keeps each lane's state, and draws actions from its outputs."""
+
     uses_the_device = True  # It is false for a plain function, which runs wherever it likes.
 
     def __init__(
@@ -122,6 +126,7 @@ def _in_tiles(network: BatchFunction, request: ActorRequest, always_whole: bool)
 def mask_from_the_observation(
     _lanes: np.ndarray, observations: Arrays, _environment: Callable[[int], Any]
 ) -> np.ndarray:
+    """The choices that the observation's `action_mask` allows."""
     allowed = observations[f"observations/{MASK_KEY}"] != 0
     # Where a mask allows nothing, Sample Factory chooses among all actions.
     return allowed | ~allowed.any(axis=1, keepdims=True)
@@ -130,6 +135,7 @@ def mask_from_the_observation(
 def mask_from_the_environment(
     lanes: np.ndarray, _observations: Arrays, environment: Callable[[int], Any]
 ) -> np.ndarray:
+    """The choices that each environment's method `action_masks` allows."""
     masks = []
     for lane in lanes.tolist():
         env = environment(lane)

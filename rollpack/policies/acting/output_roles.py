@@ -39,7 +39,10 @@ _ROUNDING = 0.01
 
 
 class ModelMismatchError(InputError):
-    """The message is the cause alone. `model_outputs.explained_mismatch` puts it beside the model and the spaces."""
+    """A model does not fit the environment.
+
+    The message is the cause alone. `model_outputs.explained_mismatch` puts it beside the model and the spaces.
+    """
 
 
 def is_bits(action_space: Space) -> bool:
@@ -51,7 +54,7 @@ def is_plain_deviation(name: str) -> bool:
 
 
 def is_critic(weights: str) -> bool:
-    """`weights` has the names of those of an output's last layer. A whole agent may be called actor_critic."""
+    """Whether a last layer with weights of these names is a critic's. A whole agent may be called actor_critic."""
     return _is(r"value_net|value_head|(?<!actor_)critic[._]", weights)
 
 
@@ -187,6 +190,7 @@ def _require_kind_fits(kind: OutputKind, action_space: Space) -> None:
 
 
 def are_probabilities(numbers: np.ndarray, operators: set[str | None], action_space: Space) -> bool:
+    """Tells probabilities from logits, where the recipe does not say."""
     if is_bits(action_space):
         if operators != {"Sigmoid"} and _reaches_but_stays_within(numbers, 0, 1):
             raise ModelMismatchError(
@@ -203,7 +207,10 @@ def are_probabilities(numbers: np.ndarray, operators: set[str | None], action_sp
 
 
 def require_plain_actions(numbers: np.ndarray, operators: set[str | None], action_space: Space) -> None:
-    """Actions with a range of their own may have been stretched over the action space in training, or not."""
+    """Refuses actions that stay in a range other than the space's.
+
+    Actions with a range of their own may have been stretched over the action space in training, or not.
+    """
     specs = trees.leaves(action_space)
     if not all(spec.continuous and np.isfinite(spec.bounds()).all() for spec in specs):
         return

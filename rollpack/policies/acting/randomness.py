@@ -13,8 +13,10 @@ _BLOCK_STEPS = 64
 
 
 class EpisodeRandomNumbers:
+    """The random numbers of each lane. They follow from its episode's seed, whichever lane or worker runs that."""
+
     def __init__(self, lanes: int, normal_count: int, uniform_count: int, maths: Maths = NATIVE) -> None:
-        """The counts say how many numbers of each kind one step takes."""
+        """Makes room for the given counts of numbers for each step."""
         self._normal_count = normal_count
         self._maths = maths
         self._blocks = np.zeros((lanes, _BLOCK_STEPS, normal_count + uniform_count))
@@ -55,12 +57,18 @@ class EpisodeRandomNumbers:
 
 
 def joint_log_prob(log_probs: list[np.ndarray]) -> np.ndarray:
-    """Of independent choices. Python's `sum` would start from 0, which turns a -0.0 into 0.0 and changes digests."""
+    """The log-probability of independent choices together.
+
+    Python's `sum` would start from 0, which turns a -0.0 into 0.0 and changes digests.
+    """
     return functools.reduce(np.add, log_probs)
 
 
 class _RandomArray:
-    """An entry with two bounds is uniform, one with a single bound is exponential, and one with none is normal."""
+    """Random values for one array of an action.
+
+    An entry with two bounds is uniform, one with a single bound is exponential, and one with none is normal.
+    """
 
     def __init__(self, spec: Spec, maths: Maths) -> None:
         self._spec = spec
@@ -99,13 +107,15 @@ class _RandomArray:
 
 
 class RandomActions:
+    """Draws actions from the whole action space, and gives their log-probabilities."""
+
     def __init__(self, action_space: Space, maths: Maths = NATIVE) -> None:
         specs = spaces.specs_by_path(action_space, "actions")
         self._arrays = {path: _RandomArray(spec, maths) for path, spec in specs.items()}
         self.size = sum(array.size for array in self._arrays.values())
 
     def sample(self, normals: np.ndarray, uniforms: np.ndarray) -> Arrays:
-        """Each argument has a row for each action, and `size` columns."""
+        """Turns random numbers into actions. Each argument has a row for each action, and `size` columns."""
         actions = {}
         start = 0
         for path, array in self._arrays.items():

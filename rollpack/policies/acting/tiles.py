@@ -41,8 +41,13 @@ class BatchInvariantNetwork(ABC):
 
 
 class TiledNetwork(BatchInvariantNetwork):
+    """Runs a network in tiles. It first checks that a row's result does not depend on the rest of its tile."""
+
     def __init__(self, network: BatchFunction, observation_space: Space, tile: int, always_whole: bool = False) -> None:
-        """With `always_whole`, no smaller batch is tried. That is for outputs too coarse to show a rounding error."""
+        """Runs the check.
+
+        With `always_whole`, no smaller batch is tried. That is for outputs too coarse to show a rounding error.
+        """
         self._network = network
         self.tile = tile
         self.state_size = network.state_size
@@ -95,7 +100,10 @@ def _row_count(arrays: Arrays) -> int:
 
 
 def _rows(arrays: Arrays, positions: np.ndarray) -> Arrays:
-    """A position past the end repeats the last row, so that padding is never an impossible observation."""
+    """The rows at these positions.
+
+    A position past the end repeats the last row, so that padding is never an impossible observation.
+    """
     return {name: array.take(positions, axis=0, mode="clip") for name, array in arrays.items()}
 
 

@@ -61,7 +61,7 @@ class Feed:
         return np.asarray(values, self.port.dtype, order="C")
 
     def rows_of(self, values: np.ndarray) -> np.ndarray:
-        """The opposite, for the output that is this input's next value."""
+        """Undoes `filled`, for the output that is this input's next value."""
         values = values[None] if self.batch_axis is None else np.moveaxis(values, self.batch_axis, 0)
         return values.reshape(len(values), -1)
 
@@ -129,12 +129,18 @@ def _words(name: str) -> list[str]:
 
 
 def _stem(name: str) -> tuple[str, ...]:
-    """torch adds ".1" to an input that has the name of an output, and TensorFlow adds ":0" to every name."""
+    """The words of a name that a state's input and its output share.
+
+    torch adds ".1" to an input that has the name of an output, and TensorFlow adds ":0" to every name.
+    """
     return tuple(word for word in _words(re.sub(r"[.:]\d+$", "", name)) if word not in _DIRECTION_WORDS)
 
 
 def _is_named_after(name: str, keys: tuple[str | int, ...]) -> bool:
-    """An exporter may put the argument's name in front of a key, as in "obs_camera"."""
+    """Whether an input is named after a key of the observation.
+
+    An exporter may put the argument's name in front of a key, as in "obs_camera".
+    """
     if not keys or not isinstance(keys[-1], str):
         return False
     wanted = [word for key in keys for word in _words(str(key))]
@@ -153,7 +159,10 @@ def _open_axis(port: Port) -> int | None:
 
 
 def _row_shape(port: Port, batch_axis: int | None, like: tuple[int, ...] = ()) -> tuple[int, ...]:
-    """Other axes of any size get the size that they have in `like`, or else 1."""
+    """The shape of an input without its batch axis.
+
+    Other axes of any size get the size that they have in `like`, or else 1.
+    """
     sizes = [size for axis, size in enumerate(port.shape) if axis != batch_axis]
     defaults = like if len(like) == len(sizes) else (1,) * len(sizes)
     return tuple(size if isinstance(size, int) else default for size, default in zip(sizes, defaults, strict=True))
@@ -204,6 +213,8 @@ class Binding:
 
 
 class BoundModel:
+    """Runs an ONNX model on any number of rows of observations and states."""
+
     def __init__(self, binding: Binding, run: Callable[[Arrays], Arrays], description: str) -> None:
         self.description = description
         self._binding = binding

@@ -80,7 +80,7 @@ def self_contained(model: Any, external: Mapping[str, bytes], path: Path) -> Any
 
 
 def inputs_of(model: Any) -> list[Port]:
-    """Older exporters list the weights among the inputs. Those are left out."""
+    """The model's inputs, without the weights that older exporters list among them."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return [_port(value) for value in model.graph.input if value.name not in weights]
 
@@ -90,7 +90,7 @@ def outputs_of(model: Any) -> list[Port]:
 
 
 def last_operations_of(model: Any) -> dict[str, LastOperation]:
-    """By the name of the output."""
+    """The last operation behind each output, by the output's name."""
     weights = {tensor.name for tensor in model.graph.initializer}
     last_operations: dict[str, LastOperation] = {}
     for node in model.graph.node:  # A node comes after those that it takes its inputs from.
@@ -130,7 +130,10 @@ def _external_entries(tensor: Any) -> dict[str, str]:
 
 
 def graph_of(content: bytes) -> Graph:
-    """Its inputs and outputs keep the model's names. `inputs` stays empty, as the caller shapes those itself."""
+    """Reads a model as a `Graph`, which can be pickled and run without importing `onnx`.
+
+    Its inputs and outputs keep the model's names. `inputs` stays empty, as the caller shapes those itself.
+    """
     whole = onnx.load_model_from_string(content)
     opset = max((each.version for each in whole.opset_import if each.domain in ("", "ai.onnx")), default=0)
     model = whole.graph

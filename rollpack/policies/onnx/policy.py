@@ -26,6 +26,8 @@ _ROUNDING, _TF32_ROUNDING = 1e-3, 5e-2
 
 
 class OnnxFormat(PolicyFormat):
+    """Finds a .onnx file and the files of its weights."""
+
     description = "an ONNX model (a .onnx file)"
     suffixes = (".onnx",)
     can_be_portable = True
@@ -46,7 +48,7 @@ class OnnxFormat(PolicyFormat):
         return OnnxPolicy(model, external, path)
 
     def checkpoints(self, files: list[str]) -> list[str]:
-        """A repository often has its model in a folder, as in onnx/model.onnx."""
+        """The models at the top, or else those in folders, since a repository often has onnx/model.onnx."""
         return super().checkpoints(files) or [file for file in files if file.endswith(self.suffixes)]
 
     def recognises_folder(self, files: list[str]) -> bool:
@@ -61,12 +63,15 @@ class OnnxFormat(PolicyFormat):
 
 
 def _kept_name(name: str) -> str:
-    """A dataset keeps all of a policy's files in one folder."""
+    """The file's name without slashes, since a dataset keeps all of a policy's files in one folder."""
     return quote(name, safe="")
 
 
 def _require_in_folder_of(model: Path, weights: Path) -> None:
-    """In a download cache, the model and its weights are both links, into one other folder."""
+    """Refuses weights that are missing, or that link to another place.
+
+    In a download cache, the model and its weights are both links, into one other folder.
+    """
     require(weights.is_file(), f"{model} keeps its weights in {weights}, which is missing. Copy that file too")
     target = weights.resolve()
     if not target.is_relative_to(model.parent.resolve()) and target.parent != model.resolve().parent:
@@ -74,11 +79,16 @@ def _require_in_folder_of(model: Path, weights: Path) -> None:
 
 
 class OnnxPolicy:
+    """An ONNX model, which is tied to the observation space when its first actor is made."""
+
     training_env = None
     training_return = None
 
     def __init__(self, model: Any, external: Mapping[str, bytes], path: Path) -> None:
-        """`external` has the files of its weights, by the names that the model gives them."""
+        """Makes the model self-contained.
+
+        `external` has the files of its weights, by the names that the model gives them.
+        """
         from rollpack.policies.onnx import model_file
 
         self._model = model = model_file.self_contained(model, external, path)

@@ -27,7 +27,7 @@ _ML_AGENTS_VERSION = "version_number"  # Each of its models has this output.
 
 
 def bind(model: Any, request: ActorRequest) -> Binding:
-    """Raises ModelMismatchError."""
+    """Ties the model to the request's observation space, or raises ModelMismatchError."""
     space = request.observation_space
     masks = [port for port in model_file.inputs_of(model) if port.name == _ML_AGENTS_MASKS]
     is_of_ml_agents = any(port.name == _ML_AGENTS_VERSION for port in model_file.outputs_of(model))

@@ -25,7 +25,10 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def actor_of_function(function_for_seed: Callable[[int], PolicyFunction], request: ActorRequest) -> PolicyActor:
-    """`function_for_seed` is asked for the policy at the start of each episode."""
+    """Makes the actor of a policy that is a function.
+
+    `function_for_seed` is asked for the policy at the start of each episode.
+    """
     if request.extras:
         raise InputError(f"This policy has no network, so record.{min(request.extras)} must be off.")
     exploration = request.exploration

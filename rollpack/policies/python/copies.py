@@ -2,6 +2,9 @@
 
 A copy has its own attributes and closures. It shares modules and classes with the original, and whatever they hold. So
 all of its code still agrees on module-level names, as a test such as `state is DONE` needs.
+
+No library makes such a copy: `copy.deepcopy` shares a closure's variables, and cloudpickle copies module-level names
+too.
 """
 
 import io
@@ -26,10 +29,12 @@ _StandInMaker: TypeAlias = Callable[[int], Any]
 
 
 class _TooLargeError(Exception):
-    pass
+    """A pickle has outgrown `_SMALL_BYTES`."""
 
 
 class _SmallFile(io.BytesIO):
+    """A buffer that stops the pickling of a large policy early."""
+
     def write(self, content: Any) -> int:
         if self.tell() + memoryview(content).nbytes > _SMALL_BYTES:
             raise _TooLargeError
@@ -55,13 +60,13 @@ class PolicyCopier:
         self._stand_in_makers = pickler.stand_in_makers
 
     def copy(self, seed: int) -> Any:
-        """The random generators that the policy holds are seeded anew, or every episode would draw the same numbers."""
+        """Makes a copy whose random generators are seeded anew, or every episode would draw the same numbers."""
         stand_ins = [make(derived_seed(seed, str(number))) for number, make in enumerate(self._stand_in_makers)]
         return _SharingUnpickler(self._pickled, stand_ins).load()
 
 
 class _SharingPickler(cloudpickle.CloudPickler):
-    """It writes a number in the place of each object that is shared or seeded anew."""
+    """Pickles a policy, with a number in the place of each object that is shared or seeded anew."""
 
     def __init__(self, file: io.BytesIO, policy: Any) -> None:
         super().__init__(file)
@@ -83,7 +88,10 @@ class _SharingPickler(cloudpickle.CloudPickler):
         return self._numbers[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
-        """cloudpickle would give a function globals of its own, and part two closures that share a variable."""
+        """Pickles functions and the variables of their closures.
+
+        cloudpickle would give a function globals of its own, and part two closures that share a variable.
+        """
         if isinstance(value, CellType):
             contents = []
             with suppress(ValueError):  # Its variable has not been assigned yet.
@@ -112,6 +120,8 @@ def _set_attributes(target: Any, attributes: list[tuple[str, Any]]) -> None:
 
 
 class _SharingUnpickler(pickle.Unpickler):
+    """Loads what `_SharingPickler` wrote, with the given object in the place of each number."""
+
     def __init__(self, pickled: bytes, stand_ins: list[Any]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._stand_ins = stand_ins

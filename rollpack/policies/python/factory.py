@@ -30,6 +30,8 @@ def split_factory(reference: str) -> tuple[str, str]:
 
 
 class Factory:
+    """A factory in the user's own files, with its arguments."""
+
     def __init__(self, reference: str, kwargs: dict[str, Any]) -> None:
         self.reference = reference
         self.kwargs = kwargs
@@ -39,7 +41,7 @@ class Factory:
         return import_module(self._target)
 
     def surroundings(self) -> AbstractContextManager[Any]:
-        """All of the policy's code runs inside this."""
+        """The context in which all of the policy's code runs."""
         return nullcontext()
 
     def function(self) -> Callable[..., Any]:
@@ -60,10 +62,17 @@ class Factory:
 
 
 class KeptFactory(Factory):
-    """The copies are laid out in a temporary folder, so that nothing else in the dataset can be imported or read."""
+    """A factory that runs from a dataset's copy of its files, since the originals are missing or have changed.
+
+    The copies are laid out in a temporary folder, so that nothing else in the dataset can be imported or read. The copy
+    that recipes/user_code.py imports would not do, as it has no data files, and each source may list other ones.
+    """
 
     def __init__(self, reference: str, contents: Mapping[tuple[str, ...], bytes], changed_originals: list[str]) -> None:
-        """`contents` go by path, with the module's own file first. `changed_originals` are among the other files."""
+        """Lays out the copies.
+
+        `contents` go by path, with the module's own file first. `changed_originals` are among the other files.
+        """
         super().__init__(reference, {})
         self._changed_originals = changed_originals
         self._temporary: Any = tempfile.TemporaryDirectory(prefix="rollpack-policy-")
@@ -83,7 +92,7 @@ class KeptFactory(Factory):
         self._module_name = ".".join([*package, root.name.replace("-", "_")])
 
     def __getstate__(self) -> dict[str, Any]:
-        """The folder belongs to the process that made it."""
+        """Leaves the temporary folder to the process that made it."""
         return {**self.__dict__, "_temporary": None}
 
     def module(self) -> ModuleType:
@@ -103,7 +112,7 @@ class KeptFactory(Factory):
 
     @contextmanager
     def surroundings(self) -> Iterator[None]:
-        """Relative paths and imports find the copies, and not files of the same names that have since changed."""
+        """Makes relative paths and imports find the copies, and not files of the same names that have changed."""
         _watch_opened_files()
         folder = os.fspath(self._import_folder)
         sys.path.insert(0, folder)
@@ -128,7 +137,7 @@ def _changed(path: str) -> InputError:
 
 @functools.cache
 def _watch_opened_files() -> None:
-    """Code that names a file by its absolute path would get past the copies."""
+    """Stops a kept policy that opens a changed original, as it can by naming the file's absolute path."""
 
     def refuse_changed_file(event: str, arguments: tuple[Any, ...]) -> None:
         if _out_of_bounds and event == "open" and isinstance(arguments[0], str | os.PathLike):

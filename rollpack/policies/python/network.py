@@ -49,7 +49,7 @@ class Network:
 
 
 def is_torch_module(value: Any) -> bool:
-    """No value can be one before torch has been imported, so this never imports it."""
+    """Whether this is a torch module. It never imports torch, since whoever made a module has done that."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
 
@@ -66,6 +66,8 @@ def actor_of_network(network: Network, request: ActorRequest) -> NetworkActor:
 
 
 class _FunctionModel:
+    """Calls the function inside a `Network` with NumPy arrays."""
+
     def __init__(self, network: Network, request: ActorRequest) -> None:
         self.state_size = network._state_size
         name = getattr(network._function, "__name__", type(network._function).__name__)
@@ -106,6 +108,8 @@ class _FunctionModel:
 
 
 class _ModuleModel(_FunctionModel):
+    """Calls a copy of the torch module inside a `Network`, with tensors on the device."""
+
     def __init__(self, network: Network, request: ActorRequest) -> None:
         import torch
 

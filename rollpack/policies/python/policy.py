@@ -16,6 +16,8 @@ from rollpack.policies.python.network import Network, actor_of_network, is_torch
 
 
 class PythonPolicy:
+    """A policy that is the user's code: a callable, a `Network`, or a factory that makes either."""
+
     training_env = None
     training_return = None
 
@@ -45,7 +47,7 @@ class PythonPolicy:
         return actor_of_function(lambda seed: self._make(request, seed), request)
 
     def is_cheap_to_copy(self) -> bool:
-        """It looks at the latest actor's policy. Ask after that has acted, as a policy may load its weights late."""
+        """Whether the latest actor's policy is small. Ask after it has acted, as it may load its weights late."""
         return self._latest_function is not None and is_cheap_to_copy(self._latest_function)
 
     def libraries(self, device: str) -> list[str]:

@@ -28,6 +28,8 @@ Operators: TypeAlias = dict[str, Callable[..., Any]]
 
 
 class Node(NamedTuple):
+    """One use of an operator, with the names of the values that it takes and gives."""
+
     operator: str
     inputs: tuple[str, ...]
     output: str
@@ -36,7 +38,10 @@ class Node(NamedTuple):
 
 @dataclass
 class Graph:
-    """Each input, constant and result is a value with a name. Inputs and outputs have the batch as their first axis."""
+    """A network as a list of ONNX operators.
+
+    Each input, constant and result is a value with a name. Inputs and outputs have the batch as their first axis.
+    """
 
     inputs: dict[str, Spec] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)  # Each output is one of the values, named here.
@@ -88,10 +93,12 @@ class Refusal(NamedTuple):
 
 
 class Interpreter:
+    """Runs a graph one node after another. An operator raises NotImplementedError for an option that it lacks."""
+
     def __init__(
         self, graph: Graph, operators: Operators, from_numpy: Callable[[np.ndarray], Array], refusal: Refusal
     ) -> None:
-        """An operator raises NotImplementedError for an option that it lacks."""
+        """Refuses unknown operators, and computes all that depends on constants alone."""
         self._operators = operators
         self._refusal = refusal
         self._outputs = graph.outputs

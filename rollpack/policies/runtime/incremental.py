@@ -62,6 +62,8 @@ def with_incremental_encoders(graph: Graph, engine: _Engine) -> BatchFunction:
 
 
 class IncrementalNetwork:
+    """A network whose image encoders run incrementally, in front of the rest of its graph."""
+
     def __init__(self, encoders: dict[str, "_Encoder"], rest: BatchFunction) -> None:
         self._encoders = encoders
         self._rest = rest
@@ -73,12 +75,18 @@ class IncrementalNetwork:
 
 
 class _Layer:
-    """It numbers the places of all images in one series, and does the same with the entries of the layer below."""
+    """One layer of an encoder, with its latest values.
+
+    It numbers the places of all images in one series, and does the same with the entries of the layer below.
+    """
 
     def __init__(
         self, compute: _Compute, patches: np.ndarray, entries_per_image: int, shape: tuple[int, int, int]
     ) -> None:
-        """`patches` has a row for each place of one image, which lists the entries of the layer below that it reads."""
+        """Makes a layer without room for any image.
+
+        `patches` has a row for each place of one image, which lists the entries of the layer below that it reads.
+        """
         self._compute = compute
         self._patches_of_one = patches
         self._entries_per_image = entries_per_image
@@ -86,7 +94,7 @@ class _Layer:
         self.make_room(0)
 
     def make_room(self, images: int) -> None:
-        """It forgets all of its values."""
+        """Sizes the layer for this many images, and forgets all of its values."""
         patches, image_numbers = self._patches_of_one, np.arange(images)[:, None, None]
         self._place_count = place_count = images * len(patches)
         self._patches = (patches + image_numbers * self._entries_per_image).reshape(place_count, patches.shape[1])
@@ -122,6 +130,8 @@ def _readers_of(patches: np.ndarray, entry_count: int) -> np.ndarray:
 
 
 class _Encoder:
+    """The layers from an image to its features, which it updates where the image has changed."""
+
     def __init__(self, input_name: str, image_shape: tuple[int, ...], layers: list[_Layer]) -> None:
         self.input_name = input_name
         self.output_shape = layers[-1].shape
@@ -131,7 +141,7 @@ class _Encoder:
         self._cell_of_row = np.zeros(0, np.int32)  # It is for the rows of cells in one channel of each image.
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        """The features are valid until the next call."""
+        """The features of these images. They are valid until the next call."""
         count, cell_rows = len(images), np.ascontiguousarray(images, np.uint8).reshape(-1).view(np.uint32)
         if len(self._previous) < len(cell_rows):
             self._make_room(count)
@@ -155,7 +165,7 @@ class _Encoder:
         self._cell_of_row = cells.repeat(_CELL, axis=0).ravel()
 
     def _changed_cells(self, cell_rows: np.ndarray, count: int) -> np.ndarray:
-        """The images are then remembered for the next call."""
+        """The cells that differ from the last call's. The images are then remembered for the next call."""
         previous = self._previous[: len(cell_rows)]
         differs = (cell_rows != previous).reshape(count, self._image_shape[0], -1)
         previous[:] = cell_rows
@@ -179,7 +189,7 @@ class _Encoder:
 
 
 def _encoder_before(flatten: Node, graph: Graph, engine: _Engine) -> _Encoder | None:
-    """None unless unpadded convolutions lead to this node from an image of bytes that divides into cells."""
+    """The encoder that ends at this node, if unpadded convolutions lead there from bytes that divide into cells."""
     input_name, chain = _chain_from_input(flatten.inputs[0], graph)
     normalising = list(itertools.takewhile(lambda node: node.operator in _PER_PIXEL, chain))
     rest = chain[len(normalising) :]
@@ -224,7 +234,10 @@ def _as_cells(array: np.ndarray) -> np.ndarray:
 
 
 def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constants: Arrays) -> _Layer:
-    """NumPy is quicker at these few steps than an engine is, and IEEE 754 leaves them only one result."""
+    """The first layer, which normalises cells with NumPy.
+
+    That is quicker at these few steps than an engine is, and IEEE 754 leaves them only one result.
+    """
     pixel_numbers = _as_cells(np.arange(np.prod(image_shape)).reshape(image_shape))
     height, width, cell_size = pixel_numbers.shape
     steps = [
@@ -249,7 +262,7 @@ def _normalising_layer(image_shape: tuple[int, ...], nodes: list[Node], constant
 def _convolution_layer(
     shape_below: tuple[int, ...], weight: np.ndarray, bias: np.ndarray, stride: int, activation: str, engine: _Engine
 ) -> _Layer:
-    """`weight` has its input channels last."""
+    """A convolution and its activation, as a product over patches. `weight` has its input channels last."""
     places_below = np.arange(shape_below[0] * shape_below[1]).reshape(shape_below[:2])
     windows = np.lib.stride_tricks.sliding_window_view(places_below, weight.shape[1:3])[::stride, ::stride]
     graph = Graph({"patches": Spec((weight[0].size,), _FLOAT)})

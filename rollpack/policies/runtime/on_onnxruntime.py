@@ -16,7 +16,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 _LOG_FATAL_ERRORS_ONLY = 4
-
+# A recurrent network with a longer sum than this gets float64 products.
 _LONGEST_FLOAT32_SUM = 64
 
 IR_VERSION = 8
@@ -56,6 +56,8 @@ def model_runner(model: bytes) -> Callable[[Arrays], Arrays]:
 
 
 class OnnxNetwork:
+    """Runs a graph that rollpack has built."""
+
     def __init__(self, graph: Graph) -> None:
         self._session = open_session(encode_model(graph))
         self._input_dtypes = {name: spec.dtype for name, spec in graph.needed_inputs().items()}
@@ -101,7 +103,7 @@ def precise_where_needed(graph: Graph) -> Graph:
 
 
 def output_name(name: str) -> str:
-    """An output needs a name of its own in the model, since `state` is both an input and an output."""
+    """An output's name in the model. It needs one of its own, since `state` is both an input and an output."""
     return f"output:{name}"
 
 
@@ -150,7 +152,10 @@ def _input(name: str, spec: Spec) -> bytes:
 
 
 def _message(kind: str, /, **fields: Any) -> bytes:
-    """A field is an integer of 0 or more, text, bytes (such as an encoded message), or a list of one of those."""
+    """Encodes a protobuf message.
+
+    A field is an integer of 0 or more, text, bytes (such as an encoded message), or a list of one of those.
+    """
     parts = []
     for name, field in fields.items():
         number = _FIELD_NUMBERS[kind][name]
@@ -164,7 +169,7 @@ def _message(kind: str, /, **fields: Any) -> bytes:
 
 
 def _varint(number: int) -> bytes:
-    """Seven bits to a byte, lowest first. The top bit of a byte says that another follows."""
+    """Encodes a number at seven bits to a byte, lowest first. The top bit of a byte says that another follows."""
     encoded = bytearray()
     while number >= 0x80:
         encoded.append(number & 0x7F | 0x80)

@@ -21,7 +21,7 @@ from rollpack.policies.runtime.operators import (
     reduction,
 )
 
-Tensors: TypeAlias = dict[str, torch.Tensor]
+Tensors: TypeAlias = dict[str, Tensor]
 
 _REFUSAL = Refusal("on a GPU", "Use --device cpu.")
 
@@ -33,7 +33,7 @@ _DTYPE_BY_NUMBER = DTYPE_BY_NUMBER | {4: "uint16", 10: "float16", 12: "uint32", 
 
 
 def make_reproducible(tf32: bool) -> None:
-    """Must precede the process's first use of CUDA."""
+    """Holds torch to deterministic kernels. This must precede the process's first use of CUDA."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False
@@ -46,7 +46,10 @@ def make_reproducible(tf32: bool) -> None:
 
 
 class TorchNetwork:
-    """Makes one transfer each way for a tile. Inputs keep their dtypes on the way, so frames travel as uint8."""
+    """Calls a function of tensors on a device, with one transfer each way for a tile.
+
+    Inputs keep their dtypes on the way, so frames travel as uint8.
+    """
 
     def __init__(self, forward: Callable[[Tensors], Tensors], state_size: int, device: str) -> None:
         self._forward = forward
@@ -96,7 +99,10 @@ def _gemm(
 
 
 def _padded(x: Tensor, pads: Any, auto_pad: bytes, value: float) -> Tensor:
-    """ONNX lists all beginnings and then all ends, while torch lists each axis in turn, from the last."""
+    """Pads an image for a convolution or a pooling.
+
+    ONNX lists all beginnings and then all ends, while torch lists each axis in turn, from the last.
+    """
     axes = x.ndim - 2
     pads = explicit_pads(pads, auto_pad, axes)
     if not any(pads):
@@ -180,7 +186,8 @@ def from_graph(graph: Graph, device: str) -> TorchNetwork:
         return array.tolist() if array.dtype == np.int64 else torch.tensor(array, device=device)
 
     # Such a graph pads both sides alike, so torch's kernels can do the padding without a copy.
-    operators = OPERATORS | {
+    operators: Operators = {
+        **OPERATORS,
         "Conv": lambda x, weight, bias, strides, pads: functional.conv2d(x, weight, bias, strides, pads[:2]),
         "MaxPool": lambda x, kernel_shape, strides, pads: functional.max_pool2d(x, kernel_shape, strides, pads[:2]),
     }

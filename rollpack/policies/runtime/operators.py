@@ -23,7 +23,7 @@ from rollpack.policies.runtime.graph import ELEMENT_TYPES, PICK, Array, Operator
 DTYPE_BY_NUMBER = {number: name for name, number in ELEMENT_TYPES.items()}
 # This is the largest float64 that an int64 can hold.
 _LARGEST_WHOLE_FLOAT = 2.0**63 - 1024
-
+# A recurrent layer may have these options, with these values only.
 _PLAIN_OPTIONS = {"direction": b"forward", "layout": 0, "input_forget": 0}
 
 
@@ -46,7 +46,7 @@ def is_float(array: Array) -> bool:
 
 
 def cast(array: Array, dtype: str) -> Array:
-    """It returns the array itself if that has the dtype already."""
+    """The array with this dtype. It is not copied if it has that already."""
     return array.astype(dtype, copy=False) if library_of(array) is np else array.to(getattr(library_of(array), dtype))
 
 
@@ -89,7 +89,7 @@ def _divide(x: Array, y: Array) -> Array:
 
 
 def without_minus_zero(x: Array) -> Array:
-    """Processors disagree on whether the larger of 0 and -0 is one or the other. Adding 0 turns -0 into 0."""
+    """Turns -0 into 0, by adding 0. Processors disagree on which of the two is the larger."""
     return x + library_of(x).zeros((), dtype=x.dtype) if is_float(x) else x
 
 
@@ -109,7 +109,10 @@ def _arg_max(x: Array, axis: int = 0, keepdims: int = 1, select_last_index: int 
 
 
 def reduction(function: Callable[[Array, tuple[int, ...]], Array]) -> Callable[..., Array]:
-    """`function` takes an array and its axes, in ascending order, and leaves those with a size of 1."""
+    """Makes one of ONNX's Reduce operators.
+
+    `function` takes an array and its axes, in ascending order, and leaves those with a size of 1.
+    """
 
     def reduce(x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
         chosen = [] if axes is None else sorted(axis % x.ndim for axis in numbers(axes))
@@ -196,7 +199,7 @@ def _shape(x: Array, start: int = 0, end: int | None = None) -> Array:
 
 
 def explicit_pads(pads: list[int] | None, auto_pad: bytes, axis_count: int) -> list[int]:
-    """For a convolution or a pooling: the padding before each axis, and then that after each."""
+    """The padding of a convolution or a pooling before each axis, and then that after each."""
     if auto_pad not in (b"NOTSET", b"VALID"):
         raise NotImplementedError(f"auto_pad is {auto_pad.decode()}")
     return pads or [0] * 2 * axis_count
@@ -251,6 +254,8 @@ SHARED_OPERATORS: Operators = {
 
 @dataclass(frozen=True)
 class RecurrentLayers:
+    """ONNX's GRU and LSTM, for any engine that supplies a linear layer and the two activations."""
+
     # It takes rows, weights and a bias. The weights are as ONNX has them, with a first axis for the one direction.
     linear: Callable[[Array, Array, Array], Array]
     sigmoid: Callable[[Array], Array]

@@ -32,7 +32,10 @@ _OTHER_KEY = re.compile(
 
 
 class Architecture(Settings):
-    """The defaults are Sample Factory's, for configs older than a key."""
+    """The part of an experiment's config that decides what its built-in model computes.
+
+    The defaults are Sample Factory's, for configs older than a key.
+    """
 
     model_config = ConfigDict(extra="ignore", strict=False)
 
@@ -156,7 +159,10 @@ class _Builder:
             graph.outputs["state"] = graph.join(states)
 
     def _normalised(self, key: str, path: str, spec: Spec) -> str:
-        """Keeps Sample Factory's order and precision, since a pixel that never varied magnifies rounding 300 times."""
+        """Adds an input and its normalising.
+
+        Keeps Sample Factory's order and precision, since a pixel that never varied magnifies rounding 300 times.
+        """
         config, graph = self._config, self.graph
         graph.inputs[path] = Spec(spec.shape, np.dtype(np.uint8 if spec.dtype == np.uint8 else np.float32))
         value = graph.add("Cast", path, to=ELEMENT_TYPES["float32"])

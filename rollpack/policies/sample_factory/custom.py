@@ -17,7 +17,10 @@ from rollpack.policies.runtime.on_torch import Tensors, TorchNetwork, make_repro
 def custom_network(
     saved_config: dict[str, Any], weights: Arrays, request: ActorRequest, seen_space: Space
 ) -> TorchNetwork:
-    """`seen_space` is the part of the observation that the model is given."""
+    """Has the library build a custom model, and loads the weights.
+
+    `seen_space` is the part of the observation that the model is given.
+    """
     if request.device != "cpu":
         make_reproducible(request.tf32)
     config = sample_factory.full_config(saved_config)

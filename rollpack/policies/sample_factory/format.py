@@ -25,6 +25,8 @@ _STEPS_IN_NAME = re.compile(r"(?:checkpoint|best)_\d+_(?P<steps>\d+)[^/]*$")
 
 
 class SampleFactoryFormat(PolicyFormat):
+    """Finds the config and the checkpoints of a Sample Factory experiment."""
+
     description = "a Sample Factory experiment (a folder with config.json or cfg.json), or a checkpoint in one"
     suffixes = (".pth", ".pt")
     can_be_portable = True
@@ -34,7 +36,7 @@ class SampleFactoryFormat(PolicyFormat):
         return SampleFactoryPolicy(companions[_CONFIG], content, path)
 
     def recognises(self, name: str, content: bytes) -> bool:
-        """A checkpoint that has been given another suffix is known by its content."""
+        """Whether this is a checkpoint. One that has been given another suffix is known by its content."""
         return name.endswith(self.suffixes) or is_torch_archive(content)
 
     def checkpoints(self, files: list[str]) -> list[str]:
@@ -59,7 +61,10 @@ class SampleFactoryFormat(PolicyFormat):
         return None
 
     def choose(self, files: list[str], request: str | None, policy_index: int, where: str) -> str:
-        """`request` is "latest", "best" or a file's name. Without one, it is the latest, or whatever there is."""
+        """The checkpoint to load.
+
+        `request` is "latest", "best" or a file's name. Without one, it is the latest, or whatever there is.
+        """
         checkpoints = self.checkpoints(files)
         own = _of_policy(checkpoints, policy_index)
         if request is not None and request not in ("latest", "best"):
@@ -116,13 +121,13 @@ def _has_config(folder: Path) -> bool:
 
 
 def _of_policy(files: list[str], policy_index: int) -> list[str]:
-    """Files that lie beside the config count as those of policy 0."""
+    """The files of one policy of a population. Files that lie beside the config count as those of policy 0."""
     prefix = f"checkpoint_p{policy_index}/"
     return [file for file in files if file.startswith(prefix) or (policy_index == 0 and "/" not in file)]
 
 
 def _of_kind(files: list[str], kind: str) -> list[str]:
-    """The oldest comes first."""
+    """The latest checkpoints, the best ones or the milestones, with the oldest first."""
     found = []
     for file in files:
         within_policy_folder = file.partition("/")[2] or file
@@ -133,7 +138,10 @@ def _of_kind(files: list[str], kind: str) -> list[str]:
 
 
 def _named(request: str, files: list[str], own_checkpoints: list[str], policy_index: int, where: str) -> str:
-    """The request is a whole path in the experiment, or the end of the path of one of this policy's files."""
+    """The file that the user has named.
+
+    The request is a whole path in the experiment, or the end of the path of one of this policy's files.
+    """
     wanted = PurePosixPath(request).as_posix()
     if wanted in files:
         return wanted

@@ -23,7 +23,10 @@ _ENVPOOL_FRAME_STACK = 4
 
 
 class SampleFactoryPolicy:
-    """`architecture` is None for a custom model, which runs through the real library."""
+    """A Sample Factory config and checkpoint.
+
+    `architecture` is None for a custom model, which runs through the real library.
+    """
 
     def __init__(self, config_file: Path, checkpoint: bytes, checkpoint_file: Path) -> None:
         self.config = read_json(config_file)
@@ -46,7 +49,7 @@ class SampleFactoryPolicy:
 
     @property
     def config_sha256(self) -> str:
-        """Covers the settings that can change an action. A custom model may read any of them."""
+        """A hash of the settings that can change an action. A custom model may read any of them."""
         settings = self.architecture.model_dump(exclude_defaults=True) if self.architecture else self.config
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
@@ -76,9 +79,10 @@ class SampleFactoryPolicy:
         return engines.network_for(graph, request)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
-        """After version 2.1.1, the library keeps an `action_mask` from the model, and applies it to the logits.
+        """Makes an actor, which applies an observation's `action_mask` wherever the model does without that key.
 
-        Before, that key was like any other. So the mask is applied wherever the model does without it.
+        After version 2.1.1, the library keeps the mask from the model, and applies it to the logits. Before, that key
+        was like any other.
         """
         is_custom = self.architecture is None
         require(
@@ -108,7 +112,10 @@ class SampleFactoryPolicy:
 
 
 def _read(checkpoint: bytes, path: Path, config: dict[str, Any]) -> TorchFile:
-    """Other trainers also leave a config.json beside their checkpoints."""
+    """Opens a checkpoint, with advice if it may not be Sample Factory's.
+
+    Other trainers also leave a config.json beside their checkpoints.
+    """
     try:
         return TorchFile(checkpoint, path)
     except InputError as error:

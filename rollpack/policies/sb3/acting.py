@@ -11,6 +11,8 @@ from rollpack.policies.runtime.graph import Graph
 
 
 class AgentKind(Enum):
+    """What an agent's network gives, which depends on its algorithm."""
+
     ACTOR_CRITIC = auto()  # PPO, A2C, TRPO, RecurrentPPO and MaskablePPO are of this kind.
     SQUASHED_ACTOR = auto()  # SAC, TQC and CrossQ are of this kind.
     DETERMINISTIC_ACTOR = auto()  # TD3, DDPG and ARS are of this kind.
@@ -18,6 +20,8 @@ class AgentKind(Enum):
 
 
 class WayOfActing(NamedTuple):
+    """How an agent turns its network's outputs into actions, as the library's `predict` does."""
+
     kind: AgentKind
     is_maskable: bool
     squashed: bool

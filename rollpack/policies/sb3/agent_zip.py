@@ -29,12 +29,16 @@ _TRAINING_ONLY_OPTIONS = ("optimizer_class", "optimizer_kwargs", "ortho_init", "
 
 
 class TrainingEpisode(NamedTuple):
+    """The return and the length of an episode of training."""
+
     score: float
     length: int
 
 
 @dataclass(frozen=True)
 class AgentZip:
+    """What rollpack reads from an agent's zip."""
+
     is_of_version_1: bool  # Such an agent was trained with Gym, and not with Gymnasium.
     policy_class: Any
     policy_options: dict[str, Any]

@@ -20,6 +20,8 @@ _LIKE_A_NORMALISER = re.compile(r"[^/]*norm[^/]*\.pkl", re.IGNORECASE)
 
 
 class Sb3Format(PolicyFormat):
+    """Finds an agent's zip, and the RL Zoo's settings and normaliser beside it."""
+
     description = "a Stable-Baselines3 agent (a .zip, or a folder with one)"
     suffixes = (".zip",)
 
@@ -30,7 +32,10 @@ class Sb3Format(PolicyFormat):
         return [file for file in super().checkpoints(files) if file not in _NOT_AGENTS]
 
     def choose(self, files: list[str], request: str | None, policy_index: int, where: str) -> str:
-        """Without a request, it is the final agent, or else the last snapshot, or else the best model."""
+        """The zip to load.
+
+        Without a request, it is the final agent, or else the last snapshot, or else the best model.
+        """
         require(not policy_index, "A Stable-Baselines3 agent has one policy. Remove --policy-index")
         zips = self.checkpoints(files)
         if request is not None and request != "latest":

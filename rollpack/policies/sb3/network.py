@@ -26,7 +26,10 @@ _SHARED_LAYERS = "mlp_extractor.shared_net."
 
 
 class AgentNetwork:
-    """Its state is that of each preprocessor in turn, and then the LSTM's if there is one."""
+    """An agent's forward pass, from the environment's observations to the parameters of a distribution.
+
+    Its state is that of each preprocessor in turn, and then the LSTM's if there is one.
+    """
 
     def __init__(self, agent: AgentZip, wrappers: Wrappers, env_id: str | None, request: ActorRequest) -> None:
         self._request = request
@@ -64,7 +67,7 @@ class AgentNetwork:
         return TorchNetwork(self._forward, sum(self._state_sizes), self._request.device)
 
     def as_graph(self) -> Graph | None:
-        """None if it cannot be translated. The network must be on the CPU."""
+        """The network as a graph, or None if it cannot be translated. It must be on the CPU."""
         space, preprocessor = self._request.observation_space, self._preprocessors.get(WHOLE_OBSERVATION)
         if self._lstm or not isinstance(space, spaces.Spec) or not (preprocessor and preprocessor.changes_nothing):
             return None
@@ -138,7 +141,7 @@ class AgentNetwork:
         return {"parameters": torch.cat([means, log_deviations], dim=1)}
 
     def _deterministic_actor(self, observations: Any) -> Tensors:
-        """Output from -1 to 1 is stretched over the action space. The deviations are never used."""
+        """Gives actions as means, with output from -1 to 1 stretched over the space. The deviations are never used."""
         policy = self._policy
         if not _is_ars(type(policy)):
             actions = policy.actor(observations)
@@ -238,7 +241,7 @@ def _is_actor_critic(policy_class: type) -> bool:
 
 
 def _derives_from(policy_class: type, name: str) -> bool:
-    """It goes by name, so that sb3-contrib is imported only for its own agents."""
+    """Whether a class has a base of this name. Going by name saves importing sb3-contrib for other agents."""
     return any(base.__name__ == name for base in policy_class.__mro__)
 
 
@@ -247,11 +250,14 @@ def _no_learning_rate(_progress: float) -> float:
 
 
 def _no_optimiser(*_arguments: Any, **_options: Any) -> None:
-    """An optimiser is of no use here, and making a real one imports much of torch."""
+    """Takes the place of an optimiser, since making a real one imports much of torch."""
 
 
 def _net_arch_of_version_2(layers: Any, weights: Tensors) -> dict[str, Any]:
-    """Version 1 wrote [64, {"pi": [32]}] for a shared layer and then separate ones. Version 2 shares none."""
+    """The option `net_arch` as version 2 takes it, where it needs changing.
+
+    Version 1 wrote [64, {"pi": [32]}] for a shared layer and then separate ones. Version 2 shares none.
+    """
     if not isinstance(layers, list):
         return {}
     has_shared_weights = any(key.startswith(_SHARED_LAYERS) for key in weights)

@@ -28,6 +28,8 @@ _LATEST_EPISODES = 10
 
 
 class NormaliserCheck:
+    """Weighs what an agent's files say about VecNormalize, and settles which statistics to apply."""
+
     def __init__(self, agent: AgentZip, wrappers: Wrappers, path: Path, companions: Mapping[str, Path]) -> None:
         self.normalisers = wrappers.normalisers  # They are those to apply.
         self._agent = agent
@@ -48,7 +50,7 @@ class NormaliserCheck:
             self._judge_unnamed(file, is_shared=SHARED_NORMALISER in companions)
 
     def _judge_unnamed(self, file: Path, is_shared: bool) -> None:
-        """The file is not named after the agent, and so may be another's."""
+        """Judges a normaliser that is not named after the agent, and so may be another's."""
         if self._was_normalised is None or (self._was_normalised and is_shared):
             explains = _explains_last_observation(self._agent, self.normalisers) if self._agent.is_off_policy else None
             # An agent that was normalised cannot do without, so then the file is never just ignored.
@@ -58,7 +60,10 @@ class NormaliserCheck:
             self.normalisers = {}
 
     def scores_to_reach(self, vec_normalize: bool | None) -> ScoresToReach | None:
-        """`vec_normalize` is the recipe's key. It only settles a doubt, and so never changes an action."""
+        """Refuses an agent that lacks its statistics, or gives scores if only playing can show that.
+
+        `vec_normalize` is the recipe's key. It only settles a doubt, and so never changes an action.
+        """
         own_file = self._path.with_name(f"{self._path.stem}_{NORMALISER}")
         if self.normalisers:
             require(vec_normalize is not False, f"vec_normalize is false, but there is {self._file}. Remove either")
@@ -105,7 +110,7 @@ def _shows_normalising(agent: AgentZip) -> bool | None:
 
 
 def _is_normalised(agent: AgentZip, key: str | None) -> bool | None:
-    """For one array of an off-policy agent's last observation."""
+    """Whether one array of an off-policy agent's last observation was normalised, or None if it does not tell."""
     seen, raw = (_part(value, key) for value in (agent.last_observation, agent.last_raw_observation))
     if seen is None or raw is None or seen.shape != raw.shape:
         return None
@@ -120,9 +125,10 @@ def _is_normalised(agent: AgentZip, key: str | None) -> bool | None:
 
 
 def _explains_last_observation(agent: AgentZip, normalisers: dict[str | None, Normaliser]) -> bool | None:
-    """An off-policy agent's zip has what it saw last, and a raw observation. It is None if those do not tell.
+    """Whether these statistics made what an off-policy agent saw last. It is None if the zip does not tell.
 
-    Under VecNormalize, the one is the other normalised. Without it, they are one step apart, and so usually close.
+    The zip also has a raw observation. Under VecNormalize, the one is the other normalised. Without it, they are one
+    step apart, and so usually close.
     """
     errors_with, errors_without = [], []
     for key, (mean, deviation, clip) in normalisers.items():

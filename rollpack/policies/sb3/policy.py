@@ -27,6 +27,8 @@ _ATARI_SCREEN_WIDTH = 160
 
 
 class Sb3Policy:
+    """A Stable-Baselines3 agent, with what its files say about its training."""
+
     def __init__(self, path: Path, content: bytes, companions: Mapping[str, Path], trust: bool) -> None:
         import_extra("stable_baselines3", "sb3", "A Stable-Baselines3 agent")
         self._zip = read_agent_zip(path, content, trust)

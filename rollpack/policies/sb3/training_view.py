@@ -148,7 +148,7 @@ def _single_frame(stack: Spec) -> Spec:
 def preprocessors_for(
     agent: AgentZip, wrappers: Wrappers, env_id: str | None, request: ActorRequest
 ) -> dict[str | None, Preprocessor]:
-    """By key of the observation. `env_id` is the environment that the agent was trained in."""
+    """A preprocessor for each key of the observation. `env_id` is the environment that the agent was trained in."""
     space = request.observation_space
     specs: dict[Any, Any] = dict(space) if isinstance(space, dict) else {WHOLE_OBSERVATION: space}
     is_flat = all(isinstance(spec, Spec) for spec in (*specs.values(), request.action_space))
@@ -177,7 +177,10 @@ def preprocessors_for(
 
 
 def _horizon(wrappers: Wrappers, env_id: str | None) -> int:
-    """A retired version of a task is taken to have had the time limit of the oldest one that is left."""
+    """The time limit that the time feature counts down from.
+
+    A retired version of a task is taken to have had the time limit of the oldest one that is left.
+    """
     limit = (wrappers.env_kwargs or {}).get("max_episode_steps")
     if limit:
         return int(limit)
@@ -189,7 +192,9 @@ def _horizon(wrappers: Wrappers, env_id: str | None) -> int:
 
 
 def _with_stack(view: View, spec: Spec, taken_shape: tuple[int, ...] | None, zoo_stack: int, env_stack: int) -> View:
-    """VecFrameStack joins frames along an axis that they have, and starts with zeros. `env.frame_stack` does neither.
+    """The view with the stacking of frames that the agent needs.
+
+    VecFrameStack joins frames along an axis that they have, and starts with zeros. `env.frame_stack` does neither.
 
     So unless the agent takes the environment's stacks as they are, it is given the newest frame to stack for itself.
     """
@@ -215,7 +220,10 @@ def _with_forces_as_trained(view: View, spec: Spec, agent: AgentZip, env_id: str
 
 
 def _has_felt_forces(view: View, agent: AgentZip) -> bool:
-    """The normaliser's means show that for the whole of training. Failing that, the last observation may show it."""
+    """Whether the agent saw contact forces other than zero.
+
+    The normaliser's means show that for the whole of training. Failing that, the last observation may show it.
+    """
     sample = view.normaliser.mean if view.normaliser else agent.last_observation
     if not isinstance(sample, np.ndarray):
         return False
@@ -250,7 +258,10 @@ def _require_same_actions(trained: Spec | None, given: Spec) -> None:
 
 
 def _require_same_scale(trained: Spec, given: Spec) -> None:
-    """Versions of a task often differ in their bounds. But these ranges for all entries are the mark of a wrapper."""
+    """Refuses observations that a wrapper rescaled in training.
+
+    Versions of a task often differ in their bounds. But these ranges for all entries are the mark of a wrapper.
+    """
     low, high = _bounds(trained)
     is_of_a_wrapper = any((low == lowest).all() and (high == highest).all() for lowest, highest in _RANGES_OF_WRAPPERS)
     if is_of_a_wrapper and trained.shape == given.shape and not _are_alike(trained, given):
@@ -277,6 +288,6 @@ def _with_bounds(spec: Spec) -> str:
 
 
 def _as_text(bound: np.ndarray) -> str:
-    """It is one number if all entries have the same."""
+    """A bound as text, which is one number if all entries have the same."""
     values = [str(value) for value in bound.ravel()]
     return values[0] if len(set(values)) == 1 else f"[{', '.join(values)}]"

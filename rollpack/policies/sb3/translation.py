@@ -17,11 +17,11 @@ _BRIGHTEST = 255.0
 
 
 class _UntranslatableError(Exception):
-    pass
+    """The policy has a part for which no operator is known."""
 
 
 def graph_of(policy: Any, image: Spec, with_values: bool) -> Graph | None:
-    """For a policy without memory that takes the image as it is. None unless every part of it is a known one."""
+    """The graph of a policy without memory that takes the image as it is, or None if it has an unknown part."""
     is_discrete = isinstance(policy.action_space, gymnasium.spaces.Discrete)
     if not is_discrete or not type(policy).__module__.startswith(_LIBRARIES) or image.dtype != np.uint8:
         return None
@@ -71,7 +71,7 @@ def _add_features(graph: Graph, pixels: str, extractor: nn.Module) -> str:
 
 
 def _add_layers(graph: Graph, value: str, *layers: nn.Module) -> str:
-    """It goes by exact types, since a subclass may compute anything. The Nature CNN's convolutions have no padding."""
+    """Adds layers by their exact types, since a subclass may compute anything. The Nature CNN has no padding."""
     for layer in layers:
         if type(layer) is nn.Conv2d:
             value = graph.add("Conv", value, *_weight_and_bias(layer), strides=list(layer.stride), pads=[0] * 4)

@@ -41,6 +41,8 @@ class _PythonObject:
 
 
 class Normaliser(NamedTuple):
+    """The statistics with which VecNormalize scaled one array of the observation."""
+
     mean: np.ndarray
     deviation: np.ndarray
     clip: float
@@ -48,6 +50,8 @@ class Normaliser(NamedTuple):
 
 @dataclass
 class Wrappers:
+    """How the environment was made and wrapped in training, as far as the agent's files say."""
+
     env_id: str | None = None
     time_feature: bool = False
     frame_stack: int = 1
@@ -106,7 +110,7 @@ def _env_kwargs(in_config: Any, on_command_line: Any) -> dict[str, Any] | None:
 
 
 def _storable_or_none(value: Any) -> Any:
-    """A recipe is recorded both as TOML and as JSON, and the value must come back from them as it is."""
+    """The value, if it comes back unchanged from both TOML and JSON, as which a recipe is recorded."""
     try:
         tomli_w.dumps({"value": value})
         return value if json.loads(json.dumps(value, allow_nan=False)) == value else None
@@ -115,7 +119,10 @@ def _storable_or_none(value: Any) -> Any:
 
 
 def _names_and_options(entry: Any) -> list[tuple[str, dict[str, Any]]]:
-    """The Zoo writes a wrapper as a name or as {name: options}, either alone or in a list."""
+    """The wrappers in an entry of the config.
+
+    The Zoo writes a wrapper as a name or as {name: options}, either alone or in a list.
+    """
     if not entry:
         return []
     found: list[tuple[str, dict[str, Any]]] = []

@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 class ServedPolicy:
-    """It holds the policy as bytes, since unpickling that may import torch."""
+    """A policy whose network runs in an inference process. It is held as bytes, as unpickling may import torch."""
 
     training_env = None
     training_return = None
@@ -46,7 +46,10 @@ class ServedPolicy:
 
 
 class ServedNetwork(BatchInvariantNetwork):
-    """A network keeps nothing from call to call. So if the process dies, the same call is made to its successor."""
+    """Sends rows to an inference process, and waits for their outputs.
+
+    A network keeps nothing from call to call. So if the process dies, the same call is made to its successor.
+    """
 
     def __init__(self, address: str, request: NetworkRequest, pickled_policy: bytes, lanes: int) -> None:
         self._address = address

@@ -25,6 +25,8 @@ _ALIGNMENT = 64
 
 
 class Alive(NamedTuple):
+    """A heartbeat from an inference process to its parent."""
+
     patience_seconds: float  # If it then says nothing for this long, it hangs.
 
 
@@ -41,13 +43,15 @@ class Terms(NamedTuple):
 
 
 class NetworkRequest(NamedTuple):
+    """A client's first message, which says what network it needs."""
+
     terms: Terms
     policy_sha256: str
     actor_request: ActorRequest
 
 
 class PolicyWanted:
-    """The process has no such network yet. Weights are large, so they are sent only after this."""
+    """The answer that asks a client for its pickled policy. Weights are large, so they are sent only after this."""
 
 
 class NetworkFacts(NamedTuple):
@@ -62,6 +66,8 @@ class NetworkFacts(NamedTuple):
 
 
 class RowForm(NamedTuple):
+    """The shape and the dtype of one row of an array."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
 

@@ -34,6 +34,8 @@ class _SuccessorNeededError(Exception):
 
 @dataclass(eq=False)
 class _LoadedNetwork:
+    """A network that is on the device, with what its clients are told of it."""
+
     network: BatchInvariantNetwork
     facts: NetworkFacts
     tf32: bool
@@ -41,6 +43,8 @@ class _LoadedNetwork:
 
 @dataclass(eq=False)
 class _Client:
+    """A connection from a worker, with its network and its shared memory."""
+
     connection: Connection
     loaded: _LoadedNetwork | None = None
     inputs: Arrays = field(default_factory=dict)  # These two lie in the shared memory.
@@ -49,6 +53,8 @@ class _Client:
 
 
 class Server:
+    """The loop of an inference process, which loads networks and runs rows for its clients."""
+
     def __init__(self, listener: socket.socket, parent: Connection) -> None:
         self._listener = listener
         self._parent = parent
@@ -61,7 +67,7 @@ class Server:
         self._next_heartbeat_at = 0.0
 
     def run(self) -> None:
-        """It returns when a new process must take over, and its clients then turn to that one.
+        """Serves until a new process must take over, and its clients then turn to that one.
 
         That is so after a network has failed, since CUDA may be unusable from then on. It is also so before it would
         run a second policy that is written in Python, since the first may have changed anything in this process.

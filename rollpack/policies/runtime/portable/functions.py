@@ -29,7 +29,7 @@ _ERF_SERIES = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
 
 
 def exp(x: Array) -> Array:
-    """It is 0 below -708.8, and infinite above 709.5."""
+    """The exponential function, which is 0 below -708.8 and infinite above 709.5."""
     power_of_two, rest = _split_exp(x.clip(-_EXPONENT_BIAS * LOG_2, (_EXPONENT_BIAS + 1) * LOG_2))
     rest += 1
     rest *= power_of_two
@@ -62,7 +62,7 @@ def _split_exp(x: Array) -> tuple[Array, Array]:
 
 
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    """The constant comes first among the coefficients."""
+    """Evaluates a polynomial. The constant comes first among the coefficients."""
     result = x * coefficients[-1]
     for coefficient in reversed(coefficients[1:-1]):
         result += coefficient
@@ -108,7 +108,7 @@ def elu(x: Array, alpha: float = 1.0) -> Array:
 
 
 def erf(x: Array) -> Array:
-    """It is only as accurate as a float32."""
+    """The error function, which is only as accurate as a float32."""
     library = library_of(x)
     shrunk = library.ones_like(x) / (1 + _ERF_SLOPE * abs(x))
     magnitude = 1 - shrunk * _polynomial(shrunk, _ERF_SERIES) * exp(-x * x)

@@ -32,7 +32,7 @@ from rollpack.policies.runtime.portable import functions
 from rollpack.policies.runtime.portable.products import Products
 
 _REFUSAL = Refusal("with portable arithmetic", "Set portable = false, or export the model without it.")
-# These calls include the trials at start-up, which fill whole tiles.
+# A device is compared with NumPy on this many calls. They include the trials at start-up, which fill whole tiles.
 _COMPARED_CALLS = 8
 
 _GELU_CUBIC = 0.044715
@@ -40,6 +40,8 @@ _CACHED_ENTRIES = 2**17
 
 
 class PortableNetwork:
+    """Runs a graph with portable arithmetic on NumPy."""
+
     def __init__(self, graph: Graph) -> None:
         # Some libraries that were compiled for speed switch the processor to this mode when they are imported.
         flushes_to_zero = sys.float_info.min / 2 == 0
@@ -56,7 +58,10 @@ class PortableNetwork:
 
 
 class PortableTorchNetwork:
-    """It compares its first results with NumPy's, since a device or its driver may be set up to depart from IEEE."""
+    """Runs a graph with portable arithmetic on torch.
+
+    It compares its first results with NumPy's, since a device or its driver may be set up to depart from IEEE.
+    """
 
     def __init__(self, graph: Graph, device: str) -> None:
         from rollpack.policies.runtime.on_torch import TorchInterpreter
@@ -80,7 +85,10 @@ class PortableTorchNetwork:
 
 
 def require_portable_dtypes(graph: Graph, input_dtypes: Iterable[np.dtype]) -> None:
-    """NumPy and torch round to 16-bit floats in different ways, and torch can do little with wide unsigned integers."""
+    """Refuses a graph with a dtype that portable arithmetic does not cover.
+
+    NumPy and torch round to 16-bit floats in different ways, and torch can do little with wide unsigned integers.
+    """
     attributes = [value for node in graph.nodes for value in node.attributes.values() if isinstance(value, np.ndarray)]
     dtypes = [*input_dtypes, *(array.dtype for array in [*graph.constants.values(), *attributes])]
     unknown = sorted({dtype.name for dtype in dtypes} - ELEMENT_TYPES.keys())
@@ -102,7 +110,10 @@ def _in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _sqrt(x: Array) -> Array:
-    """torch's own can be off in the last bit of a float64. From a float32 to a float32, that never shows."""
+    """The square root, rounded to a float32.
+
+    torch's own can be off in the last bit of a float64. From a float32 to a float32, that never shows.
+    """
     return cast(cast(library_of(x).sqrt(cast(cast(x, "float32"), "float64")), "float32"), "float64")
 
 
@@ -198,7 +209,7 @@ def _unchanged(matrix: Array) -> Array:
 
 
 def _transposed(matrix: Array) -> Array:
-    """It also drops the axis for the direction, which a recurrent layer's weights have in front."""
+    """Transposes a matrix, and drops the axis for the direction that a recurrent layer's weights have in front."""
     return matrix.reshape(matrix.shape[-2:]).swapaxes(0, 1)
 
 
@@ -243,7 +254,7 @@ def _conv(
     kernel_shape: Any = None,
     **window: Any,
 ) -> Array:
-    """Each place's patch is one row of a product. So the incremental convolutions give the very same bits."""
+    """Convolves with each place's patch as one row of a product. So incremental convolutions give the same bits."""
     if group != 1:
         raise NotImplementedError("it has groups")
     library = library_of(x)

@@ -26,7 +26,10 @@ class RightMatrix:
     """The right side of a product, which is rounded once and can then be used many times."""
 
     def __init__(self, matrix: Array, balanced: bool) -> None:
-        """A `balanced` matrix is more accurate for inputs of uneven scale, but its columns affect each other."""
+        """Rounds the matrix.
+
+        A `balanced` matrix is more accurate for inputs of uneven scale, but its columns affect each other.
+        """
         matrix = cast(cast(matrix, "float32"), "float64")  # Within float32's range, no term can underflow.
         # Each entry of a row gets at most 2**row_bits units, and a column's entries together 2**(53 - row_bits). So no
         # sum of terms exceeds 2**53. Any split would be exact; this one makes both sides about equally accurate.
@@ -55,7 +58,7 @@ def _power_of_two_above(x: Array) -> Array:
 
 
 def _rounded(values: Array, bounds: Array, bits: int) -> Array:
-    """As float64, and in whole multiples of a unit. 2**bits of those units are just more than the bound."""
+    """Rounds to float64 multiples of a unit, such that 2**bits of those units are just more than the bound."""
     # Near this offset, float64 numbers lie one unit apart. So adding it rounds, and taking it away again is exact.
     offset = _power_of_two_above(bounds) * (1.5 * (1 << (52 - bits)))
     shifted = values + offset
@@ -71,7 +74,7 @@ class Products:
         self._matrices: dict[tuple[int, Any], RightMatrix] = {}
 
     def declare_weights(self, arrays: Iterable[Array]) -> None:
-        """These arrays never change. Any other may hold the rows of a batch, so it must not be balanced."""
+        """Marks arrays that never change. Any other may hold the rows of a batch, so it must not be balanced."""
         self._weights |= {id(array): array for array in arrays}
 
     def multiply(self, rows: Array, right: Array, as_matrix: Callable[[Array], Array]) -> Array:
