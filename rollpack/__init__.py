@@ -10,7 +10,7 @@ from rollpack.version import __version__
 if TYPE_CHECKING:
     from rollpack.dataset.reading.dataset import Dataset
     from rollpack.dataset.reading.episode import Episode
-    from rollpack.policies.network import Network
+    from rollpack.policies.python.network import Network
 
 __all__ = [
     "CollectionError",
@@ -33,7 +33,7 @@ __all__ = [
 _MODULE_OF = {
     "Dataset": "rollpack.dataset.reading.dataset",
     "Episode": "rollpack.dataset.reading.episode",
-    "Network": "rollpack.policies.network",
+    "Network": "rollpack.policies.python.network",
 }
 
 

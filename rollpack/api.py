@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rollpack.dataset.schema.layout import Layout
     from rollpack.dataset.schema.provenance import Provenance
     from rollpack.dataset.storage.stored_dataset import StoredDataset
-    from rollpack.policies.network import Network
+    from rollpack.policies.python.network import Network
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-from rollpack.policies.files.inert_pickle import as_array
-from rollpack.policies.files.torch_file import TorchFile
-from rollpack.policies.locations.folder import FolderLocation
+from rollpack.policies.references import FolderLocation
+from rollpack.policies.safe_loading import TorchFile, as_array
 from rollpack.policies.sample_factory.format import SampleFactoryFormat
 
 DEMOS = Path(__file__).parents[1] / "rollpack" / "policies" / "demos"

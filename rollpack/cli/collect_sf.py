@@ -206,7 +206,7 @@ def _refuse_what_would_fail_later(experiment: str, given: dict[str, Any]) -> Non
 
 def _config_of(experiment: str) -> dict[str, Any]:
     from rollpack.common.documents import read_json
-    from rollpack.policies.locations.folder import FolderLocation
+    from rollpack.policies.references import FolderLocation
     from rollpack.policies.sample_factory.format import SampleFactoryFormat
 
     location = FolderLocation(user_path(experiment))

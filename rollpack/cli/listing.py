@@ -42,7 +42,7 @@ def list_command(experiment: str | None, episodes: int, env: str | None, imports
 
 def _list_tasks() -> None:
     from rollpack.collectors.families.registry import FAMILIES
-    from rollpack.policies.locations.references import EXPERT, RANDOM, demo_names
+    from rollpack.policies.references import EXPERT, RANDOM, demo_names
 
     click.echo("Bundled policies")
     printing.print_table([[name] for name in (*demo_names(), EXPERT, RANDOM)], indent="  ")

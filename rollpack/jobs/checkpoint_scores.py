@@ -9,8 +9,8 @@ import numpy as np
 from rollpack.common.settings import changed
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.errors import InputError, UnknownEnvironmentError, require
+from rollpack.policies import references
 from rollpack.policies.formats import format_of_folder
-from rollpack.policies.locations import references
 from rollpack.recipes.overrides import Flags
 from rollpack.recipes.request import ONLY_TASK, read_request
 from rollpack.recipes.resolve import resolve

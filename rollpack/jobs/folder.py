@@ -15,7 +15,7 @@ from rollpack.dataset.storage.manifest import Manifest, read_manifest
 from rollpack.dataset.storage.opening import find_header, suite_members
 from rollpack.errors import InputError, abridged, require
 from rollpack.jobs import presence
-from rollpack.policies.locations.references import scheme_of
+from rollpack.policies.references import scheme_of
 from rollpack.recipes import recipe_file
 from rollpack.recipes.policy_files import write_kept_files
 from rollpack.recipes.resolve import ResolvedRecipe

@@ -9,7 +9,7 @@ import torch
 from rollpack.collectors.trace import Trace
 from rollpack.common.device import Device
 from rollpack.errors import one_line
-from rollpack.policies.runtime.torch_network import make_reproducible
+from rollpack.policies.runtime.on_torch import make_reproducible
 from rollpack.policies.served.server import Server
 
 

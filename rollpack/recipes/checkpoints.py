@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollpack.errors import InputError, require
 from rollpack.policies.formats import format_of_folder, read_checkpoint
-from rollpack.policies.locations.base import PolicyLocation
+from rollpack.policies.references import PolicyLocation
 from rollpack.recipes.policy_files import Checkpoint
 from rollpack.recipes.schema import Source
 

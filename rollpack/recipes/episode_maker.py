@@ -20,8 +20,8 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
 from rollpack.envs.probes import ProbedSimulator
+from rollpack.policies import references
 from rollpack.policies.base import Actor, ActorRequest, Policy
-from rollpack.policies.locations import references
 from rollpack.policies.served.client import ServedPolicy
 from rollpack.policies.served.messages import Terms
 from rollpack.recipes.schema import Recipe, Source

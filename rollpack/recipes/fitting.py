@@ -14,9 +14,9 @@ from rollpack.common.settings import changed
 from rollpack.dataset.schema.layout import Layout
 from rollpack.envs.factories import newer_versions
 from rollpack.errors import InputError, UnknownEnvironmentError, blaming_input, require
+from rollpack.policies import references
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import MayNeedNormaliser, Policy, PolicyActor, ScoresToReach, TrainingEnv, Translatable
-from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
 from rollpack.recipes.episode_maker import actor_request, served
 from rollpack.recipes.loaded_source import LoadedSource

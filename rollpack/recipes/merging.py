@@ -9,7 +9,7 @@ from rollpack.common.user_modules import module_name, split_reference
 from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.errors import InputError, suggestion
-from rollpack.policies.locations.references import RANDOM, is_code
+from rollpack.policies.references import RANDOM, is_code
 from rollpack.recipes.schema import PIN_KEYS, Recipe, Source, Task
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from rollpack.common.settings import changed
 from rollpack.errors import InputError
 from rollpack.policies.formats import FORMATS, format_of_folder
-from rollpack.policies.locations.references import open_location
+from rollpack.policies.references import open_location
 from rollpack.recipes.schema import Source
 from rollpack.recipes.sources import is_same_policy
 

@@ -11,7 +11,7 @@ from rollpack.common import trees
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import split_reference
 from rollpack.dataset.schema.local_paths import path_in
-from rollpack.policies.locations import references
+from rollpack.policies import references
 from rollpack.recipes.schema import Source, Task
 
 _CHECKPOINT_KINDS = ("latest", "best", "milestones")

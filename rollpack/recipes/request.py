@@ -10,7 +10,7 @@ from rollpack.common.documents import read_toml
 from rollpack.common.settings import validate
 from rollpack.dataset.schema import local_paths
 from rollpack.errors import InputError, abridged, require, suggestion
-from rollpack.policies.network import Network
+from rollpack.policies.python.network import Network
 from rollpack.recipes.expected_digest import keeping_digest_if_it_applies, require_own_budget
 from rollpack.recipes.loaded_source import PolicyAccess
 from rollpack.recipes.merging import merge_recipe, narrowed, overlay

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rollpack.common.settings import changed
 from rollpack.errors import InputError, RollpackError, blaming_input, require
-from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies import references
+from rollpack.policies.base import PolicyFormat
 from rollpack.policies.formats import format_of_checkpoint
-from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
 from rollpack.policies.random import RandomPolicy
 from rollpack.recipes.checkpoints import read_chosen, read_pinned

@@ -10,7 +10,7 @@ from rollpack.dataset.schema.spaces import path_part
 from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.success import AT_END_KEY, EVER_KEY
-from rollpack.policies.locations import references
+from rollpack.policies import references
 from rollpack.recipes.schema import Recipe, Source
 
 _SAMPLED_EPISODES = 32

@@ -6,7 +6,7 @@ from rollpack.collectors.families.registry import family_of_dataset
 from rollpack.common import versions
 from rollpack.dataset.schema.provenance import Ancestor
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.policies.locations.references import is_code
+from rollpack.policies.references import is_code
 from rollpack.recipes.schema import Recipe
 
 

@@ -21,8 +21,8 @@ from rollpack.collectors.trace import Trace
 from rollpack.envs.atari.game import Game
 from rollpack.envs.atari.screens import ChangingScreens
 from rollpack.policies.acting.tiles import TiledNetwork
-from rollpack.policies.runtime.devices import cpu_network
-from rollpack.policies.runtime.onnx_network import OnnxNetwork
+from rollpack.policies.runtime.engines import cpu_network
+from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
 from rollpack.policies.sample_factory.builtin import build_graph
 from rollpack.recipes.request import ONLY_TASK, read_request
 from rollpack.recipes.resolve import resolve

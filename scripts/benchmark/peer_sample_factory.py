@@ -15,7 +15,7 @@ from sample_factory.model.model_utils import get_rnn_size
 from sample_factory.utils.attr_dict import AttrDict
 from timing import main, rate
 
-from rollpack.policies.files.torch_file import TorchFile
+from rollpack.policies.safe_loading import TorchFile
 
 
 def register(workload):

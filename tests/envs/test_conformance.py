@@ -10,7 +10,7 @@ from helpers import assert_same, classes_with_methods, resolved_for
 
 from rollpack.envs.mujoco.poses import pose_probes
 from rollpack.envs.probes import ProbedSimulator
-from rollpack.policies.acting.random_actions import RandomActions
+from rollpack.policies.acting.randomness import RandomActions
 from rollpack.replay.episode_maker import StoredSource
 from rollpack.replay.thin.stored_simulator import StoredSimulator
 

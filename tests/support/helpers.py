@@ -21,7 +21,7 @@ from rollpack.collectors.trace import Trace
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.policies.sample_factory import builtin
-from rollpack.policies.sample_factory.architecture import Architecture
+from rollpack.policies.sample_factory.builtin import Architecture
 from rollpack.recipes.request import ONLY_TASK, read_request
 from rollpack.recipes.resolve import resolve
 from rollpack.report.reproducibility import verdict_on

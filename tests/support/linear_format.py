@@ -6,7 +6,7 @@ import io
 import numpy as np
 
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies.base import PolicyFormat
 
 
 class LinearFormat(PolicyFormat):

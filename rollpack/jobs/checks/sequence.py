@@ -12,7 +12,7 @@ from rollpack.dataset.storage.stored_dataset import CheckedIds
 from rollpack.jobs.checks.growth import GrowthCheck
 from rollpack.jobs.checks.remaking import remake, sample_of
 from rollpack.jobs.checks.trial import Mismatch, TrialResult, trial, trial_ids
-from rollpack.policies.locations import references
+from rollpack.policies import references
 from rollpack.recipes.episode_maker import EpisodeMaker, PolicyEpisodeMaker
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.replay.compare import faults_among
