@@ -4,9 +4,9 @@ from pathlib import Path
 
 from rollpack.common.documents import refuse_lfs_pointer
 from rollpack.errors import InputError
-from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TORCH_SUFFIXES
-from rollpack.policies.format_base import PolicyFormat
-from rollpack.policies.onnx.format import OnnxFormat
+from rollpack.policies.base import PolicyFormat
+from rollpack.policies.onnx.policy import OnnxFormat
+from rollpack.policies.safe_loading import ROUTES_FOR_TORCH, TORCH_SUFFIXES
 from rollpack.policies.sample_factory.format import SampleFactoryFormat
 from rollpack.policies.sb3.format import Sb3Format
 
@@ -30,7 +30,10 @@ def format_of_checkpoint(path: Path, content: bytes) -> PolicyFormat:
 
 
 def format_of_folder(files: list[str], where: str, checkpoint: str | None = None) -> PolicyFormat:
-    """`checkpoint` is the file that the user has asked for, if any."""
+    """The likeliest format for a folder with these files.
+
+    `checkpoint` is the file that the user has asked for, if any.
+    """
 
     def evidence(policy_format: PolicyFormat) -> tuple[bool, bool, bool]:
         # Checkpoints count for more than the rest, since a file such as config.json may lie beside anything.

@@ -17,7 +17,7 @@ from rollpack.dataset.storage import files
 from rollpack.errors import InputError, require
 from rollpack.policies.base import Policy
 from rollpack.policies.formats import format_of_folder, read_checkpoint
-from rollpack.policies.locations.base import PolicyLocation
+from rollpack.policies.references import PolicyLocation
 from rollpack.recipes.schema import Source
 
 _READ_ATTEMPTS = 5

@@ -19,7 +19,7 @@ from rollpack.common.documents import read_toml
 from rollpack.common.settings import validate
 from rollpack.dataset.schema import local_paths
 from rollpack.errors import InputError, abridged, require, suggestion
-from rollpack.policies.network import Network
+from rollpack.policies.python.network import Network
 from rollpack.recipes.merging import keeping_digest_if_it_applies, merge_recipe, narrowed, overlay
 from rollpack.recipes.paths import with_absolute_paths
 from rollpack.recipes.policy_files import PolicyAccess

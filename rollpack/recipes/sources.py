@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rollpack.common.settings import changed
 from rollpack.errors import InputError, RollpackError, blaming_input, require
-from rollpack.policies.format_base import PolicyFormat
+from rollpack.policies import references
+from rollpack.policies.base import PolicyFormat
 from rollpack.policies.formats import FORMATS, format_of_checkpoint, format_of_folder
-from rollpack.policies.locations import references
 from rollpack.policies.python.policy import TaskExpert
 from rollpack.policies.random import RandomPolicy
 from rollpack.recipes.policy_files import (

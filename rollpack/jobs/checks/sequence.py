@@ -12,7 +12,7 @@ from rollpack.dataset.storage.stored_dataset import CheckedIds
 from rollpack.jobs.checks.growth import GrowthCheck
 from rollpack.jobs.checks.remaking import CheckFailedError, remake, run_check, sample_of
 from rollpack.jobs.checks.trial import Mismatch, TrialResult, trial, trial_ids
-from rollpack.policies.locations import references
+from rollpack.policies import references
 from rollpack.recipes.plan import Plan, PolicyPlan
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.replay.plan import ReplayPlan, StoredSource

@@ -13,7 +13,7 @@ from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.errors import InputError
-from rollpack.policies.base import Network
+from rollpack.policies.base import BatchFunction
 
 _FEWEST_TRIAL_ROWS = 16
 # These sizes (1, 2, 3, 4, 6, 8, 12 and so on) are few enough to check cheaply, and close enough to need little padding.
@@ -28,7 +28,7 @@ class UnstableTileError(InputError):
     """The network's result for a row depends on the row's place in the tile."""
 
 
-class InTiles(ABC):
+class BatchInvariantNetwork(ABC):
     """A network that takes any number of rows, and has been seen to keep them apart."""
 
     tile: int
@@ -40,9 +40,14 @@ class InTiles(ABC):
     def __call__(self, inputs: Arrays) -> Arrays: ...
 
 
-class TiledNetwork(InTiles):
-    def __init__(self, network: Network, observation_space: Space, tile: int, always_whole: bool = False) -> None:
-        """With `always_whole`, no smaller batch is tried. That is for outputs too coarse to show a rounding error."""
+class TiledNetwork(BatchInvariantNetwork):
+    """Runs a network in tiles. It first checks that a row's result does not depend on the rest of its tile."""
+
+    def __init__(self, network: BatchFunction, observation_space: Space, tile: int, always_whole: bool = False) -> None:
+        """Runs the check.
+
+        With `always_whole`, no smaller batch is tried. That is for outputs too coarse to show a rounding error.
+        """
         self._network = network
         self.tile = tile
         self.state_size = network.state_size
@@ -95,7 +100,10 @@ def _row_count(arrays: Arrays) -> int:
 
 
 def _rows(arrays: Arrays, positions: np.ndarray) -> Arrays:
-    """A position past the end repeats the last row, so that padding is never an impossible observation."""
+    """The rows at these positions.
+
+    A position past the end repeats the last row, so that padding is never an impossible observation.
+    """
     return {name: array.take(positions, axis=0, mode="clip") for name, array in arrays.items()}
 
 

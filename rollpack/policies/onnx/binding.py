@@ -1,15 +1,17 @@
-"""Works out which of an ONNX model's inputs take the observation, and which carry a recurrent state."""
+"""Ties an ONNX model's inputs to the observation and to a recurrent state, and runs it on any number of rows."""
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from rollpack.dataset.schema import spaces
-from rollpack.dataset.schema.spaces import Space, Spec
-from rollpack.policies.acting.output_roles import MisfitError
+from rollpack.dataset.schema.spaces import Arrays, Space, Spec
+from rollpack.policies.acting.model_outputs import ModelResult
+from rollpack.policies.acting.output_roles import ModelMismatchError
 
 # Protobuf cannot hold more than this.
 MOST_BYTES = 2**31 - 2**24
@@ -59,7 +61,7 @@ class Feed:
         return np.asarray(values, self.port.dtype, order="C")
 
     def rows_of(self, values: np.ndarray) -> np.ndarray:
-        """The opposite, for the output that is this input's next value."""
+        """Undoes `filled`, for the output that is this input's next value."""
         values = values[None] if self.batch_axis is None else np.moveaxis(values, self.batch_axis, 0)
         return values.reshape(len(values), -1)
 
@@ -75,7 +77,7 @@ def bind_inputs(inputs: list[Port], outputs: list[Port], space: Space) -> tuple[
             path = max(named, key=len)
             feed = _observation_feed(port, path, specs[path])
             if feed is None:
-                raise MisfitError(f"its input {port} cannot take {path}")
+                raise ModelMismatchError(f"its input {port} cannot take {path}")
             feeds[port.name] = feed
 
     # Inputs that are named like an output are probably states, so they get the last pick.
@@ -87,14 +89,14 @@ def bind_inputs(inputs: list[Port], outputs: list[Port], space: Space) -> tuple[
         fitting = list(filter(None, (_observation_feed(port, path, specs[path]) for path in free)))
         if len(fitting) > 1 and isinstance(space, dict):
             candidates = " or ".join(feed.path for feed in fitting)
-            raise MisfitError(
+            raise ModelMismatchError(
                 f"its input {port.name} could be {candidates}. Export it with inputs named after the keys"
             )
         if fitting:
             feeds[port.name] = fitting[0]
     if not feeds:
         remedy = "" if isinstance(space, Spec) else '. If it takes one vector, set env.wrappers=["FlattenObservation"]'
-        raise MisfitError(f"none of its inputs can take the observation{remedy}")
+        raise ModelMismatchError(f"none of its inputs can take the observation{remedy}")
     rows = next(iter(feeds.values())).fixed_rows or 1
     return list(feeds.values()), [_state_feed(port, rows) for port in inputs if port.name not in feeds]
 
@@ -116,7 +118,9 @@ def pair_states(states: list[Feed], rows: int, output_shapes: dict[str, tuple[in
                 del free[fitting[-1]]
     for feed in states:
         if feed.port.name not in paired or feed.port.dtype.kind != "f" or _NOT_A_STATE.search(feed.port.name):
-            raise MisfitError(f"its input {feed.port} is neither in the observation nor a state that it gives back")
+            raise ModelMismatchError(
+                f"its input {feed.port} is neither in the observation nor a state that it gives back"
+            )
     return [paired[feed.port.name] for feed in states]
 
 
@@ -125,12 +129,18 @@ def _words(name: str) -> list[str]:
 
 
 def _stem(name: str) -> tuple[str, ...]:
-    """torch adds ".1" to an input that has the name of an output, and TensorFlow adds ":0" to every name."""
+    """The words of a name that a state's input and its output share.
+
+    torch adds ".1" to an input that has the name of an output, and TensorFlow adds ":0" to every name.
+    """
     return tuple(word for word in _words(re.sub(r"[.:]\d+$", "", name)) if word not in _DIRECTION_WORDS)
 
 
 def _is_named_after(name: str, keys: tuple[str | int, ...]) -> bool:
-    """An exporter may put the argument's name in front of a key, as in "obs_camera"."""
+    """Whether an input is named after a key of the observation.
+
+    An exporter may put the argument's name in front of a key, as in "obs_camera".
+    """
     if not keys or not isinstance(keys[-1], str):
         return False
     wanted = [word for key in keys for word in _words(str(key))]
@@ -149,7 +159,10 @@ def _open_axis(port: Port) -> int | None:
 
 
 def _row_shape(port: Port, batch_axis: int | None, like: tuple[int, ...] = ()) -> tuple[int, ...]:
-    """Other axes of any size get the size that they have in `like`, or else 1."""
+    """The shape of an input without its batch axis.
+
+    Other axes of any size get the size that they have in `like`, or else 1.
+    """
     sizes = [size for axis, size in enumerate(port.shape) if axis != batch_axis]
     defaults = like if len(like) == len(sizes) else (1,) * len(sizes)
     return tuple(size if isinstance(size, int) else default for size, default in zip(sizes, defaults, strict=True))
@@ -185,3 +198,77 @@ def _state_feed(port: Port, rows: int) -> Feed:
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """All that a worker needs to run the model."""
+
+    content: bytes
+    observations: list[Feed]
+    states: list[Feed]
+    next_states: list[str]  # These outputs are the next values of `states`.
+    outputs: list[str]  # These are the other outputs.
+    fixed_rows: int | None  # It is None if the model takes any number of rows at once.
+
+
+class BoundModel:
+    """Runs an ONNX model on any number of rows of observations and states."""
+
+    def __init__(self, binding: Binding, run: Callable[[Arrays], Arrays], description: str) -> None:
+        self.description = description
+        self._binding = binding
+        self._run = run
+        sizes = [math.prod(feed.row_shape) for feed in binding.states]
+        self._state_ends = np.cumsum(sizes, dtype=int)
+        self.state_size = sum(sizes)
+
+    def __call__(self, inputs: Arrays) -> ModelResult:
+        size = self._binding.fixed_rows
+        rows = len(next(iter(inputs.values())))
+        if size is None or rows == size:
+            return self._at_once(inputs)
+        results = []
+        for start in range(0, rows, size):
+            positions = np.arange(start, start + size)
+            # Positions past the end repeat the last row.
+            results.append(
+                self._at_once({path: array.take(positions, 0, mode="clip") for path, array in inputs.items()})
+            )
+        outputs = {
+            name: _joined([result.outputs[name] for result in results], size, rows) for name in results[0].outputs
+        }
+        states = [result.state for result in results if result.state is not None]
+        return ModelResult(outputs, _joined(states, size, rows) if states else None)
+
+    def _at_once(self, inputs: Arrays) -> ModelResult:
+        binding = self._binding
+        feed = {feed.port.name: feed.filled(inputs[feed.path]) for feed in binding.observations}
+        if binding.states:
+            parts = np.split(inputs["state"], self._state_ends[:-1], axis=1)
+            feed |= {state.port.name: state.filled(part) for state, part in zip(binding.states, parts, strict=True)}
+        results = self._run(feed)
+        outputs = {name: results[name] for name in binding.outputs}
+        if not binding.states:
+            return ModelResult(outputs, None)
+        pairs = zip(binding.states, binding.next_states, strict=True)
+        next_parts = [state.rows_of(results[name]) for state, name in pairs]
+        return ModelResult(outputs, np.concatenate(next_parts, axis=1, dtype=np.float32))
+
+
+def agree(first: ModelResult, second: ModelResult, rows: int, tolerance: float) -> bool:
+    """Whether they differ by rounding at most. An output that all rows share may be given once, or for each."""
+    pairs = [(first.outputs[name], second.outputs[name]) for name in first.outputs]
+    if first.state is not None and second.state is not None:
+        pairs.append((first.state, second.state))
+    for ours, theirs in pairs:
+        ours, theirs = sorted([ours.ravel(), theirs.ravel()], key=len)
+        if len(theirs) == rows * len(ours):
+            ours = np.tile(ours, rows)
+        if len(ours) != len(theirs) or not np.allclose(ours, theirs, tolerance, tolerance, equal_nan=True):
+            return False
+    return True
+
+
+def _joined(batches: list[np.ndarray], size: int, rows: int) -> np.ndarray:
+    return np.stack(batches).reshape(len(batches) * size, -1)[:rows]

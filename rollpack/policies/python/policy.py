@@ -9,14 +9,15 @@ from rollpack.common.packages import packages_behind
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.errors import InputError, require
 from rollpack.policies.base import ActorRequest, PolicyActor
-from rollpack.policies.network import Network
 from rollpack.policies.python.actor import PolicyFunction, actor_of_function
 from rollpack.policies.python.copies import PolicyCopier, is_cheap_to_copy
 from rollpack.policies.python.factory import Factory
-from rollpack.policies.python.function_model import actor_of_network, is_torch_module
+from rollpack.policies.python.network import Network, actor_of_network, is_torch_module
 
 
 class PythonPolicy:
+    """A policy that is the user's code: a callable, a `Network`, or a factory that makes either."""
+
     training_env = None
     training_return = None
 
@@ -46,7 +47,7 @@ class PythonPolicy:
         return actor_of_function(lambda seed: self._make(request, seed), request)
 
     def is_cheap_to_copy(self) -> bool:
-        """It looks at the latest actor's policy. Ask after that has acted, as a policy may load its weights late."""
+        """Whether the latest actor's policy is small. Ask after it has acted, as it may load its weights late."""
         return self._latest_function is not None and is_cheap_to_copy(self._latest_function)
 
     def libraries(self, device: str) -> list[str]:

@@ -12,20 +12,21 @@ from rollpack.common.settings import validate
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.errors import InputError, abridged, require
 from rollpack.policies.acting.distributions import parameter_count
-from rollpack.policies.acting.masks import MASK_KEY, from_the_observation
-from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import ActorRequest, Network, TrainingEnv
-from rollpack.policies.files.inert_pickle import as_array
-from rollpack.policies.files.torch_file import ROUTES_FOR_TORCH, TorchFile
-from rollpack.policies.runtime import devices
+from rollpack.policies.acting.network_actor import MASK_KEY, NetworkActor, mask_from_the_observation
+from rollpack.policies.base import ActorRequest, BatchFunction, TrainingEnv
+from rollpack.policies.runtime import engines
+from rollpack.policies.safe_loading import ROUTES_FOR_TORCH, TorchFile, as_array
 from rollpack.policies.sample_factory import builtin
-from rollpack.policies.sample_factory.architecture import Architecture
+from rollpack.policies.sample_factory.builtin import Architecture
 
 _ENVPOOL_FRAME_STACK = 4
 
 
 class SampleFactoryPolicy:
-    """`architecture` is None for a custom model, which runs through the real library."""
+    """A Sample Factory config and checkpoint.
+
+    `architecture` is None for a custom model, which runs through the real library.
+    """
 
     def __init__(self, config_file: Path, checkpoint: bytes, checkpoint_file: Path) -> None:
         self.config = read_json(config_file)
@@ -48,7 +49,7 @@ class SampleFactoryPolicy:
 
     @property
     def config_sha256(self) -> str:
-        """Covers the settings that can change an action. A custom model may read any of them."""
+        """A hash of the settings that can change an action. A custom model may read any of them."""
         settings = self.architecture.model_dump(exclude_defaults=True) if self.architecture else self.config
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
@@ -66,7 +67,7 @@ class SampleFactoryPolicy:
         env_id = None if config.get("env") is None else str(config["env"])
         return TrainingEnv(env_id, {key: value for key, value in keys.items() if value is not None})
 
-    def network(self, request: ActorRequest, without_mask: bool = False) -> Network:
+    def network(self, request: ActorRequest, without_mask: bool = False) -> BatchFunction:
         seen_space = request.observation_space
         if without_mask and isinstance(seen_space, dict):
             seen_space = {key: child for key, child in seen_space.items() if key != MASK_KEY}
@@ -75,12 +76,13 @@ class SampleFactoryPolicy:
 
             return custom_network(self.config, self.weights, request, seen_space)
         graph = builtin.build_graph(self.architecture, self.weights, seen_space, request.action_space, request.extras)
-        return devices.network_for(graph, request)
+        return engines.network_for(graph, request)
 
     def actor(self, request: ActorRequest) -> NetworkActor:
-        """After version 2.1.1, the library keeps an `action_mask` from the model, and applies it to the logits.
+        """Makes an actor, which applies an observation's `action_mask` wherever the model does without that key.
 
-        Before, that key was like any other. So the mask is applied wherever the model does without it.
+        After version 2.1.1, the library keeps the mask from the model, and applies it to the logits. Before, that key
+        was like any other.
         """
         is_custom = self.architecture is None
         require(
@@ -103,14 +105,17 @@ class SampleFactoryPolicy:
         is_discrete = isinstance(actions, Spec) and actions.kind == "Discrete"
         fits = is_discrete and isinstance(mask, Spec) and mask.shape == (parameter_count(actions),)
         require(fits, f"An {MASK_KEY} needs Discrete actions, and an entry for each of them")
-        return NetworkActor(self.network(request, without_mask=True), request, masks=from_the_observation)
+        return NetworkActor(self.network(request, without_mask=True), request, masks=mask_from_the_observation)
 
     def libraries(self, device: str) -> list[str]:
-        return ["sample-factory", "torch"] if self.architecture is None else [devices.library_for(device)]
+        return ["sample-factory", "torch"] if self.architecture is None else [engines.library_for(device)]
 
 
 def _read(checkpoint: bytes, path: Path, config: dict[str, Any]) -> TorchFile:
-    """Other trainers also leave a config.json beside their checkpoints."""
+    """Opens a checkpoint, with advice if it may not be Sample Factory's.
+
+    Other trainers also leave a config.json beside their checkpoints.
+    """
     try:
         return TorchFile(checkpoint, path)
     except InputError as error:

@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from rollpack.policies.acting.masks import from_the_environment
-from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import ActorRequest, Network
-from rollpack.policies.runtime import devices
+from rollpack.policies.acting.network_actor import NetworkActor, mask_from_the_environment
+from rollpack.policies.base import ActorRequest, BatchFunction
+from rollpack.policies.runtime import engines
 from rollpack.policies.runtime.graph import Graph
 
 
 class AgentKind(Enum):
+    """What an agent's network gives, which depends on its algorithm."""
+
     ACTOR_CRITIC = auto()  # PPO, A2C, TRPO, RecurrentPPO and MaskablePPO are of this kind.
     SQUASHED_ACTOR = auto()  # SAC, TQC and CrossQ are of this kind.
     DETERMINISTIC_ACTOR = auto()  # TD3, DDPG and ARS are of this kind.
@@ -19,12 +20,14 @@ class AgentKind(Enum):
 
 
 class WayOfActing(NamedTuple):
+    """How an agent turns its network's outputs into actions, as the library's `predict` does."""
+
     kind: AgentKind
     is_maskable: bool
     squashed: bool
     final_exploration_rate: float
 
-    def actor(self, network: Network, request: ActorRequest) -> NetworkActor:
+    def actor(self, network: BatchFunction, request: ActorRequest) -> NetworkActor:
         exploration = request.exploration
         if self.kind is AgentKind.DETERMINISTIC_ACTOR:
             exploration = replace(exploration, deterministic=True)
@@ -32,7 +35,7 @@ class WayOfActing(NamedTuple):
             # The library's `predict` takes the best action, or a random one at the rate that training ended with.
             epsilon = exploration.epsilon or self.final_exploration_rate
             exploration = replace(exploration, deterministic=True, epsilon=epsilon)
-        masks = from_the_environment if self.is_maskable and request.has_action_masks else None
+        masks = mask_from_the_environment if self.is_maskable and request.has_action_masks else None
         return NetworkActor(network, replace(request, exploration=exploration), self.squashed, masks=masks)
 
 
@@ -46,7 +49,7 @@ class AgentAsGraph:
     training_return = None
 
     def actor(self, request: ActorRequest) -> NetworkActor:
-        return self.way_of_acting.actor(devices.network_for(self.graph, request), request)
+        return self.way_of_acting.actor(engines.network_for(self.graph, request), request)
 
     def libraries(self, device: str) -> list[str]:
-        return ["stable-baselines3", devices.library_for(device)]
+        return ["stable-baselines3", engines.library_for(device)]

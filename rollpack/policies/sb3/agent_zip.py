@@ -16,8 +16,7 @@ from rollpack.common import trees
 from rollpack.common.documents import MAX_MANIFEST_BYTES, parse_json, refuse_lfs_pointer
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, UntrustedCodeError, import_extra, one_line
-from rollpack.policies.files.inert_pickle import Inert, as_array, read_pickle
-from rollpack.policies.files.torch_file import TorchFile
+from rollpack.policies.safe_loading import Inert, TorchFile, as_array, read_pickle
 
 _PICKLED = ":serialized:"
 # These modules hold only policies and layers, so naming one of their classes runs nobody else's code.
@@ -30,12 +29,16 @@ _TRAINING_ONLY_OPTIONS = ("optimizer_class", "optimizer_kwargs", "ortho_init", "
 
 
 class TrainingEpisode(NamedTuple):
+    """The return and the length of an episode of training."""
+
     score: float
     length: int
 
 
 @dataclass(frozen=True)
 class AgentZip:
+    """What rollpack reads from an agent's zip."""
+
     is_of_version_1: bool  # Such an agent was trained with Gym, and not with Gymnasium.
     policy_class: Any
     policy_options: dict[str, Any]

@@ -14,7 +14,7 @@ import cloudpickle
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import CollectionError, RollpackError
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.acting.tiles import InTiles
+from rollpack.policies.acting.tiles import BatchInvariantNetwork
 from rollpack.policies.base import ActorRequest, Policy
 from rollpack.policies.served.messages import DONE, NetworkFacts, NetworkRequest, PolicyWanted, Slots, Terms, forms_of
 
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 class ServedPolicy:
-    """It holds the policy as bytes, since unpickling that may import torch."""
+    """A policy whose network runs in an inference process. It is held as bytes, as unpickling may import torch."""
 
     training_env = None
     training_return = None
@@ -45,8 +45,11 @@ class ServedPolicy:
         return self._libraries
 
 
-class ServedNetwork(InTiles):
-    """A network keeps nothing from call to call. So if the process dies, the same call is made to its successor."""
+class ServedNetwork(BatchInvariantNetwork):
+    """Sends rows to an inference process, and waits for their outputs.
+
+    A network keeps nothing from call to call. So if the process dies, the same call is made to its successor.
+    """
 
     def __init__(self, address: str, request: NetworkRequest, pickled_policy: bytes, lanes: int) -> None:
         self._address = address
