@@ -8,13 +8,16 @@ from types import ModuleType
 
 
 class RollpackError(Exception):
-    """The base of every error that rollpack raises on purpose. Its message is meant for the user."""
+    """The base of every error that rollpack raises on purpose. Its message is meant for the user.
+
+    Warnings are not raised. They go to the standard logger named `rollpack`.
+    """
 
     exit_status = 1
 
 
 class InputError(RollpackError, ValueError):
-    """An argument, recipe, policy or folder cannot be used as given."""
+    """An argument, recipe, policy or folder cannot be used as given. This is also a `ValueError`."""
 
     exit_status = 2
 
@@ -40,7 +43,10 @@ class DatasetError(RollpackError):
 
 
 class CollectionError(RollpackError):
-    """A collection failed after it had begun. The episodes that it had finished are kept."""
+    """A collection failed after it had begun, or its digest is not the recipe's `expected_digest`.
+
+    The episodes that it had finished are kept.
+    """
 
 
 class DigestMismatchError(CollectionError):

@@ -45,11 +45,13 @@ class Dataset:
 
     `data[3]` gives an `Episode`, and a loop gives them all. A slice, a list of positions or a boolean mask gives a
     view, as do `select`, `filter`, `best`, `split` and `join`. A view is a `Dataset` too, and copies no episodes.
+    `sampler`, `windows` and `episode_sampler` give batches for training.
 
     Attributes:
         path: The dataset's folder.
         complete: False if its collection was interrupted and has not been finished.
-        recipe: The recipe that made it, as a dict with every default filled in. It is None if it has none.
+        recipe: The recipe that made it, as a dict with every default filled in. It is None for an import or a
+            selection.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Dataset:
         return f"<Dataset of {envs}: {len(self):,} episodes, {self.total_steps:,} steps{state}>"
 
     def __len__(self) -> int:
+        """The number of episodes."""
         return len(self._rows)
 
     @overload
@@ -82,7 +85,7 @@ class Dataset:
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Dataset": ...
     def __getitem__(self, index: Any) -> "Episode | Dataset":
-        """An integer gives an episode. A slice, positions or a boolean mask give a view."""
+        """Gives the episode at an integer position, or a view for a slice, a list of positions or a boolean mask."""
         if isinstance(index, slice):
             return self._view(self._rows[index])
         if np.ndim(index) == 1:
@@ -125,7 +128,7 @@ class Dataset:
 
     @property
     def digest(self) -> str:
-        """A SHA-256 of these episodes and their order. It covers their columns, but not their metadata."""
+        """A SHA-256 of these episodes and their order. It covers their columns, but not their seeds or metadata."""
         if self._digest is None:
             self._digest = episode_table.digest_of(self._reader.table[self._rows], self.sources)
         return self._digest
@@ -204,9 +207,9 @@ class Dataset:
         Where sources of different datasets share a name, each gets its folder's name in front, as in "hopper/default".
 
         Args:
-            others: Datasets or views with the same spaces as this one. Where floats differ in width, or a Box in its
+            *others: Datasets or views with the same spaces as this one. Where floats differ in width, or a Box in its
                 bounds, the join has the wider.
-            allow_repeats: Lets an episode in that an earlier part of the join has too. By default that is refused.
+            allow_repeats: Allows an episode that two parts of the join both have. By default that is refused.
         """
         require(all(isinstance(other, Dataset) for other in others), "join takes datasets, as in a.join(b, c)")
         views = [self, *others]
@@ -237,7 +240,7 @@ class Dataset:
 
     @property
     def specs(self) -> dict[str, Any]:
-        """The `shape`, `dtype`, `low` and `high` of one row of every column, nested as episodes are."""
+        """A `Spec` for each column, with the shape, dtype and bounds of one row. They are nested as episodes are."""
         clipped = all(provenance.actions_clipped for provenance in self._provenances)
         specs = column_names.column_specs(self._reader.layout, clipped)
         return trees.map_leaves(lambda path: specs[path], self._column_tree)
@@ -258,7 +261,7 @@ class Dataset:
                 column_names.check_values(expected, values, name)
 
     def observation_statistics(self) -> Statistics:
-        """Returns `(mean, std, min, max)` over the observations at which an action was taken, in float64."""
+        """Returns the `mean`, `std`, `min` and `max` of the observations at which an action was taken."""
         require(len(self), "There are no episodes to take statistics of")
         layout = self._reader.layout
         by_path = {path: column_statistics(self._reader, path, self._rows) for path in layout.observation_specs}
@@ -268,17 +271,28 @@ class Dataset:
         )
 
     def make_env(self, *, imports: Sequence[str] = (), trust: bool = False, **kwargs: Any) -> Any:
-        """Returns the Gymnasium environment that the episodes came from. It takes what `rollpack.make_env` takes."""
+        """Returns the Gymnasium environment that the episodes came from, with the same preprocessing and dtypes.
+
+        Args:
+            imports: The modules that register a custom environment. A dataset cannot import one by itself.
+            trust: Lets text in the recorded `env.kwargs`, which may name a file, reach the environment.
+            **kwargs: Arguments for the environment, such as `render_mode` or another `max_episode_steps`. With
+                `pixels=True`, each observation and `render()` give the very picture that `record.pixels` would
+                store, and the usual observation is in `info["observation"]`.
+        """
         provenance = with_shared_environment(self._provenances)
         if provenance is None:
             raise InputError("The joined datasets have different environments.")
         return self._lookups.make_env(provenance, self._reader.layout, as_list(imports), trust, kwargs)
 
     def normalized_score(self, returns: Any) -> Any:
-        """Returns them on the task's usual scale, where 0 is random play and 100 is an expert or a human.
+        """Puts returns on the task's usual scale, where 0 is random play and 100 is an expert or a human.
 
         Args:
             returns: One return, or an array of them.
+
+        Raises:
+            InputError: The task has no reference scores.
         """
         names = abridged(dict.fromkeys(provenance.env_name for provenance in self._provenances))
         known = list(filter(None, map(self._lookups.reference_scores, self._provenances)))
@@ -318,7 +332,7 @@ class Dataset:
             goals: Adds a later observation of the same episode to each transition. With "uniform" all are equally
                 likely, and with "geometric" each is `gamma` times as likely as the one before.
             random_goals: This share of the goals is drawn from all episodes instead.
-            options: The options of every sampler, such as `seed`, `batches` and `columns`; see docs/training.md.
+            **options: Any of `SamplerOptions`, such as `seed`, `batches` and `columns`.
         """
         steps = selected_steps(where, self.lengths, self.__getitem__)
         also_wanted = []
@@ -362,7 +376,7 @@ class Dataset:
             history: This many of a window's steps lie before its start. Before step 0 they are padding.
             by: "step" draws all windows equally often. "episode" draws an episode, and then a window in it.
             where: Limits the steps at which a window may start. It takes what `sampler` takes.
-            options: The options of every sampler; see docs/training.md.
+            **options: Any of `SamplerOptions`.
         """
         options = self._with_selected_columns(options)
         shape, steps = (
@@ -379,7 +393,7 @@ class Dataset:
         Args:
             batch_size: The number of episodes in a batch.
             by: "episode" draws all episodes equally often. "step" draws them in proportion to their length.
-            options: The options of every sampler; see docs/training.md.
+            **options: Any of `SamplerOptions`.
         """
         return EpisodeSampler(self._reader, self._rows, batch_size, by, self._with_selected_columns(options))
 

@@ -30,7 +30,8 @@ class Episode:
         pixels: T+1 RGB pictures, if the recipe set `record.pixels`.
         sim_state: T+1 states of the simulator, if the recipe set `record.sim_state`.
         infos: A dict of further columns with T rows, such as `lives` or `raw_actions`.
-        metadata: A dict of facts about the whole episode, such as `reset_info`.
+        metadata: A dict of facts about the whole episode, such as `reset_info`, which has the info of its reset if
+            the recipe set `record.infos`. An import may add more.
         has_final_observation: False if it was imported without one. The last row of `observations`, `pixels` and
             `sim_state` then only fills the place, and must not be learned from.
     """

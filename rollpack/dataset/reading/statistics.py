@@ -12,9 +12,16 @@ _BLOCK_NUMBERS = 2**21
 
 
 class Statistics(NamedTuple):
-    """Each field is a float64 array of one observation's shape, or several nested as the observations are.
+    """The named tuple that `Dataset.observation_statistics` returns.
 
-    Text has None in the place of an array.
+    Each field is a float64 array of one observation's shape, or several that are nested as the observations are. Text
+    has None in the place of an array.
+
+    Attributes:
+        mean: The mean of each entry.
+        std: Its standard deviation.
+        min: Its least value.
+        max: Its greatest value.
     """
 
     mean: Any

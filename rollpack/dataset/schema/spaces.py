@@ -19,13 +19,21 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """One array's shape and dtype, with inclusive bounds `low` and `high` where it has any."""
+    """The shape, dtype and bounds of one row of a column, as `Dataset.specs` gives them.
+
+    Attributes:
+        shape: The shape of one row.
+        dtype: Its NumPy dtype.
+        low: The inclusive lower bound, or None if there is none.
+        high: The inclusive upper bound, or None if there is none.
+        kind: "Box", "Discrete", "MultiDiscrete", "MultiBinary" or "Text", as in Gymnasium.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     low: np.ndarray | None = None
     high: np.ndarray | None = None
-    kind: str = "Box"  # The other kinds are Discrete, MultiDiscrete, MultiBinary and Text, as in Gymnasium.
+    kind: str = "Box"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and to_json(self) == to_json(other)

@@ -27,7 +27,27 @@ _ENDLESS_EPOCH_BATCHES = 2**32
 
 
 class SamplerOptions(TypedDict, total=False):
-    """The options of every sampler, which docs/training.md describes."""
+    """The keyword arguments that `Dataset.sampler`, `Dataset.windows` and `Dataset.episode_sampler` all take.
+
+    Attributes:
+        seed: The same seed gives the same batches, in every release. The default is 0.
+        start: The number of the first batch. To resume training, pass an earlier sampler's `position`.
+        batches: A loop over the sampler ends after this many batches, and the next loop goes on from there. By
+            default a random sampler has no end.
+        rank: For distributed training. Rank r gets the batches r, r + `world_size` and so on. The default is 0.
+        world_size: The number of ranks. The default is 1.
+        columns: The columns of a batch. Besides stored ones, such as "infos/lives", they can be "source",
+            "episode_index", "timestep", "discounts", "returns_to_go" and "tail_discounts". With "previous_" in front,
+            a stored column is read at the step before. "observations", "pixels" and "sim_state" also take "next_",
+            "final_" and "goal_".
+        device: Gives torch tensors on this device, in place of NumPy arrays.
+        gamma: The discount. The default is 0.99.
+        clip_rewards: Clips each reward to between -1 and 1.
+        life_loss_terminal: Treats a lost Atari life as a termination, which also cuts returns short there.
+        source_weights: A weight for each source, as in {"expert": 1, "medium": 3}. An item comes from a source with
+            a chance in proportion to its weight, however large the source is. It cannot be combined with
+            priorities or a `stride`.
+    """
 
     seed: int
     start: int
@@ -48,7 +68,10 @@ def require_integer(name: str, value: Any, least: int = 1) -> None:
 
 
 class Sampler(ABC):
-    """An iterator over batches. It is also a sequence, and each epoch of torch's DataLoader is one loop over it.
+    """An iterator over batches, each of which is a dict of arrays.
+
+    `sampler[i]` gives a batch of the present loop without moving on. Given to torch's DataLoader with
+    `batch_size=None`, each epoch is one loop over the sampler.
 
     All ranks share one stream of batches, in which a batch depends on the seed and on its own number alone. A rank's
     batch at `position` is number `position * world_size + rank` of that stream.
@@ -209,7 +232,7 @@ class Sampler(ABC):
         return max(self._end_of_loop - self._start, 0)
 
     def __getitem__(self, index: int) -> Batch:
-        """That batch of the present loop. It moves `position` only when a DataLoader asks."""
+        """Gives one batch of the present loop. This moves `position` only when a DataLoader asks."""
         position = self._start + index
         if index < 0 or position >= self._end_of_loop:
             raise IndexError(f"There is no batch {index}.")

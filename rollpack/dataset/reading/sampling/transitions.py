@@ -16,7 +16,11 @@ from rollpack.errors import InputError, require
 
 
 class TransitionSampler(Sampler):
-    """What `Dataset.sampler` returns.
+    """A sampler of random transitions, as `Dataset.sampler` returns it.
+
+    By default a batch has `observations`, `actions`, `rewards`, `next_observations`, `terminations`, `truncations`,
+    `episode_index` and `timestep`. `n_step` adds `discounts`. `goals` adds `goal_observations`, `goal_episode_index`
+    and `goal_timestep`. Priorities add `index` and the importance `weights`.
 
     Attributes:
         beta: The exponent of the importance weights. It may be raised as training goes on.

@@ -48,7 +48,11 @@ class WindowShape(NamedTuple):
 
 
 class WindowSampler(Sampler):
-    """What `Dataset.windows` returns."""
+    """A sampler of runs of consecutive steps, as `Dataset.windows` returns it.
+
+    Each array of a batch has the leading axes (batch_size, length). The default columns are those of a transition,
+    without `next_observations`. Where a window has padding, `mask` is false and every other column is zero.
+    """
 
     def __init__(
         self,
@@ -104,7 +108,10 @@ class WindowSampler(Sampler):
 
 
 class EpisodeSampler(Sampler):
-    """What `Dataset.episode_sampler` returns."""
+    """A sampler of whole episodes, as `Dataset.episode_sampler` returns it.
+
+    A batch is like one of windows that are as long as its longest episode, and its `mask` is false on the padding.
+    """
 
     one_at_a_time = True  # Each batch is padded to its own longest episode.
 
