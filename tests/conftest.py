@@ -1,12 +1,10 @@
 import os
 import signal
-import subprocess
-import sys
 
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 import pytest
-from helpers import FIRST_RELEASE, ROOT, needs
+from helpers import needs
 from hub_server import Hub
 from hypothesis import HealthCheck, settings
 from local_slurm import running_slurm
@@ -38,25 +36,6 @@ def hopper(tmp_path_factory):
 def breakout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("breakout") / "data"
     return rollpack.collect("random", folder, env="atari_breakout", episodes=3, workers=1, settings={"run.lanes": 1})
-
-
-@pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
-    """Runs Python with the first release of rollpack in the place of today's, and returns what it printed."""
-    return release_at(FIRST_RELEASE, tmp_path_factory.mktemp("first-release"))
-
-
-def release_at(commit, checkout):
-    archive = subprocess.run(["git", "archive", commit, "rollpack"], cwd=ROOT, capture_output=True)
-    needs(archive.returncode == 0, "a clone with its whole history")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=checkout, check=True)
-
-    def run(*arguments, **options):
-        environment = os.environ | {"PYTHONPATH": str(checkout)}
-        return subprocess.check_output([sys.executable, *map(str, arguments)], env=environment, text=True, **options)
-
-    assert run("-c", "import rollpack; print(rollpack.__file__)", cwd=checkout.parent).startswith(str(checkout))
-    return lambda *arguments, cwd=checkout.parent: run(*arguments, cwd=cwd)
 
 
 @pytest.fixture

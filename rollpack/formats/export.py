@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import publishing
 from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import require
@@ -29,7 +29,7 @@ def export(
 ) -> None:
     """`source` is a dataset, or the folder of a dataset or a suite."""
     require(format_name in FORMATS, f"--to takes one of {', '.join(FORMATS)}, not {format_name}")
-    files.require_vacant(target)
+    publishing.require_vacant(target)
     export_format = FORMATS[format_name](imports, trust)
     name = export_format.name_of(target)
     members = suite_members(source) if isinstance(source, Path) else []
@@ -39,12 +39,12 @@ def export(
         datasets = {member.name: _open_complete(member) for member in members}
         for task, dataset in datasets.items():
             export_format.check(dataset, export_format.name_of_task(name, task))
-        with files.appearing_whole(target) as temporary:
+        with publishing.appearing_whole(target) as temporary:
             export_format.write_suite(datasets, temporary, name)
         return
     dataset = _open_complete(source) if isinstance(source, Path) else source
     export_format.check(dataset, name)
-    with files.appearing_whole(target) as temporary:
+    with publishing.appearing_whole(target) as temporary:
         export_format.write(dataset, temporary, name)
 
 

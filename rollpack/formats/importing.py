@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollpack.common.documents import refuse_lfs_pointer
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.codec import COMPRESSION_FILTERS
 from rollpack.dataset.storage.opening import is_dataset
 from rollpack.errors import InputError, blaming_input, require
@@ -53,16 +53,16 @@ def import_foreign(path: Path, target: Path, options: ImportOptions) -> None:
         write_foreign(next(iter(found.values())), target, options)
         return
     require(not options.env, f"{path} holds {len(found)} datasets, and --env is for one. Import each by its own path")
-    files.require_vacant(target)
-    with files.appearing_whole(target) as folder:
+    publishing.require_vacant(target)
+    with publishing.appearing_whole(target) as folder:
         for task, dataset in found.items():
             _prepared(dataset, options).write(folder / task)
 
 
 def write_foreign(dataset: ForeignDataset, target: Path, options: ImportOptions) -> None:
-    files.require_vacant(target)
+    publishing.require_vacant(target)
     prepared = _prepared(dataset, options)
-    with files.appearing_whole(target) as folder:
+    with publishing.appearing_whole(target) as folder:
         prepared.write(folder)
 
 

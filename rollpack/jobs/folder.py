@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollpack.common import announcements
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
 from rollpack.dataset.storage.opening import find_header, suite_members
 from rollpack.errors import InputError, abridged, require
-from rollpack.jobs import presence
 from rollpack.policies.locations.references import scheme_of
 from rollpack.recipes import recipe_file
 from rollpack.recipes.policy_files import write_kept_files
@@ -54,7 +54,7 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
         return EarlierRun(recipe, header, manifest)
     if recipe_file.was_written_by_rollpack(folder):
         recipe = recipe_file.read(folder)
-        is_taken = has_episodes or recipe.identity_hash() in presence.identities_at_work(folder)
+        is_taken = has_episodes or recipe.identity_hash() in announcements.identities_at_work(folder)
         return EarlierRun(recipe, None, None) if is_taken else None
     if manifest:
         return None
@@ -99,17 +99,17 @@ def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # This comes first, so that whoever reads our recipe.toml can also see that we are at work.
-            own_announcement = stack.enter_context(presence.announced(folder, resolved.recipe.identity_hash()))
+            own_announcement = stack.enter_context(announcements.announced(folder, resolved.recipe.identity_hash()))
             try:
-                files.write_atomically(files.inside(folder, files.RECIPE), content, exclusive=True)
+                publishing.write_file(files.inside(folder, files.RECIPE), content, replace=False)
             except FileExistsError:
-                _take_over(resolved, folder, presence.identities_at_work(folder, apart_from=own_announcement))
-                files.write_if_changed(folder / files.RECIPE, content)
+                _take_over(resolved, folder, announcements.identities_at_work(folder, apart_from=own_announcement))
+                publishing.write_if_changed(folder / files.RECIPE, content)
             files.inside(folder, files.SHARDS).mkdir(exist_ok=True)
             write_kept_files(folder, resolved.policy_files)
             local_paths.remember(resolved.recipe.document())
-            files.remove_abandoned(folder)
-            presence.remove_those_of_killed_runs(folder)
+            publishing.remove_abandoned(folder)
+            announcements.remove_those_of_killed_runs(folder)
         except OSError as error:
             message = f"Cannot write in {folder}: {error.strerror}. Fix that, or choose another folder."
             raise InputError(message) from error

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from helpers import assert_same, cli, info, shards, snapshot
 
 import rollpack
+from rollpack.dataset.schema.compatibility import FORMAT_VERSION
 from rollpack.dataset.storage import ordered_writer
 from rollpack.dataset.storage.verify import verify
 from rollpack.formats.foreign import conversion, rows
@@ -66,14 +67,14 @@ def test_what_is_written_is_read_in_the_same_order(folder):
         assert found.log_probs is None and found.infos == {}
 
 
-def test_it_claims_no_recipe_and_is_marked_as_format_version_2(folder):
+def test_it_claims_no_recipe(folder):
     assert sorted(os.listdir(folder)) == ["README.md", "index.h5", "manifest.json", "shards"]
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert manifest["format_version"] == 2 and "recipe" not in manifest
+    assert manifest["format_version"] == FORMAT_VERSION and "recipe" not in manifest
     assert manifest["origin"]["episodes"] == {"human": 1, "robot": 3}
     for shard in shards(folder):
         with h5py.File(shard) as file:
-            assert file.attrs["format_version"] == 2 and "recipe" not in file.attrs
+            assert file.attrs["format_version"] == FORMAT_VERSION and "recipe" not in file.attrs
             assert json.loads(file.attrs["origin"]) == manifest["origin"]
     card = (folder / "README.md").read_text()
     assert "It has no recipe" in card and '\nlicense: ["cc-by-4.0"]\n' in card.partition("\n---\n")[0]

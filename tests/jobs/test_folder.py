@@ -6,17 +6,20 @@ import signal
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 
 import pytest
+import tomli_w
 from helpers import UNRULY, cli, info, shards, snapshot, start_cli, toy, untrained_experiment, wait_for
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
+from rollpack.common import announcements
 from rollpack.dataset.schema.provenance import Provenance
+from rollpack.dataset.storage.card import updated_card
 from rollpack.dataset.storage.manifest import write_manifest
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
-from rollpack.jobs import presence
 from rollpack.recipes.audit import audit
 
 SHORT = {"env.max_episode_steps": 120}
@@ -65,11 +68,11 @@ def test_it_belongs_to_a_run_that_is_at_work_but_not_to_a_killed_one(tmp_path):
 
 def test_a_run_on_another_machine_counts_until_it_falls_silent(tmp_path, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "node-7")
-    with presence.announced(tmp_path, "a" * 64) as path:
+    with announcements.announced(tmp_path, "a" * 64) as path:
         monkeypatch.undo()
-        assert presence.identities_at_work(tmp_path) == {"a" * 64}
+        assert announcements.identities_at_work(tmp_path) == {"a" * 64}
         os.utime(path, (0, 0))
-        assert presence.identities_at_work(tmp_path) == set()
+        assert announcements.identities_at_work(tmp_path) == set()
 
 
 def test_what_tools_leave_in_a_folder_is_ignored_and_kept(tmp_path):
@@ -176,6 +179,23 @@ class TestTheCard:
         digest = grow(copy).digest
         card = (copy / "README.md").read_text()
         assert card.startswith("# Ours\n") and card.count(digest) == 1
+
+    def test_a_passage_that_its_owner_has_edited_is_kept(self, copy):
+        edited = (copy / "README.md").read_text().replace("It is complete.", "It is our best.")
+        (copy / "README.md").write_text(edited)
+        for count in (3, 2):
+            stored = open_dataset(copy)
+            stored.episodes, stored.digest = stored.episodes[:count], str(count) * 64
+            write_manifest(copy, stored)
+        card = (copy / "README.md").read_text()
+        assert card.startswith(edited) and card.count("2" * 64) == 1 and "3" * 64 not in card
+
+    def test_the_local_paths_of_a_stored_recipe_are_not_passed_on(self, hopper):
+        stored = open_dataset(hopper.path)
+        recipe = stored.provenance.recipe | {"imports": ["/home/ada/lab/envs.py"]}
+        stored.header = replace(stored.header, provenance=Provenance.from_recipe(recipe))
+        card = updated_card(f"# Ours\n\n```toml\n{tomli_w.dumps(recipe)}```\n", stored)
+        assert card.startswith("# Ours\n") and "envs.py" in card and "/home/ada" not in card
 
     def test_it_names_the_code_that_the_recipe_would_run(self, copy):
         assert "runs this code" not in (copy / "README.md").read_text()

@@ -32,7 +32,6 @@ TOYS = str(Path(__file__).with_name("toy_envs.py"))
 UNRULY = str(Path(__file__).with_name("unruly_envs.py"))
 LAB = str(Path(__file__).with_name("lab_envs.py"))
 WATCHED = str(Path(__file__).with_name("watched_envs.py"))
-FIRST_RELEASE = "cda02ec"
 ROLLPACK = [sys.executable, "-m", "rollpack"]
 OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
 # pytest evaluates this text in the module of the test, so that only a test which uses it imports torch.

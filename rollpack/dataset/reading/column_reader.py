@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollpack.dataset.reading.cache_folder import CacheFolder
-from rollpack.dataset.reading.column_cache import ColumnCache
-from rollpack.dataset.reading.whole_columns import DerivedColumn, HeldColumn
+from rollpack.dataset.reading.cache import CacheFolder, ColumnCache, DerivedColumn, HeldColumn
 from rollpack.dataset.schema.layout import Column, Layout, stack_frames
 from rollpack.dataset.schema.spaces import decoded, describe, widened
 from rollpack.dataset.storage.episode_table import first_rows

@@ -14,7 +14,7 @@ import numpy as np
 from rollpack.common import trees
 from rollpack.common.paths import user_path
 from rollpack.dataset.reading import column_names, repeats, selection
-from rollpack.dataset.reading.cache_folder import CacheFolder
+from rollpack.dataset.reading.cache import CacheFolder
 from rollpack.dataset.reading.column_names import as_list
 from rollpack.dataset.reading.column_reader import ColumnReader, JoinedPart
 from rollpack.dataset.reading.episode import Episode, stored_episode

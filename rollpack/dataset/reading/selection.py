@@ -15,7 +15,7 @@ from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Ancestor, Provenance
 from rollpack.dataset.schema.spaces import Space
-from rollpack.dataset.storage import episode_table, files
+from rollpack.dataset.storage import episode_table, files, publishing
 from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.encoding import EncodedEpisode, ImageEncoder
 from rollpack.dataset.storage.opening import before_first_gaps
@@ -131,10 +131,10 @@ def episode_digests(reader: ColumnReader) -> list[str]:
 
 def save(selection: StoredDataset, target: Path) -> None:
     """The folder appears whole or not at all."""
-    files.require_vacant(target)
+    publishing.require_vacant(target)
     reader = ColumnReader.of(selection)
     compression = _codec_of(reader, "rewards", 0).compression
-    with files.appearing_whole(target) as folder:
+    with publishing.appearing_whole(target) as folder:
         writer = OrderedWriter(folder, selection.header, compression)
         for row, source in enumerate(reader.table["source"].tolist()):
             spool = Spool(folder=folder / files.SHARDS)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.budget import Budget
+from rollpack.dataset.schema.compatibility import without_retired_keys
 from rollpack.dataset.schema.origin import Origin
 
 SOURCE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
@@ -61,7 +62,7 @@ class Provenance:
     imports: tuple[str, ...] = ()
     wrappers: tuple[str, ...] = ()
     recipe: dict[str, Any] | None = None  # Only a collected dataset has one.
-    # What gets written is this. It differs only where an earlier release has stored the paths of its machine.
+    # This is what gets written. It differs from `recipe` only if `has_local_paths`.
     shareable_recipe: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None  # Every other dataset has this.
     ancestors: tuple[Ancestor, ...] = ()  # Only a selection has any.
@@ -184,6 +185,11 @@ class Provenance:
         return "an unnamed environment" if self.env_id is None else self.env_id
 
     @property
+    def has_local_paths(self) -> bool:
+        """Whether its recipe was stored with paths or settings of the machine that made it."""
+        return self.recipe not in (None, self.shareable_recipe)
+
+    @property
     def is_portable(self) -> bool:
         return all(source.portable for source in self.sources.values())
 
@@ -202,8 +208,7 @@ class Provenance:
             # An import knows less than a recipe does, so only what it states can disagree.
             ours, theirs = self.env_table, other.env_table
             return self.env_id == other.env_id and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
-        ignored = {"reuse": None, "portable_resize": None}
-        return bool(_comparable_env(self.recipe) | ignored == _comparable_env(other.recipe) | ignored)
+        return _comparable_env(self.recipe) == _comparable_env(other.recipe)
 
     @property
     def env_table(self) -> dict[str, Any]:
@@ -230,7 +235,8 @@ def with_shared_environment(roots: Sequence[Provenance]) -> Provenance | None:
 
 
 def _comparable_env(recipe: dict[str, Any]) -> dict[str, Any]:
-    return dict(local_paths.comparable(recipe, recipe.get("paths", {}))["env"])
+    env = local_paths.comparable(recipe, recipe.get("paths", {}))["env"]
+    return {**without_retired_keys(env), "reuse": None}
 
 
 def _read_sources(tables: Mapping[str, Any]) -> dict[str, SourceProvenance]:

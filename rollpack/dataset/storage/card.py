@@ -1,16 +1,18 @@
-"""The README.md in a dataset's folder. Its owner may add to it, so only the facts in it are ever rewritten."""
+"""The README.md in a dataset's folder. Only passages that are still as rollpack wrote them are ever rewritten."""
 
 import json
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tomli_w
 
+from rollpack.dataset.schema.compatibility import FORMAT_VERSION
 from rollpack.dataset.schema.provenance import Provenance
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import abridged
 
@@ -63,57 +65,56 @@ _HUB_LICENSES = re.compile(
 )
 _TOTALS_HEADING = "| Episodes | Steps | Return | Digest |\n|---|---|---|---|"
 _RUNS_CODE = "Collecting its recipe imports and runs this code, so read it first:"
-
-
-class _Passages(NamedTuple):
-    """The passages of a card that can change, or a regular expression for each."""
-
-    state: str
-    totals: str
-    columns: str
-    origin: str
-    promise: str
-    recipe: str
-    versions: str
-
-
-def _block_pattern(language: str, telltale: str = "") -> str:
-    """Matches a code block in which some line begins with `telltale`."""
-    lines = rf"(?:(?!(?P={language})$).*\n)*"
-    return rf"(?P<{language}>`{{3,}}){language}\n(?={lines}{telltale}){lines}(?P={language})$"
-
-
-# These find the passages in a card that this release or an earlier one has written.
-_PATTERNS = _Passages(
-    state=r"Whole episodes for offline RL and imitation learning, in format version \d+\. It is \S+\.",
-    totals=r"\| *Episodes *\| *Steps *\| *Return *\| *Digest *\|\n[-| ]+\n"
-    r"\| *[\d,]+ *\| *[\d,]+ *\|[^|\n]*\| *`[0-9a-f]{64}` *\|",
-    columns=_block_pattern("text", r"terminations: T rows of bool"),
-    origin=rf"{re.escape(_ORIGIN)}\n\n{_block_pattern('text')}",
-    promise=rf"(?:{re.escape(_AGAIN)}|{re.escape(_AGAIN_PORTABLY)})(?:\n{re.escape(_CHECKED)} .*)?|"
-    + "|".join(map(re.escape, [_UNFINISHED, _NO_RECIPE, _SELECTED, _NOT_AGAIN]))
-    + rf"\n\n{_block_pattern('text')}",
-    recipe=rf"(?:{re.escape(_RUNS_CODE)}\n\n{_block_pattern('text')}\n\n)?"
-    + _block_pattern("toml", r"\[record\]\ndistribution = "),
-    versions=_block_pattern("json", r'(?:\[\]\n|  "rollpack": .*\n  "(?:numerics|cpu)")'),
+_PASSAGE = re.compile(
+    r"<!-- (?P<label>rollpack \w+ [0-9a-f]{8}) -->\n"
+    r"(?P<text>(?:(?!<!-- (?P=label)).)*?)\n\n"  # A comment that has lost its partner must not pair with a later one.
+    r"<!-- /(?P=label) -->",
+    re.DOTALL,
 )
 
 
 def write_card(folder: Path, dataset: StoredDataset, owners_card: str | None = None) -> None:
-    """`owners_card` is that of the dataset which this one is a copy of. It is used unless this one's was edited too."""
+    """Writes a dataset's card, or brings it up to date.
+
+    `owners_card` is that of the dataset which this one is a copy of. It is used unless this one's was edited too.
+    """
     path = files.inside(folder, files.CARD)
     old_card = path.read_text("utf-8", "surrogateescape") if path.is_file() else ""
     if owners_card and old_card == new_card(dataset):
         old_card = owners_card
-    files.write_if_changed(path, updated_card(old_card, dataset).encode("utf-8", "surrogateescape"))
-
-
-def updated_card(card: str, dataset: StoredDataset) -> str:
-    return _updated(card, _passages_for(dataset)) if card.strip() else new_card(dataset)
+    publishing.write_if_changed(path, updated_card(old_card, dataset).encode("utf-8", "surrogateescape"))
 
 
 def new_card(dataset: StoredDataset) -> str:
     return with_hub_metadata(_whole_text(_passages_for(dataset)), [dataset.provenance])
+
+
+def updated_card(card: str, dataset: StoredDataset) -> str:
+    """Replaces each of rollpack's passages where it stands. One that was edited or removed is added at the end."""
+    if not card.strip():
+        return new_card(dataset)
+    passages = _passages_for(dataset)
+    if not _PASSAGE.search(card):
+        return f"{_without_local_paths(card, dataset).rstrip()}\n\n{_whole_text(passages)}"
+    for name, passage in passages.items():
+        unedited = [found[0] for found in _PASSAGE.finditer(card) if found[0] == _marked(name, found["text"])]
+        card = card.replace(unedited[0], passage) if unedited else f"{card.rstrip()}\n\n{passage}\n"
+    return card
+
+
+def _marked(name: str, text: str) -> str:
+    """A passage between comments, which Markdown hides. Their checksum shows whether anyone has edited it."""
+    text = re.sub(r"\r\n?", "\n", text)  # Reading the card again does the same.
+    label = f"rollpack {name} {zlib.crc32(text.encode('utf-8', 'surrogateescape')):08x}"
+    return f"<!-- {label} -->\n{text}\n\n<!-- /{label} -->"
+
+
+def _without_local_paths(card: str, dataset: StoredDataset) -> str:
+    """A card that quotes a recipe with local paths gets the shareable recipe instead, since cards are passed on."""
+    for provenance in [dataset.provenance, *(shard.read_metadata().header.provenance for shard in dataset.shards)]:
+        if provenance.recipe and provenance.has_local_paths:
+            card = card.replace(tomli_w.dumps(provenance.recipe), tomli_w.dumps(provenance.shareable_recipe))
+    return card
 
 
 def with_hub_metadata(card: str, provenances: Sequence[Provenance], **more: Any) -> str:
@@ -137,7 +138,7 @@ def with_hub_metadata(card: str, provenances: Sequence[Provenance], **more: Any)
 
 
 def origin_passage(provenance: Provenance) -> str:
-    """It is empty for a collected dataset."""
+    """Says where imported or selected episodes came from. It is empty for a collected dataset."""
     paragraphs = []
     for origin in provenance.origins:
         if not origin.taken_from:
@@ -146,40 +147,23 @@ def origin_passage(provenance: Provenance) -> str:
     return f"{_ORIGIN}\n\n" + _verbatim("\n".join(paragraphs), "text") if paragraphs else ""
 
 
-def _updated(card: str, passages: _Passages) -> str:
-    """Replaces each passage where it stands. One that the owner has removed or rewritten is added at the end."""
-    missing = []
-    for pattern, passage in zip(_PATTERNS, passages, strict=True):
-        found = re.search(rf"^(?:{pattern})", card, re.MULTILINE)
-        if found and passage:
-            card = card[: found.start()] + passage + card[found.end() :]
-        elif passage:
-            missing.append(passage)
-    if not missing:
-        return card
-    is_wholly_the_owners = missing == list(filter(None, passages))
-    addition = _whole_text(passages) if is_wholly_the_owners else "\n\n".join(missing) + "\n"
-    return f"{card.rstrip()}\n\n{addition}"
-
-
-def _passages_for(dataset: StoredDataset) -> _Passages:
+def _passages_for(dataset: StoredDataset) -> dict[str, str]:
+    """The parts of a card that can change, by name."""
     totals = dataset.totals()
     state = "complete" if dataset.complete else "**unfinished**"
-    version = dataset.header.format_version
     score = f"{totals.return_mean:,.1f} ± {totals.return_std:,.1f}" if totals.episodes else "none yet"
     columns = "".join(
         f"{path}: {'T+1' if column.extra_row else 'T'} rows of {column.dtype}{list(column.shape)}\n"
         for path, column in sorted(dataset.layout.columns.items())
     )
-    return _Passages(
-        state=f"Whole episodes for offline RL and imitation learning, in format version {version}. It is {state}.",
-        totals=f"{_TOTALS_HEADING}\n| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |",
-        columns=_verbatim(columns, "text"),
-        origin=origin_passage(dataset.provenance),
-        promise=_promise(dataset),
-        recipe=_recipe(dataset),
-        versions=_verbatim(json.dumps(dataset.versions, indent=1) + "\n", "json"),
+    summary = (
+        f"Whole episodes for offline RL and imitation learning, in format version {FORMAT_VERSION}. It is {state}.\n\n"
+        f"{_TOTALS_HEADING}\n| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |"
     )
+    versions = _verbatim(json.dumps(dataset.versions, indent=1) + "\n", "json")
+    making = [origin_passage(dataset.provenance), _promise(dataset), _recipe(dataset), versions]
+    texts = {"summary": summary, "columns": _verbatim(columns, "text"), "making": "\n\n".join(filter(None, making))}
+    return {name: _marked(name, text) for name, text in texts.items()}
 
 
 def _promise(dataset: StoredDataset) -> str:
@@ -208,21 +192,18 @@ def _recipe(dataset: StoredDataset) -> str:
     return f"{_RUNS_CODE}\n\n{code}\n\n{recipe}"
 
 
-def _whole_text(passages: _Passages) -> str:
-    how_it_was_made = "\n\n".join(filter(None, [passages.origin, passages.promise, passages.recipe, passages.versions]))
+def _whole_text(passages: dict[str, str]) -> str:
     return f"""\
 # A rollpack dataset
 
-{passages.state}
-
-{passages.totals}
+{passages["summary"]}
 
 ## Columns
 
 In an episode of T steps, `actions[t]` is taken at `observations[t]` and leads to `rewards[t]` and
 `observations[t + 1]`.
 
-{passages.columns}
+{passages["columns"]}
 
 ## Reading it
 
@@ -232,7 +213,7 @@ With rollpack, `rollpack.load(folder)[position]`. With h5py and NumPy alone:
 
 ## How it was made
 
-{how_it_was_made}
+{passages["making"]}
 """
 
 

@@ -1,4 +1,4 @@
-"""Chunked arrays in and out of HDF5 files, without trusting the file."""
+"""Writes and reads HDF5 files of chunked arrays. A reader does not trust the file."""
 
 import io
 import json
@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeAlias
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 import h5py
 import numpy as np
 
 from rollpack.common.counting import divide_rounding_up
 from rollpack.common.documents import parse_json
+from rollpack.common.signals import postponing_stop_signals
 from rollpack.dataset.storage.codec import COMPRESSION_FILTERS, SHUFFLE_FILTER, Codec
 
 # It takes a byte count and an offset, as `os.pread` does.
@@ -22,6 +24,8 @@ _PACKED_CHUNK_BYTES = 2**14
 _MAX_CHUNK_BYTES = 2**28
 # The 1.10 format is the oldest that checksums all of its own structures.
 LIBRARY_VERSIONS = ("v110", "v110")
+
+Item = TypeVar("Item")
 
 
 def build(fill: Callable[[h5py.File], None]) -> memoryview:
@@ -183,3 +187,63 @@ def read_array(file: h5py.File, stream: BinaryIO, path: str) -> np.ndarray:
 
     array = ChunkedArray.locate(file, path)
     return array.rows(read, 0, array.shape[0])
+
+
+class _FileThatNeverFails(io.FileIO):
+    """After its first failure, it drops whatever it is given."""
+
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        unwritten = memoryview(content).cast("B")
+        size = len(unwritten)
+        try:
+            while unwritten and not self.failure:
+                unwritten = unwritten[super().write(unwritten) :]
+        except OSError as error:
+            self.failure = OSError(error.errno, error.strerror)
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or OSError(error.errno, error.strerror)
+            return size or 0
+
+    def raise_any_failure(self) -> None:
+        if self.failure:
+            raise self.failure
+
+
+@dataclass(frozen=True)
+class GrowingFile:
+    root: h5py.File
+    raise_if_stopped: Callable[[], None]  # It raises the error of a failed write, or acts on a signal.
+
+    def watching(self, blocks: Iterable[Item]) -> Iterator[Item]:
+        """Every loop that writes should go through this, so that it stops promptly."""
+        for block in blocks:
+            self.raise_if_stopped()
+            yield block
+
+
+@contextmanager
+def writing_on_disk(path: Path, existing: bool = False, **options: Any) -> Iterator[GrowingFile]:
+    """Writes an HDF5 file that is too large to build in memory. `options` are those of `h5py.File`.
+
+    After a failed write, HDF5 cannot close its file and may crash the process. So it is never told of a failure, and
+    no signal handler runs while it works. Both are raised afterwards, and the caller then removes the file.
+    """
+    with _FileThatNeverFails(path, "r+" if existing else "x+") as stream, postponing_stop_signals() as deliver_signals:
+
+        def raise_if_stopped() -> None:
+            deliver_signals()
+            stream.raise_any_failure()
+
+        try:
+            with h5py.File(stream, "r+" if existing else "w", **options) as root:
+                yield GrowingFile(root, raise_if_stopped)
+        finally:
+            # If HDF5 has tripped over something that was dropped, the failed write is the cause to report.
+            stream.raise_any_failure()

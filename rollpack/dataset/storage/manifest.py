@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
-from rollpack.dataset.schema.header import Header, check_format_version
-from rollpack.dataset.storage import files, hdf5
+from rollpack.dataset.schema.compatibility import check_format_version
+from rollpack.dataset.schema.header import Header
+from rollpack.dataset.storage import files, hdf5, publishing
 from rollpack.dataset.storage.card import write_card
 from rollpack.dataset.storage.episode_table import INDEX_FIELDS, read_table, write_table
 from rollpack.dataset.storage.shard import Shard
@@ -107,6 +108,6 @@ def write_manifest(folder: Path, dataset: StoredDataset) -> None:
     if dataset.checked:
         document["checked"] = dataset.checked
     document["checksum"] = checksum(document)
-    files.write_if_changed(files.inside(folder, files.INDEX), index)
+    publishing.write_if_changed(files.inside(folder, files.INDEX), index)
     write_card(folder, dataset)
-    files.write_if_changed(files.inside(folder, files.MANIFEST), json.dumps(document, indent=1).encode() + b"\n")
+    publishing.write_if_changed(files.inside(folder, files.MANIFEST), json.dumps(document, indent=1).encode() + b"\n")

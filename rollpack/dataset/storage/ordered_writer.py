@@ -7,7 +7,7 @@ from pathlib import Path
 from rollpack.common import versions
 from rollpack.dataset.schema.digests import episode_line
 from rollpack.dataset.schema.header import Header
-from rollpack.dataset.storage import files, hdf5, hdf5_on_disk
+from rollpack.dataset.storage import files, hdf5
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.manifest import write_manifest
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
@@ -55,7 +55,7 @@ class OrderedWriter:
 
 def _describe_again(shard: Path, header: Header) -> None:
     """Its columns stay as they are. Its name has its checksum, so that changes too."""
-    with hdf5_on_disk.writing(shard, existing=True, libver=hdf5.LIBRARY_VERSIONS) as growing:
+    with hdf5.writing_on_disk(shard, existing=True, libver=hdf5.LIBRARY_VERSIONS) as growing:
         write_description(growing.root, header)
     first_position = shard.name.partition("-")[0]
     shard.rename(shard.with_name(f"{first_position}-{files.sha256_of(shard)}.h5"))

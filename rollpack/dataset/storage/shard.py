@@ -11,7 +11,8 @@ import numpy as np
 
 from rollpack.common.counting import divide_rounding_up
 from rollpack.common.documents import parse_json
-from rollpack.dataset.schema.header import Header, check_format_version
+from rollpack.dataset.schema.compatibility import check_format_version
+from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.storage import episode_metadata, files, hdf5
 from rollpack.dataset.storage.episode_table import SHARD_FIELDS, first_rows, read_table

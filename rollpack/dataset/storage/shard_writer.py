@@ -11,7 +11,7 @@ import numpy as np
 
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column, Layout
-from rollpack.dataset.storage import episode_metadata, files, hdf5, hdf5_on_disk
+from rollpack.dataset.storage import episode_metadata, files, hdf5, publishing
 from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.episode_table import EPISODE, SHARD_FIELDS, write_table
@@ -70,7 +70,7 @@ class ShardWriter:
             return
         if self.pending_bytes <= _LARGEST_IN_MEMORY:
             content = self.content()
-            files.write_atomically(self._path_for(hashlib.sha256(content).hexdigest()), content)
+            publishing.write_file(self._path_for(hashlib.sha256(content).hexdigest()), content)
         else:
             self._seal_on_disk(on_progress)
         self._sealed_count += len(self._episodes)
@@ -89,11 +89,11 @@ class ShardWriter:
 
         content = hdf5.build(fill)
         name = f"{files.MARK_PREFIX}-{hashlib.sha256(content).hexdigest()}.h5"
-        files.write_atomically(files.inside(self._folder, files.SHARDS, name), content)
+        publishing.write_file(files.inside(self._folder, files.SHARDS, name), content)
 
     def _seal_on_disk(self, on_progress: Callable[[], None]) -> None:
-        with files.temporary_file_in(files.inside(self._folder, files.SHARDS)) as temporary:
-            with hdf5_on_disk.writing(temporary, libver=hdf5.LIBRARY_VERSIONS) as growing:
+        with publishing.temporary_file_in(files.inside(self._folder, files.SHARDS)) as temporary:
+            with hdf5.writing_on_disk(temporary, libver=hdf5.LIBRARY_VERSIONS) as growing:
 
                 def watch(items: Iterable[Any]) -> Iterator[Any]:
                     for item in growing.watching(items):
@@ -101,7 +101,7 @@ class ShardWriter:
                         yield item
 
                 self._fill(growing.root, watch)
-            temporary.replace(self._path_for(files.sha256_of(temporary)))
+            publishing.publish(temporary, self._path_for(files.sha256_of(temporary)))
 
     def _path_for(self, sha256: str) -> Path:
         """With its checksum in its name, a shard can be checked even when the manifest is lost."""

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from rollpack.dataset.reading.column_reader import ColumnReader
-from rollpack.dataset.storage import hdf5_on_disk
+from rollpack.dataset.storage import hdf5
 from rollpack.dataset.storage.episode_table import is_open_ended
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.formats.base import ExportFormat
@@ -36,7 +36,7 @@ class D4rlFormat(ExportFormat):
         # Many D4RL files have no next_observations, and their readers know not to look past an episode's last step.
         has_next = not is_open_ended(reader.table).any()
 
-        with hdf5_on_disk.writing(path) as growing:
+        with hdf5.writing_on_disk(path) as growing:
             file = growing.root
 
             def blocks(column_path: str, first_step: int = 0) -> Iterator[np.ndarray]:

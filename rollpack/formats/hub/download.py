@@ -5,9 +5,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from rollpack.common import hub
 from rollpack.dataset.storage import files
-from rollpack.errors import InputError, RollpackError, abridged, import_extra, require
+from rollpack.errors import InputError, RollpackError, abridged, require
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +40,7 @@ def download(reference: str) -> Path:
     else:
         folder.parent.mkdir(parents=True, exist_ok=True)
         # The ranks of a training job all load at once, and none may remove what another is downloading.
-        lock = import_extra("filelock", "hub", "The Hugging Face Hub").FileLock(f"{folder}.lock")
-        with lock, hub.explaining_errors(reference):
+        with FileLock(f"{folder}.lock"), hub.explaining_errors(reference):
             _update(folder, repository, task, commit)
     if (folder / THIN_FILE).is_file():
         return folder / THIN_FILE

@@ -60,7 +60,7 @@ def push(path: Path, repository: str, public: bool) -> str:
 
 
 def _refuse_local_paths(path: Path, upload: Upload) -> None:
-    """rollpack 0.1 wrote the paths of its machine into every shard, and a shard is never changed."""
+    """Refuses data whose stored recipe has local paths. They are in every shard, and a shard is never changed."""
     shards = [file for file in map(Path, upload.data) if file.parent.name == files.SHARDS]
     headers = [Shard(path / file.parent.parent, file.name).read_metadata().header for file in shards]
     remedy = "Push a copy, which `rollpack replay` or `rollpack select` makes without them"
@@ -68,7 +68,7 @@ def _refuse_local_paths(path: Path, upload: Upload) -> None:
         headers, remedy = [thin.stored.header for thin in read_thin(path).values()], "Expand it, and thin it again"
     for root in (root for header in headers for root in header.provenance.roots):
         require(
-            root.recipe in (None, root.shareable_recipe),
+            not root.has_local_paths,
             f"The recipe in {path} has paths or settings of the machine that made it. {remedy}",
         )
 

@@ -21,7 +21,7 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
 from rollpack.dataset.schema.spaces import decoded
-from rollpack.dataset.storage import episode_metadata, hdf5_on_disk
+from rollpack.dataset.storage import episode_metadata, hdf5
 from rollpack.dataset.storage.episode_table import is_open_ended, seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.shaping import Shaping
@@ -65,7 +65,7 @@ class MinariFormat(ExportFormat):
         data_folder = path / "data"
         data_folder.mkdir(parents=True)
         data_file = data_folder / "main_data.hdf5"
-        with hdf5_on_disk.writing(data_file, track_order=True) as file:
+        with hdf5.writing_on_disk(data_file, track_order=True) as file:
             for row in range(len(reader.table)):
                 _write_episode(reader, row, file, main_names)
         (data_folder / "metadata.json").write_text(json.dumps(_metadata(dataset, name, data_file.stat().st_size)))
@@ -81,7 +81,7 @@ def _main_column_names(layout: Layout) -> dict[str, str]:
     return names
 
 
-def _write_episode(reader: ColumnReader, row: int, file: hdf5_on_disk.GrowingFile, main_names: dict[str, str]) -> None:
+def _write_episode(reader: ColumnReader, row: int, file: hdf5.GrowingFile, main_names: dict[str, str]) -> None:
     metadata = episode_metadata.decode(reader.metadata(row))
     # An option may be an array of over 64 KiB, and only a group that tracks order has room for such an attribute.
     group = file.root.create_group(f"episode_{row}", track_order="options" in metadata)

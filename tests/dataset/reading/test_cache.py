@@ -23,8 +23,8 @@ from hypothesis import example, given, settings
 
 import rollpack
 from rollpack.common.trees import leaves, map_leaves
-from rollpack.dataset.reading import cache_folder
-from rollpack.dataset.reading.cache_folder import CacheFolder
+from rollpack.dataset.reading import cache as cache_module
+from rollpack.dataset.reading.cache import CacheFolder
 
 LENGTHS = [1, 2, 7, 30, 10, 4, 19]
 VECTORS = synthetic.layout_of(synthetic.VECTOR)
@@ -184,7 +184,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_unpacked_again(folder, cache, damage, monkeypatch):
-    monkeypatch.setattr(cache_folder, "_READ_BYTES", 50)  # Checking a file then takes several reads.
+    monkeypatch.setattr(cache_module, "_READ_BYTES", 50)  # Checking a file then takes several reads.
     batches(rollpack.load(folder, cache=cache))
     contents = {path: path.read_bytes() for path in files_in(cache)}
     assert len(contents) == 5
@@ -207,13 +207,13 @@ def test_a_sound_file_under_another_key_is_not_served(cache):
 def test_a_pickle_checks_again_only_the_files_that_have_changed(folder, cache, monkeypatch):
     data = rollpack.load(folder, cache=cache)
     expected = batches(data)
-    has_right_checksum, checked_keys = cache_folder._has_right_checksum, set()
+    has_right_checksum, checked_keys = cache_module._has_right_checksum, set()
 
     def noting_the_key(file, key, size):
         checked_keys.add(key)
         return has_right_checksum(file, key, size)
 
-    monkeypatch.setattr(cache_folder, "_has_right_checksum", noting_the_key)
+    monkeypatch.setattr(cache_module, "_has_right_checksum", noting_the_key)
     damaged = min(files_in(cache))
     before = damaged.stat()
     flip_a_bit(damaged, 0)
@@ -276,7 +276,7 @@ def test_the_workers_of_a_data_loader_hold_no_copy(folder, cache, context):
 
 RANK = """
 import sys, rollpack
-from rollpack.dataset.reading.cache_folder import CacheFolder
+from rollpack.dataset.reading.cache import CacheFolder
 
 write = CacheFolder._write
 def noting_the_key(folder, key, blocks):
@@ -308,7 +308,7 @@ def test_ranks_that_start_together_unpack_each_column_once(folder, cache):
 
 STALLED_WRITER = """
 import sys, pathlib, numpy
-from rollpack.dataset.reading.cache_folder import CacheFolder
+from rollpack.dataset.reading.cache import CacheFolder
 
 def blocks():
     yield numpy.ones(100_000, "u1")

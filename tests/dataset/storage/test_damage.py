@@ -12,7 +12,7 @@ from helpers import assert_same, cli, first_episodes, resolved_for, shards, snap
 
 import rollpack
 from rollpack.dataset.schema import digests
-from rollpack.dataset.schema.header import NEWEST_FORMAT_VERSION
+from rollpack.dataset.schema.compatibility import FORMAT_VERSION
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage import manifest
 from rollpack.dataset.storage.opening import open_dataset
@@ -172,7 +172,7 @@ def test_replay_of_atari(breakout):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(copy):
-    newer = NEWEST_FORMAT_VERSION + 1
+    newer = FORMAT_VERSION + 1
     edit_manifest(copy, lambda document: document.update(format_version=newer, shards="a new idea"))
     before = snapshot(copy)
     for command in (["info", copy], ["verify", copy], ["collect", copy / "recipe.toml", "-o", copy]):

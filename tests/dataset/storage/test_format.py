@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import rollpack
 from rollpack.common import trees
-from rollpack.dataset.schema.header import NEWEST_FORMAT_VERSION
+from rollpack.dataset.schema.compatibility import FORMAT_VERSION
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
 from rollpack.replay.compare import compare_with_replay
@@ -55,7 +55,7 @@ def test_what_is_written_is_read(layout, lengths, per_shard, compression):
 
 def test_a_shard_is_as_documented(breakout):
     with h5py.File(shards(breakout.path)[0]) as file:
-        assert file.attrs["format_version"] == 1
+        assert file.attrs["format_version"] == FORMAT_VERSION
         assert json.loads(file.attrs["recipe"])["env"]["pipeline"] == "envpool"
         assert json.loads(file.attrs["spaces"])["observations"]["shape"] == [4, 84, 84]
         assert {"ale-py", "numpy", "cpu", "rom_sha256"} <= json.loads(file.attrs["versions"]).keys()
@@ -110,6 +110,10 @@ def test_the_frozen_dataset_with_text_and_stacks_replays_and_grows(tmp_path):
     assert not compare_with_replay(open_dataset(folder), None).differences
     before = rollpack.load(folder).digest
     assert rollpack.collect(folder / "recipe.toml", folder, episodes=4, workers=1)[:3].digest == before
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == FORMAT_VERSION
+    assert not verify(folder).problems
+    old_card, card = (FROZEN / "v2/babyai/README.md").read_text(), (folder / "README.md").read_text()
+    assert card.startswith(old_card) and card.count(rollpack.load(folder).digest) == 1
 
 
 def test_the_frozen_selection_keeps_its_order_and_replays():
@@ -133,7 +137,7 @@ def test_the_frozen_import_of_version_3_knows_which_final_observations_it_lacks(
 
 
 def test_each_format_version_is_frozen():
-    for version in range(1, NEWEST_FORMAT_VERSION + 1):
+    for version in range(1, FORMAT_VERSION + 1):
         manifests = [json.loads(path.read_text()) for path in FROZEN.glob(f"v{version}/*/manifest.json")]
         assert {manifest["format_version"] for manifest in manifests} == {version}
     assert {path.name for path in FROZEN.glob("v1/*")} == {"hopper", "pong"}

@@ -13,11 +13,11 @@ import pytest
 from helpers import cli
 
 import rollpack
-from rollpack.dataset.storage.files import appearing_whole
+from rollpack.dataset.storage.publishing import appearing_whole
 
 WRITER = """
 import pathlib, sys
-from rollpack.dataset.storage.files import appearing_whole
+from rollpack.dataset.storage.publishing import appearing_whole
 with appearing_whole(pathlib.Path(sys.argv[1])) as path:
     path.write_text("theirs")
     print(flush=True)
@@ -31,6 +31,11 @@ def another_run(target):
     with subprocess.Popen([sys.executable, "-c", WRITER, target], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
         assert run.stdout.readline()
         yield run
+
+
+def fall_silent(parent):
+    [announcement] = parent.glob(".*/.*.run")
+    os.utime(announcement, (0, 0))
 
 
 def make(path, kind, text):
@@ -87,12 +92,32 @@ def test_the_next_run_removes_what_a_killed_one_left(hopper, tmp_path, run_again
 def test_work_on_another_target_is_removed_only_by_its_own_machine(hopper, tmp_path, monkeypatch):
     with another_run(tmp_path / "killed") as run:
         run.kill()
+    fall_silent(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "elsewhere")
         hopper[:1].save(tmp_path / "first")
     assert list(tmp_path.glob(".*"))
     hopper[:1].save(tmp_path / "second")
     assert sorted(os.listdir(tmp_path)) == ["first", "second"]
+
+
+def test_a_suspended_run_keeps_its_work_on_another_target(hopper, tmp_path):
+    with another_run(tmp_path / "out"):
+        fall_silent(tmp_path)
+        hopper[:1].save(tmp_path / "beside")
+    assert (tmp_path / "out").read_text() == "theirs"
+
+
+def test_a_run_on_another_machine_keeps_its_target_until_it_falls_silent(hopper, tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
+    with pytest.raises(rollpack.InputError, match="has taken over"), appearing_whole(tmp_path / "out") as path:
+        monkeypatch.undo()
+        with pytest.raises(rollpack.InputError, match="Another run is writing"):
+            hopper[:1].save(tmp_path / "out")
+        fall_silent(tmp_path)
+        hopper[:1].save(tmp_path / "out")
+        path.mkdir(parents=True)
+    assert os.listdir(tmp_path) == ["out"] and len(rollpack.load(tmp_path / "out")) == 1
 
 
 def test_a_file_system_without_locks(hopper, tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ import numpy as np
 
 from rollpack.common import trees
 from rollpack.dataset.reading import column_names
+from rollpack.dataset.reading.cache import DerivedColumn
 from rollpack.dataset.reading.column_reader import ColumnReader
-from rollpack.dataset.reading.whole_columns import DerivedColumn
 from rollpack.dataset.storage.episode_table import is_open_ended
 from rollpack.errors import require
 

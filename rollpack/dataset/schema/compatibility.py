@@ -1,0 +1,54 @@
+"""All that rollpack knows of data that an older version has stored. tests/dataset/frozen/ holds samples of it.
+
+rollpack writes the newest format version alone. Each version only adds to the one before, so one reader opens them all,
+and a folder that has grown may hold shards of several:
+
+1. Collected datasets.
+2. Imports and selections, which have an origin in the place of a recipe. Text, and stacks of any observation.
+3. Episodes that lack their final observation.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollpack.errors import RefusedError
+from rollpack.version import __version__
+
+FORMAT_VERSION = 3
+
+# Stored recipes may have these keys. Every Atari game has the frames that `portable_resize` asks for. A source with
+# `noise_before_tanh` is read and replayed as any other, but its dataset cannot grow, since its episodes would differ.
+_RETIRED_KEYS = ("portable_resize", "noise_before_tanh")
+# From this NUMERICS_REVISION on, final observations are mended, and all pictures are resized in one way.
+_REVISION_OF_MENDED_ENDINGS = 4
+
+
+def check_format_version(version: Any, origin: object) -> None:
+    """Raises RefusedError for a version that is too new, and ValueError for a malformed one."""
+    if type(version) is not int or version < 1:
+        raise ValueError("it has no valid format version")
+    if version > FORMAT_VERSION:
+        raise RefusedError(
+            f"{origin} has format version {version}, and rollpack {__version__} reads up to version "
+            f"{FORMAT_VERSION}. Upgrade rollpack."
+        )
+
+
+def without_retired_keys(table: Any) -> Any:
+    """One table of a stored recipe, without the keys that no recipe has any more. Any other value passes through."""
+    if not isinstance(table, dict):
+        return table
+    return {key: value for key, value in table.items() if key not in _RETIRED_KEYS}
+
+
+def has_unmended_endings(versions: Mapping[str, str]) -> bool:
+    """Whether episodes with these versions end as the environment gave them, even if it had already reset itself.
+
+    A thin file must expand to the very bits that were collected, so its replay has to do the same.
+    """
+    return int(versions.get("numerics", 1)) < _REVISION_OF_MENDED_ENDINGS
+
+
+def has_pixels_resized_in_floats(env_table: Mapping[str, Any], versions: Mapping[str, str]) -> bool:
+    """Whether the `pixels` of these episodes were resized in floats at every ratio, as a thin file's must be again."""
+    return has_unmended_endings(versions) and bool(env_table.get("portable_resize"))
