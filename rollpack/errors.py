@@ -108,7 +108,7 @@ def one_line(error: BaseException) -> str:
 
 @contextmanager
 def blaming_input(message: str) -> Iterator[None]:
-    """For code that works on a user's files. An exception that is not rollpack's own becomes an InputError."""
+    """Turns an exception that is not rollpack's own into an InputError, in code that works on a user's files."""
     try:
         yield
     except RollpackError:

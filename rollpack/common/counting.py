@@ -6,7 +6,7 @@ import numpy as np
 
 
 def divide_rounding_up(dividend: Any, divisor: int) -> Any:
-    """For an integer or an array of integers."""
+    """Divides an integer, or an array of integers, and rounds up."""
     return (dividend + divisor - 1) // divisor
 
 

@@ -15,7 +15,7 @@ _LONGEST_TIMER_SECONDS = 1e8
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    """Does nothing outside the main thread, or in a program that uses the alarm itself."""
+    """Raises CollectionError after so many seconds. It needs the main thread, and an alarm that nobody else uses."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
         yield

@@ -21,7 +21,7 @@ def read_json(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
 
 
 def parse_json(content: str | bytes, origin: str) -> dict[str, Any]:
-    """`origin` names the document in error messages."""
+    """Parses a JSON object. `origin` names the document in error messages."""
     return _parse(json.loads, content, origin, "JSON")
 
 
@@ -73,7 +73,7 @@ def _parse(loads: Callable[[Any], Any], content: str | bytes, origin: str, langu
 
 
 def _is_too_deep(document: dict[str, Any]) -> bool:
-    """Goes level by level, since this check is what makes it safe for other code to recurse into a document."""
+    """Checks the nesting level by level, since this check is what makes it safe to recurse into a document."""
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
         children: list[Any] = []

@@ -23,6 +23,8 @@ _REFERENCE = re.compile(r"(?:hf:)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<tas
 
 
 class HubReference(NamedTuple):
+    """The parts of a reference such as hf:OWNER/NAME/TASK@REVISION."""
+
     repository: str
     task: str  # It is empty unless the reference names one task of a suite.
     revision: str
@@ -45,7 +47,7 @@ def parse(reference: str) -> HubReference:
 
 
 def _chain_of(error: BaseException) -> list[BaseException]:
-    """The client wraps the Hub's answer in other errors, such as one about its cache."""
+    """An error and its causes. The client wraps the Hub's answer in other errors, such as one about its cache."""
     chain = [error]
     while chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)
@@ -71,7 +73,7 @@ def _reason_in(error: Exception) -> str:
 
 
 def _seconds_to_wait(error: Exception, failures: int) -> float | None:
-    """It is None where trying again is of no use. `failures` counts those before this one."""
+    """How long to wait before trying again, or None where that is of no use. `failures` counts earlier ones."""
     response = _response_in(error)
     if response is None:
         # The client has used several HTTP libraries, each with classes of its own.

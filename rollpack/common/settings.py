@@ -43,7 +43,7 @@ def changed(table: Table, **values: Any) -> Table:
 
 
 def parse_count(value: Any) -> int:
-    """Takes 500000, "500k", "1M", "1e6", "1_000_000" or "1,000,000"."""
+    """Reads a count such as 500000, "500k", "1M", "1e6", "1_000_000" or "1,000,000"."""
     match = _COUNT.fullmatch(str(value).strip())
     # In much of the world "1.000" is a thousand, so it is refused rather than read as 1.
     ambiguous = isinstance(value, str) and re.fullmatch(r"\d+\.000", value.strip())
@@ -63,7 +63,7 @@ Lowercase = BeforeValidator(lambda value: value.strip().lower() if isinstance(va
 
 
 def _storable(table: dict[str, Any]) -> dict[str, Any]:
-    """A dataset records its recipe both as TOML and as JSON."""
+    """Refuses a table that cannot be written both as TOML and as JSON, as a dataset's recipe must be."""
     try:
         tomli_w.dumps(table)
         return dict(json.loads(json.dumps(table, allow_nan=False)))
@@ -75,7 +75,7 @@ Arguments = Annotated[dict[str, Any], AfterValidator(_storable)]
 
 
 def validate(model: type[Table], document: Any, origin: str = "") -> Table:
-    """Raises an InputError that names `origin`, the first bad key and what that key accepts."""
+    """Makes a table of settings, or raises an InputError that names `origin`, the bad key and what it accepts."""
     try:
         return model.model_validate(document)
     except ValidationError as failure:
@@ -102,7 +102,7 @@ def _describe(model: type[Settings], error: Any) -> str:
 
 
 def _hint_for_unknown_key(model: type[Settings], path: list[str], siblings: list[str]) -> str:
-    """The key may be in the wrong table, or be misspelt. Failing both, the hint lists what the table accepts."""
+    """Offers a key of another table or of another spelling, or else lists what the table accepts."""
     namesakes = [key for key in _dotted_keys(model) if key.rpartition(".")[2] == path[-1]]
     hint = suggestion(".".join(path), namesakes[:1]) or suggestion(path[-1], siblings)
     if hint:

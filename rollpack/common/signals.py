@@ -11,7 +11,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[dict[int, Any]]:
-    """Gives the handlers that it has replaced, by signal.
+    """Sets a handler for the signals that ask to stop, and gives the handlers that it has replaced, by signal.
 
     Only the main thread may set handlers. A signal that is being ignored, as under nohup, stays ignored.
     """
@@ -29,7 +29,7 @@ def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[dict[
 
 @contextmanager
 def postponing_stop_signals() -> Iterator[Callable[[], None]]:
-    """A signal takes effect only when the function that this gives is called, or at the end."""
+    """Holds stop signals back until the end, or until the function that this gives is called."""
     pending: list[int] = []
 
     def deliver() -> None:

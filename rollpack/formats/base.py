@@ -1,27 +1,34 @@
-"""What rollpack asks of a format that it exports to."""
+"""What rollpack asks of a format of datasets. registry.py lists the formats."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.formats.foreign.episodes import ForeignDataset
 
 
-class ExportFormat(ABC):
-    """A subclass needs `write`. It writes to a temporary path, which takes the target's place if all goes well."""
+class DatasetFormat(ABC):
+    """A format that datasets are imported from, with `find`, and exported to, with `write`."""
 
+    file_pattern = ""  # `push` uploads an export only if the relative path of each file matches such an expression.
     is_single_file = False  # If false, an export is a folder.
     task_suffix = ""  # In the export of a suite, each task's file or folder has this after the task's name.
     suite_is_single_file = False
 
     def __init__(self, imports: Sequence[str] = (), trust: bool = False) -> None:
-        """They are the user's, for a format that looks at the dataset's environment."""
+        """Keeps the user's `--import` and `--trust`, for an export that looks at the dataset's environment."""
         self.imports = imports
         self.trust = trust
 
+    @staticmethod
+    def find(path: Path) -> ForeignDataset | None:
+        """The dataset at this path, or None if it is not of this format. Its episodes are read only later."""
+        return None
+
     @abstractmethod
     def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
-        """`name` is what the export will be called, as `name_of` gives it."""
+        """Writes the export at a temporary path. `name` is what it will be called, as `name_of` gives it."""
 
     def check(self, dataset: StoredDataset, name: str) -> None:
         """Raises InputError if the dataset cannot be exported. It is called before anything is written."""
@@ -34,7 +41,7 @@ class ExportFormat(ABC):
         return f"{suite_name}/{task}{self.task_suffix}"
 
     def write_suite(self, datasets: dict[str, StoredDataset], path: Path, name: str) -> None:
-        """`datasets` go by task."""
+        """Writes the export of a suite, whose `datasets` go by task."""
         path.mkdir()
         for task, dataset in datasets.items():
             self.write(dataset, path / f"{task}{self.task_suffix}", self.name_of_task(name, task))

@@ -30,7 +30,7 @@ def read_episode_blocks(reader: ColumnReader, path: str, row: int, count: int) -
 
 
 def write_blocks(group: h5py.Group, name: str, column: Column, total_rows: int, blocks: Iterable[np.ndarray]) -> None:
-    """Images are compressed, losslessly and in a way that any HDF5 library reads."""
+    """Writes blocks of rows as one array. Images are compressed losslessly, in a way that any HDF5 library reads."""
     options: dict[str, Any] = {}
     if column.holds_images:
         chunk_rows = min(total_rows, _rows_within(_IMAGE_CHUNK_BYTES, column))

@@ -7,30 +7,15 @@ from rollpack.dataset.storage import publishing
 from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import require
-from rollpack.formats.base import ExportFormat
-from rollpack.formats.d4rl.writer import D4rlFormat
-from rollpack.formats.jat.writer import JatFormat
-from rollpack.formats.minari.writer import MinariFormat
-from rollpack.formats.rlds.writer import RldsFormat
-from rollpack.formats.thin import ThinFormat
-
-# To add a format, list it here under the name that `--to` takes.
-FORMATS: dict[str, type[ExportFormat]] = {
-    "minari": MinariFormat,
-    "d4rl": D4rlFormat,
-    "jat": JatFormat,
-    "rlds": RldsFormat,
-    "thin": ThinFormat,
-}
+from rollpack.formats.registry import format_named
 
 
 def export(
     source: Path | StoredDataset, format_name: str, target: Path, imports: Sequence[str] = (), trust: bool = False
 ) -> None:
-    """`source` is a dataset, or the folder of a dataset or a suite."""
-    require(format_name in FORMATS, f"--to takes one of {', '.join(FORMATS)}, not {format_name}")
+    """Exports `source`, which is a dataset, or the folder of a dataset or a suite."""
+    export_format = format_named(format_name)(imports, trust)
     publishing.require_vacant(target)
-    export_format = FORMATS[format_name](imports, trust)
     name = export_format.name_of(target)
     members = suite_members(source) if isinstance(source, Path) else []
     if export_format.suite_is_single_file if members else export_format.is_single_file:
@@ -49,7 +34,7 @@ def export(
 
 
 def _open_complete(folder: Path) -> StoredDataset:
-    """Other formats have no way to mark a dataset as unfinished, so an export of one would pass for the whole."""
+    """Opens a dataset, and refuses an unfinished one. Other formats have no way to mark it as such."""
     dataset = open_dataset(folder)
     require(dataset.complete, f"{folder} is unfinished. Finish it, or collect again with a budget that it has met")
     return dataset

@@ -1,6 +1,6 @@
 """Imports a dataset of another format, or a folder of them as a suite. The result appears whole or not at all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,16 +10,11 @@ from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.codec import COMPRESSION_FILTERS
 from rollpack.dataset.storage.opening import is_dataset
 from rollpack.errors import InputError, blaming_input, require
-from rollpack.formats.d4rl import reader as d4rl
 from rollpack.formats.foreign.episodes import ForeignDataset
-from rollpack.formats.foreign.writing import Import
-from rollpack.formats.jat import reader as jat
-from rollpack.formats.minari import reader as minari
-from rollpack.formats.rlds import reader as rlds
+from rollpack.formats.foreign.writing import Importer
+from rollpack.formats.registry import FORMATS, all_formats
 from rollpack.replay.environment import RecordedEnvironment
 
-# To add a format, list the function here that recognises one by its content. The first to do so gets it.
-FINDERS: list[Callable[[Path], ForeignDataset | None]] = [minari.find, d4rl.find, rlds.find, jat.find]
 # TensorFlow Datasets keeps a dataset this far down, in NAME/CONFIG/VERSION.
 _DEEPEST_SEARCH = 3
 
@@ -48,7 +43,8 @@ def import_foreign(path: Path, target: Path, options: ImportOptions) -> None:
     if not found and path.is_file():
         with path.open("rb") as file:
             refuse_lfs_pointer(file.read(100), path)
-    require(found, f"{path} is neither a thin file nor a dataset of Minari, D4RL, RLDS or JAT")
+    others = ", ".join(name for name in FORMATS if name != "thin")
+    require(found, f"{path} is neither a thin file nor a dataset of a format that rollpack knows ({others})")
     if len(found) == 1:
         write_foreign(next(iter(found.values())), target, options)
         return
@@ -67,9 +63,9 @@ def write_foreign(dataset: ForeignDataset, target: Path, options: ImportOptions)
 
 
 def _find_all(path: Path, depth: int) -> dict[str, ForeignDataset]:
-    """By the name that each would have in a suite."""
+    """The datasets at or under a path, by the name that each would have in a suite."""
     with blaming_input(f"Cannot read {path}"):
-        dataset = next(filter(None, (find(path) for find in FINDERS)), None)
+        dataset = next(filter(None, (each.find(path) for each in all_formats())), None)
     if dataset:
         return {"": dataset}
     if not path.is_dir() or is_dataset(path) or depth == _DEEPEST_SEARCH:
@@ -87,7 +83,7 @@ def _find_all(path: Path, depth: int) -> dict[str, ForeignDataset]:
     return found
 
 
-def _prepared(dataset: ForeignDataset, options: ImportOptions) -> Import:
+def _prepared(dataset: ForeignDataset, options: ImportOptions) -> Importer:
     compression = (options.compression or "gzip").lower()
     require(compression in COMPRESSION_FILTERS, f"compression takes gzip or zstd, not {options.compression}")
     limit = options.max_episode_steps
@@ -122,7 +118,7 @@ def _prepared(dataset: ForeignDataset, options: ImportOptions) -> Import:
         meant_by_id = collector.env.model_dump(include={"max_episode_steps", "pipeline", "sticky_actions"})
         settled = {key: value for key, value in meant_by_id.items() if value}
         origin = replace(origin, environment=table | settled | {"id": env_id})
-    return Import(
+    return Importer(
         replace(dataset, origin=origin, env_id=env_id),
         compression,
         origin.environment.get("max_episode_steps"),

@@ -41,7 +41,7 @@ def description_for(provenance: Provenance, **more: Any) -> str:
 
 
 def origin_of_own_export(description: Any, origin: Origin) -> Origin:
-    """`origin` is what the format's own fields say. `description` is None where rollpack did not write the file."""
+    """Adds rollpack's own `description`, if the file has one, to what the format's own fields say."""
     if not description:
         return origin
     known = Origin.from_json(parse_json(description, "The description that rollpack left in it"))
@@ -49,7 +49,7 @@ def origin_of_own_export(description: Any, origin: Origin) -> Origin:
 
 
 def facts_of_episode(reader: ColumnReader, row: int) -> str:
-    """As JSON, for a format that has no place for them, and cannot mark a terminal step as truncated too."""
+    """An episode's source, seed, truncation and metadata as JSON, for a format that has no place for them."""
     entry = reader.table[row]
     facts = {
         "source": reader.source_names[entry["source"]],
@@ -70,7 +70,7 @@ def restore_facts(episode: ForeignEpisode, text: bytes) -> None:
 
 
 def with_keys_as_given(tree: Any) -> Any:
-    """An export names its fields after the columns, where a / or % in a key is quoted."""
+    """Unquotes the keys of a tree. An export names its fields after the columns, where a / or % is quoted."""
     return trees.fold(
         tree,
         lambda _keys, values: values,

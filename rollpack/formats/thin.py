@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.formats.base import ExportFormat
+from rollpack.formats.base import DatasetFormat
 from rollpack.replay.thin.thinning import require_thinnable, write_thin
 
 
-class ThinFormat(ExportFormat):
+class ThinFormat(DatasetFormat):
+    """One file that leaves out what a replay can make again. It has no `find`, since importing it takes a job."""
+
     is_single_file = True
     suite_is_single_file = True
 

@@ -33,7 +33,7 @@ class EarlierRun:
 
 
 def find_earlier_run(folder: Path) -> EarlierRun | None:
-    """None for a folder that belongs to no recipe. Raises InputError if it holds something other than a dataset."""
+    """The run that a folder belongs to, if any. Raises InputError if it holds something other than a dataset."""
     if not folder.exists():
         return None
     if not folder.is_dir():
@@ -68,7 +68,7 @@ def _is_empty_folder(path: Path) -> bool:
 
 
 def _has_episodes(folder: Path, manifest: Manifest | None) -> bool:
-    """Episodes count even if their shards are lost or damaged."""
+    """Whether the folder has held an episode. One counts even if its shard is lost or damaged."""
     names = [*files.shard_names(folder), *(manifest.shards if manifest else ())]
     return not all(map(files.is_mark, names))
 
@@ -117,7 +117,7 @@ def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
 
 
 def _take_over(resolved: ResolvedRecipe, folder: Path, identities_at_work: set[str]) -> None:
-    """For a folder that already has a recipe.toml. Raises InputError if it belongs to another recipe."""
+    """Takes a folder that already has a recipe.toml. Raises InputError if it belongs to another recipe."""
     earlier = find_earlier_run(folder)
     if earlier:
         require_same_identity(resolved, earlier, folder)

@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_same, cli
 
 import rollpack
-from rollpack.formats.jat import writer as jat_writer
+from rollpack.formats import jat
 
 FORMATS = ["minari", "d4rl", pytest.param("rlds", marks=pytest.mark.peers)]
 
@@ -72,8 +72,8 @@ def test_a_flat_file_that_has_been_cut_since_gets_no_facts_of_other_episodes(tmp
 @pytest.mark.peers
 @pytest.mark.parametrize("file_bytes", [1, 2**29])
 def test_jat_gives_back_every_step_unrounded_and_how_each_episode_ended(tmp_path, monkeypatch, file_bytes):
-    monkeypatch.setattr(jat_writer, "_ROW_GROUP_BYTES", 1)
-    monkeypatch.setattr(jat_writer, "_FILE_BYTES", file_bytes)
+    monkeypatch.setattr(jat, "_ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(jat, "_FILE_BYTES", file_bytes)
     ends = [(4, False), (6, True), (4, False), (4, True), (6, True), (6, False), (4, True)]
     given = [
         {"observations": np.full((length + 1, 2), 0.1), "actions": [1] * length, "rewards": np.ones(length, "f4")}

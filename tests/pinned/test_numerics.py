@@ -1,68 +1,60 @@
 """rollpack's own arithmetic may move a bit only together with NUMERICS_REVISION.
 
-A network's last bits depend on the processor, so no stored digest can check that. Instead, the commit that
-introduced today's revision is run on this very machine, and must give the same digests.
+A network's last bits depend on the processor and the libraries, so numerics.json has each digest with the versions that
+gave it, and it is compared only where those are the same. test_episodes.py holds the actions on every machine.
+
+Run as a script, with tests/support on the path, this prints the file for a new revision or for new libraries.
 """
 
 import json
-import os
-import subprocess
-import sys
+import tempfile
 from pathlib import Path
 
 import h5py
 import pytest
-from helpers import needs, untrained_experiment
+from helpers import untrained_experiment
 
-ROOT = Path(__file__).parents[2]
+import rollpack
+from rollpack.common import versions
+from rollpack.version import NUMERICS_REVISION
+
+PINNED = Path(__file__).with_name("numerics.json")
 EXPLORING = {"epsilon": 0.1, "temperature": 1.3, "record.values": True, "record.distribution": True}
-
-COLLECT = """
-import json, sys, rollpack
-jobs, output = json.loads(sys.argv[1]), sys.argv[2]
-digests = {
-    name: rollpack.collect(policy, f"{output}/{name}", episodes=3, workers=1, settings=settings).digest
-    for name, (policy, settings) in jobs.items()
+RUNS = {
+    "convolutions": ("demo:pong", {**EXPLORING, "env.max_episode_steps": 60}),
+    "narrow GRU": ("demo:hopper", {**EXPLORING, "noise": 0.1, "env.max_episode_steps": 100}),
+    "wide LSTM": (None, {"env.max_episode_steps": 50, "record.float64": True}),
+    "random": ("random", {"env.id": "Ant-v4", "env.max_episode_steps": 50, "record.float64": True}),
 }
-print(json.dumps([rollpack.__file__, digests]))
-"""
 
 
-@pytest.fixture(scope="module")
-def revision(nested):
+def run(name, folder):
+    policy, settings = RUNS[name]
+    if policy is None:
+        policy = untrained_experiment(folder / "wide", "HalfCheetah-v4", use_rnn=True, rnn_type="lstm", rnn_size=96)
+    data = rollpack.collect(policy, folder / "data", episodes=3, workers=1, settings=settings)
+    [made_with] = json.loads((data.path / "manifest.json").read_text())["versions"]
+    del made_with["rollpack"]
+    return {"digest": data.digest, "versions": made_with}
+
+
+def test_the_shards_and_the_manifest_record_the_revision(nested):
     with h5py.File(next(nested.path.glob("shards/*.h5"))) as shard:
-        return json.loads(shard.attrs["versions"])["numerics"]
+        revision = json.loads(shard.attrs["versions"])["numerics"]
+    listed = json.loads((nested.path / "manifest.json").read_text())["versions"]
+    assert int(revision) >= 1 and [each["numerics"] for each in listed] == [revision]
 
 
-def git(*arguments):
-    return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True).stdout
+@pytest.mark.parametrize("name", RUNS)
+def test_one_revision_gives_one_digest(tmp_path, name):
+    pinned = json.loads(PINNED.read_text())[name]
+    assert pinned["versions"]["numerics"] == str(NUMERICS_REVISION), "pin the digests of the new revision"
+    now = run(name, tmp_path)
+    if now["digest"] != pinned["digest"] and (changes := versions.changes([pinned["versions"]], now["versions"])):
+        pytest.skip("; ".join(changes))
+    assert now["digest"] == pinned["digest"], "the arithmetic has changed, so raise NUMERICS_REVISION"
 
 
-def digests_with(checkout, jobs, output):
-    command = [sys.executable, "-P", "-c", COLLECT, json.dumps(jobs), output]
-    package, digests = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(checkout)}))
-    assert Path(package).is_relative_to(checkout)
-    return digests
-
-
-def test_the_manifest_records_the_revision(nested, revision):
-    versions = json.loads((nested.path / "manifest.json").read_text())["versions"]
-    assert int(revision) >= 1 and [each["numerics"] for each in versions] == [revision]
-
-
-def test_one_revision_gives_one_digest(tmp_path, revision):
-    needs(git("rev-parse", "--is-shallow-repository") == b"false\n", "a clone with its whole history")
-    commits = git("log", "--reverse", "--format=%H", f"-G^NUMERICS_REVISION = {revision}$", "--", "rollpack").split()
-    needs(commits, "the new NUMERICS_REVISION to be committed")
-    (tmp_path / "first").mkdir()
-    subprocess.run(["tar", "-x"], input=git("archive", commits[0], "rollpack"), cwd=tmp_path / "first", check=True)
-
-    wide = untrained_experiment(tmp_path / "wide", "HalfCheetah-v4", use_rnn=True, rnn_type="lstm", rnn_size=96)
-    jobs = {
-        "convolutions": ["demo:pong", {**EXPLORING, "env.max_episode_steps": 60}],
-        "narrow GRU": ["demo:hopper", {**EXPLORING, "noise": 0.1, "env.max_episode_steps": 100}],
-        "wide LSTM": [str(wide), {"env.max_episode_steps": 50, "record.float64": True}],
-        "random": ["random", {"env.id": "Ant-v4", "env.max_episode_steps": 50, "record.float64": True}],
-    }
-    then, now = digests_with(tmp_path / "first", jobs, tmp_path / "then"), digests_with(ROOT, jobs, tmp_path / "now")
-    assert now == then, "the arithmetic has changed, so raise NUMERICS_REVISION in rollpack/version.py"
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        print(json.dumps({name: run(name, Path(temporary, name)) for name in RUNS}, indent=1))

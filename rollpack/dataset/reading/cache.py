@@ -32,6 +32,8 @@ _REVISION = 1
 
 
 class HeldColumn(NamedTuple):
+    """A whole column, in memory or mapped from the cache."""
+
     values: np.ndarray
     starts: np.ndarray  # Each episode of the table begins at this row of `values`.
 
@@ -171,7 +173,7 @@ class ColumnCache:
         self._shard_of_episodes = np.array([positions[shard.sha256] for shard in shards], np.int64)[table["shard"]]
 
     def stored(self, path: str) -> HeldColumn:
-        """Its file has each shard's rows in turn, up to the last that is needed, so it is written in one pass."""
+        """A stored column. Its file has each shard's rows in turn, up to the last that is needed."""
         column = self._layout.columns[path]
         starts_in_shards = first_rows(column, self._table)
         row_counts = np.zeros(len(self._shards), np.int64)
@@ -186,7 +188,7 @@ class ColumnCache:
         return HeldColumn(values, shard_starts[self._shard_of_episodes] + starts_in_shards)
 
     def derived(self, column: DerivedColumn) -> HeldColumn:
-        """Its file has the episodes in the order of the table."""
+        """A derived column. Its file has the episodes in the order of the table."""
         lengths = self._table["length"]
         places = np.stack([self._shard_of_episodes, self._table["step_offset"], lengths])
         episodes = hashlib.sha256(places.tobytes()).hexdigest()

@@ -4,17 +4,17 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rollpack.dataset.reading.cache import CacheFolder, ColumnCache, DerivedColumn, HeldColumn
 from rollpack.dataset.schema.layout import Column, Layout, stack_frames
-from rollpack.dataset.schema.spaces import decoded, describe, widened
+from rollpack.dataset.schema.spaces import decoded
 from rollpack.dataset.storage.episode_table import first_rows
 from rollpack.dataset.storage.shard import Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.errors import InputError, abridged
+from rollpack.errors import abridged
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,8 @@ _DEFAULT_IMAGE_MEMORY = 2**26
 FRUGAL_MEMORY = 2**26
 
 
-class JoinedPart(NamedTuple):
-    reader: "ColumnReader"
-    rows: np.ndarray  # These are the episodes to take from it.
-    source_names: list[str]  # This is what its sources are called in the join.
-
-
 class ColumnReader:
-    """Its methods name an episode by its row in `table`, and a column by its path."""
+    """Reads the columns of some episodes. Methods name an episode by its row in `table`, and a column by its path."""
 
     def __init__(
         self,
@@ -55,7 +49,7 @@ class ColumnReader:
         self._state_starts = self._step_starts + np.arange(len(table))
         self._in_memory: dict[str, np.ndarray] = {}
         self._mapped: dict[str, HeldColumn] = {}
-        self._has_warned = False
+        self.has_warned = False
         self._paths_that_fit: set[str] = set()
         self._spare_bytes = _DEFAULT_MEMORY if memory is None else memory
         # Streaming any column costs one chunk for each sample, so holding many small ones saves the most.
@@ -73,33 +67,13 @@ class ColumnReader:
     def of(
         cls, dataset: StoredDataset, memory: int | None = FRUGAL_MEMORY, cache: CacheFolder | None = None
     ) -> "ColumnReader":
-        """The default holds little, which suits a command that reads each row once. None is a sampler's default."""
+        """A reader of a whole dataset. The default `memory` suits reading each row once. None is a sampler's."""
         return cls(dataset.layout, dataset.shards, dataset.episodes, dataset.header.source_names, memory, cache)
 
-    @classmethod
-    def joined(cls, parts: Sequence[JoinedPart]) -> "ColumnReader":
-        """Reads the parts' episodes in turn, with the columns that all of them have."""
-        first = parts[0].reader
-        source_names = sorted({name for part in parts for name in part.source_names})
-        layout = first.layout
-        shards: list[Shard] = []
-        tables = []
-        for part in parts:
-            layout = _shared_layout(layout, part.reader.layout)
-            table = part.reader.table[part.rows]
-            table["source"] = np.searchsorted(source_names, part.source_names)[table["source"]]
-            table["shard"] += len(shards)
-            shards += part.reader.shards
-            tables.append(table)
-        cache = next((part.reader.cache for part in parts if part.reader.cache), None)
-        joined = cls(layout, shards, np.concatenate(tables), source_names, first.memory, cache)
-        joined._has_warned = any(part.reader._has_warned for part in parts)
-        return joined
-
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle leaves out the columns that are in memory or mapped."""
+        """Leaves the columns that are in memory or mapped out of a pickle."""
         arguments = self.layout, self.shards, self.table, self.source_names, self.memory, self.cache
-        return ColumnReader, arguments, {"_has_warned": self._has_warned}
+        return ColumnReader, arguments, {"has_warned": self.has_warned}
 
     def episode(self, path: str, row: int) -> np.ndarray:
         """One episode's column as users see it, with frames stacked and text decoded."""
@@ -160,8 +134,8 @@ class ColumnReader:
         streamed = [path for path in paths if self.hold(path) is None]
         slow = [path for path in streamed if not self.layout.columns[path].holds_images]
         slow += [column.name for column in derived if self.hold_derived(column) is None]
-        if slow and not self._has_warned:
-            self._has_warned = True
+        if slow and not self.has_warned:
+            self.has_warned = True
             log.warning(
                 "Sampling will be slow: memory=%s has no room for %s, so each batch is unpacked from the shards. "
                 "Pass cache=FOLDER to rollpack.load to unpack them to disk once, or raise memory.",
@@ -262,21 +236,6 @@ class ColumnReader:
             present = self.gather(column.mask, rows, steps)
             values[~present] = column.nulls(1)[0]
         return values
-
-
-def _shared_layout(first: Layout, second: Layout) -> Layout:
-    observations = widened(first.observation_space, second.observation_space)
-    actions = widened(first.action_space, second.action_space)
-    if observations is None or actions is None:
-        both = [f"{describe(each.observation_space)} -> {describe(each.action_space)}" for each in (first, second)]
-        raise InputError(f"These datasets differ in their spaces ({' and '.join(both)}), so they cannot be joined.")
-    candidates = {path: column.widened_for(second.columns.get(path)) for path, column in first.columns.items()}
-    columns = {path: column for path, column in candidates.items() if column}
-    if not first.observation_specs.keys() <= columns.keys():
-        raise InputError(
-            "These datasets stack or store their observations in different ways, so they cannot be joined."
-        )
-    return Layout(observations, actions, columns)
 
 
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

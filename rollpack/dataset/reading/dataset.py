@@ -13,18 +13,17 @@ import numpy as np
 
 from rollpack.common import trees
 from rollpack.common.paths import user_path
-from rollpack.dataset.reading import column_names, repeats, selection
+from rollpack.dataset.reading import column_names, joining, selection
 from rollpack.dataset.reading.cache import CacheFolder
 from rollpack.dataset.reading.column_names import as_list
-from rollpack.dataset.reading.column_reader import ColumnReader, JoinedPart
+from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.episode import Episode, stored_episode
 from rollpack.dataset.reading.sampling import batch_columns
 from rollpack.dataset.reading.sampling.base import DEFAULT_GAMMA, SamplerOptions
-from rollpack.dataset.reading.sampling.goals import GoalRule
-from rollpack.dataset.reading.sampling.transitions import TransitionSampler
+from rollpack.dataset.reading.sampling.choice import is_mask_of_integers, selected_steps
+from rollpack.dataset.reading.sampling.transitions import GoalRule, TransitionSampler
 from rollpack.dataset.reading.sampling.windows import EpisodeSampler, WindowSampler, WindowShape
 from rollpack.dataset.reading.statistics import Statistics, column_statistics
-from rollpack.dataset.reading.step_selection import is_mask_of_integers, selected_steps
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
 from rollpack.dataset.storage import episode_metadata, episode_table
@@ -34,7 +33,7 @@ from rollpack.errors import InputError, abridged, require, suggestion
 
 
 class TaskLookups(NamedTuple):
-    """This layer may not import simulators, so it is handed the functions that need them."""
+    """The functions that need a simulator. A dataset is handed them, since this package may not import one."""
 
     make_env: Callable[[Provenance, Layout, Sequence[str], bool, dict[str, Any]], Any]
     reference_scores: Callable[[Provenance], Any]
@@ -214,12 +213,14 @@ class Dataset:
         require(all(isinstance(other, Dataset) for other in others), "join takes datasets, as in a.join(b, c)")
         views = [self, *others]
         parents = {parent.place: parent for view in views for parent in view._parents}
-        name_of = selection.distinct_names(set(parents))
-        reader = ColumnReader.joined(
-            [JoinedPart(view._reader, view._rows, [name_of[each.place] for each in view._parents]) for view in views]
-        )
+        name_of = joining.distinct_names(set(parents))
+        parts = [
+            joining.JoinedPart(view.path, view._reader, view._rows, [name_of[each.place] for each in view._parents])
+            for view in views
+        ]
+        reader = joining.joined_reader(parts)
         if others and not allow_repeats:
-            repeats.refuse_repeats(reader, [repeats.Part(view.path, len(view), view._reader.layout) for view in views])
+            joining.refuse_repeats(reader, parts)
         joined = self._view(np.arange(len(reader.table)))
         joined.complete = all(view.complete for view in views)
         joined._reader = reader
@@ -413,7 +414,7 @@ class Dataset:
         return stored if is_whole and not self._selected_names else self._as_selection()
 
     def _succeeded(self, among: np.ndarray) -> np.ndarray:
-        """It refuses unless success is known for the episodes that the mask `among` has."""
+        """Whether each episode succeeded. It refuses unless that is known for those in the mask `among`."""
         success = self._reader.table["success"][self._rows]
         reported = np.isin(self._reader.table["success"], [episode_table.SUCCEEDED, episode_table.FAILED]).any()
         is_known = reported and not (success[among] == episode_table.UNKNOWN).any()
@@ -433,7 +434,7 @@ class Dataset:
         }
 
     def _read(self, name: str, row: int) -> Any:
-        """It is None for a column that is not stored, or not selected."""
+        """One field of an episode, or None for a column that is not stored or not selected."""
         if name == "metadata":
             return episode_metadata.decode(self._reader.metadata(row))
         if name not in self._column_tree:

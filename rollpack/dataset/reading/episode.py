@@ -96,20 +96,20 @@ class _StoredEpisode(Episode):
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        """`vars(episode)` has every field, as it has for any `Episode`."""
+        """Gives `vars(episode)` every field, as any `Episode` has."""
         return {member.name: getattr(self, member.name) for member in fields(self)}
 
     def __dir__(self) -> list[str]:
-        """Python's own would look at `__dict__`, and so read every column."""
+        """Lists the fields without looking at `__dict__`, which would read every column."""
         return sorted({*dir(type(self)), *(member.name for member in fields(self))})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle or a copy has all the columns, so that it does not need the dataset's files."""
+        """Puts all the columns in a pickle or a copy, so that it does not need the dataset's files."""
         return Episode, tuple(vars(self).values())
 
 
 def stored_episode(facts: dict[str, Any], read: Callable[[str], Any]) -> Episode:
-    """`read` gives a column by name, or None if there is none. `facts` are the other fields."""
+    """An episode that gets each column from `read` when it is first used. `facts` are its other fields."""
     episode = object.__new__(_StoredEpisode)
     for name, value in {**facts, "_read": read}.items():
         object.__setattr__(episode, name, value)

@@ -6,7 +6,10 @@ import numpy as np
 
 
 class Numbering:
-    """With counts of 2 and 3, items 0 and 1 belong to episode 0, and items 2 to 4 belong to episode 1."""
+    """One running number for items that belong to episodes.
+
+    With counts of 2 and 3, items 0 and 1 belong to episode 0, and items 2 to 4 belong to episode 1.
+    """
 
     def __init__(self, counts: np.ndarray) -> None:
         self.counts = counts

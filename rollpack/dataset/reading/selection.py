@@ -40,22 +40,10 @@ class ParentSource(NamedTuple):
         return self.folder, self.name
 
 
-def distinct_names(places: set[tuple[Path, str]]) -> dict[tuple[Path, str], str]:
-    """Sources that share a name but not a folder get as much of their paths as it takes to tell them apart."""
-    names = {}
-    for folder, name in places:
-        namesakes = [other for other, other_name in places if other_name == name and other != folder]
-        depth = 1
-        while any(other.parts[-depth:] == folder.parts[-depth:] for other in namesakes):
-            depth += 1
-        names[folder, name] = "/".join([*folder.parts[-depth:], name]) if namesakes else name
-    return names
-
-
 def as_selection(
     reader: ColumnReader, rows: np.ndarray, paths: set[str], parents: Sequence[ParentSource]
 ) -> StoredDataset:
-    """Its shards are still those of the datasets that it was taken from. `parents` has one entry for each source."""
+    """A view as a stored dataset, whose shards are still its parents'. `parents` has one entry for each source."""
     require(len(rows), "The selection has no episodes")
     table = reader.table[rows]
     positions, table["source"], counts = np.unique(table["source"], return_inverse=True, return_counts=True)
@@ -86,7 +74,7 @@ def _note_on_unfinished(name: str, dataset: StoredDataset) -> str:
 
 
 def _ancestors(parents: dict[str, ParentSource]) -> list[Ancestor]:
-    """A selection from a selection names the same ancestors, so that they never nest."""
+    """The datasets that the episodes were first stored in. A selection from a selection names the same ones."""
     found: dict[tuple[Path, int], Ancestor] = {}
     for name, parent in parents.items():
         for number, ancestor in enumerate(parent.dataset.ancestors):
@@ -97,7 +85,7 @@ def _ancestors(parents: dict[str, ParentSource]) -> list[Ancestor]:
 
 
 def _with_only(layout: Layout, paths: set[str]) -> Layout:
-    """It keeps what no dataset can do without, and the mask of each info key that it keeps."""
+    """The layout with only these columns, their masks, and what no dataset can do without."""
     observation_space = _pruned(layout.observation_space, "observations", paths) or layout.observation_space
     kept = {*_ALWAYS_KEPT, *layout.action_specs, *spaces.specs_by_path(observation_space, "observations")}
     for path, column in layout.columns.items():
@@ -115,7 +103,7 @@ def _pruned(space: Space, path: str, wanted: set[str]) -> Any:
 
 
 def episode_digests(reader: ColumnReader) -> list[str]:
-    """Computed from the columns that the reader has, which may be fewer or wider than its shards have."""
+    """Each episode's digest over the reader's columns, which may be fewer or wider than its shards have."""
     columns, found = reader.layout.columns, []
     for row, length in enumerate(reader.lengths.tolist()):
         infos = {path: _whole(reader, path, row) for path, column in columns.items() if column.mask}
@@ -130,7 +118,7 @@ def episode_digests(reader: ColumnReader) -> list[str]:
 
 
 def save(selection: StoredDataset, target: Path) -> None:
-    """The folder appears whole or not at all."""
+    """Writes a selection as a dataset of its own. The folder appears whole or not at all."""
     publishing.require_vacant(target)
     reader = ColumnReader.of(selection)
     compression = _codec_of(reader, "rewards", 0).compression
@@ -164,7 +152,7 @@ def _copy_of(reader: ColumnReader, row: int, compression: str, spool: Spool) -> 
 def _image_chunks(
     reader: ColumnReader, path: str, column: Column, row: int, compression: str, spool: Spool
 ) -> SpooledBytes:
-    """They are copied as they are, unless their shard has another compression than the selection."""
+    """An episode's compressed images. They are encoded again only if their shard has another compression."""
     entry = reader.table[row]
     if _codec_of(reader, path, row) == Codec(compression):
         chunks = SpooledBytes(spool)

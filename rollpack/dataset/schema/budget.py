@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Budget(NamedTuple):
-    """Episodes count in order of id, until either limit is reached."""
+    """How much a source is to collect. Episodes count in order of id, until either limit is reached."""
 
     episodes: int | None = None
     steps: int | None = None

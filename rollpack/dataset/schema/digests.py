@@ -38,7 +38,7 @@ def column_lines(arrays: Mapping[str, np.ndarray], columns: Mapping[str, Column]
 
 
 def _info_line(path: str, present: np.ndarray) -> bytes:
-    """An info column's nulls and width depend on the other episodes of its shard, so neither is hashed."""
+    """The line of an info column. Its nulls and its width depend on the rest of its shard, so neither is hashed."""
     if present.dtype.kind == "S":
         dtype, content = "S", b"\0".join(present.ravel().tolist())
     else:
@@ -52,7 +52,7 @@ def episode_digest(lines: Mapping[str, bytes]) -> str:
 
 
 def dataset_digest(episodes: Iterable[tuple[str, int, bytes]]) -> str:
-    """Takes each episode's source, id and digest, in order."""
+    """The digest of a dataset, from each episode's source, id and digest, in order."""
     hasher = hashlib.sha256()
     for source, episode_id, digest in episodes:
         hasher.update(episode_line(source, episode_id, digest))

@@ -11,18 +11,20 @@ from rollpack.dataset.schema.provenance import Provenance
 
 @dataclass(frozen=True)
 class Header:
+    """The identity, provenance and layout of a dataset."""
+
     identity: str  # All shards of one dataset share it. For a collected dataset it is the recipe's identity hash.
     provenance: Provenance
     layout: Layout
 
     @property
     def source_names(self) -> list[str]:
-        """In sorted order. A table of episodes refers to a source by its position here."""
+        """The names of the sources, sorted. A table of episodes refers to a source by its position here."""
         return list(self.provenance.sources)
 
     @property
     def budgets(self) -> list[Budget]:
-        """In the order of `source_names`."""
+        """Each source's budget, in the order of `source_names`."""
         return [source.budget for source in self.provenance.sources.values()]
 
     def to_json(self) -> dict[str, Any]:
@@ -36,7 +38,7 @@ class Header:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Header":
-        """Raises ValueError where the document is malformed."""
+        """Reads a header, and raises ValueError where the document is malformed."""
         try:
             layout = Layout.from_json(document["spaces"], document["columns"])
             if not any(path.startswith("observations") for path in layout.columns):

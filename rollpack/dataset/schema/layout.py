@@ -25,7 +25,7 @@ LARGEST_GROUPED_IMAGE_BYTES = 2**15
 
 @dataclass(frozen=True)
 class Column:
-    """The names of these fields are part of the file format."""
+    """The form of one column, and how it lies in a shard. The names of the fields are part of the file format."""
 
     dtype: np.dtype
     shape: tuple[int, ...] = ()  # This is the shape of one row.
@@ -50,7 +50,7 @@ class Column:
 
     @property
     def holds_images(self) -> bool:
-        """Images of another dtype than uint8 are packed like any column, but are still too large to treat like one."""
+        """Whether its rows are images. Those that are not uint8 are packed, but are still too large to hold."""
         return bool(self.image_chunk) or (len(self.shape) >= 2 and math.prod(self.shape) >= _SMALLEST_IMAGE_BYTES)
 
     @property
@@ -80,7 +80,7 @@ class Column:
         return replace(self, dtype=dtype)
 
     def to_json(self) -> dict[str, Any]:
-        """Fields that are empty, zero or false are left out."""
+        """The column as a shard describes it. Fields that are empty, zero or false are left out."""
         return {**{key: value for key, value in vars(self).items() if value}, "dtype": self.dtype.str}
 
     @classmethod
@@ -93,6 +93,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Layout:
+    """A dataset's two spaces, and its columns by path."""
+
     observation_space: Space
     action_space: Space
     columns: dict[str, Column]
@@ -126,7 +128,7 @@ class Layout:
         return replace(self, columns={**self.columns, **columns})
 
     def with_stacked_observations(self, depth: int) -> "Layout":
-        """Each observation becomes the latest `depth` of them, while its columns go on holding single ones."""
+        """The layout in which an observation is the latest `depth` of them. Its columns still hold single ones."""
         stacks = {
             path: replace(self.columns[path], stack=depth, stack_padding="repeat")
             for path, spec in self.observation_specs.items()

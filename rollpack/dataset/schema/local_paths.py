@@ -80,17 +80,17 @@ def is_local_path(text: str) -> bool:
     path = Path(text)
     if not path.is_absolute() or len(path.parts) < 3:
         return False
-    # A dataset of an earlier release may come from a machine with other folders.
+    # A stored recipe may come from a machine with other folders.
     return bool(path.suffix) or not _HOMES.isdisjoint(path.parts) or os.path.isdir(Path(*path.parts[:2]))
 
 
 def without_folders(message: str) -> str:
-    """For an error message that goes into a file."""
+    """Takes the folders out of the paths in an error message that goes into a file."""
     return _FOLDERS_IN_TEXT.sub("", message)
 
 
 def _names_for(recipe: dict[str, Any]) -> dict[str, str]:
-    """Weights are found by their hash, so their folder is left out. Other paths start at the working folder."""
+    """A short name for each local path. Weights go by file name, and other paths start at the working folder."""
     sources = list(recipe["sources"].values())
     chosen = [[source.get(key) for key in ("policy", "checkpoint", "checkpoint_file")] for source in sources]
     weights = _paths_in([keys for keys in chosen if not str(keys[0]).startswith("py:")])

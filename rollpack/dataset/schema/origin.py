@@ -11,7 +11,7 @@ from rollpack.dataset.schema.local_paths import is_local_path
 
 @dataclass(frozen=True)
 class Origin:
-    """The names of these fields are part of the file format."""
+    """The credit and the facts of a dataset without a recipe. The names of the fields are part of the file format."""
 
     description: str = ""  # It is a sentence on where the episodes came from.
     authors: list[str] = field(default_factory=list)
@@ -27,7 +27,7 @@ class Origin:
     taken_from: list[dict[str, str]] = field(default_factory=list)  # Each dataset has its `name` and `digest` here.
 
     def to_json(self) -> dict[str, Any]:
-        """Fields that are empty are left out. So are the folders of files, since a dataset is made to be shared."""
+        """The origin as a header has it, without empty fields, and without the folders of files."""
         document = asdict(self)
         document["imports"] = [Path(reference).name for reference in self.imports]
         document["environment"] = trees.map_document(_without_folders, self.environment)
@@ -38,7 +38,7 @@ class Origin:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Origin":
-        """A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
+        """Reads an origin. A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
         texts = {key: str(document.get(key, "")) for key in ("description", "license", "citation", "minari_env_spec")}
         lists = {key: [str(item) for item in document.get(key, ())] for key in ("authors", "notes", "imports")}
         scores = [float(score) for score in document.get("reference_scores", ())]

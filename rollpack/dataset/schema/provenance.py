@@ -24,6 +24,8 @@ _EXPLORATION_DEFAULTS = {"deterministic": False, "epsilon": 0, "noise": 0, "temp
 
 @dataclass(frozen=True)
 class SourceProvenance:
+    """One source's budget, and what is known of its policy."""
+
     budget: Budget
     policy: str | None = None
     checkpoint_file: str | None = None
@@ -35,7 +37,7 @@ class SourceProvenance:
 
     @property
     def exploration_text(self) -> str:
-        """As in "deterministic, epsilon 0.1". It is empty where the policy is unknown, or acts at random anyway."""
+        """How it explores, as in "deterministic, epsilon 0.1". An unknown or random policy has no such text."""
         if self.policy in (None, "random"):
             return ""
         settings = [key if value is True else f"{key} {value:g}" for key, value in self.exploration.items()]
@@ -53,6 +55,8 @@ class Ancestor(NamedTuple):
 
 @dataclass(frozen=True)
 class Provenance:
+    """The sources and the environment of a dataset, with the recipe or the origin that they are read from."""
+
     sources: dict[str, SourceProvenance]
     env_id: str | None = None
     pipeline: str | None = None  # It names the preprocessing of observations, where an environment has several.
@@ -70,7 +74,7 @@ class Provenance:
 
     @classmethod
     def from_recipe(cls, as_stored: dict[str, Any]) -> "Provenance":
-        """A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
+        """Reads a stored recipe. A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
         recipe = local_paths.shareable(as_stored)
         env = recipe["env"]
         if not isinstance(env["id"], str):
@@ -91,7 +95,7 @@ class Provenance:
 
     @classmethod
     def without_recipe(cls, episode_counts: Mapping[str, int], env_id: str | None, origin: Origin) -> "Provenance":
-        """For episodes that rollpack did not collect. `episode_counts` is by source."""
+        """The provenance of episodes that rollpack did not collect. `episode_counts` is by source."""
         sources = _read_sources({name: {"episodes": count} for name, count in episode_counts.items()})
         return cls(
             sources,
@@ -156,7 +160,7 @@ class Provenance:
 
     @property
     def roots(self) -> list["Provenance"]:
-        """Those of a selection's ancestors. Any other dataset is its own root."""
+        """The provenances of a selection's ancestors. Any other dataset is its own root."""
         return [ancestor.provenance for ancestor in self.ancestors] or [self]
 
     def root_of(self, source: str) -> tuple["Provenance", str]:
@@ -173,7 +177,7 @@ class Provenance:
 
     @property
     def origins(self) -> list[Origin]:
-        """Its own, and those of the imported datasets that it has episodes of, whose authors keep their credit."""
+        """The dataset's own origin, and those of the imports that it has episodes of, whose authors keep credit."""
         provenances = [self, *(ancestor.provenance for ancestor in self.ancestors)]
         return [provenance.origin for provenance in provenances if provenance.origin]
 
@@ -229,7 +233,7 @@ class Provenance:
 
 
 def with_shared_environment(roots: Sequence[Provenance]) -> Provenance | None:
-    """The one that says the most about the environment. It is None unless they all have the same."""
+    """The root that says the most about the environment, or None unless they all have the same."""
     first, *rest = sorted(roots, key=lambda root: root.recipe is None)
     return first if all(first.has_environment_of(other) for other in rest) else None
 

@@ -91,7 +91,7 @@ def specs_by_path(space: Space, root: str) -> dict[str, Spec]:
 
 
 def map_columns(space: Space, root: str, function: Callable[[str, Spec], Any]) -> Any:
-    """`function(path, spec)` for each column, nested as the space is."""
+    """Calls `function(path, spec)` for each column, and nests the results as the space is."""
     return trees.fold(space, lambda keys, spec: function(column_path(root, keys), spec))
 
 
@@ -106,7 +106,7 @@ def flatten(space: Space, root: str, value: Any) -> dict[str, Any]:
 
 
 def as_float32(space: Space, *, inward: bool = False) -> Space:
-    """With `inward`, the bounds are rounded so that whatever is within them is within the original ones too."""
+    """Narrows a space's float64 to float32. With `inward`, the new bounds lie within the original ones."""
 
     def narrow(spec: Spec) -> Spec:
         if spec.dtype != np.float64:
@@ -144,7 +144,7 @@ def _widened_spec(first: Spec, second: Spec) -> Spec | None:
 
 
 def wider_dtype(first: np.dtype, second: np.dtype) -> np.dtype | None:
-    """Floats can be widened without changing a value, and so can text. It is None for any other two dtypes."""
+    """The dtype that holds the values of both, or None. Only floats and text widen without changing a value."""
     can_widen = first.kind == second.kind and first.kind in "fS"
     return np.result_type(first, second) if first == second or can_widen else None
 
@@ -163,7 +163,7 @@ def stacked(space: Space, depth: int) -> Space:
 
 
 def decoded(values: np.ndarray) -> np.ndarray:
-    """Text travels and is stored as UTF-8 bytes of a fixed width. Users get it as `str`."""
+    """Turns stored text, which is UTF-8 bytes of a fixed width, into `str`. Other arrays stay as they are."""
     return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values
 
 
@@ -220,7 +220,7 @@ def _bound_to_json(bound: np.ndarray | None) -> Any:
 
 
 def _number_to_json(number: float) -> float | str:
-    """JSON has no infinity, so that is written as text."""
+    """A number for JSON, which has no infinity. That is written as text."""
     return str(number) if abs(number) == np.inf else number
 
 

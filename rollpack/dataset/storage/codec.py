@@ -22,7 +22,7 @@ _PACKED_LEVEL = 1
 
 
 class _Zstd(threading.local):
-    """A zstd context must not be shared between threads, so each thread gets its own."""
+    """One thread's zstd contexts, which must not be shared between threads."""
 
     def __init__(self) -> None:
         levels = (_PACKED_LEVEL, _IMAGE_LEVEL["zstd"])
@@ -60,7 +60,7 @@ class Codec:
         return packed + _fletcher32(packed)
 
     def decode(self, stored: bytes, size: int) -> bytes | bytearray:
-        """Both compressors check a checksum of their own, so the Fletcher-32 is left to other HDF5 readers."""
+        """Decodes a chunk. Both compressors have a checksum of their own, so the Fletcher-32 is not compared."""
         raw: bytes | bytearray
         try:
             if self.compression == "gzip":

@@ -21,7 +21,7 @@ _NEEDED_WHOLE = ("rewards", "terminations", "truncations")
 
 
 def check_content(shard: Shard, metadata: ShardMetadata) -> set[str]:
-    """Raises DamagedShardError. Returns the observation columns that leave their bounds, which is not damage."""
+    """Raises DamagedShardError unless the shard is sound. Returns the observation columns that leave their bounds."""
     header, table = metadata.header, metadata.table
     layout = header.layout
     bounds = _Bounds(layout, header.provenance.actions_clipped)

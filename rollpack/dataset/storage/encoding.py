@@ -88,7 +88,7 @@ def encode_episode(
     columns: dict[str, Column],
     info_columns: dict[str, Column],
 ) -> EncodedEpisode:
-    """`arrays` and `spooled` are the packed columns, which `columns` and `info_columns` describe between them."""
+    """Hashes an episode. `arrays` and `spooled` are its packed columns, which the last two arguments describe."""
     length = len(arrays["rewards"])
     lines = digests.column_lines(arrays, columns | info_columns if info_columns else columns)
     for path, rows in spooled.items():

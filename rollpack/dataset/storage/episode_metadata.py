@@ -18,7 +18,7 @@ TEXT, ENDS = "metadata/text", "metadata/ends"
 
 
 def encode(metadata: dict[str, Any]) -> bytes:
-    """Arrays become lists. A value that JSON cannot hold, such as an environment's own object, becomes null."""
+    """The metadata as JSON. Arrays become lists, and a value that JSON cannot hold becomes null."""
     if not metadata:
         return b""
     return json.dumps(metadata, default=_plain, skipkeys=True, separators=(",", ":")).encode()

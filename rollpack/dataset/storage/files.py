@@ -46,7 +46,7 @@ def inside(folder: Path, *parts: str) -> Path:
 
 
 def _may_follow(link: Path, folder: Path, remaining_parts: tuple[str, ...]) -> bool:
-    """`remaining_parts` begin with the link's own name."""
+    """Whether a link leads only to the dataset's own files. `remaining_parts` begin with the link's own name."""
     target, real_folder = Path(os.path.realpath(link)), Path(os.path.realpath(folder))
     if target.is_relative_to(real_folder) or _is_blob_of_hub_snapshot(target, real_folder):
         return True
@@ -59,7 +59,7 @@ def _may_follow(link: Path, folder: Path, remaining_parts: tuple[str, ...]) -> b
 
 
 def _is_blob_of_hub_snapshot(target: Path, folder: Path) -> bool:
-    """In the Hugging Face cache, each file of REPOSITORY/snapshots/COMMIT is a link into a folder called blobs."""
+    """Whether the folder is a snapshot in the Hugging Face cache, and the target is one of the blobs it links to."""
     for snapshots in folder.parents:
         repository = snapshots.parent
         if snapshots.name == "snapshots" and repository.name.startswith(("datasets--", "models--")):

@@ -92,7 +92,7 @@ def write_blocks(
 
 
 def _raw_chunks(blocks: Iterable[np.ndarray], chunk_rows: int, row_bytes: int) -> Iterator[bytes]:
-    """The last is padded with zeros."""
+    """Regroups blocks of rows into whole chunks. The last is padded with zeros."""
     unfinished = b""
     for block in blocks:
         while len(block):
@@ -168,7 +168,7 @@ class ChunkedArray:
 
 
 def _without_following_links(file: h5py.File, path: str) -> h5py.Dataset:
-    """A link could lead into another file."""
+    """The array at a path. A link is refused, since it could lead into another file."""
     node = file
     for part in path.split("/"):
         link = node.get(part, getlink=True)
@@ -190,7 +190,7 @@ def read_array(file: h5py.File, stream: BinaryIO, path: str) -> np.ndarray:
 
 
 class _FileThatNeverFails(io.FileIO):
-    """After its first failure, it drops whatever it is given."""
+    """A file that keeps its first failure for later, and from then on drops whatever it is given."""
 
     failure: OSError | None = None
 
@@ -218,11 +218,13 @@ class _FileThatNeverFails(io.FileIO):
 
 @dataclass(frozen=True)
 class GrowingFile:
+    """An HDF5 file that is being written on disk."""
+
     root: h5py.File
     raise_if_stopped: Callable[[], None]  # It raises the error of a failed write, or acts on a signal.
 
     def watching(self, blocks: Iterable[Item]) -> Iterator[Item]:
-        """Every loop that writes should go through this, so that it stops promptly."""
+        """Yields the blocks, and stops after a failed write or a signal. Every loop that writes should use it."""
         for block in blocks:
             self.raise_if_stopped()
             yield block

@@ -19,12 +19,16 @@ from rollpack.errors import RefusedError
 
 
 class ListedShard(NamedTuple):
+    """What a manifest expects of one shard's file."""
+
     size: int
     sha256: str
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of manifest.json."""
+
     header: Header
     shards: dict[str, ListedShard]  # They are listed by file name.
     versions: list[dict[str, str]]
@@ -57,7 +61,7 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """Returns None where it is lost or damaged, since the shards can make up for that."""
+    """Reads a folder's manifest. Returns None where it is lost or damaged, since the shards can make up for that."""
     path = files.inside(folder, files.MANIFEST)
     try:
         document = read_json(path, MAX_MANIFEST_BYTES)

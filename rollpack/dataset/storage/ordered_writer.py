@@ -17,7 +17,7 @@ SHARD_BYTES = 2**26
 
 
 class OrderedWriter:
-    """The folder must be a temporary one, since it is not a dataset until `finish` has returned."""
+    """Writes a dataset in a temporary folder, which is not a dataset until `finish` has returned."""
 
     def __init__(self, folder: Path, header: Header, compression: str) -> None:
         (folder / files.SHARDS).mkdir(parents=True, exist_ok=True)
@@ -28,18 +28,18 @@ class OrderedWriter:
 
     @property
     def digest(self) -> str:
-        """That of the episodes added so far."""
+        """The digest of the episodes added so far."""
         return self._hasher.hexdigest()
 
     def add(self, source: str, episode: EncodedEpisode) -> None:
-        """Raises ValueError where an info key cannot share a column with its earlier values."""
+        """Adds an episode. Raises ValueError where an info key cannot share a column with its earlier values."""
         self._writer.add(episode, source)
         self._hasher.update(episode_line(source, episode.id, episode.digest.encode()))
         if self._writer.pending_bytes >= SHARD_BYTES:
             self._writer.seal()
 
     def finish(self, header: Header, not_reproducible: str | None = None) -> None:
-        """`header` may differ from the first in what shows only at the end, such as the number of episodes."""
+        """Writes the last shard and the manifest. `header` adds what shows only now, such as the episode count."""
         if header != self._header:
             for name in files.shard_names(self._folder):
                 _describe_again(self._folder / files.SHARDS / name, header)
@@ -54,7 +54,7 @@ class OrderedWriter:
 
 
 def _describe_again(shard: Path, header: Header) -> None:
-    """Its columns stay as they are. Its name has its checksum, so that changes too."""
+    """Gives a shard another header, and so another checksum and name. Its columns stay as they are."""
     with hdf5.writing_on_disk(shard, existing=True, libver=hdf5.LIBRARY_VERSIONS) as growing:
         write_description(growing.root, header)
     first_position = shard.name.partition("-")[0]

@@ -31,6 +31,8 @@ class Scrutiny(IntEnum):
 
 
 class _SoundShard(NamedTuple):
+    """A shard that has passed a scan, with what the scan read from it."""
+
     shard: Shard
     versions: dict[str, str]
     table: np.ndarray
@@ -85,7 +87,7 @@ class ShardScanner:
         return metadata
 
     def _add_info_columns(self, shard_layout: Layout) -> None:
-        """A key whose form differs between shards cannot be one column. It is left out, so the rest can be read."""
+        """Adds a shard's info keys to the layout. A key whose form differs between shards is left out."""
         layout = self._header.layout
         for path, column in shard_layout.columns.items():
             if not column.mask or _info_key(path) in self._dropped_info_keys:
@@ -157,7 +159,7 @@ class ShardScanner:
         return next(filter(None, (sound.not_reproducible for sound in self._sound_by_name())), None)
 
     def versions_by_shard(self) -> list[dict[str, str]]:
-        """In the order of the dataset's shards."""
+        """What each shard was made with, in the order of the dataset's shards."""
         return [sound.versions for sound in self._sound_by_name()]
 
     def _sound_by_name(self) -> list[_SoundShard]:

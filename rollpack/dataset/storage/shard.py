@@ -23,6 +23,8 @@ _BLOCK_BYTES = 2**22
 
 
 class DamagedShardError(DatasetError):
+    """A shard is missing, altered or malformed."""
+
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)
         self.path = path
@@ -45,16 +47,16 @@ class ShardMetadata:
 
 @functools.lru_cache(maxsize=1)
 def _parsed_header(identity: bytes, *attributes: tuple[str, bytes]) -> Header:
-    """The shards of a dataset mostly say the same, and with many sources that is slow to parse."""
+    """Parses a header. It is cached, since a dataset's shards mostly say the same, and many sources are slow."""
     documents = {name: parse_json(content, f"the attribute {name}") for name, content in attributes}
     return Header.from_json({**documents, "identity": identity.decode()})
 
 
 class Shard:
-    """Holds no open file, so it may be pickled, forked and kept by the thousand."""
+    """One file of episodes. The object holds no open file, so it may be pickled, forked and kept by the thousand."""
 
     def __init__(self, folder: Path, name: str, size: int | None = None, sha256: str | None = None) -> None:
-        """`size` and `sha256` are what the manifest expects, if it lists the shard."""
+        """Names a shard. `size` and `sha256` are what the manifest expects, if it lists the shard."""
         self.name = name
         self.folder = folder
         self.path = files.shard_path(folder, name)
@@ -159,7 +161,7 @@ class Shard:
                 yield read(size, offset)
 
     def read_episode_metadata(self, episode: np.void) -> bytes:
-        """It is empty for an episode that has none."""
+        """An episode's metadata as JSON, or nothing if it has none."""
         if episode_metadata.ENDS not in self._located:
             self.check_checksum()
             with self._errors_naming_the_shard(), self.path.open("rb") as stream, hdf5.opened(stream) as file:

@@ -27,6 +27,8 @@ _Watch: TypeAlias = Callable[[Iterable[Any]], Iterator[Any]]
 
 
 class ShardWriter:
+    """Holds finished episodes until `seal` writes them as one shard."""
+
     def __init__(self, folder: Path, header: Header, source: str, compression: str, versions: dict[str, str]) -> None:
         self._folder = folder
         self.header = header  # It gains the columns of info keys as they turn up.
@@ -43,7 +45,7 @@ class ShardWriter:
         return self.header.layout
 
     def add(self, episode: EncodedEpisode, source: str | None = None) -> None:
-        """Raises ValueError where an info key cannot share a column with its earlier values.
+        """Adds an episode. Raises ValueError where an info key cannot share a column with its earlier values.
 
         Only in a dataset that keeps the order of writing may `source` differ from the writer's own.
         """
@@ -104,7 +106,7 @@ class ShardWriter:
             publishing.publish(temporary, self._path_for(files.sha256_of(temporary)))
 
     def _path_for(self, sha256: str) -> Path:
-        """With its checksum in its name, a shard can be checked even when the manifest is lost."""
+        """The shard's path. With its checksum in its name, it can be checked even when the manifest is lost."""
         number = self._sealed_count if self.header.provenance.in_written_order else self._episodes[0].id
         return files.inside(self._folder, files.SHARDS, f"{number:09d}-{sha256}.h5")
 
@@ -170,7 +172,7 @@ class ShardWriter:
 
 
 def write_description(file: h5py.File, header: Header) -> None:
-    """All of the header but its columns, which may differ from shard to shard."""
+    """Writes all of the header but its columns, which may differ from shard to shard."""
     documents = header.to_json()
     del documents["columns"]
     file.attrs["format_version"] = documents.pop("format_version")
@@ -186,7 +188,7 @@ def _row_count(episode: EncodedEpisode, path: str) -> int:
 
 
 def _info_values(episode: EncodedEpisode, path: str, column: Column) -> np.ndarray:
-    """In the dtype that the whole shard needs for this key."""
+    """An episode's values of an info key, in the dtype that the whole shard needs."""
     if path not in episode.arrays:
         return column.nulls(episode.length)
     values = episode.arrays[path].astype(column.dtype)

@@ -16,17 +16,19 @@ DEFAULT_SPOOL_BYTES = 2**26
 
 
 class _Extent(NamedTuple):
+    """A stretch of a spool's file."""
+
     size: int
     offset: int
 
 
 class Spool:
-    """All columns of one episode share it. Its file has no name, so it disappears however the process ends."""
+    """The store that all columns of one episode share. Its file has no name, so it never outlives the process."""
 
     __slots__ = ("_file", "_folder", "_spare_bytes")
 
     def __init__(self, memory: int = DEFAULT_SPOOL_BYTES, folder: Path | None = None) -> None:
-        """Without a folder, the file goes in the system's temporary folder."""
+        """Keeps `memory` bytes in memory, and the rest in a file in `folder`, or else in the system's."""
         self._spare_bytes = memory
         self._folder = folder
         self._file: IO[bytes] | None = None
@@ -36,7 +38,7 @@ class Spool:
             self._file.close()
 
     def put(self, content: bytes) -> bytes | _Extent:
-        """Returns what `get` takes."""
+        """Stores the bytes, and returns what `get` takes."""
         if len(content) <= self._spare_bytes:
             self._spare_bytes -= len(content)
             return content

@@ -17,12 +17,12 @@ CheckedIds: TypeAlias = dict[str, list[int]]
 
 
 def read_checked(document: dict[str, Any]) -> CheckedIds:
-    """From a manifest or a thin file. A malformed entry raises ValueError or TypeError."""
+    """The checked ids in a manifest or a thin file. A malformed entry raises ValueError or TypeError."""
     return {name: list(map(int, ids)) for name, ids in dict(document.get("checked", {})).items()}
 
 
 class Totals(NamedTuple):
-    """The manifest and `info --json` have these fields, under these names."""
+    """The size and the returns of a dataset. The manifest and `info --json` have these fields, under these names."""
 
     episodes: int
     steps: int
@@ -33,6 +33,8 @@ class Totals(NamedTuple):
 
 @dataclass
 class StoredDataset:
+    """A dataset's header, its shards, and the table of the episodes that count."""
+
     header: Header
     shards: list[Shard]
     versions: list[dict[str, str]]  # There is one entry for each set of libraries and hardware that made a shard.
@@ -55,7 +57,7 @@ class StoredDataset:
 
     @property
     def ancestors(self) -> list[Ancestor]:
-        """Those of a selection. Any other dataset is its own only ancestor."""
+        """The datasets that a selection's episodes were first stored in. Any other is its own only ancestor."""
         names = {name: name for name in self.header.source_names}
         return list(self.provenance.ancestors) or [Ancestor(names, self.provenance, self.versions, self.checked_count)]
 
@@ -98,9 +100,9 @@ class StoredDataset:
 
 
 def _share_succeeded(episodes: np.ndarray) -> float | None:
-    """Some environments report a success only when there is one, so an episode without a report counts as a failure.
+    """The share of the episodes that succeeded, or None unless a report was looked for in all of them.
 
-    The first release did not look for reports. A rate that left its episodes out would pass for that of them all.
+    Some environments report a success only when there is one, so an episode without a report counts as a failure.
     """
     is_known = len(episodes) and (episodes["success"] != episode_table.UNKNOWN).all()
     return float((episodes["success"] == episode_table.SUCCEEDED).mean()) if is_known else None

@@ -15,13 +15,15 @@ from rollpack.errors import abridged
 
 @dataclass
 class Verification:
+    """What `verify` has found. A note is worth knowing, but is no fault."""
+
     dataset: StoredDataset  # It is made up of the sound shards alone.
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def verify(folder: Path) -> Verification:
-    """Changes nothing, except to rebuild a lost manifest or index from sound shards."""
+    """Checks every episode. It changes nothing, except to rebuild a lost manifest or index from sound shards."""
     header, manifest = require_header(folder)
     scanner = ShardScanner(folder, header, manifest)
     scanner.scan(Scrutiny.CONTENT)

@@ -16,27 +16,27 @@ from rollpack.envs.success import AT_END_KEY, EVER_KEY, success_after
 from rollpack.errors import abridged
 from rollpack.formats.foreign import layouts
 from rollpack.formats.foreign import rows as foreign_rows
+from rollpack.formats.foreign.checking import CheckedEpisode, RowSpan
 from rollpack.formats.foreign.episodes import Notes
-from rollpack.formats.foreign.layouts import Leeway, MisfitError
-from rollpack.formats.foreign.steps import Span, Steps
+from rollpack.formats.foreign.layouts import NeedsWideningError, Widening
 
 _LARGEST_HELD_COLUMN_BYTES = 2**24
 
 
-class Converter:
-    """Its methods raise ValueError, with the rest of a sentence about the episode."""
+class EpisodeConverter:
+    """Encodes episodes in one layout. A fault is a ValueError, with the rest of a sentence about the episode."""
 
-    def __init__(self, layout: Layout, leeway: Leeway, compression: str, notes: Notes) -> None:
+    def __init__(self, layout: Layout, widening: Widening, compression: str, notes: Notes) -> None:
         self._layout = layout
         self._action_specs = layout.action_specs
-        self._leeway = leeway
+        self._leeway = widening
         self._compression = compression
         self._notes = notes
         self.discrete_ranges: dict[str, tuple[int, int]] = {}  # It covers the actions whose space gives no bounds.
         self.actions_in_bounds = True
         self.lacks_final_observations = False
 
-    def encode(self, steps: Steps, episode_id: int, seed: int | None, spool: Spool) -> EncodedEpisode:
+    def encode(self, steps: CheckedEpisode, episode_id: int, seed: int | None, spool: Spool) -> EncodedEpisode:
         plain_infos = layouts.plain_infos(steps, self._leeway)
         spans = {**steps.states, **steps.per_step, **plain_infos}
         self._require_same_columns(set(spans))
@@ -77,10 +77,10 @@ class Converter:
         verb = "lacks" if missing else "has"
         fault = f"{verb} {abridged(sorted(missing or unknown))}, unlike the first episode"
         if all(path.startswith("infos/") for path in missing | unknown):
-            raise MisfitError(fault, replace(self._leeway, masked_infos=True))
+            raise NeedsWideningError(fault, replace(self._leeway, masked_infos=True))
         raise ValueError(fault)
 
-    def _blocks(self, path: str, span: Span, column: Column) -> Iterator[np.ndarray]:
+    def _blocks(self, path: str, span: RowSpan, column: Column) -> Iterator[np.ndarray]:
         """The rows as they are stored."""
         given = foreign_rows.blocks(span.rows, span.start, span.stop, path)
         blocks = (self._checked(path, self._cast(path, block, column)) for block in given)
@@ -106,7 +106,7 @@ class Converter:
         if spec and spec.kind not in ("Box", "Text"):
             raise ValueError(fault)
         wider = layouts.text_dtype(block.itemsize, path) if column.is_text else np.result_type(block, cast)
-        raise MisfitError(fault, replace(self._leeway, dtypes={**self._leeway.dtypes, path: wider}))
+        raise NeedsWideningError(fault, replace(self._leeway, dtypes={**self._leeway.dtypes, path: wider}))
 
     def _checked(self, path: str, block: np.ndarray) -> np.ndarray:
         spec = self._action_specs.get(path)
@@ -133,13 +133,15 @@ class Converter:
                     np.zeros_like(stacks[0]) if column.stack_padding == "zeros" else stacks[0, [-1] * column.stack]
                 )
             if (stacks[0, :-1] != earlier[1:]).any() or (stacks[1:, :-1] != stacks[:-1, 1:]).any():
-                raise MisfitError("has stacks of frames that do not overlap", replace(self._leeway, whole_stacks=True))
+                raise NeedsWideningError(
+                    "has stacks of frames that do not overlap", replace(self._leeway, whole_stacks=True)
+                )
             earlier = stacks[-1]
             yield stacks[:, -1]
 
 
 def _add_with_mask(
-    path: str, span: Span, present: np.ndarray | None, arrays: Arrays, columns: dict[str, Column]
+    path: str, span: RowSpan, present: np.ndarray | None, arrays: Arrays, columns: dict[str, Column]
 ) -> None:
     values = span.whole(path)
     parent, _, name = path.rpartition("/")
@@ -160,8 +162,8 @@ def _as_stored(seed: int | None) -> int:
     return int(np.uint64(seed).astype(np.int64))
 
 
-def _success_of(steps: Steps, arrays: Arrays) -> int:
-    """By the rule that holds for a collected episode. Without such an info key, the episode's metadata may say."""
+def _success_of(steps: CheckedEpisode, arrays: Arrays) -> int:
+    """Whether an episode succeeded, by the rule for collected ones. Without such an info, its metadata may say."""
     if success_after(steps.metadata.get(episode_metadata.FINAL_INFO), UNKNOWN) == SUCCEEDED:
         return SUCCEEDED  # A failure there would say nothing, since RLDS may fill its last step with zeros.
     summary = {}

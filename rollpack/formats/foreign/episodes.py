@@ -49,7 +49,7 @@ class Notes:
         ]
 
 
-class Reading(NamedTuple):
+class ReadContext(NamedTuple):
     """What a reader is given for one pass through its episodes."""
 
     env_id: str | None
@@ -59,8 +59,10 @@ class Reading(NamedTuple):
 
 @dataclass
 class ForeignDataset:
+    """A dataset of another format: how to read its episodes, and what it says of itself."""
+
     name: str  # Errors call it this.
-    episodes: Callable[[Reading], Iterable[ForeignEpisode]]
+    episodes: Callable[[ReadContext], Iterable[ForeignEpisode]]
     origin: Origin
     env_id: str | None = None
     observation_space: Space | None = None  # Without one, it follows from the environment, or else from the data.
@@ -70,13 +72,13 @@ class ForeignDataset:
 
 
 def malformed(dataset_name: object, episode_name: str, fault: ValueError) -> InputError:
-    """The fault's text is the rest of a sentence about the episode."""
+    """The error for a faulty episode. The fault's text is the rest of a sentence about the episode."""
     return InputError(f"In {dataset_name}, {episode_name} {fault}.")
 
 
 @contextmanager
 def naming_faults(dataset_name: object, episode_name: str) -> Iterator[None]:
-    """For a reader, while it gathers one episode. A library's own exception is quoted, since it makes no sentence."""
+    """Names the episode in any error that a reader meets. A library's own exception is quoted."""
     try:
         yield
     except RollpackError:

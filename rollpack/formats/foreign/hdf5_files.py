@@ -20,7 +20,7 @@ def opened(path: Path) -> h5py.File:
 
 
 def member(group: h5py.Group, name: str) -> Any:
-    """Raises ValueError, with the rest of a sentence about the file or the episode."""
+    """A member of a group. If it is missing or a link, this raises ValueError with the rest of a sentence."""
     link = group.get(name, getlink=True)
     if link is None:
         raise ValueError(f"lacks {name}")

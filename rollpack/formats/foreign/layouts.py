@@ -11,27 +11,27 @@ from rollpack.dataset.schema.layout import FRAMES_PER_CHUNK, LARGEST_GROUPED_IMA
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.errors import abridged
 from rollpack.formats.foreign import rows as foreign_rows
-from rollpack.formats.foreign.steps import Span, Steps
+from rollpack.formats.foreign.checking import CheckedEpisode, RowSpan
 
 _TEXT_WIDTHS = (512, 4096, 2**16)
 _DEEPEST_STACK = 16
 
 
 @dataclass(frozen=True)
-class Leeway:
-    """A first episode cannot show everything. Where a later one does not fit, the import begins again with more."""
+class Widening:
+    """What a layout allows beyond what the first episode needs. An import begins again with more if it must."""
 
     whole_stacks: bool = False  # If false, frames that seem to be stacked are stored once each.
     masked_infos: bool = False  # If true, info keys may differ from one episode to the next.
     dtypes: dict[str, np.dtype] = field(default_factory=dict)  # These columns are wider than they first seem.
 
 
-class MisfitError(ValueError):
-    """An episode does not fit the layout, but would with this leeway. Its text ends a sentence about the episode."""
+class NeedsWideningError(ValueError):
+    """An episode does not fit the layout, but would with this widening. Its text ends a sentence about the episode."""
 
-    def __init__(self, fault: str, leeway: Leeway) -> None:
+    def __init__(self, fault: str, widening: Widening) -> None:
         super().__init__(fault)
-        self.leeway = leeway
+        self.widening = widening
 
 
 def text_dtype(width: int, path: str) -> np.dtype:
@@ -40,7 +40,7 @@ def text_dtype(width: int, path: str) -> np.dtype:
     return np.dtype(f"S{next(each for each in _TEXT_WIDTHS if each >= width)}")
 
 
-def misfit_of(space: Space, root: str, spans: dict[str, Span]) -> str | None:
+def misfit_of(space: Space, root: str, spans: dict[str, RowSpan]) -> str | None:
     """Why the data does not fit the space, as the rest of a sentence about the episode."""
     specs = spaces.specs_by_path(space, root)
     paths = {path for path in spans if path.partition("/")[0] == root}
@@ -56,8 +56,8 @@ def misfit_of(space: Space, root: str, spans: dict[str, Span]) -> str | None:
     return None
 
 
-def space_for(data: Any, stated: Space | None, root: str, spans: dict[str, Span], leeway: Leeway) -> Space:
-    """`data` is the episode's observations or actions, as it nests them. The space gets the dtypes that they need."""
+def space_for(data: Any, stated: Space | None, root: str, spans: dict[str, RowSpan], widening: Widening) -> Space:
+    """The space of `data`, which is an episode's observations or actions, with the dtypes that they need."""
     if stated is None:
         stated = spaces.map_columns(data, root, lambda path, _values: _inferred(path, spans[path]))
     misfit = misfit_of(stated, root, spans)
@@ -68,7 +68,7 @@ def space_for(data: Any, stated: Space | None, root: str, spans: dict[str, Span]
         found = spans[path].rows.dtype
         # Data is often wider than its space says, and rounding it to fit would change it.
         dtype = found if spec.continuous and found.kind == "f" else spec.dtype
-        dtype = leeway.dtypes.get(path, dtype).newbyteorder("=")
+        dtype = widening.dtypes.get(path, dtype).newbyteorder("=")
         if spec.low is None or spec.high is None:
             return replace(spec, dtype=dtype)
         with np.errstate(over="ignore"):
@@ -77,8 +77,8 @@ def space_for(data: Any, stated: Space | None, root: str, spans: dict[str, Span]
     return spaces.map_columns(stated, root, fitted)
 
 
-def _inferred(path: str, span: Span) -> Spec:
-    """Its bounds are those of its dtype. So an action of one integer is Discrete, of a size that shows only later."""
+def _inferred(path: str, span: RowSpan) -> Spec:
+    """A spec with the bounds of its dtype. An action of one integer is Discrete, of a size that shows only later."""
     shape, dtype = tuple(span.rows.shape[1:]), span.rows.dtype
     if dtype.kind == "S":
         return Spec(shape, text_dtype(dtype.itemsize, path), kind="Text")
@@ -94,7 +94,7 @@ def _inferred(path: str, span: Span) -> Spec:
 
 
 def with_discrete_sizes(layout: Layout, ranges: dict[str, tuple[int, int]]) -> Layout:
-    """`ranges` has the least and the greatest value of each Discrete action that had no bounds."""
+    """Bounds each Discrete action that had no bounds, by the least and the greatest value in `ranges`."""
 
     def bounded(path: str, spec: Spec) -> Spec:
         return replace(spec, low=np.array(ranges[path][0]), high=np.array(ranges[path][1])) if path in ranges else spec
@@ -102,12 +102,12 @@ def with_discrete_sizes(layout: Layout, ranges: dict[str, tuple[int, int]]) -> L
     return replace(layout, action_space=spaces.map_columns(layout.action_space, "actions", bounded))
 
 
-def layout_for(observation_space: Space, action_space: Space, steps: Steps, leeway: Leeway) -> Layout:
+def layout_for(observation_space: Space, action_space: Space, steps: CheckedEpisode, widening: Widening) -> Layout:
     if any(spec.kind == "Text" for spec in trees.leaves(action_space)):
         raise ValueError("has text as its actions, and rollpack stores text in observations and infos only")
     layout = Layout.of_spaces(observation_space, action_space, np.dtype(np.float32)).without(["log_probs"])
     columns = {}
-    for path, span in {**steps.states, **steps.per_step, **plain_infos(steps, leeway)}.items():
+    for path, span in {**steps.states, **steps.per_step, **plain_infos(steps, widening)}.items():
         if path in layout.columns and path != "rewards":
             continue
         shape, dtype = tuple(span.rows.shape[1:]), span.rows.dtype.newbyteorder("=")
@@ -116,23 +116,23 @@ def layout_for(observation_space: Space, action_space: Space, steps: Steps, leew
         elif path in ("rewards", "log_probs") and dtype != np.float32:
             dtype = np.dtype(np.float64)
         image_chunk = 1 if path == "pixels" and dtype == np.uint8 else 0
-        columns[path] = Column(leeway.dtypes.get(path, dtype), shape, path in steps.states, image_chunk)
-    if "observations" in steps.states and not leeway.whole_stacks:
+        columns[path] = Column(widening.dtypes.get(path, dtype), shape, path in steps.states, image_chunk)
+    if "observations" in steps.states and not widening.whole_stacks:
         columns["observations"] = _as_single_frames(layout.columns["observations"], steps.states["observations"])
     return layout.with_columns(columns)
 
 
-def plain_infos(steps: Steps, leeway: Leeway) -> dict[str, Span]:
+def plain_infos(steps: CheckedEpisode, widening: Widening) -> dict[str, RowSpan]:
     """The info keys that get no mask. Images never do, since a column with a mask is held whole."""
 
-    def is_plain(path: str, span: Span) -> bool:
+    def is_plain(path: str, span: RowSpan) -> bool:
         holds_images = Column(span.rows.dtype, tuple(span.rows.shape[1:])).holds_images
-        return path not in steps.masks and (holds_images or not leeway.masked_infos)
+        return path not in steps.masks and (holds_images or not widening.masked_infos)
 
     return {path: span for path, span in steps.infos.items() if is_plain(path, span)}
 
 
-def _as_single_frames(column: Column, span: Span) -> Column:
+def _as_single_frames(column: Column, span: RowSpan) -> Column:
     """The column as Atari games are collected, if the first observation looks like the first stack of a game."""
     if not column.image_chunk or len(column.shape) != 3 or not 2 <= column.shape[0] <= _DEEPEST_STACK:
         return column

@@ -16,8 +16,10 @@ _LARGEST_ROW_BYTES = 2**27
 
 
 class LazyRows:
+    """An array whose rows are read only when a slice is asked for."""
+
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[int, int], np.ndarray]) -> None:
-        """`read` takes the first row and the end of a slice."""
+        """Wraps `read`, which takes the first row and the end of a slice."""
         self.shape = shape
         self.dtype = dtype
         self._read = read
@@ -34,7 +36,7 @@ Rows: TypeAlias = np.ndarray | h5py.Dataset | LazyRows
 
 
 def as_rows(values: Any, name: str) -> Rows:
-    """Text becomes UTF-8 bytes. Raises ValueError, with the rest of a sentence about the episode."""
+    """The values as rows, with text as UTF-8 bytes. A fault is a ValueError, with the rest of a sentence."""
     try:
         rows = values if isinstance(values, h5py.Dataset | LazyRows) else np.asarray(values)
     except ValueError:
@@ -90,7 +92,7 @@ def sliced(rows: Rows, start: int, stop: int) -> LazyRows:
 
 
 def followed_by(rows: Rows, last_row: np.ndarray) -> LazyRows:
-    """`last_row` is an array of one row."""
+    """The rows, and then `last_row`, which is an array of one row."""
 
     def read_slice(start: int, stop: int) -> np.ndarray:
         return rows[start:stop] if stop <= len(rows) else np.concatenate([rows[start : len(rows)], last_row])

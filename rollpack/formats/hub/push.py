@@ -1,20 +1,25 @@
-"""Uploads a dataset, a suite, a thin file or an export."""
+"""Uploads a dataset, a suite, a thin file or an export. It refuses a folder that might hold anything private."""
 
 import logging
 import posixpath
+import re
 import tempfile
 from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollpack.common import hub
 from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage import files
+from rollpack.dataset.storage.card import new_card, origin_passage, with_hub_metadata
+from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.shard import Shard
 from rollpack.errors import InputError, abridged, require
 from rollpack.formats.hub.download import THIN_FILE
-from rollpack.formats.hub.selection import Upload, select_files
-from rollpack.replay.thin.file import read_thin
+from rollpack.formats.registry import all_formats
+from rollpack.replay.thin.file import ThinDataset, check_checksums, is_thin, read_thin
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +28,29 @@ MOST_SHARDS_IN_A_FOLDER = 9000
 # A larger commit risks a timeout, and many smaller ones would use up the commits that the Hub allows in an hour.
 _FILES_PER_COMMIT = 1000
 
+_READING_A_TASK = '`rollpack.load("hf:OWNER/NAME/TASK")` reads a task.'
+_EXPANDING = (
+    f"`{THIN_FILE}` leaves out what a replay can make again. `rollpack import {THIN_FILE} -o FOLDER` expands it, and "
+    "`rollpack.load` does so by itself."
+)
+
+
+@dataclass
+class Upload:
+    """The files of one push, by their names in the repository."""
+
+    data: dict[str, Path] = field(default_factory=dict)
+    # These describe the data. They are uploaded after it, so that a manifest never lists a shard that is not there.
+    descriptions: dict[str, Path] = field(default_factory=dict)
+    card: str | None = None  # It is the text of the README.md, where the folder has none that the Hub can use.
+
+    def names(self) -> set[str]:
+        added = {files.CARD} if self.card else set()
+        return self.data.keys() | self.descriptions.keys() | added
+
 
 def check_repository(repository: str) -> str:
-    """Returns it as OWNER/NAME. It also checks that the Hub's client is installed."""
+    """Returns a repository's name as OWNER/NAME. It also checks that the Hub's client is installed."""
     reference = hub.parse(repository)
     require(not reference.task and "@" not in repository, f"{repository} is not of the form OWNER/NAME")
     hub.client()
@@ -33,9 +58,9 @@ def check_repository(repository: str) -> str:
 
 
 def push(path: Path, repository: str, public: bool) -> str:
-    """Returns the repository's address. Run again, it sends only what the Hub lacks."""
+    """Uploads what the Hub lacks, and returns the repository's address."""
     repository = check_repository(repository)
-    upload = select_files(path)
+    upload = _select_files(path)
     _refuse_local_paths(path, upload)
     with hub.explaining_errors(repository):
         api = hub.client().HfApi()
@@ -74,7 +99,7 @@ def _refuse_local_paths(path: Path, upload: Upload) -> None:
 
 
 def _still_to_send(data: dict[str, Path], remote_names: list[str]) -> dict[str, Path]:
-    """Shards go into subfolders where one folder may not hold them all. Those that are there already stay in place."""
+    """The files that the Hub lacks. New shards go into subfolders where one folder may not hold them all."""
     crowds = Counter(posixpath.dirname(name) for name in {*data, *remote_names})
     present, to_send = set(remote_names), {}
     for name, path in data.items():
@@ -91,7 +116,7 @@ def _still_to_send(data: dict[str, Path], remote_names: list[str]) -> dict[str, 
 
 
 def _upload(api: Any, repository: str, paths: dict[str, Path], card: str | None) -> None:
-    """The client uploads whole folders, so it is given one of links to exactly these files."""
+    """Commits these files. The client uploads whole folders, so it is given one of links to exactly these."""
     with tempfile.TemporaryDirectory() as staging:
         for name, path in paths.items():
             link = Path(staging, name)
@@ -137,5 +162,76 @@ def _identity_in(manifest: Path) -> Any:
 
 
 def _episodes_in_thin(path: Path) -> set[tuple[str, bytes]]:
-    """A push replaces the whole file, so it must lose none of these."""
+    """The task and the digest of each episode. A push replaces the whole file, so it must lose none of them."""
     return {(task, digest) for task, thin in read_thin(path).items() for digest in thin.stored.episodes["digest"]}
+
+
+def _select_files(path: Path) -> Upload:
+    """The files to upload of a dataset, a suite, a thin file or an export. Weights and logs stay behind."""
+    require(path.exists(), f"{path} does not exist")
+    upload = Upload()
+    members = suite_members(path)
+    if members:
+        provenances = []
+        for member in members:
+            # In a suite from a stranger, such a link could lead to a dataset that was never meant to be shared.
+            leads_out = not member.resolve().is_relative_to(path.resolve())
+            require(not leads_out, f"{member} is a link that leads out of the suite. Push that task by its own path")
+            provenances.append(_add_dataset(upload, member, prefix=f"{member.name}/"))
+        upload.card = _card(_READING_A_TASK, provenances)
+    elif (path / files.SHARDS).is_dir():
+        provenance = _add_dataset(upload, path, prefix="")
+        card = upload.descriptions.pop(files.CARD).read_bytes().decode("utf-8", "surrogateescape")
+        upload.card = with_hub_metadata(card, [provenance])
+    elif is_thin(path):
+        check_checksums(path)
+        upload.data = {THIN_FILE: path}
+        upload.card = _card_of_thin(read_thin(path))
+    else:
+        upload.data = _files_of_export(path)
+        if files.CARD not in upload.data:
+            upload.card = _card("Made with `rollpack export`.", [])
+    return upload
+
+
+def _add_dataset(upload: Upload, folder: Path, prefix: str) -> Provenance:
+    dataset = open_dataset(folder)
+    require(dataset.complete, f"{folder} is unfinished. Finish it first")
+    for shard in dataset.shards:
+        shard.check_checksum()
+        upload.data[f"{prefix}{files.SHARDS}/{shard.name}"] = shard.path
+    names = [files.CARD, files.INDEX, files.MANIFEST]
+    if dataset.provenance.recipe is not None:
+        names.insert(0, files.RECIPE)
+    for name in names:
+        require((folder / name).is_file(), f"{folder} has lost its {name}. Run the same `rollpack collect` again")
+        upload.descriptions[prefix + name] = files.inside(folder, name)
+    return dataset.provenance
+
+
+def _files_of_export(path: Path) -> dict[str, Path]:
+    root, candidates = (path.parent, [path]) if path.is_file() else (path, sorted(path.rglob("*")))
+    found = {}
+    for candidate in candidates:
+        parts = candidate.relative_to(root).parts
+        is_hidden = any(part.startswith(".") for part in parts)
+        if candidate.is_file() and not is_hidden:
+            found["/".join(parts)] = files.inside(root, *parts)
+    patterns = [re.escape(files.CARD), *(each.file_pattern for each in all_formats())]
+    strays = [name for name in found if not any(re.fullmatch(pattern, name) for pattern in patterns)]
+    require(not strays, f"{path} is neither a dataset nor an export: it has {abridged(strays, 2)}")
+    require(found.keys() - {files.CARD}, f"{path} is neither a dataset nor an export")
+    return found
+
+
+def _card(text: str, provenances: list[Provenance]) -> str:
+    paragraphs = ["# Episodes stored with rollpack", text, *filter(None, map(origin_passage, provenances))]
+    return with_hub_metadata("\n\n".join(paragraphs) + "\n", provenances)
+
+
+def _card_of_thin(datasets: dict[str, ThinDataset]) -> str:
+    provenances = [thin.stored.provenance for thin in datasets.values()]
+    if "" not in datasets:
+        return _card(f"{_EXPANDING} {_READING_A_TASK}", provenances)
+    card = datasets[""].card or new_card(datasets[""].stored)
+    return with_hub_metadata(f"{card.rstrip()}\n\n## The thin file\n\n{_EXPANDING}\n", provenances)

@@ -1,35 +1,34 @@
-"""Minari's HDF5 storage. It is written directly, as Minari's own writer holds whole episodes and does not compress."""
+"""Exports to Minari's HDF5 storage. Minari's own writer would hold whole episodes, and would not compress."""
 
 import itertools
 import json
 import logging
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from rollpack.collectors.base import shaping_of
 from rollpack.collectors.families import registry
 from rollpack.collectors.families.base import GymnasiumSpec, spec_through_module
+from rollpack.common import trees
 from rollpack.common.settings import changed, validate
-from rollpack.common.user_modules import import_modules
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema import spaces
-from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
-from rollpack.dataset.schema.spaces import decoded
+from rollpack.dataset.schema.spaces import Arrays, decoded
 from rollpack.dataset.storage import episode_metadata, hdf5
-from rollpack.dataset.storage.episode_table import is_open_ended, seed_of
+from rollpack.dataset.storage.episode_table import seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.shaping import Shaping
-from rollpack.errors import InputError, require
-from rollpack.formats.base import ExportFormat
+from rollpack.errors import InputError
 from rollpack.formats.blocks import read_episode_blocks, write_blocks
 from rollpack.formats.minari import spaces as minari_spaces
-from rollpack.formats.minari.episode_facts import attributes_for, reset_rows
+from rollpack.formats.minari.reader import HAS_RESET_ROW
 from rollpack.formats.own_exports import HAS_FINAL, OWN_KEY, authors_of, description_for, license_of, summary_of
 from rollpack.replay.environment import RecordedEnvironment
 
@@ -38,37 +37,16 @@ log = logging.getLogger(__name__)
 _STORAGE_VERSION = "0.5.3"
 
 
-class MinariFormat(ExportFormat):
-    task_suffix = "-v0"
-
-    def name_of(self, target: Path) -> str:
-        """Under Minari's data path, the folders that lead to a dataset are its namespace, and part of its name."""
-        root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
-        place = target.resolve()
-        return place.relative_to(root).as_posix() if place.parent.is_relative_to(root) else target.name
-
-    def check(self, dataset: StoredDataset, name: str) -> None:
-        require(re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", name), f"Minari needs a name like hopper-v0, not {name}")
-        paths = [path for path in dataset.layout.columns if not path.startswith("infos/")]
-        require(not any("%" in path for path in paths), "Minari cannot store a Dict key with / or % in it")
-        require(
-            not is_open_ended(dataset.episodes).any(),
-            "Minari needs the final observation of a truncated episode, and this dataset was imported without some. "
-            "Export it with --to d4rl or --to rlds, which keep every step. Or cut off those last steps first, as "
-            "docs/imports.md shows",
-        )
-
-    def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
-        import_modules(self.imports)
-        reader = ColumnReader.of(dataset)
-        main_names = _main_column_names(dataset.layout)
-        data_folder = path / "data"
-        data_folder.mkdir(parents=True)
-        data_file = data_folder / "main_data.hdf5"
-        with hdf5.writing_on_disk(data_file, track_order=True) as file:
-            for row in range(len(reader.table)):
-                _write_episode(reader, row, file, main_names)
-        (data_folder / "metadata.json").write_text(json.dumps(_metadata(dataset, name, data_file.stat().st_size)))
+def write(dataset: StoredDataset, path: Path, name: str) -> None:
+    reader = ColumnReader.of(dataset)
+    main_names = _main_column_names(dataset.layout)
+    data_folder = path / "data"
+    data_folder.mkdir(parents=True)
+    data_file = data_folder / "main_data.hdf5"
+    with hdf5.writing_on_disk(data_file, track_order=True) as file:
+        for row in range(len(reader.table)):
+            _write_episode(reader, row, file, main_names)
+    (data_folder / "metadata.json").write_text(json.dumps(_metadata(dataset, name, data_file.stat().st_size)))
 
 
 def _main_column_names(layout: Layout) -> dict[str, str]:
@@ -102,8 +80,8 @@ def _write_episode(reader: ColumnReader, row: int, file: hdf5.GrowingFile, main_
     )
     if seed_of(entry) is not None:
         group.attrs["seed"] = seed_of(entry)
-    first_rows = reset_rows(metadata.get(episode_metadata.RESET_INFO, {}), reader.layout)
-    group.attrs.update(attributes_for(metadata, first_rows, reader.layout))
+    first_rows = _reset_rows(metadata.get(episode_metadata.RESET_INFO, {}), reader.layout)
+    group.attrs.update(_attributes_for(metadata, first_rows, reader.layout))
     for path, column in reader.layout.columns.items():
         rows = column.row_count(length)
         blocks = file.watching(read_episode_blocks(reader, path, row, rows))
@@ -179,8 +157,63 @@ def _env_spec(provenance: Provenance) -> str | None:
 
 
 def _through_its_module(root: Provenance, env: registry.EnvSettings) -> GymnasiumSpec | None:
-    """For an environment that another package registers. Gymnasium imports that when it is given MODULE:ID."""
+    """The spec of an environment that another package registers. Gymnasium imports that, given MODULE:ID."""
     modules = [module for module in root.imports if re.fullmatch(r"[\w.]+", module) and not module.endswith(".py")]
     if len(modules) != 1 or len(root.imports) != 1:
         return None
     return spec_through_module(modules[0], env)
+
+
+def _reset_rows(reset_info: dict[str, Any], layout: Layout) -> Arrays:
+    """An array of one row for each info column that the reset gave a value for, and for its mask."""
+    rows = {}
+    for path, column in layout.columns.items():
+        is_info_key = path.startswith("infos/") and column.mask != path
+        row = _as_row(_value_at(reset_info, path), column) if is_info_key else None
+        if row is not None:
+            rows[path] = row
+            if column.mask:
+                rows[column.mask] = np.ones(1, bool)
+    return rows
+
+
+def _value_at(info: Any, path: str) -> Any:
+    """The value of an info for a column, whose key may have been stored with env_ in front."""
+    for key in map(unquote, path.split("/")[1:]):
+        info = info.get(key, info.get(key.removeprefix("env_"))) if isinstance(info, dict) else None
+    return info
+
+
+def _as_row(value: Any, column: Column) -> np.ndarray | None:
+    """A value as one row, or None unless it has the column's form. A float in a column of integers widens that."""
+    try:
+        row = np.array([value])
+    except ValueError:
+        return None
+    if row.shape[1:] != column.shape or row.dtype.kind not in ("U" if column.is_text else "biuf"):
+        return None
+    if column.is_text:
+        return row
+    with np.errstate(all="ignore"):
+        cast = row.astype(column.dtype)
+    return cast if column.dtype.kind == "f" or np.array_equal(cast, row) else row
+
+
+def _attributes_for(metadata: dict[str, Any], first_rows: Arrays, layout: Layout) -> dict[str, Any]:
+    """An episode's metadata as attributes. Each option of the reset gets one, as in Minari, and all else is JSON."""
+    attributes: dict[str, Any] = {}
+    options = trees.leaves_by_keys(metadata.get("options", {}), branches=(dict,))
+    for keys, value in options.items():
+        if isinstance(value, str) or _is_numeric(value):
+            attributes["/".join(["options", *keys])] = value
+    if metadata:
+        attributes[OWN_KEY] = json.dumps(metadata)
+    unmasked = [path for path in first_rows if not layout.columns[path].mask]
+    return attributes | ({HAS_RESET_ROW: unmasked} if unmasked else {})
+
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        return np.array(value).dtype.kind in "biuf"
+    except ValueError:
+        return False

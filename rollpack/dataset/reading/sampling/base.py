@@ -149,7 +149,7 @@ class Sampler(ABC):
         """These batches of the shared stream, one after the other in each array."""
 
     def _batches_in_a_pass(self) -> int | None:
-        """For all ranks together. It is None for a random stream, which has no end."""
+        """The number of batches for all ranks together, or None for a random stream, which has no end."""
         return None
 
     def _uniforms(self, numbers: range, per_item: int, stream: int = 0) -> np.ndarray:
@@ -194,11 +194,11 @@ class Sampler(ABC):
         return drawn if self._device is None else trees.map_leaves(self._to_device, drawn)
 
     def _to_device(self, array: np.ndarray) -> Any:
-        """Text stays in NumPy, since torch has no tensors of it."""
+        """An array as a tensor on the device. Text stays in NumPy, since torch has no tensors of it."""
         return array if array.dtype.kind == "U" else _torch().from_numpy(array).to(self._device)
 
     def _begin_loop(self) -> None:
-        """It goes on with new batches, or begins another pass."""
+        """Begins a loop, which goes on with new batches or starts another pass."""
         if self.position >= self._end_of_pass:
             self.position = 0
         self._cursor[0] = self.position
@@ -246,13 +246,13 @@ class Sampler(ABC):
         return self._draw_from(position, 1)
 
     def _start_of_next_epoch(self, fetched: int) -> int:
-        """All workers find the same, so they need no lock."""
+        """The position at which a DataLoader goes on. All workers find the same, so they need no lock."""
         if self._end_of_loop < sys.maxsize:
             return self._end_of_loop
         return self._start + _ENDLESS_EPOCH_BATCHES if data_loader.is_worker() else fetched + 1
 
     def __getitems__(self, _indices: list[int]) -> list[Batch]:
-        """A DataLoader that makes batches of its own calls this. Its workers begin before they could share a cursor."""
+        """Refuses a DataLoader that makes batches of its own. Its workers begin before they could share a cursor."""
         raise InputError("A sampler gives whole batches already. Pass batch_size=None to the DataLoader.")
 
     def __getstate__(self) -> dict[str, Any]:

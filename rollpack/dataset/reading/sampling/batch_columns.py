@@ -30,6 +30,8 @@ _FLAG, _NUMBER = np.dtype(bool), np.dtype(np.float32)
 
 
 class RewardOptions(NamedTuple):
+    """The options of a sampler that change its rewards, discounts and terminations."""
+
     gamma: float
     clip_rewards: bool
     life_loss_terminal: bool
@@ -52,7 +54,7 @@ class BatchColumns:
     def __init__(
         self, reader: ColumnReader, rows: np.ndarray, names: Sequence[str], options: RewardOptions, has_goals: bool
     ) -> None:
-        """`rows` are the reader's episodes that the view has, and `names` are the columns that batches will have."""
+        """Plans how to fill the columns `names`, for the reader's episodes `rows`."""
         require(0 <= options.gamma <= 1, f"gamma must be from 0 to 1, not {options.gamma}")
         if options.life_loss_terminal:
             require("infos/lives" in reader.layout.columns, "life_loss_terminal needs infos/lives")
@@ -105,7 +107,9 @@ class BatchColumns:
     def fill(
         self, episodes: np.ndarray, steps: np.ndarray, n_step: int = 1, goals: tuple[np.ndarray, ...] | None = None
     ) -> dict[str, Any]:
-        """`episodes` are positions in the view, in an array that broadcasts to the shape of `steps`.
+        """Gives the columns at these steps of these episodes.
+
+        `episodes` are positions in the view, in an array that broadcasts to the shape of `steps`.
 
         `goals` has an episode and a timestep for each step.
         """
@@ -157,7 +161,7 @@ class BatchColumns:
     def _outcome_of_several_steps(
         self, rows: np.ndarray, steps: np.ndarray, lengths: np.ndarray, n_step: int
     ) -> tuple[dict[str, Any], np.ndarray]:
-        """Also returns the steps reached. It stops early at a termination or at the end of the episode."""
+        """The n-step columns, and the steps reached. It stops early at a termination or at the end of the episode."""
         gamma = self._options.gamma
         ahead = steps[:, None] + np.arange(n_step)
         last_steps = lengths[:, None] - 1
@@ -189,7 +193,7 @@ class BatchColumns:
         return np.broadcast_to(values, steps.shape).astype(np.int64)
 
     def _from_whole_episodes(self, name: str) -> DerivedColumn:
-        """Terminations are such a column only where lost lives count."""
+        """A column that is computed an episode at a time. Terminations are one only where lost lives count."""
         if name == "terminations":
             return DerivedColumn(name, "life_loss_terminal", _FLAG, self._episode_terminations)
         gamma, clip_rewards, life_loss_terminal = self._options

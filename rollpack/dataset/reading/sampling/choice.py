@@ -1,6 +1,6 @@
-"""Chooses among items that belong to episodes, such as steps or windows."""
+"""Chooses what a sampler draws: the steps that `where` allows, and then items by step, by episode or by source."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +15,15 @@ def integers_below(limits: Any, uniforms: np.ndarray) -> np.ndarray:
 
 
 class SourceWeights(NamedTuple):
+    """A user's weight for each source, and the source of each episode."""
+
     weights: Mapping[str, float]  # They go by name, as the user gave them.
     names: list[str]
     of_episodes: np.ndarray  # Each episode has the position of its source among `names` here.
 
 
-class Choice:
-    """Items are numbered through all episodes, which have `counts` of them.
+class ItemChooser:
+    """Draws items, such as steps or windows. Items are numbered through all episodes, which have `counts` of them.
 
     With `by="step"`, all items are equally likely. With "episode", it draws an episode, and then an item in it. With
     weights, it first draws a source, and then does either within that source.
@@ -45,7 +47,7 @@ class Choice:
         self.uniforms_per_item = (2 if self._by_episode else 1) + (1 if sources else 0)
 
     def draw(self, uniforms: np.ndarray) -> np.ndarray:
-        """`uniforms` has `uniforms_per_item` rows."""
+        """One item for each column of `uniforms`, which has `uniforms_per_item` rows."""
         items = self._grouped_items
         if self._thresholds is None and not self._by_episode:
             return integers_below(items.total, uniforms[0])
@@ -73,3 +75,40 @@ def _weights_of(present: list[str], sources: SourceWeights) -> np.ndarray:
     require(not missing, f"source_weights lacks {abridged(missing)}. Give 0 to leave a source out")
     require(any(given.values()), "source_weights are all zero")
     return np.array([given[name] for name in present], np.float64)
+
+
+def selected_steps(where: Any, lengths: np.ndarray, episode_at: Callable[[int], Any]) -> np.ndarray | None:
+    """The steps as ascending numbers, counted through all episodes. None stands for every step."""
+    if where is None:
+        return None
+    steps = Numbering(lengths)
+    if isinstance(where, str):
+        require(where in ("first", "last"), f"where takes 'first', 'last', indices or a function, not {where!r}")
+        return steps.starts if where == "first" else steps.ends - 1
+    if callable(where):
+        return _chosen_by_function(where, steps, episode_at)
+    given = np.asarray(where)
+    if given.dtype == bool or is_mask_of_integers(given, steps.total):
+        require(given.shape == (steps.total,), f"A mask for where needs {steps.total} entries")
+        return np.flatnonzero(given)
+    require(given.size, "where leaves no steps to sample")
+    in_range = given.dtype.kind in "iu" and given.min() >= 0 and given.max() < steps.total
+    require(in_range, f"The indices in where must be integers from 0 to {steps.total - 1}")
+    steps_given = np.unique(given).astype(np.int64)
+    looks_like_a_mask = given.size > 2 and steps_given[-1] <= 1 < steps.total - 1
+    require(not looks_like_a_mask, f"where has only zeros and ones, but a mask needs {steps.total} entries")
+    return steps_given
+
+
+def _chosen_by_function(where: Callable[[Any], Any], steps: Numbering, episode_at: Callable[[int], Any]) -> np.ndarray:
+    chosen = [np.zeros(0, np.int64)]
+    for position, (start, length) in enumerate(zip(steps.starts, steps.counts, strict=True)):
+        mask = np.asarray(where(episode_at(position)))
+        require(mask.shape == (length,) and mask.dtype == bool, f"where must give {length} booleans, one for each step")
+        chosen.append(start + np.flatnonzero(mask))
+    return np.concatenate(chosen)
+
+
+def is_mask_of_integers(values: np.ndarray, total: int) -> bool:
+    """Whether it has a 0 or a 1 for each of `total` items. With two items or fewer, those may well be indices."""
+    return values.dtype.kind in "iu" and values.shape == (total,) and total > 2 and bool(np.isin(values, (0, 1)).all())

@@ -1,6 +1,6 @@
-"""Random transitions."""
+"""Random transitions, with goals and priorities if they are asked for."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,10 +9,49 @@ from rollpack.dataset.reading.numbering import Numbering
 from rollpack.dataset.reading.sampling import data_loader
 from rollpack.dataset.reading.sampling.base import Batch, Sampler, SamplerOptions, require_integer
 from rollpack.dataset.reading.sampling.batch_columns import GOAL, POSITION, TRANSITION
-from rollpack.dataset.reading.sampling.choice import Choice
-from rollpack.dataset.reading.sampling.goals import UNIFORMS_PER_GOAL, GoalRule
-from rollpack.dataset.reading.sampling.priorities import WeightTree
+from rollpack.dataset.reading.sampling.choice import ItemChooser, integers_below
 from rollpack.errors import InputError, require
+
+UNIFORMS_PER_GOAL = 2
+
+# Removing repeated nodes costs more than it saves in a small update.
+_FEWEST_NODES_TO_DEDUPLICATE = 1024
+
+
+class GoalRule(NamedTuple):
+    """How a goal is chosen for each transition."""
+
+    future: str  # It is "uniform" or "geometric".
+    random_share: float
+    gamma: float
+
+    @classmethod
+    def checked(cls, goals: str | None, random_goals: float, gamma: float) -> "GoalRule | None":
+        require(goals in (None, "uniform", "geometric"), f"goals takes 'uniform' or 'geometric', not {goals!r}")
+        require(0 <= random_goals <= 1, f"random_goals is a share from 0 to 1, not {random_goals}")
+        require(goals or not random_goals, "random_goals needs goals='uniform' or goals='geometric'")
+        return cls(goals, random_goals, gamma) if goals else None
+
+    def draw(
+        self, steps: Numbering, episodes: np.ndarray, timesteps: np.ndarray, uniforms: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each goal's episode, and its position among that episode's T+1 observations."""
+        for_kind, for_place = uniforms
+        steps_left = steps.counts[episodes] - timesteps
+        if self.future == "uniform":
+            ahead = 1 + integers_below(steps_left, for_place)
+        elif self.gamma == 1:
+            ahead = steps_left
+        else:
+            with np.errstate(divide="ignore"):
+                failures = np.floor(np.log1p(-for_place) / np.log(self.gamma))
+            ahead = np.minimum(1 + failures, steps_left).astype(np.int64)
+        # A goal from anywhere is the observation that follows a random step.
+        other_episodes, other_timesteps = steps.locate(integers_below(steps.total, for_place))
+        is_random = for_kind < self.random_share
+        return np.where(is_random, other_episodes, episodes), np.where(
+            is_random, other_timesteps + 1, timesteps + ahead
+        )
 
 
 class TransitionSampler(Sampler):
@@ -40,7 +79,7 @@ class TransitionSampler(Sampler):
         goals: GoalRule | None,
         options: SamplerOptions,
     ) -> None:
-        """Steps are numbered through the whole view. A "candidate" is a position among the allowed steps."""
+        """Numbers the steps through the whole view. A "candidate" is a position among the allowed steps."""
         require_integer("n_step", n_step)
         default_columns = [*TRANSITION, "discounts", *POSITION] if n_step > 1 else [*TRANSITION, *POSITION]
         if goals:
@@ -60,7 +99,7 @@ class TransitionSampler(Sampler):
         require(self._candidate_count, "where leaves no steps to sample")
 
         counts = self._steps.counts if allowed_steps is None else self._steps.tally(allowed_steps)
-        self._choice = Choice(counts, by, self._source_weights)
+        self._chooser = ItemChooser(counts, by, self._source_weights)
 
         self.beta = beta
         self._alpha = alpha
@@ -128,11 +167,11 @@ class TransitionSampler(Sampler):
         return batch
 
     def _draw_candidates(self, numbers: range) -> np.ndarray:
-        uniforms = self._uniforms(numbers, self._choice.uniforms_per_item)
+        uniforms = self._uniforms(numbers, self._chooser.uniforms_per_item)
         if self._tree:
             require(self._tree.total > 0, "All priorities are zero")
             return self._tree.draw(uniforms[0])
-        return self._choice.draw(uniforms)
+        return self._chooser.draw(uniforms)
 
 
 def _as_array(values: Any) -> np.ndarray:
@@ -146,3 +185,55 @@ def _as_array(values: Any) -> np.ndarray:
 def _checked_priorities(priorities: np.ndarray) -> np.ndarray:
     require((np.isfinite(priorities) & (priorities >= 0)).all(), "priorities must be finite and not negative")
     return priorities.astype(np.float64)
+
+
+class WeightTree:
+    """A binary tree with a weight at each leaf. A node holds the sum of its leaves, and their least positive weight.
+
+    The tree lies in arrays: the root is node 1, and node i has the children 2i and 2i+1.
+    """
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self._depth = max(len(weights) - 1, 1).bit_length()
+        self._first_leaf = 2**self._depth
+        self._sums = np.zeros(2 * self._first_leaf)
+        self._least = np.full(2 * self._first_leaf, np.inf)
+        self.update(np.arange(len(weights)), weights)
+
+    @property
+    def total(self) -> float:
+        return float(self._sums[1])
+
+    @property
+    def least(self) -> float:
+        return float(self._least[1])
+
+    def weights(self, items: np.ndarray) -> np.ndarray:
+        return self._sums[self._first_leaf + items]
+
+    def update(self, items: np.ndarray, weights: np.ndarray) -> None:
+        """Sets the weights of some items. If an item is given several times, its last weight counts."""
+        nodes, places_from_the_end = np.unique(self._first_leaf + items[::-1], return_index=True)
+        weights = weights[::-1][places_from_the_end]
+        self._sums[nodes] = weights
+        self._least[nodes] = np.where(weights > 0, weights, np.inf)
+        for _ in range(self._depth):
+            nodes = nodes // 2
+            if len(nodes) > _FEWEST_NODES_TO_DEDUPLICATE:
+                nodes = nodes[np.diff(nodes, prepend=0) > 0]
+            # Sums are recomputed rather than adjusted, so that rounding errors from earlier updates cannot build up.
+            self._sums[nodes] = self._sums[2 * nodes] + self._sums[2 * nodes + 1]
+            self._least[nodes] = np.minimum(self._least[2 * nodes], self._least[2 * nodes + 1])
+
+    def draw(self, uniforms: np.ndarray) -> np.ndarray:
+        """One item for each uniform number in [0, 1)."""
+        remaining = uniforms * self.total
+        nodes = np.ones(len(uniforms), np.int64)
+        for _ in range(self._depth):
+            left, right = 2 * nodes, 2 * nodes + 1
+            left_sums = self._sums[left]
+            # The second condition keeps a rounding error from leading into a branch without weight.
+            go_right = (remaining >= left_sums) & (self._sums[right] > 0)
+            remaining = np.where(go_right, remaining - left_sums, remaining)
+            nodes = np.where(go_right, right, left)
+        return nodes - self._first_leaf

@@ -10,7 +10,7 @@ from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.numbering import Numbering
 from rollpack.dataset.reading.sampling.base import Batch, Sampler, SamplerOptions, require_integer
 from rollpack.dataset.reading.sampling.batch_columns import POSITION, TRANSITION, BatchColumns
-from rollpack.dataset.reading.sampling.choice import Choice
+from rollpack.dataset.reading.sampling.choice import ItemChooser
 from rollpack.errors import require
 
 _DEFAULT_COLUMNS = [name for name in (*TRANSITION, *POSITION) if name != "next_observations"]
@@ -64,7 +64,7 @@ class WindowSampler(Sampler):
         allowed_steps: np.ndarray | None,
         options: SamplerOptions,
     ) -> None:
-        """Windows are numbered through the whole view. A "candidate" is a position among the allowed windows."""
+        """Numbers the windows through the whole view. A "candidate" is a position among the allowed windows."""
         shape.check()
         super().__init__(reader, rows, batch_size, _DEFAULT_COLUMNS, options)
         self._shape = shape
@@ -83,7 +83,7 @@ class WindowSampler(Sampler):
         require(
             self._candidate_count, "No window starts at a step that where allows. With end='tile', one does at each"
         )
-        self._choice = Choice(counts, by, self._source_weights)
+        self._chooser = ItemChooser(counts, by, self._source_weights)
 
     def _windows_at(self, steps: np.ndarray) -> np.ndarray:
         episodes, timesteps = self._steps.locate(steps)
@@ -99,7 +99,7 @@ class WindowSampler(Sampler):
             candidates = (np.array(numbers)[:, None] * self.batch_size + np.arange(self.batch_size)).ravel()
             candidates = candidates[candidates < self._candidate_count]
         else:
-            candidates = self._choice.draw(self._uniforms(numbers, self._choice.uniforms_per_item))
+            candidates = self._chooser.draw(self._uniforms(numbers, self._chooser.uniforms_per_item))
         windows = candidates if self._allowed_windows is None else self._allowed_windows[candidates]
         episodes, number_in_episode = self._windows.locate(windows)
         shape, lengths = self._shape, self._episode_lengths[episodes]
@@ -123,10 +123,10 @@ class EpisodeSampler(Sampler):
         self._episode_lengths = self._columns.lengths
         # An episode is drawn in proportion to how many of these chances it has.
         self._chances = Numbering(self._episode_lengths if by == "step" else np.minimum(self._episode_lengths, 1))
-        self._choice = Choice(self._chances.counts, "step", self._source_weights)
+        self._chooser = ItemChooser(self._chances.counts, "step", self._source_weights)
 
     def _draw(self, numbers: range) -> Batch:
-        episodes, _ = self._chances.locate(self._choice.draw(self._uniforms(numbers, self._choice.uniforms_per_item)))
+        episodes, _ = self._chances.locate(self._chooser.draw(self._uniforms(numbers, self._chooser.uniforms_per_item)))
         lengths = self._episode_lengths[episodes]
         return _padded_runs(self._columns, episodes, np.zeros_like(lengths), lengths, int(lengths.max()), "right")
 
@@ -134,7 +134,7 @@ class EpisodeSampler(Sampler):
 def _padded_runs(
     columns: BatchColumns, episodes: np.ndarray, starts: np.ndarray, episode_lengths: np.ndarray, length: int, pad: str
 ) -> Batch:
-    """Where a run has no step of its episode, `mask` is false and every column is zero."""
+    """A batch of runs of steps. Where a run has no step of its episode, `mask` is false and every column is zero."""
     steps, last_steps = starts[:, None] + np.arange(length), episode_lengths[:, None] - 1
     if pad == "left":
         steps = steps - np.maximum(steps[:, -1:] - last_steps, 0)

@@ -12,7 +12,7 @@ from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.dataset.storage import episode_metadata
 from rollpack.errors import InputError, require, suggestion
-from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Reading, naming_faults
+from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, ReadContext, naming_faults
 from rollpack.formats.foreign.layouts import text_dtype
 from rollpack.formats.foreign.rows import as_rows
 
@@ -31,7 +31,7 @@ def given_dataset(episodes: Iterable[Any], observation_space: Any, action_space:
     action_space = _space(action_space, "action_space")
     spaces = {"observations": observation_space, "next_observations": observation_space, "actions": action_space}
 
-    def read(_reading: Reading) -> Iterator[ForeignEpisode]:
+    def read(_context: ReadContext) -> Iterator[ForeignEpisode]:
         for position, given in enumerate(episodes):
             with naming_faults(_NAME, f"episode {position}"):
                 episode = _episode(f"episode {position}", given, spaces)
@@ -46,7 +46,7 @@ def given_dataset(episodes: Iterable[Any], observation_space: Any, action_space:
 
 
 def _space(given: Any, name: str) -> Space | None:
-    """It takes Gymnasium's spaces, and the specs of another dataset."""
+    """A space from one of Gymnasium's, or from the specs of another dataset."""
     if given is None:
         return None
     if all(isinstance(leaf, Spec) for leaf in trees.leaves(given)):
@@ -61,7 +61,7 @@ def _space(given: Any, name: str) -> Space | None:
 
 
 def _storable(spec: Spec) -> Spec:
-    """Users see text as `str`, of no fixed width."""
+    """Gives text a fixed width, since users see it as `str`, which has none."""
     return Spec(spec.shape, text_dtype(0, ""), kind="Text") if spec.kind == "Text" else spec
 
 
@@ -133,7 +133,7 @@ def _as_info_columns(infos: Any) -> Any:
 
 
 def _with_final(observations: Any, next_observations: Any) -> Any:
-    """Only the last of the next observations is new. The others must repeat the observations."""
+    """The observations, followed by the last of the next observations. The others must repeat the observations."""
     followers = trees.leaves_by_keys(next_observations)
     if followers.keys() != trees.leaves_by_keys(observations).keys():
         raise ValueError("has next_observations with other keys than its observations")

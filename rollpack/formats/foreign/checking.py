@@ -19,7 +19,7 @@ _NO_FINAL = (
 _UNFLAGGED = "EPISODES had neither a termination nor a truncation at the end, which counts as a truncation."
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """The rows of an array that make up one column of an episode."""
 
     rows: Rows
@@ -32,20 +32,20 @@ class Span(NamedTuple):
 
 
 @dataclass
-class Steps:
-    """Its spans go by column path."""
+class CheckedEpisode:
+    """A foreign episode that keeps the rules, as the rows that make up each column, by path."""
 
     length: int
-    states: dict[str, Span]  # These give T+1 rows.
-    per_step: dict[str, Span]  # These give T rows.
-    infos: dict[str, Span]
+    states: dict[str, RowSpan]  # These give T+1 rows.
+    per_step: dict[str, RowSpan]  # These give T rows.
+    infos: dict[str, RowSpan]
     masks: dict[str, np.ndarray]  # Where the source says which steps had an info key, this has that, by the key's path.
     metadata: dict[str, Any]
     has_final_observation: bool
 
 
-def steps_of(episode: ForeignEpisode, notes: Notes) -> Steps:
-    """Raises ValueError, with the rest of a sentence about the episode."""
+def checked_episode(episode: ForeignEpisode, notes: Notes) -> CheckedEpisode:
+    """Checks an episode. A fault is a ValueError, with the rest of a sentence about the episode."""
     rewards = _numbers(episode.rewards, "rewards", None)
     length = len(rewards)
     if not length:
@@ -74,10 +74,10 @@ def steps_of(episode: ForeignEpisode, notes: Notes) -> Steps:
     is_last = np.arange(length) == length - 1
     per_step |= {"terminations": is_last & terminated, "truncations": is_last & truncated}
 
-    steps = Steps(
+    steps = CheckedEpisode(
         length,
-        {path: Span(rows, 0, length + has_final, repeats_last=not has_final) for path, rows in states.items()},
-        {path: Span(rows, 0, length) for path, rows in per_step.items()},
+        {path: RowSpan(rows, 0, length + has_final, repeats_last=not has_final) for path, rows in states.items()},
+        {path: RowSpan(rows, 0, length) for path, rows in per_step.items()},
         {},
         {},
         dict(episode.metadata),
@@ -90,7 +90,7 @@ def steps_of(episode: ForeignEpisode, notes: Notes) -> Steps:
 
 
 def _is_mask(key: Any, infos: dict[str, Any]) -> bool:
-    """As in Gymnasium's vector environments, `_cost` says which steps have `cost`."""
+    """Whether a key is a mask. As in Gymnasium's vector environments, `_cost` says which steps have `cost`."""
     return str(key).startswith("_") and str(key)[1:] in infos and not isinstance(infos[key], dict)
 
 
@@ -135,8 +135,8 @@ def _last_flag(values: Any, name: str, count: int) -> bool:
     return bool(flags[-1])
 
 
-def _add_infos(steps: Steps, infos: dict[str, Any], parent: str) -> dict[str, Any]:
-    """Returns what they say of the reset."""
+def _add_infos(steps: CheckedEpisode, infos: dict[str, Any], parent: str) -> dict[str, Any]:
+    """Adds an episode's infos to its columns, and returns what they say of the reset."""
     reset_info: dict[str, Any] = {}
     for key, values in infos.items():
         if _is_mask(key, infos):
@@ -152,7 +152,7 @@ def _add_infos(steps: Steps, infos: dict[str, Any], parent: str) -> dict[str, An
         _require_rows({path: rows}, steps.length + start, steps.length)
         if 0 in rows.shape:  # It holds no values.
             continue
-        steps.infos[path] = Span(rows, start, start + steps.length)
+        steps.infos[path] = RowSpan(rows, start, start + steps.length)
         present = np.ones(len(rows), bool)
         if f"_{key}" in infos:
             present = _numbers(infos[f"_{key}"], f"{parent}/_{name}", len(rows)).astype(bool)

@@ -1,4 +1,4 @@
-"""Imports a flat file, in which episodes follow one another and only flags tell them apart."""
+"""D4RL's flat HDF5 files, in which episodes follow one another and only flags tell them apart."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,49 +9,123 @@ import h5py
 import numpy as np
 
 from rollpack.common import trees
+from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.origin import Origin
-from rollpack.formats.d4rl import ends, flags
-from rollpack.formats.d4rl.writer import EPISODE_FACTS, FINAL_STATES
-from rollpack.formats.foreign import hdf5_files, rows
-from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, Reading, naming_faults
+from rollpack.dataset.storage import hdf5
+from rollpack.dataset.storage.episode_table import is_open_ended
+from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.formats.base import DatasetFormat
+from rollpack.formats.blocks import read_blocks, write_blocks
+from rollpack.formats.foreign import flat_files, hdf5_files, rows
+from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, ReadContext, naming_faults
 from rollpack.formats.foreign.rows import LazyRows
-from rollpack.formats.own_exports import OWN_KEY, STATE_COLUMNS, origin_of_own_export, restore_facts, with_keys_as_given
+from rollpack.formats.own_exports import (
+    OWN_KEY,
+    STATE_COLUMNS,
+    description_for,
+    facts_of_episode,
+    origin_of_own_export,
+    restore_facts,
+    with_keys_as_given,
+)
 
 _REQUIRED = ("observations", "actions", "rewards")
 _OPTIONAL = ("next_observations", "infos")
 
+# The first holds the JSON of each episode's facts. The second has the last rows that have no other place.
+EPISODE_FACTS, FINAL_STATES = "rollpack_episodes", "rollpack_final"
+_FACTS_PER_BLOCK = 2**10
+# Other columns keep their names.
+_D4RL_NAMES = {
+    "terminations": "terminals",
+    "log_probs": "infos/action_log_probs",
+    "sim_state": "infos/sim_state",
+    "pixels": "infos/pixels",
+}
 
-def find(path: Path) -> ForeignDataset | None:
-    if not path.is_file() or not h5py.is_hdf5(path):
-        return None
-    with hdf5_files.opened(path) as file, naming_faults(path, "the file"):
-        if "observations" not in file or "episodes" in file:  # The second is one of rollpack's own shards.
+
+class D4rlFormat(DatasetFormat):
+    """One HDF5 file, with a row for every step."""
+
+    file_pattern = r"[^/]+\.(hdf5|h5)"
+    is_single_file = True
+    task_suffix = ".hdf5"
+
+    @staticmethod
+    def find(path: Path) -> ForeignDataset | None:
+        if not path.is_file() or not h5py.is_hdf5(path):
             return None
-        metadata = hdf5_files.tree(file, "metadata") if "metadata" in file else {}
-        texts = {
-            key: values.asstr()[()]
-            for key, values in metadata.items()
-            if isinstance(values, h5py.Dataset) and h5py.check_string_dtype(values.dtype) and values.shape == ()
-        }
-    algorithm = f" Its algorithm is {texts['algorithm']}." if "algorithm" in texts else ""
-    origin = origin_of_own_export(texts.get(OWN_KEY), Origin(f"Imported from the D4RL file {path.name}.{algorithm}"))
-    is_own_export = "rollpack_digest" in texts
-    return ForeignDataset(str(path), lambda reading: _episodes(path, is_own_export, reading), origin, texts.get("env"))
+        with hdf5_files.opened(path) as file, naming_faults(path, "the file"):
+            if "observations" not in file or "episodes" in file:  # The second is one of rollpack's own shards.
+                return None
+            metadata = hdf5_files.tree(file, "metadata") if "metadata" in file else {}
+            texts = {
+                key: values.asstr()[()]
+                for key, values in metadata.items()
+                if isinstance(values, h5py.Dataset) and h5py.check_string_dtype(values.dtype) and values.shape == ()
+            }
+        algorithm = f" Its algorithm is {texts['algorithm']}." if "algorithm" in texts else ""
+        origin = origin_of_own_export(
+            texts.get(OWN_KEY), Origin(f"Imported from the D4RL file {path.name}.{algorithm}")
+        )
+        is_own_export = "rollpack_digest" in texts
+        return ForeignDataset(
+            str(path), lambda context: _episodes(path, is_own_export, context), origin, texts.get("env")
+        )
+
+    def write(self, dataset: StoredDataset, path: Path, name: str) -> None:
+        reader = ColumnReader.of(dataset)
+        episode_count, total_steps = len(reader.table), int(reader.lengths.sum())
+        # Many D4RL files have no next_observations, and their readers know not to look past an episode's last step.
+        has_next = not is_open_ended(reader.table).any()
+
+        with hdf5.writing_on_disk(path) as growing:
+            file = growing.root
+
+            def blocks(column_path: str, first_step: int = 0) -> Iterator[np.ndarray]:
+                all_rows = np.arange(episode_count)
+                return growing.watching(read_blocks(reader, column_path, all_rows, reader.lengths, first_step))
+
+            for column_path, column in dataset.layout.columns.items():
+                if column_path == "truncations":
+                    # In D4RL a step is a terminal or a timeout, but never both.
+                    flags = zip(blocks("truncations"), blocks("terminations"), strict=True)
+                    timeouts = (truncated & ~terminated for truncated, terminated in flags)
+                    write_blocks(file, "timeouts", column, total_steps, timeouts)
+                    continue
+                write_blocks(file, _D4RL_NAMES.get(column_path, column_path), column, total_steps, blocks(column_path))
+                if column_path.startswith("observations") and has_next:
+                    write_blocks(file, f"next_{column_path}", column, total_steps, blocks(column_path, first_step=1))
+                elif column.extra_row:
+                    finals = (
+                        reader.gather(column_path, np.array([row]), reader.lengths[row : row + 1])
+                        for row in range(episode_count)
+                    )
+                    name_in_file = f"metadata/{FINAL_STATES}/{column_path}"
+                    write_blocks(file, name_in_file, column, episode_count, growing.watching(finals))
+            facts = file.create_dataset(f"metadata/{EPISODE_FACTS}", (episode_count,), h5py.string_dtype())
+            for start in growing.watching(range(0, episode_count, _FACTS_PER_BLOCK)):
+                rows = range(episode_count)[start : start + _FACTS_PER_BLOCK]
+                facts[start : rows.stop] = [facts_of_episode(reader, row) for row in rows]
+            if dataset.provenance.env_id is not None:
+                file["metadata/env"] = dataset.provenance.env_id
+            file[f"metadata/{OWN_KEY}"] = description_for(dataset.provenance)
+            file["metadata/rollpack_digest"] = dataset.digest
 
 
-def _episodes(path: Path, is_own_export: bool, reading: Reading) -> Iterator[ForeignEpisode]:
+def _episodes(path: Path, is_own_export: bool, context: ReadContext) -> Iterator[ForeignEpisode]:
     with hdf5_files.opened(path) as file:
         with naming_faults(path, "the file"):
             arrays, others, constants = _contents(file)
             if not len(arrays["rewards"]):
                 return
-            said = flags.take_flags(others, {} if is_own_export else arrays["infos"])
+            said = flat_files.take_flags(others, {} if is_own_export else arrays["infos"])
             for name in others.keys() & arrays["infos"].keys():
                 raise ValueError(f"has both {name} and infos/{name}. Rename one of them")
             arrays["infos"] |= others
             if is_own_export:
                 arrays = with_keys_as_given(arrays)
-            found = ends.find_ends(said, arrays, is_own_export, reading)
+            found = flat_files.find_ends(said, arrays, is_own_export, context)
             extras = _own_extras(file, len(found.stops)) if is_own_export else {}
         arrays, extras = trees.map_leaves(_buffered, (arrays, extras))
         for number, (start, stop) in enumerate(itertools.pairwise([0, *found.stops.tolist()])):

@@ -1,1 +1,0 @@
-"""RLDS, through TensorFlow Datasets."""
