@@ -11,7 +11,7 @@ from rollpack.common.paths import PathLike, user_path
 from rollpack.errors import CollectionError, abridged, require
 
 if TYPE_CHECKING:
-    from rollpack.dataset.reading.cache_folder import CacheFolder
+    from rollpack.dataset.reading.cache import CacheFolder
     from rollpack.dataset.reading.dataset import Dataset
     from rollpack.dataset.schema.layout import Layout
     from rollpack.dataset.schema.provenance import Provenance
@@ -139,7 +139,7 @@ def load(
         InputError: The path is not a dataset, or the dataset has a newer format than this release reads.
         DatasetError: A file is missing or damaged. Reading an episode can raise this later too.
     """
-    from rollpack.dataset.reading.cache_folder import CacheFolder
+    from rollpack.dataset.reading.cache import CacheFolder
     from rollpack.dataset.storage.opening import before_first_gaps, open_single_dataset
 
     if memory is not None:
@@ -224,7 +224,7 @@ def write(
     Raises:
         InputError: An episode is malformed. The message names it and the field, and nothing is left behind.
     """
-    from rollpack.formats.foreign.given import given_dataset
+    from rollpack.formats.arrays import given_dataset
     from rollpack.formats.importing import ImportOptions, write_foreign
 
     options = ImportOptions(env, authors=_as_list(authors), license=license, trust=True, compression=compression)

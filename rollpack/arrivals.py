@@ -7,7 +7,7 @@ from rollpack.common import hub
 from rollpack.common.settings import validate
 from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.dataset.storage.opening import open_dataset, suite_members
-from rollpack.errors import RefusedError, abridged, import_extra, require
+from rollpack.errors import RefusedError, abridged, require
 from rollpack.formats.importing import ImportOptions, import_foreign
 from rollpack.jobs.folder import require_fit_for_suite
 from rollpack.jobs.launch import TaskResult, make_task_folders, noting_failure
@@ -82,8 +82,10 @@ def expanded_in_cache(path: Path, reference: str) -> Path:
     if is_expanded():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
+    from filelock import FileLock  # Its import is slow, and `rollpack import` does not need it.
+
     # The ranks of a training job all load at once. One of them expands the file, and the others wait.
-    with import_extra("filelock", "hub", "The Hugging Face Hub").FileLock(folder.parent / ".lock"):
+    with FileLock(folder.parent / ".lock"):
         if not is_expanded():
             log.warning("%s is a thin file. It is now expanded, once, into %s.", reference, folder)
             try:

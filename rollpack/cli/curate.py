@@ -84,7 +84,7 @@ def select(folders: tuple[str, ...], output: str, allow_repeats: bool, **criteri
     Several datasets are joined, in the order given. A suite gives a suite, with each task selected by itself.
     Of an unfinished dataset, only the episodes before each source's first missing id are used.
     """
-    from rollpack.dataset.storage import files
+    from rollpack.dataset.storage import publishing
     from rollpack.dataset.storage.opening import open_dataset, suite_members
 
     target = user_path(output)
@@ -96,11 +96,11 @@ def select(folders: tuple[str, ...], output: str, allow_repeats: bool, **criteri
         printing.print_summary(target, dataset)
         printing.print_warnings(dataset, prefix="  ")
         return
-    files.require_vacant(target)
+    publishing.require_vacant(target)
     views = {
         member.name: _chosen(api.load(member), f"The selection of {member.name}", **criteria) for member in members
     }
-    with files.appearing_whole(target) as temporary:
+    with publishing.appearing_whole(target) as temporary:
         for task, view in views.items():
             view.save(Path(temporary, task))
     printing.print_suite([printing.TaskRow(task, open_dataset(target / task), None, None) for task in views])

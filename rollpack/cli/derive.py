@@ -18,6 +18,7 @@ from rollpack.cli.options import (
 )
 from rollpack.common.paths import user_path
 from rollpack.errors import require
+from rollpack.formats.registry import FORMATS
 
 VIDEO_SIDE = 480
 
@@ -82,8 +83,8 @@ def report(folder: str, output: str, clips: bool, imports: tuple[str, ...], trus
     It shows returns, actions, observations, clips, and warnings about anything that looks wrong.
     For a suite, it compares the datasets on one page.
     """
-    from rollpack.dataset.storage.files import appearing_whole
     from rollpack.dataset.storage.opening import open_dataset, suite_members
+    from rollpack.dataset.storage.publishing import appearing_whole
     from rollpack.report.page import render_page
     from rollpack.report.suite_page import render_suite_page
 
@@ -132,7 +133,7 @@ def make_video(folder: str, episode: int, output: str, side: int, imports: Seque
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--to", "format_name", required=True, metavar="minari|d4rl|jat|rlds|thin", help="The format to write.")
+@click.option("--to", "format_name", required=True, metavar="|".join(FORMATS), help="The format to write.")
 @click.option("-o", "--output", required=True, metavar="PATH", help="The file or folder to make. It must not exist.")
 @import_option
 @trust_option

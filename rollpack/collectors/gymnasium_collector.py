@@ -13,8 +13,8 @@ import numpy as np
 from rollpack.collectors.base import EnvKeys, WrappingKeys, shaping_of
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common import trees
-from rollpack.common.packages import packages_behind
 from rollpack.common.settings import changed
+from rollpack.common.versions import packages_behind
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.dataset.schema.layout import Column, Layout

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rollpack.dataset.schema.compatibility import without_retired_keys
 from rollpack.envs.atari.frames import FRAME_SIZE
 from rollpack.envs.atari.game import GameRules, game_facts
 from rollpack.envs.atari.simulator import AtariSimulator
@@ -21,8 +22,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
 
     def __init__(self, rules: GameRules | dict[str, Any], render_mode: str | None = None) -> None:
         if isinstance(rules, dict):
-            # A stored export may have `portable_resize`, which asks for the frames that every game has.
-            rules = GameRules(**{key: value for key, value in rules.items() if key != "portable_resize"})
+            rules = GameRules(**without_retired_keys(rules))
         self.metadata = {**self.metadata, "render_fps": rules.steps_per_second}
         self.render_mode = render_mode
         self.observation_space = gymnasium.spaces.Box(0, 255, (rules.frame_stack, FRAME_SIZE, FRAME_SIZE), np.uint8)

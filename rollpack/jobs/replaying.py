@@ -11,7 +11,7 @@ import numpy as np
 from rollpack.dataset.reading import selection
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.header import Header
-from rollpack.dataset.storage import episode_table, files
+from rollpack.dataset.storage import episode_table, publishing
 from rollpack.dataset.storage.card import write_card
 from rollpack.dataset.storage.opening import is_dataset, open_dataset
 from rollpack.dataset.storage.scanner import Scrutiny
@@ -70,7 +70,7 @@ def _require_no_other_episodes(found: StoredDataset, wanted: StoredDataset, fold
 
 def _replay_selection(plan: ReplayPlan, folder: Path, show: ShowProgress) -> tuple[StoredDataset, list[Progress]]:
     """Each group is made as a dataset of its own, in a folder that stays until all of them are saved as one."""
-    files.require_vacant(folder)
+    publishing.require_vacant(folder)
     identities = [plan.original.digest, *(resolved.header.identity for resolved in plan.resolved)]
     scratch = folder.with_name(
         f".{folder.name}.{hashlib.sha256(' '.join(identities).encode()).hexdigest()[:12]}.partial"

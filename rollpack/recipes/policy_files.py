@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import files, publishing
 from rollpack.recipes.schema import Source
 
 # This maps a path within a dataset, as a tuple of its parts, to that file's bytes.
@@ -36,7 +36,7 @@ def write_kept_files(dataset: Path, kept: KeptFiles) -> None:
     for parts, content in kept.items():
         path = files.inside(dataset, *parts)
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_if_changed(path, content)
+        publishing.write_if_changed(path, content)
 
 
 def read_kept_files(dataset: Path) -> KeptFiles:
@@ -56,7 +56,7 @@ def find_kept_copy(dataset: Path, source: Source) -> tuple[Checkpoint, dict[str,
     checkpoint = Checkpoint(name, path, path.read_bytes())
     if checkpoint.sha256 != source.checkpoint_sha256:
         return None
-    return checkpoint, {name: path for name, path in paths.items() if not files.is_temporary(name)}
+    return checkpoint, {name: path for name, path in paths.items() if not publishing.is_temporary(name)}
 
 
 def folder_in_dataset(source: Source) -> tuple[str, str]:

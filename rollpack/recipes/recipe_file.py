@@ -8,7 +8,7 @@ import tomli_w
 
 from rollpack.common.documents import read_toml
 from rollpack.common.settings import validate
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.recipes.schema import Recipe
 
@@ -47,5 +47,5 @@ def follow_manifest(folder: Path) -> None:
         recipe = manifest.header.provenance.recipe if manifest else None
         if recipe is None or recipe == written:
             return
-        files.write_if_changed(files.inside(folder, files.RECIPE), content_for(recipe))
+        publishing.write_if_changed(files.inside(folder, files.RECIPE), content_for(recipe))
         written = recipe

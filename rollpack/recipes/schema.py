@@ -17,6 +17,7 @@ from rollpack.common.settings import Arguments, Count, Lowercase, Settings, vali
 from rollpack.common.user_modules import module_name
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.budget import Budget
+from rollpack.dataset.schema.compatibility import without_retired_keys
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import SOURCE_NAME, Provenance
@@ -77,13 +78,7 @@ class Source(Settings):
     training_return: float | None = Field(None, description="Filled in: the best score that training had seen.")
     revision: str | None = Field(None, description="Filled in: the commit of a Hub repository.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_noise_before_tanh(cls, table: Any) -> Any:
-        """Stored recipes may have this key. Their episodes come out otherwise today, so such a dataset cannot grow."""
-        if not isinstance(table, dict):
-            return table
-        return {key: value for key, value in table.items() if key != "noise_before_tanh"}
+    _without_retired_keys = model_validator(mode="before")(without_retired_keys)
 
     @model_validator(mode="after")
     def _refuse_conflict(self) -> "Source":

@@ -12,7 +12,7 @@ import numpy as np
 from rollpack.common import global_generators
 from rollpack.common.settings import changed
 from rollpack.dataset.reading.column_reader import ColumnReader
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import publishing
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.base import ONLY_LANE
 from rollpack.errors import RollpackError, import_extra, one_line, require
@@ -85,7 +85,7 @@ def write_video(
     film = Film(dataset, position % count, side, imports, trust)
     every = math.ceil(film.playback_rate / _MOST_FRAMES_PER_SECOND)
     options = {"fps": film.playback_rate / every, "quality": 8, "macro_block_size": 2, "ffmpeg_log_level": "error"}
-    with files.appearing_whole(target, replace=True) as temporary:
+    with publishing.appearing_whole(target, replace=True) as temporary:
         try:
             with closing(ffmpeg.write_frames(str(temporary), (film.width, film.height), **options)) as encoder:
                 encoder.send(None)  # The encoder is a generator, and this starts it.

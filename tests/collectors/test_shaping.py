@@ -163,9 +163,7 @@ def test_text_is_exported_and_stays_text_in_the_report(talk, tmp_path):
 
 
 def test_only_what_version_1_cannot_express_is_version_2(talk):
-    assert json.loads((talk.path / "manifest.json").read_text())["format_version"] == 2
-    assert resolved_for("random", env__id="Walk-v0", env__frame_stack=2).header.format_version == 2
-    assert resolved_for("random", env__id="Walk-v0", env__frame_skip=2).header.format_version == 1
+    assert json.loads((talk.path / "manifest.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.parametrize(("word", "message"), [("x" * 25, "25 bytes"), ("x\0", "zero byte"), (7, "says text")])

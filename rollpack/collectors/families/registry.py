@@ -19,6 +19,7 @@ from rollpack.collectors.families.sample_factory import SampleFactoryFamily
 from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.collectors.record_settings import RecordSettings
 from rollpack.common.settings import changed
+from rollpack.dataset.schema.compatibility import without_retired_keys
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.errors import InputError, UnknownEnvironmentError, suggestion
 from rollpack.policies.base import TrainingEnv
@@ -58,13 +59,7 @@ def _refuse_keys_declared_twice(classes: Iterable[type[EnvKeys]]) -> None:
 class EnvSettings(*key_classes(_ALL_FAMILIES), EnvKeys):  # type: ignore[misc]
     """The environment, with the keys of every family of tasks. A task takes only those of its own family."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_portable_resize(cls, table: Any) -> Any:
-        """Stored recipes may have this key, which asks for the frames that every Atari game has."""
-        if not isinstance(table, dict):
-            return table
-        return {key: value for key, value in table.items() if key != "portable_resize"}
+    _without_retired_keys = model_validator(mode="before")(without_retired_keys)
 
 
 def collector_for(env: EnvSettings, record: RecordSettings, training: TrainingEnv) -> Collector:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from rollpack.common.packages import packages_behind
+from rollpack.common.versions import packages_behind
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.errors import InputError, require
 from rollpack.policies.base import ActorRequest, PolicyActor

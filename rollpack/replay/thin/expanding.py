@@ -1,12 +1,18 @@
 """Plans how the episodes of a thin file are made again. Each is held to the digest that the file has for it."""
 
+import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from rollpack.collectors.base import with_probes
+from rollpack.collectors.base import Collector, with_probes
+from rollpack.collectors.gymnasium_collector import GymnasiumCollector
 from rollpack.common.settings import changed
+from rollpack.dataset.schema import compatibility
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
+from rollpack.envs.resizing import resize_in_floats
 from rollpack.errors import require
 from rollpack.recipes.episode_maker import EpisodeMaker
 from rollpack.recipes.resolve import ResolvedRecipe
@@ -15,7 +21,6 @@ from rollpack.replay.environment import RecordedEnvironment
 from rollpack.replay.episode_maker import ReplayEpisodeMaker
 from rollpack.replay.groups import ReplayGroup, ReplayPlan, replay_groups, require_all_collected
 from rollpack.replay.thin.file import ThinDataset, ThinReader
-from rollpack.replay.thin.old_files import as_it_was
 from rollpack.replay.thin.stored_simulator import StoredSimulator
 
 # These keys of [run] suit the episodes, where the others suit the machine that collected them.
@@ -88,7 +93,21 @@ def _resolve(
     makers: dict[str, EpisodeMaker] = {}
     for name, source in group.sources.items():
         then = thin.versions_by_source[source.name]
-        as_then = as_it_was(collector, group.provenance.env_table, then)
+        as_then = _as_collected(collector, group.provenance.env_table, then)
         makers[name] = ExpandingMaker(for_makers, name, layout, as_then, source, thin.has_states, then, changes)
     header = recipe.header(layout) if group.is_selection else thin.stored.header
     return ResolvedRecipe(recipe, header, collector, makers, {}, checks_every_episode=True, checked=thin.stored.checked)
+
+
+def _as_collected(collector: Collector, env_table: dict[str, Any], versions: dict[str, str]) -> Collector:
+    """A collector that gives the bits that a thin file's episodes had. The file has recorded the other arguments."""
+    collector = copy.copy(collector)
+    if isinstance(collector, GymnasiumCollector) and compatibility.has_unmended_endings(versions):
+        collector.mends_endings = False
+    pixels = collector.probes.get("pixels")
+    read: Any = pixels.read if pixels else None
+    is_resized = isinstance(read, functools.partial)
+    if pixels and is_resized and compatibility.has_pixels_resized_in_floats(env_table, versions):
+        pixels = pixels._replace(read=functools.partial(read, resize=resize_in_floats))
+        collector.probes = collector.probes | {"pixels": pixels}
+    return collector

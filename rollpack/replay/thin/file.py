@@ -14,7 +14,8 @@ import numpy as np
 import zstandard
 
 from rollpack.common.documents import MAX_MANIFEST_BYTES, parse_json
-from rollpack.dataset.schema.header import Header, check_format_version
+from rollpack.dataset.schema.compatibility import check_format_version
+from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import episode_table, files

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rollpack.common import announcements
 from rollpack.errors import InputError, abridged
-from rollpack.jobs import presence
 from rollpack.jobs.executors.slurm import squeue
 from rollpack.jobs.executors.slurm.array import SlurmArray, files_of_job
 from rollpack.recipes.schema import Recipe
@@ -29,10 +29,10 @@ _ENDING_SECONDS = 60
 def turn_to_submit(logs: Path, recipe: Recipe) -> Iterator[None]:
     """Lets one command at a time look for jobs and submit them. It needs no file locks."""
     logs.mkdir(exist_ok=True)
-    presence.remove_those_of_killed_runs(logs)
+    announcements.remove_those_of_killed_runs(logs)
     while True:
-        with presence.announced(logs, recipe.identity_hash()) as own_announcement:
-            if not presence.identities_at_work(logs, apart_from=own_announcement):
+        with announcements.announced(logs, recipe.identity_hash()) as own_announcement:
+            if not announcements.identities_at_work(logs, apart_from=own_announcement):
                 yield
                 return
         # Two commands that see each other both step back. Chance decides which returns first.
