@@ -51,18 +51,31 @@ class PipelineKeys(EnvKeys):
     """The key that chooses between the two Atari families."""
 
     pipeline: Annotated[Literal["envpool", "sample-factory", "sb3", "gymnasium"] | None, Lowercase] = Field(
-        None, description="Atari: which library's preprocessing of the screen to reproduce. gymnasium has none."
+        None,
+        description="Atari: which library's preprocessing of the screen to reproduce. `gymnasium` has none, and gives "
+        "whole screens or the RAM. Default: as in training.",
     )
 
 
 class AtariKeys(PipelineKeys):
     """The [env] keys of a preprocessed game."""
 
-    noop_max: int | None = Field(None, ge=0, le=1000, description="Atari: the most frames to idle at the start.")
-    sticky_actions: float | None = Field(
-        None, ge=0, lt=1, description="Atari: the chance, at each frame, that the previous action is repeated."
+    noop_max: int | None = Field(
+        None,
+        ge=0,
+        le=1000,
+        description="Atari: a game starts with a random number of idle frames, up to this many. Default: 30.",
     )
-    auto_fire: bool | None = Field(None, description="Atari: press FIRE at the start and after each lost life.")
+    sticky_actions: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="Atari: the chance, at each frame, that the previous action is repeated. Default: what the id has "
+        "in Gymnasium, such as 0.25 for `ALE/Pong-v5`, and 0 for a name such as `atari_pong`.",
+    )
+    auto_fire: bool | None = Field(
+        None, description="Atari: press FIRE at the start and after each lost life. Default: true."
+    )
 
 
 class PlainAtariKeys(GymnasiumKeys, PipelineKeys):

@@ -14,8 +14,8 @@ from gymnasium.envs.registration import EnvSpec
 from rollpack.collectors.base import Collector, GymnasiumSpec, TaskFamily, in_agent_steps, registered_spec
 from rollpack.collectors.settings import EnvKeys, GymnasiumKeys, RecordSettings, WrappingKeys, wrapping_of
 from rollpack.common import trees
-from rollpack.common.packages import packages_behind
 from rollpack.common.settings import changed
+from rollpack.common.versions import packages_behind
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.dataset.schema.layout import Column, Layout

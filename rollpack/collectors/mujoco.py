@@ -52,7 +52,10 @@ _OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
 class MujocoKeys(GymnasiumKeys):
     """The [env] keys of a MuJoCo task."""
 
-    fast_path: bool | None = Field(None, description="MuJoCo: step the simulator directly where that is exact.")
+    fast_path: bool | None = Field(
+        None,
+        description="MuJoCo: step the simulator directly, which is faster and gives the same episodes. Default: true.",
+    )
 
 
 class MujocoFamily(TaskFamily[MujocoKeys]):

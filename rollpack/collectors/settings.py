@@ -18,11 +18,28 @@ class EnvKeys(Settings):
     table, so two that take the same key must inherit it from one class.
     """
 
-    id: str | None = Field(None, description="A Sample Factory name or a Gymnasium id.")
-    max_episode_steps: Count | None = Field(None, description="Truncate episodes after this many agent steps.")
-    clip_actions: bool | None = Field(None, description="Clip continuous actions to the action space.")
-    frame_skip: int | None = Field(None, ge=1, le=100, description="Repeat each action for this many frames.")
-    frame_stack: int | None = Field(None, ge=1, le=64, description="The number of frames in one observation.")
+    id: str | None = Field(
+        None,
+        description="A task's name, as `rollpack list` shows it, or a Gymnasium id. Default: what the policy was "
+        "trained on, or in a suite the task's name.",
+    )
+    max_episode_steps: Count | None = Field(
+        None, description="Truncate episodes after this many agent steps. Default: the task's own limit."
+    )
+    clip_actions: bool | None = Field(None, description="Clip continuous actions to the action space. Default: true.")
+    frame_skip: int | None = Field(
+        None,
+        ge=1,
+        le=100,
+        description="The number of frames in one agent step. Default: 1, but for Atari as in training, or else 4.",
+    )
+    frame_stack: int | None = Field(
+        None,
+        ge=1,
+        le=64,
+        description="The number of frames in one observation. Default: no stack, but for Atari as in training, or "
+        "else 4.",
+    )
 
 
 class Wrapper(Settings):
@@ -31,7 +48,7 @@ class Wrapper(Settings):
     name: Annotated[str, AfterValidator(lambda text: str(WrapperName.parse(text.strip())))] = Field(
         description="MODULE:NAME, FILE.py:NAME, or the name of one of Gymnasium's wrappers."
     )
-    kwargs: Arguments = Field({}, description="What it is given besides the environment.")
+    kwargs: Arguments = Field({}, description="The wrapper's arguments, after the environment.")
 
 
 def _wrapper_as_table(wrapper: Any) -> Any:
@@ -44,18 +61,35 @@ _WrapperOrName = Annotated[Wrapper, BeforeValidator(_wrapper_as_table, json_sche
 class WrappingKeys(EnvKeys):
     """The [env] keys of a task that runs as a Gymnasium environment."""
 
-    reuse: bool | None = Field(None, description="Vouch that one environment object can serve several episodes.")
-    wrappers: list[_WrapperOrName] | None = Field(
-        None, description="Gymnasium wrappers, from the innermost outwards. Collecting the recipe runs them."
+    reuse: bool | None = Field(
+        None,
+        description="Vouch that one environment object can serve several episodes. Default: false, but true for "
+        "MuJoCo. Not for preprocessed Atari.",
     )
-    reset_options: Arguments | None = Field(None, description="The `options` of every reset.")
-    stop_on: str | None = Field(None, min_length=1, description="An info key that terminates the episode when true.")
+    wrappers: list[_WrapperOrName] | None = Field(
+        None,
+        description="Gymnasium wrappers, from the innermost outwards. Each is a name, or a table with `name` and "
+        "`kwargs`. Collecting the recipe runs them. Not for preprocessed Atari.",
+    )
+    reset_options: Arguments | None = Field(
+        None, description="A table that every `reset` gets as its `options`. Not for preprocessed Atari."
+    )
+    stop_on: str | None = Field(
+        None,
+        min_length=1,
+        description="An info key, such as `success`, that terminates the episode when it is true. Not for "
+        "preprocessed Atari.",
+    )
 
 
 class GymnasiumKeys(WrappingKeys):
     """The [env] keys of a task that `gymnasium.make` makes."""
 
-    kwargs: dict[str, Any] | None = Field(None, description="Arguments for gymnasium.make.")
+    kwargs: dict[str, Any] | None = Field(
+        None,
+        description="A table of arguments for `gymnasium.make`. Its numbers must be finite. Not for preprocessed "
+        "Atari or a custom Sample Factory environment.",
+    )
 
 
 def wrapping_of(env: EnvKeys) -> Wrapping:
@@ -75,8 +109,16 @@ class Pixels(Settings):
     size: Annotated[
         Annotated[list[Side], Field(min_length=2, max_length=2)] | None,
         BeforeValidator(_as_pair, json_schema_input_type=int | list[int]),
-    ] = Field(None, description="Height and width, or one number for both. Default: the screen's, or 64 for MuJoCo.")
-    camera: str | int | None = Field(None, description="MuJoCo: the name or number of one of the model's cameras.")
+    ] = Field(
+        None,
+        description="The pictures' height and width in pixels, or one number for both. Default: the screen's, or 64 "
+        "for MuJoCo.",
+    )
+    camera: str | int | None = Field(
+        None,
+        description="MuJoCo: the name or number of one of the model's cameras. Default: `track`. Shadows and "
+        "reflections are drawn only in DeepMind Control.",
+    )
 
 
 def _pixels_as_table(pixels: Any) -> Any:
@@ -89,15 +131,26 @@ def _pixels_as_table(pixels: Any) -> Any:
 class RecordSettings(Settings):
     """The columns to store besides the usual ones."""
 
-    distribution: bool = Field(False, description="Store the network's logits, or its means and log deviations.")
+    distribution: bool = Field(
+        False, description="Store the network's logits, or its means and log standard deviations."
+    )
     values: bool = Field(False, description="Store the critic's output.")
     rnn_state: bool = Field(False, description="Store the recurrent state that each action was chosen from.")
-    sim_state: bool = Field(False, description="Store MuJoCo's qpos and qvel, or the Atari console's RAM.")
-    infos: bool | list[str] = Field(False, description="Store the environment's info keys: all, or those listed.")
-    pixels: Annotated[Pixels | None, BeforeValidator(_pixels_as_table, json_schema_input_type=bool | Pixels)] = Field(
-        None, description="Store a lossless RGB picture of every state: true, or a table."
+    sim_state: bool = Field(
+        False,
+        description="Store the positions and velocities of anything that runs on MuJoCo, or the Atari console's RAM.",
     )
-    float64: bool = Field(False, description="Keep float64 observations, rewards and infos as they are.")
+    infos: bool | list[str] = Field(
+        False, description="Store the environment's info keys. Write `true` for all of them, or a list of keys."
+    )
+    pixels: Annotated[Pixels | None, BeforeValidator(_pixels_as_table, json_schema_input_type=bool | Pixels)] = Field(
+        None,
+        description="Store a lossless RGB picture of every state. Write `true`, or set `pixels.size` or "
+        "`pixels.camera`. Default: no pictures.",
+    )
+    float64: bool = Field(
+        False, description="Store float64 observations, rewards and infos as they are, instead of as float32."
+    )
 
     @property
     def policy_extras(self) -> frozenset[str]:

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollpack.common import announcements
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
 from rollpack.dataset.storage.opening import find_header, suite_members
 from rollpack.errors import InputError, abridged, require
-from rollpack.jobs import presence
 from rollpack.policies.references import scheme_of
 from rollpack.recipes import recipe_file
 from rollpack.recipes.policy_files import write_kept_files
@@ -33,7 +33,7 @@ class EarlierRun:
 
 
 def find_earlier_run(folder: Path) -> EarlierRun | None:
-    """None for a folder that belongs to no recipe. Raises InputError if it holds something other than a dataset."""
+    """The run that a folder belongs to, if any. Raises InputError if it holds something other than a dataset."""
     if not folder.exists():
         return None
     if not folder.is_dir():
@@ -54,7 +54,7 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
         return EarlierRun(recipe, header, manifest)
     if recipe_file.was_written_by_rollpack(folder):
         recipe = recipe_file.read(folder)
-        is_taken = has_episodes or recipe.identity_hash() in presence.identities_at_work(folder)
+        is_taken = has_episodes or recipe.identity_hash() in announcements.identities_at_work(folder)
         return EarlierRun(recipe, None, None) if is_taken else None
     if manifest:
         return None
@@ -68,7 +68,7 @@ def _is_empty_folder(path: Path) -> bool:
 
 
 def _has_episodes(folder: Path, manifest: Manifest | None) -> bool:
-    """Episodes count even if their shards are lost or damaged."""
+    """Whether the folder has held an episode. One counts even if its shard is lost or damaged."""
     names = [*files.shard_names(folder), *(manifest.shards if manifest else ())]
     return not all(map(files.is_mark, names))
 
@@ -99,17 +99,17 @@ def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # This comes first, so that whoever reads our recipe.toml can also see that we are at work.
-            own_announcement = stack.enter_context(presence.announced(folder, resolved.recipe.identity_hash()))
+            own_announcement = stack.enter_context(announcements.announced(folder, resolved.recipe.identity_hash()))
             try:
-                files.write_atomically(files.inside(folder, files.RECIPE), content, exclusive=True)
+                publishing.write_file(files.inside(folder, files.RECIPE), content, replace=False)
             except FileExistsError:
-                _take_over(resolved, folder, presence.identities_at_work(folder, apart_from=own_announcement))
-                files.write_if_changed(folder / files.RECIPE, content)
+                _take_over(resolved, folder, announcements.identities_at_work(folder, apart_from=own_announcement))
+                publishing.write_if_changed(folder / files.RECIPE, content)
             files.inside(folder, files.SHARDS).mkdir(exist_ok=True)
             write_kept_files(folder, resolved.policy_files)
             local_paths.remember(resolved.recipe.document())
-            files.remove_abandoned(folder)
-            presence.remove_those_of_killed_runs(folder)
+            publishing.remove_abandoned(folder)
+            announcements.remove_those_of_killed_runs(folder)
         except OSError as error:
             message = f"Cannot write in {folder}: {error.strerror}. Fix that, or choose another folder."
             raise InputError(message) from error
@@ -117,7 +117,7 @@ def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
 
 
 def _take_over(resolved: ResolvedRecipe, folder: Path, identities_at_work: set[str]) -> None:
-    """For a folder that already has a recipe.toml. Raises InputError if it belongs to another recipe."""
+    """Takes a folder that already has a recipe.toml. Raises InputError if it belongs to another recipe."""
     earlier = find_earlier_run(folder)
     if earlier:
         require_same_identity(resolved, earlier, folder)

@@ -11,7 +11,7 @@ import numpy as np
 from rollpack.dataset.reading import selection
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.header import Header
-from rollpack.dataset.storage import episode_table, files
+from rollpack.dataset.storage import episode_table, publishing
 from rollpack.dataset.storage.card import write_card
 from rollpack.dataset.storage.opening import is_dataset, open_dataset
 from rollpack.dataset.storage.scanner import Scrutiny
@@ -75,7 +75,7 @@ def _replay_selection(replay: Replay, folder: Path, show: ShowProgress) -> tuple
     A selection stores its episodes in a fixed order, and workers finish them in any. The side folders hold them
     meanwhile, and let an interrupted replay go on.
     """
-    files.require_vacant(folder)
+    publishing.require_vacant(folder)
     identities = [replay.original.digest, *(resolved.header.identity for resolved in replay.resolved)]
     scratch = folder.with_name(
         f".{folder.name}.{hashlib.sha256(' '.join(identities).encode()).hexdigest()[:12]}.partial"

@@ -11,7 +11,7 @@ from rollpack.common import global_generators
 from rollpack.common.settings import changed
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.dataset.storage import files
+from rollpack.dataset.storage import publishing
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.base import Outcome, Simulator, SimulatorWrapper
@@ -148,5 +148,5 @@ def write_video(
     require(target.suffix.lower() == ".mp4", f"A video is written as MP4, so {target} must end in .mp4")
     _ffmpeg()  # A missing extra is reported before any work is done.
     film = Film(dataset, position % count, side, imports, trust)
-    with files.appearing_whole(target, replace=True) as temporary, Runner(workers=1) as runner:
+    with publishing.appearing_whole(target, replace=True) as temporary, Runner(workers=1) as runner:
         runner.run_all([film.work_for(_VideoSink(film, temporary))])

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.budget import Budget
+from rollpack.dataset.schema.compatibility import without_retired_keys
 from rollpack.dataset.schema.origin import Origin
 
 SOURCE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
@@ -23,6 +24,8 @@ _EXPLORATION_DEFAULTS = {"deterministic": False, "epsilon": 0, "noise": 0, "temp
 
 @dataclass(frozen=True)
 class SourceProvenance:
+    """One source's budget, and what is known of its policy."""
+
     budget: Budget
     policy: str | None = None
     checkpoint_file: str | None = None
@@ -34,7 +37,7 @@ class SourceProvenance:
 
     @property
     def exploration_text(self) -> str:
-        """As in "deterministic, epsilon 0.1". It is empty where the policy is unknown, or acts at random anyway."""
+        """How it explores, as in "deterministic, epsilon 0.1". An unknown or random policy has no such text."""
         if self.policy in (None, "random"):
             return ""
         settings = [key if value is True else f"{key} {value:g}" for key, value in self.exploration.items()]
@@ -52,6 +55,8 @@ class Ancestor(NamedTuple):
 
 @dataclass(frozen=True)
 class Provenance:
+    """The sources and the environment of a dataset, with the recipe or the origin that they are read from."""
+
     sources: dict[str, SourceProvenance]
     env_id: str | None = None
     pipeline: str | None = None  # It names the preprocessing of observations, where an environment has several.
@@ -61,7 +66,7 @@ class Provenance:
     imports: tuple[str, ...] = ()
     wrappers: tuple[str, ...] = ()
     recipe: dict[str, Any] | None = None  # Only a collected dataset has one.
-    # What gets written is this. It differs only where an earlier release has stored the paths of its machine.
+    # This is what gets written. It differs from `recipe` only if `has_local_paths`.
     shareable_recipe: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None  # Every other dataset has this.
     ancestors: tuple[Ancestor, ...] = ()  # Only a selection has any.
@@ -69,7 +74,7 @@ class Provenance:
 
     @classmethod
     def from_recipe(cls, as_stored: dict[str, Any]) -> "Provenance":
-        """A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
+        """Reads a stored recipe. A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
         recipe = local_paths.shareable(as_stored)
         env = recipe["env"]
         if not isinstance(env["id"], str):
@@ -90,7 +95,7 @@ class Provenance:
 
     @classmethod
     def without_recipe(cls, episode_counts: Mapping[str, int], env_id: str | None, origin: Origin) -> "Provenance":
-        """For episodes that rollpack did not collect. `episode_counts` is by source."""
+        """The provenance of episodes that rollpack did not collect. `episode_counts` is by source."""
         sources = _read_sources({name: {"episodes": count} for name, count in episode_counts.items()})
         return cls(
             sources,
@@ -155,7 +160,7 @@ class Provenance:
 
     @property
     def roots(self) -> list["Provenance"]:
-        """Those of a selection's ancestors. Any other dataset is its own root."""
+        """The provenances of a selection's ancestors. Any other dataset is its own root."""
         return [ancestor.provenance for ancestor in self.ancestors] or [self]
 
     def root_of(self, source: str) -> tuple["Provenance", str]:
@@ -172,7 +177,7 @@ class Provenance:
 
     @property
     def origins(self) -> list[Origin]:
-        """Its own, and those of the imported datasets that it has episodes of, whose authors keep their credit."""
+        """The dataset's own origin, and those of the imports that it has episodes of, whose authors keep credit."""
         provenances = [self, *(ancestor.provenance for ancestor in self.ancestors)]
         return [provenance.origin for provenance in provenances if provenance.origin]
 
@@ -182,6 +187,11 @@ class Provenance:
         if self.env_id is None and self.ancestors:
             return ", ".join(dict.fromkeys(root.env_name for root in self.roots))
         return "an unnamed environment" if self.env_id is None else self.env_id
+
+    @property
+    def has_local_paths(self) -> bool:
+        """Whether its recipe was stored with paths or settings of the machine that made it."""
+        return self.recipe not in (None, self.shareable_recipe)
 
     @property
     def is_portable(self) -> bool:
@@ -202,8 +212,7 @@ class Provenance:
             # An import knows less than a recipe does, so only what it states can disagree.
             ours, theirs = self.env_table, other.env_table
             return self.env_id == other.env_id and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
-        ignored = {"reuse": None, "portable_resize": None}
-        return bool(_comparable_env(self.recipe) | ignored == _comparable_env(other.recipe) | ignored)
+        return _comparable_env(self.recipe) == _comparable_env(other.recipe)
 
     @property
     def env_table(self) -> dict[str, Any]:
@@ -224,13 +233,14 @@ class Provenance:
 
 
 def with_shared_environment(roots: Sequence[Provenance]) -> Provenance | None:
-    """The one that says the most about the environment. It is None unless they all have the same."""
+    """The root that says the most about the environment, or None unless they all have the same."""
     first, *rest = sorted(roots, key=lambda root: root.recipe is None)
     return first if all(first.has_environment_of(other) for other in rest) else None
 
 
 def _comparable_env(recipe: dict[str, Any]) -> dict[str, Any]:
-    return dict(local_paths.comparable(recipe, recipe.get("paths", {}))["env"])
+    env = local_paths.comparable(recipe, recipe.get("paths", {}))["env"]
+    return {**without_retired_keys(env), "reuse": None}
 
 
 def _read_sources(tables: Mapping[str, Any]) -> dict[str, SourceProvenance]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
-from rollpack.dataset.schema.header import Header, check_format_version
-from rollpack.dataset.storage import files, hdf5
+from rollpack.dataset.schema.compatibility import check_format_version
+from rollpack.dataset.schema.header import Header
+from rollpack.dataset.storage import files, hdf5, publishing
 from rollpack.dataset.storage.card import write_card
 from rollpack.dataset.storage.episode_table import INDEX_FIELDS, read_table, write_table
 from rollpack.dataset.storage.shard import Shard
@@ -18,12 +19,16 @@ from rollpack.errors import RefusedError
 
 
 class ListedShard(NamedTuple):
+    """What a manifest expects of one shard's file."""
+
     size: int
     sha256: str
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of manifest.json."""
+
     header: Header
     shards: dict[str, ListedShard]  # They are listed by file name.
     versions: list[dict[str, str]]
@@ -56,7 +61,7 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """Returns None where it is lost or damaged, since the shards can make up for that."""
+    """Reads a folder's manifest. Returns None where it is lost or damaged, since the shards can make up for that."""
     path = files.inside(folder, files.MANIFEST)
     try:
         document = read_json(path, MAX_MANIFEST_BYTES)
@@ -107,6 +112,6 @@ def write_manifest(folder: Path, dataset: StoredDataset) -> None:
     if dataset.checked:
         document["checked"] = dataset.checked
     document["checksum"] = checksum(document)
-    files.write_if_changed(files.inside(folder, files.INDEX), index)
+    publishing.write_if_changed(files.inside(folder, files.INDEX), index)
     write_card(folder, dataset)
-    files.write_if_changed(files.inside(folder, files.MANIFEST), json.dumps(document, indent=1).encode() + b"\n")
+    publishing.write_if_changed(files.inside(folder, files.MANIFEST), json.dumps(document, indent=1).encode() + b"\n")

@@ -11,7 +11,7 @@ import numpy as np
 
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column, Layout
-from rollpack.dataset.storage import episode_metadata, files, hdf5, hdf5_on_disk
+from rollpack.dataset.storage import episode_metadata, files, hdf5, publishing
 from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.episode_table import EPISODE, SHARD_FIELDS, write_table
@@ -27,6 +27,8 @@ _Watch: TypeAlias = Callable[[Iterable[Any]], Iterator[Any]]
 
 
 class ShardWriter:
+    """Holds finished episodes until `seal` writes them as one shard."""
+
     def __init__(self, folder: Path, header: Header, source: str, compression: str, versions: dict[str, str]) -> None:
         self._folder = folder
         self.header = header  # It gains the columns of info keys as they turn up.
@@ -43,7 +45,7 @@ class ShardWriter:
         return self.header.layout
 
     def add(self, episode: EncodedEpisode, source: str | None = None) -> None:
-        """Raises ValueError where an info key cannot share a column with its earlier values.
+        """Adds an episode. Raises ValueError where an info key cannot share a column with its earlier values.
 
         Only in a dataset that keeps the order of writing may `source` differ from the writer's own.
         """
@@ -70,7 +72,7 @@ class ShardWriter:
             return
         if self.pending_bytes <= _LARGEST_IN_MEMORY:
             content = self.content()
-            files.write_atomically(self._path_for(hashlib.sha256(content).hexdigest()), content)
+            publishing.write_file(self._path_for(hashlib.sha256(content).hexdigest()), content)
         else:
             self._seal_on_disk(on_progress)
         self._sealed_count += len(self._episodes)
@@ -89,11 +91,11 @@ class ShardWriter:
 
         content = hdf5.build(fill)
         name = f"{files.MARK_PREFIX}-{hashlib.sha256(content).hexdigest()}.h5"
-        files.write_atomically(files.inside(self._folder, files.SHARDS, name), content)
+        publishing.write_file(files.inside(self._folder, files.SHARDS, name), content)
 
     def _seal_on_disk(self, on_progress: Callable[[], None]) -> None:
-        with files.temporary_file_in(files.inside(self._folder, files.SHARDS)) as temporary:
-            with hdf5_on_disk.writing(temporary, libver=hdf5.LIBRARY_VERSIONS) as growing:
+        with publishing.temporary_file_in(files.inside(self._folder, files.SHARDS)) as temporary:
+            with hdf5.writing_on_disk(temporary, libver=hdf5.LIBRARY_VERSIONS) as growing:
 
                 def watch(items: Iterable[Any]) -> Iterator[Any]:
                     for item in growing.watching(items):
@@ -101,10 +103,10 @@ class ShardWriter:
                         yield item
 
                 self._fill(growing.root, watch)
-            temporary.replace(self._path_for(files.sha256_of(temporary)))
+            publishing.publish(temporary, self._path_for(files.sha256_of(temporary)))
 
     def _path_for(self, sha256: str) -> Path:
-        """With its checksum in its name, a shard can be checked even when the manifest is lost."""
+        """The shard's path. With its checksum in its name, it can be checked even when the manifest is lost."""
         number = self._sealed_count if self.header.provenance.in_written_order else self._episodes[0].id
         return files.inside(self._folder, files.SHARDS, f"{number:09d}-{sha256}.h5")
 
@@ -170,7 +172,7 @@ class ShardWriter:
 
 
 def write_description(file: h5py.File, header: Header) -> None:
-    """All of the header but its columns, which may differ from shard to shard."""
+    """Writes all of the header but its columns, which may differ from shard to shard."""
     documents = header.to_json()
     del documents["columns"]
     file.attrs["format_version"] = documents.pop("format_version")
@@ -186,7 +188,7 @@ def _row_count(episode: EncodedEpisode, path: str) -> int:
 
 
 def _info_values(episode: EncodedEpisode, path: str, column: Column) -> np.ndarray:
-    """In the dtype that the whole shard needs for this key."""
+    """An episode's values of an info key, in the dtype that the whole shard needs."""
     if path not in episode.arrays:
         return column.nulls(episode.length)
     values = episode.arrays[path].astype(column.dtype)

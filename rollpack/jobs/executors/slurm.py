@@ -20,10 +20,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollpack.common import announcements
 from rollpack.common.signals import handling_stop_signals, postponing_stop_signals
 from rollpack.dataset.storage import files
 from rollpack.errors import InputError, RollpackError, Stopped, abridged, import_extra, one_line, require
-from rollpack.jobs import presence
 from rollpack.jobs.executors.cluster import NodeWork, run_on_node
 from rollpack.recipes.schema import Recipe, SlurmSettings
 
@@ -280,10 +280,10 @@ def _may_get_gpus(settings: SlurmSettings) -> bool:
 def _turn_to_submit(logs: Path, recipe: Recipe) -> Iterator[None]:
     """Lets one command at a time look for jobs and submit them. It needs no file locks."""
     logs.mkdir(exist_ok=True)
-    presence.remove_those_of_killed_runs(logs)
+    announcements.remove_those_of_killed_runs(logs)
     while True:
-        with presence.announced(logs, recipe.identity_hash()) as own_announcement:
-            if not presence.identities_at_work(logs, apart_from=own_announcement):
+        with announcements.announced(logs, recipe.identity_hash()) as own_announcement:
+            if not announcements.identities_at_work(logs, apart_from=own_announcement):
                 yield
                 return
         # Two commands that see each other both step back. Chance decides which returns first.
