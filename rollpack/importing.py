@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def import_path(
     path: Path, output: Path, options: ImportOptions, workers: int | None, show: ShowProgress
 ) -> list[TaskResult]:
-    """A single dataset is the one task "". In the thin file of a suite, one failure stops no other task."""
+    """Imports each task at the path. A single dataset is the task "". In a thin file, one failure stops no other."""
     if is_thin(path):
         return _expand_all(path, output, options, workers, show)
     import_foreign(path, output.absolute(), options)

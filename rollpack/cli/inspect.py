@@ -81,6 +81,8 @@ def _facts(dataset: "StoredDataset") -> dict[str, Any]:
 
 
 class _ReplayCheck(NamedTuple):
+    """What `--replay` and its options ask for."""
+
     episodes: int | None  # None stands for all of them.
     imports: tuple[str, ...]
     trust: bool
@@ -153,7 +155,7 @@ def _verify_one(folder: Path, replay_check: _ReplayCheck | None) -> bool:
     elif not dataset.complete:
         notes.append("It is unfinished.")
     if replay_check:
-        from rollpack.replay.compare import compare_with_replay
+        from rollpack.replay.verifying import compare_with_replay
 
         with results_only_on_stdout():
             comparison = compare_with_replay(dataset, *replay_check)

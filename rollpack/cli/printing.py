@@ -44,7 +44,7 @@ def size_text(size: float) -> str:
 
 
 def time_text(seconds: float) -> str:
-    """As minutes and seconds, with hours in front if there are any, just as the progress bar has it."""
+    """A duration as minutes and seconds, with hours in front if there are any, as the progress bar has it."""
     from tqdm import tqdm
 
     return str(tqdm.format_interval(round(seconds)))
@@ -130,7 +130,7 @@ def print_summary(
 
 
 def _shortened(facts: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """A source's description may run to pages. The card has all of it."""
+    """The facts, each cut to a few lines. The card has all of a long description."""
     return [(label, textwrap.shorten(text, _LONGEST_FACT, placeholder=" ...")) for label, text in facts]
 
 
@@ -219,7 +219,7 @@ def _success_cell(dataset: "StoredDataset") -> str:
 
 
 def print_plan(folder: Path, recipe: "Recipe", estimates: dict[str, "Estimate"]) -> None:
-    """The plan is TOML with comments, so that it can be saved as a recipe."""
+    """Prints a dry run as TOML with comments, so that it can be saved as a recipe."""
     import tomli_w
 
     check = {"expected_digest": recipe.expected_digest} if recipe.expected_digest else {}

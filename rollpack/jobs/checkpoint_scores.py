@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointScore(NamedTuple):
+    """How well one checkpoint has played."""
+
     name: str
     training_steps: int | None
     returns: np.ndarray  # It is empty where the checkpoint could not be run.
 
 
 def score_checkpoints(experiment: str, episodes: int, overrides: dict[str, Any]) -> list[CheckpointScore]:
-    """In order of policy, and then of training steps. A checkpoint that cannot be run gets a warning."""
+    """The scores, in order of policy and then of training steps. A checkpoint that cannot be run gets a warning."""
     reference = references.normalise(experiment, Path.cwd())
     require(references.has_files(reference), f"{reference} has no checkpoints")
     location = references.open_location(reference)

@@ -7,14 +7,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rollpack.common import versions
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.errors import RollpackError, one_line
-from rollpack.jobs.digest_check import require_expected_digest
+from rollpack.errors import DigestMismatchError, RollpackError, abridged, one_line
 from rollpack.jobs.executors import cluster
 from rollpack.jobs.folder import require_fit_for_suite
 from rollpack.jobs.job import Job
-from rollpack.jobs.node import Node, what_tasks_share
+from rollpack.jobs.local import LocalJobs, what_tasks_share
 from rollpack.recipes.request import CollectRequest
+from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.run.ids import WHOLE, Part
 from rollpack.run.progress import Progress, ShowProgress
 
@@ -51,23 +52,23 @@ def collect(request: CollectRequest, output: Path, show: ShowProgress, part: Par
         neighbours = list(group)
         queue = [recipes[result.name] for result in neighbours]
         result_of: dict[Job, TaskResult] = {}
-        with Node(workers, show, later=queue[1:]) as node:
+        with LocalJobs(workers, show, later=queue[1:]) as local:
             for result in neighbours:
                 recipe = queue.pop(0)
                 with noting_failure(result, request.is_suite):
                     # The recipe is resolved into a plan for each source.
-                    job = Job.for_recipe(recipe, result.folder, node.gpus.access_for(recipe, request.access))
-                    node.add(job)
+                    job = Job.for_recipe(recipe, result.folder, local.gpus.access_for(recipe, request.access))
+                    local.add(job)
                     result_of[job] = result
                     make_task_folders(results if request.is_suite else [])
                     # The folder is checked and claimed, and the runner gets the plans with their missing ids.
-                    job.prepare(node.gpus, part or WHOLE)
-                    job.start(node.runner)
+                    job.prepare(local.gpus, part or WHOLE)
+                    job.start(local.runner)
                 # In a suite, the next task is prepared while workers are still at this one.
-                for job in node.ended_jobs(later=queue):
+                for job in local.ended_jobs(later=queue):
                     ended = result_of.pop(job)
                     with noting_failure(ended, request.is_suite):
-                        ended.dataset, ended.work_done = job.finish(node.runner), job.work_done
+                        ended.dataset, ended.work_done = job.finish(local.runner), job.work_done
                         require_expected_digest(job.resolved, ended.dataset, ended.folder)
 
     wait_for_the_cluster()
@@ -117,3 +118,40 @@ def noting_failure(result: TaskResult, carry_on: bool) -> Iterator[None]:
             raise
         result.error = error if isinstance(error, RollpackError) else RollpackError(one_line(error))
         log.error("%s: %s", result.name, result.error)
+
+
+def require_expected_digest(resolved: ResolvedRecipe, dataset: StoredDataset, folder: Path) -> None:
+    """Holds a finished dataset to its recipe's `expected_digest`."""
+    expected = resolved.recipe.expected_digest
+    if expected is None or not dataset.complete or dataset.digest == expected:
+        return
+    lines = [
+        f"The digest is not the one that the recipe expects. The data is kept in {folder}.",
+        f"  expected  {expected}",
+        f"  found     {dataset.digest}",
+        "Any of these may differ from where the expected digest was made. That dataset's manifest.json lists its own.",
+        *(f"  - {suspect}" for suspect in _suspects(resolved, dataset)),
+    ]
+    raise DigestMismatchError("\n".join(lines))
+
+
+def _suspects(resolved: ResolvedRecipe, dataset: StoredDataset) -> list[str]:
+    suspects = []
+    if dataset.not_reproducible:
+        suspects.append(f"Every run, as the dataset is not reproducible. {dataset.not_reproducible}")
+    suspects.append("The recipe, if it has been edited since.")
+    for name, source in resolved.recipe.sources.items():
+        if source.checkpoint_sha256:
+            weights = source.checkpoint_file or source.policy
+            suspects.append(f"The policy of source {name}: here {weights}, with the hash {source.checkpoint_sha256}.")
+    if not all(plan.is_known_to_repeat for plan in resolved.plans.values()):
+        suspects.append("The code of the environment or the policy.")
+    ordinary = [name for name, source in resolved.recipe.sources.items() if not source.portable]
+    if ordinary:
+        suspects.append(f"How the processor rounds, as `portable` is not set for source {abridged(ordinary)}.")
+    # These are the versions that made the shards, which on a cluster are not this machine's.
+    immaterial = {"rollpack", *frozenset.intersection(*(plan.indifferent_to for plan in resolved.plans.values()))}
+    for key in dict.fromkeys(key for made_with in dataset.versions for key in made_with if key not in immaterial):
+        values = dict.fromkeys(made_with[key] for made_with in dataset.versions if key in made_with)
+        suspects.append(f"{versions.DESCRIPTIONS.get(key, key)}: here {' and '.join(values)}.")
+    return suspects

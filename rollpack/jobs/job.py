@@ -136,7 +136,7 @@ class Job:
     def _closing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except Exception:  # After a signal, the node closes the job, once the workers have saved their episodes.
+        except Exception:  # After a signal, LocalJobs closes the job, once the workers have saved their episodes.
             self.close()
             raise
 

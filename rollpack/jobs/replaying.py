@@ -19,7 +19,7 @@ from rollpack.dataset.storage.shard import Shard
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import CollectionError, InputError
 from rollpack.jobs.job import Job
-from rollpack.jobs.node import run_alone
+from rollpack.jobs.local import run_alone
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import RunSettings
 from rollpack.replay.groups import Replay

@@ -23,7 +23,7 @@ from rollpack.envs.probes import ProbedSimulator
 from rollpack.policies import references
 from rollpack.policies.base import Actor, ActorRequest, Policy
 from rollpack.policies.served.client import ServedPolicy
-from rollpack.policies.served.messages import Terms
+from rollpack.policies.served.messages import ServingTerms
 from rollpack.recipes.schema import Recipe, Source
 
 
@@ -178,7 +178,7 @@ def policy_code(source: Source) -> str:
 
 
 def served(policy: Policy, recipe: Recipe, source: Source) -> ServedPolicy:
-    return ServedPolicy(policy, Terms(recipe.imports, policy_code(source), recipe.run.timeout_seconds))
+    return ServedPolicy(policy, ServingTerms(recipe.imports, policy_code(source), recipe.run.timeout_seconds))
 
 
 def actor_request(source: Source, record: RecordSettings, collector: Collector, device: Device = CPU) -> ActorRequest:

@@ -27,7 +27,7 @@ _CHANGEABLE = ("record.pixels", "record.sim_state", "record.infos", "run.")
 
 
 def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str], trust: bool) -> Replay:
-    """The copy has the identity, and so the digest, that collecting with those columns would have given."""
+    """The replay that makes the copy. It gives the digest that collecting with those columns would have given."""
     for key in overrides:
         require(
             key.startswith(_CHANGEABLE), f"A replay can change record.pixels, .sim_state, .infos and run.*, not {key}"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.schema import compatibility
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.storage.encoding import EncodedEpisode
 
@@ -135,9 +136,8 @@ def _truncation_pairs(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     count = min(original.length, again.length)
     first, second = original.whole("truncations")[:count], again.whole("truncations")[:count]
-    # The first release's `replay` marked every terminated episode of a copy as truncated too.
-    has_both_flags = first[-1] and original.whole("terminations")[count - 1]
-    if has_both_flags or (was_cut and count == again.length):
+    is_in_doubt = compatibility.may_be_falsely_truncated(original.whole("terminations")[count - 1], first[-1])
+    if is_in_doubt or (was_cut and count == again.length):
         second[-1] = first[-1]
     yield first, second
 

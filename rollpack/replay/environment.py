@@ -27,7 +27,9 @@ from rollpack.recipes.schema import Recipe, RunSettings
 
 
 class RecordedEnvironment:
-    """A dataset may come from anyone, so it has no say in what is imported, or in which files are opened.
+    """The environment that a dataset names.
+
+    A dataset may come from anyone, so it has no say in what is imported, or in which files are opened.
 
     `recipe` is the recorded one, but with the caller's imports and with the default [run] table.
     """
@@ -47,7 +49,7 @@ class RecordedEnvironment:
 
     @classmethod
     def of(cls, provenance: Provenance, imports: Sequence[str], trust: bool) -> "RecordedEnvironment":
-        """For a collected dataset."""
+        """The environment of a collected dataset."""
         document = local_paths.recalled(Recipe.recorded(provenance).document())
         return cls(validate(Recipe, document, "the recorded recipe"), None, imports, trust)
 
@@ -55,7 +57,7 @@ class RecordedEnvironment:
     def of_origin(
         cls, origin: Origin, imports: Sequence[str], trust: bool, float64: bool = False
     ) -> "RecordedEnvironment":
-        """For an imported dataset. `float64` says that its observations have not been narrowed."""
+        """The environment of an imported dataset. `float64` says that its observations have not been narrowed."""
         require(origin.environment.get("id"), "This dataset names no environment. Import it again with --env")
         document = {"env": origin.environment, "imports": origin.imports, "record": {"float64": float64}}
         recipe = validate(Recipe, document, "the environment that the dataset names")
@@ -74,7 +76,7 @@ class RecordedEnvironment:
         return cls(changed(recipe, env=env), family, imports, trust)
 
     def collector(self, record: RecordSettings | None = None) -> Collector:
-        """`record` replaces the recorded table of that name."""
+        """The environment's collector. `record` replaces the recorded table of that name."""
         return self._collector(self.recipe.env, record or self.recipe.record)
 
     def make_env(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
@@ -93,7 +95,7 @@ class RecordedEnvironment:
 def make_env(
     provenance: Provenance, layout: Layout, imports: Sequence[str], trust: bool, kwargs: dict[str, Any]
 ) -> gymnasium.Env[Any, Any]:
-    """For a collected or an imported dataset."""
+    """The Gymnasium environment of a collected or an imported dataset."""
     if provenance.origin is None:
         return RecordedEnvironment.of(provenance, imports, trust).make_env(**kwargs)
     float64 = any(spec.dtype == "float64" for spec in layout.observation_specs.values())

@@ -107,6 +107,6 @@ def _recipe_of_just(sources: dict[str, StoredSource], layout: Layout, recipe: di
 
 
 def _info_keys(paths: Sequence[str]) -> list[str]:
-    """A key may have been stored with env_ in front, so it is listed both ways."""
+    """The info keys of these columns. One may have been stored with env_ in front, so it is listed both ways."""
     names = {unquote(path.split("/")[1]) for path in paths}
     return sorted(names | {name.removeprefix("env_") for name in names})

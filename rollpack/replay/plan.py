@@ -46,7 +46,7 @@ class StoredSource:
     ids: np.ndarray  # The replay knows them by these, which ascend.
 
     def name_of(self, episode_id: int, with_source: bool = True) -> str:
-        """As the original dataset knows the episode."""
+        """The episode's name in the original dataset."""
         name = f"episode {self.reader.table['id'][self.row_of(episode_id)]}"
         return f"{name} of source {self.name}" if with_source else name
 

@@ -17,7 +17,7 @@ def number(value: float) -> str:
 
 
 def bars(title: str, counts: np.ndarray, labels: Sequence[str], ticks: dict[float, str]) -> str:
-    """`ticks` labels the axis, at fractions of its width. Each bar's label shows when it is pointed at."""
+    """A bar chart. `ticks` labels the axis, at fractions of its width. A bar's label shows when it is pointed at."""
     floor, step = _HEIGHT - _BOTTOM_MARGIN, _WIDTH / len(counts)
     shapes = []
     for index, (count, label) in enumerate(zip(counts.tolist(), labels, strict=True)):
@@ -36,7 +36,7 @@ def bars(title: str, counts: np.ndarray, labels: Sequence[str], ticks: dict[floa
 
 
 def histogram(title: str, values: np.ndarray, among: np.ndarray | None = None) -> str:
-    """If `among` is given, the axis covers its range, so that several histograms can be compared."""
+    """A histogram. If `among` is given, the axis covers its range, so that several can be compared."""
     scale = values if among is None else among
     low, high = float(scale.min()), float(scale.max())
     if high - low <= 1e-9 * max(abs(low), 1):  # All values are equal, and bins need some width.
@@ -63,7 +63,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str = 
 
 
 def table_of(rows: Sequence[dict[str, str]]) -> str:
-    """Each row has its cells by heading, and may lack some. A heading keeps its place after the one before it."""
+    """A table of rows that have their cells by heading, and may lack some. A heading stays after the one before it."""
     headings: list[str] = []
     for row in rows:
         for position, heading in enumerate(row):

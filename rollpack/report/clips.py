@@ -52,7 +52,7 @@ def clips_of(
 
 
 def _steps_per_frame(film: Film) -> int:
-    """As many as make the clip play in real time, or more if that would take too many frames."""
+    """The steps that make the clip play in real time, or more if that would take too many frames."""
     in_real_time = round(film.playback_rate / _CLIP_FRAMES_PER_SECOND)
     return max(in_real_time, divide_rounding_up(film.length, _MOST_CLIP_FRAMES))
 

@@ -14,7 +14,7 @@ _CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 def document(
     title: str, kind: str, datasets: Sequence[StoredDataset], warnings: Sequence[str], sections: dict[str, str]
 ) -> str:
-    """`sections` has HTML by heading. One that is empty is left out."""
+    """A whole page. `sections` has HTML by heading, and one that is empty is left out."""
     totals = [dataset.totals() for dataset in datasets]
     episodes, steps = sum(each.episodes for each in totals), sum(each.steps for each in totals)
     size = tqdm.format_sizeof(sum(each.bytes for each in totals), "B")

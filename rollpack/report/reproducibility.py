@@ -11,6 +11,8 @@ from rollpack.recipes.schema import Recipe
 
 
 class Verdict(NamedTuple):
+    """Whether a dataset is reproducible, as a value and in words."""
+
     reproducible: bool | None  # It is None where nobody has checked.
     text: str
 

@@ -11,7 +11,7 @@ from multiprocessing.reduction import send_handle
 from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.device import CPU, Device
 from rollpack.errors import InputError, import_extra
-from rollpack.policies.served.messages import Alive, MakingWay
+from rollpack.policies.served.messages import Alive, ReplacementWanted
 from rollpack.recipes.plan import policy_code
 from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.schema import Recipe
@@ -134,7 +134,7 @@ class InferenceProcess(Supervisor[ChildProcess]):
                 send_handle(child.connection, self._listener.fileno(), child.process.pid)
         return bool(self._children) and not self._is_closing
 
-    def _answer(self, child: ChildProcess, message: Device | Alive | MakingWay | str) -> None:
+    def _answer(self, child: ChildProcess, message: Device | Alive | ReplacementWanted | str) -> None:
         if isinstance(message, Device):
             self._has_started, self._attempts_left = True, _ATTEMPTS_TO_RESTART
             self.first_start.put(message._replace(server_address=self._address))

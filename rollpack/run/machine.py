@@ -7,7 +7,7 @@ import proclimits
 
 
 def usable_cores() -> int:
-    """As many as its affinity, its cgroups and its Slurm allocation all allow."""
+    """The number of cores that its affinity, its cgroups and its Slurm allocation all allow."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     cgroup_limit = proclimits.get_cpu_limit()
     if cgroup_limit is not None:

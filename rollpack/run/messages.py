@@ -21,6 +21,8 @@ class Writing:
 
 
 class Assignment(NamedTuple):
+    """Gives a worker the plan and the sink of one source."""
+
     imports: list[str]
     pickled_plan: bytes  # It is unpickled only after the imports, since it may refer to what they define.
     sink: Sink
@@ -30,6 +32,8 @@ class Assignment(NamedTuple):
 
 
 class FinishedEpisode(NamedTuple):
+    """What the pool learns of an episode."""
+
     id: int
     length: int
     score: float
@@ -37,6 +41,8 @@ class FinishedEpisode(NamedTuple):
 
 
 class WorkerUpdate(NamedTuple):
+    """A worker's news, and its request for ids."""
+
     finished: list[FinishedEpisode]  # These have finished since its last update.
     running: dict[int, int]  # Each id that it still holds is here, with the steps that it has taken.
     unsaved_count: int = 0  # This many of its latest finished episodes are not on disk yet.
@@ -49,6 +55,8 @@ class WorkerUpdate(NamedTuple):
 
 
 class PoolReply(NamedTuple):
+    """The ids that a worker is to start, and those that it is to drop."""
+
     ids: list[int]
     first_unwanted_id: int  # The worker drops this id and all above it, as they can no longer be within the budget.
     stop: bool = False

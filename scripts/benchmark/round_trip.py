@@ -9,7 +9,7 @@ from rollpack.dataset.schema.spaces import Spec
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.base import ActorRequest
 from rollpack.policies.served.client import ServedPolicy
-from rollpack.policies.served.messages import Terms
+from rollpack.policies.served.messages import ServingTerms
 from rollpack.run.gpus import InferenceProcess
 
 CALLS = 5000
@@ -37,7 +37,7 @@ def main():
         device = process.first_start.get()
         for space, rows in [(FRAMES, 1), (FRAMES, 16), (VECTOR, 256)]:
             request = ActorRequest(space, ACTIONS, lanes=rows, device=device.name, server_address=device.server_address)
-            network = ServedPolicy(DoingNothing(), Terms([], "", timeout_seconds=300)).actor(request).network
+            network = ServedPolicy(DoingNothing(), ServingTerms([], "", timeout_seconds=300)).actor(request).network
             inputs, microseconds = {"observations": np.ones((rows, *space.shape), space.dtype)}, []
             for _ in range(CALLS):
                 started = time.perf_counter()

@@ -9,7 +9,7 @@ import rollpack
 from rollpack.collectors.babyai import LEVELS
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.recipes.request import read_request
-from rollpack.replay.compare import compare_with_replay
+from rollpack.replay.verifying import compare_with_replay
 from rollpack.report.health import warnings_about
 
 pytestmark = [pytest.mark.current, pytest.mark.filterwarnings("ignore")]

@@ -17,7 +17,7 @@ from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
 from rollpack.formats.export import export
 from rollpack.recipes.request import read_request
-from rollpack.replay.compare import compare_with_replay
+from rollpack.replay.verifying import compare_with_replay
 from rollpack.report.health import warnings_about
 from rollpack.report.page import render_page
 

@@ -52,3 +52,8 @@ def has_unmended_endings(versions: Mapping[str, str]) -> bool:
 def has_pixels_resized_in_floats(env_table: Mapping[str, Any], versions: Mapping[str, str]) -> bool:
     """Whether the `pixels` of these episodes were resized in floats at every ratio, as a thin file's must be again."""
     return has_unmended_endings(versions) and bool(env_table.get("portable_resize"))
+
+
+def may_be_falsely_truncated(terminated: bool, truncated: bool) -> bool:
+    """Whether a stored episode's truncation is in doubt. Some stored copies have both flags wherever one terminated."""
+    return terminated and truncated

@@ -20,11 +20,15 @@ _STEPS = 50
 
 
 class Mismatch(NamedTuple):
+    """An episode that has come out in two ways."""
+
     episode_id: int
     departure: Departure
 
 
 class TrialResult(NamedTuple):
+    """What a trial has found. The default is that of a source which needs none."""
+
     mismatch: Mismatch | None = None
     copy_policy: bool = False  # Each episode is to have a copy of the policy.
     policy_keeps_state: bool = False  # Without those copies, the episodes did not repeat.
@@ -36,7 +40,7 @@ def trial_ids(plan: Plan) -> list[int]:
 
 
 def trial(runner: Runner, plan: Plan) -> TrialResult:
-    """Raises CheckFailedError if the episodes cannot be made."""
+    """Tries one source. Raises CheckFailedError if the episodes cannot be made."""
     ids = trial_ids(plan)
     plan = replace(plan, cut_after=dict.fromkeys(ids, _STEPS))
     copying = replace(plan, copy_policy=True)

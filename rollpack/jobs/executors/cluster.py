@@ -12,7 +12,7 @@ from rollpack.dataset.storage.scanner import Scrutiny
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import CollectionError, abridged, require
 from rollpack.jobs.job import Job
-from rollpack.jobs.node import run_alone
+from rollpack.jobs.local import run_alone
 from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.schema import Recipe
 from rollpack.run.ids import Part

@@ -16,7 +16,15 @@ from rollpack.errors import CollectionError, RollpackError
 from rollpack.policies.acting.network_actor import NetworkActor
 from rollpack.policies.acting.tiles import BatchInvariantNetwork
 from rollpack.policies.base import ActorRequest, Policy
-from rollpack.policies.served.messages import DONE, NetworkFacts, NetworkRequest, PolicyWanted, Slots, Terms, forms_of
+from rollpack.policies.served.messages import (
+    DONE,
+    NetworkFacts,
+    NetworkRequest,
+    PolicyWanted,
+    ServingTerms,
+    Slots,
+    forms_of,
+)
 
 # A process that dies this often on one request is taken to die of that request.
 _ATTEMPTS = 4
@@ -30,7 +38,7 @@ class ServedPolicy:
     training_env = None
     training_return = None
 
-    def __init__(self, policy: Policy, terms: Terms) -> None:
+    def __init__(self, policy: Policy, terms: ServingTerms) -> None:
         self._pickled = cloudpickle.dumps(policy)
         self._sha256 = hashlib.sha256(self._pickled).hexdigest()
         self._terms = terms

@@ -6,7 +6,7 @@ A client connects and sends a `NetworkRequest`. If the answer is `PolicyWanted`,
 From then on, it writes rows to that memory and sends their count. The answer is `DONE`, once the outputs are there too.
 In the place of any answer, there may be a `RollpackError`.
 
-To its parent, the process sends `Alive` again and again, and `MakingWay` before it ends of its own accord.
+To its parent, the process sends `Alive` again and again, and `ReplacementWanted` before it ends of its own accord.
 """
 
 import math
@@ -30,11 +30,11 @@ class Alive(NamedTuple):
     patience_seconds: float  # If it then says nothing for this long, it hangs.
 
 
-class MakingWay:
+class ReplacementWanted:
     """The process wants a new one to take its place. That is no fault of its own."""
 
 
-class Terms(NamedTuple):
+class ServingTerms(NamedTuple):
     """What a recipe asks of the process that runs one source's network."""
 
     imports: list[str]  # They may register a custom model.
@@ -45,7 +45,7 @@ class Terms(NamedTuple):
 class NetworkRequest(NamedTuple):
     """A client's first message, which says what network it needs."""
 
-    terms: Terms
+    terms: ServingTerms
     policy_sha256: str
     actor_request: ActorRequest
 

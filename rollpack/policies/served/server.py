@@ -20,7 +20,15 @@ from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
 from rollpack.policies.acting.tiles import BatchInvariantNetwork
 from rollpack.policies.runtime.on_torch import make_reproducible
-from rollpack.policies.served.messages import DONE, Alive, MakingWay, NetworkFacts, NetworkRequest, PolicyWanted, Slots
+from rollpack.policies.served.messages import (
+    DONE,
+    Alive,
+    NetworkFacts,
+    NetworkRequest,
+    PolicyWanted,
+    ReplacementWanted,
+    Slots,
+)
 
 # This many networks that no client uses stay on the GPU, since a source's checks and workers come one after another.
 _SPARE_NETWORKS = 4
@@ -29,7 +37,7 @@ _CREDENTIALS = struct.Struct("iII")  # These are the peer's process, user and gr
 
 
 class _SuccessorNeededError(Exception):
-    """This process cannot be trusted with any further network."""
+    """Ends a process that cannot be trusted with any further network."""
 
 
 @dataclass(eq=False)
@@ -75,7 +83,7 @@ class Server:
         with suppress(_SuccessorNeededError):
             while True:
                 self._serve_waiting_clients()
-        self._parent.send(MakingWay())
+        self._parent.send(ReplacementWanted())
 
     def _serve_waiting_clients(self) -> None:
         if time.monotonic() >= self._next_heartbeat_at:

@@ -29,6 +29,8 @@ _AS_RECORDED = ("compression", "shard_mb", "shard_seconds", "timeout_seconds")
 
 @dataclass(frozen=True)
 class ExpansionPlan(ReplayPlan):
+    """Makes the episodes of one source of a thin file, and holds each to its digest."""
+
     has_states: bool
     versions_then: dict[str, str]
     changes: list[str]  # These are the versions and ROMs that are not as they were.
@@ -40,7 +42,7 @@ class ExpansionPlan(ReplayPlan):
         return StoredSimulator(self.original, lanes, scene)
 
     def versions(self) -> dict[str, str]:
-        """An episode that has its digest is to the bit what those versions made, wherever it was expanded."""
+        """The versions of then. An episode that has its digest is to the bit what those made."""
         return self.versions_then
 
     def restore(self, episode: EncodedEpisode) -> None:
@@ -64,7 +66,7 @@ class ExpansionPlan(ReplayPlan):
 
 
 def resolve_expansion(thin: ThinDataset, run: RunSettings, imports: Sequence[str], trust: bool) -> Replay:
-    """`run` has what the user has chosen, such as the number of workers."""
+    """The replay that expands a thin file. `run` has what the user has chosen, such as the number of workers."""
     original = thin.stored
     require_all_collected(original)
     groups = replay_groups(original, ThinReader(thin))

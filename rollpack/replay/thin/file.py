@@ -50,7 +50,7 @@ class ThinDataset:
 
 
 def is_thin(path: Path) -> bool:
-    """It goes by the first entry alone, so that a file which has been cut short is still known for what it is."""
+    """Whether it is a thin file. Only the first entry counts, so that one which is cut short is still known."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -59,13 +59,15 @@ def is_thin(path: Path) -> bool:
 
 
 class ThinWriter:
+    """Writes the entries of a thin file's archive."""
+
     def __init__(self, archive: zipfile.ZipFile, tasks: list[str]) -> None:
         """A single dataset is the one task "". Each task's entries are numbered by its position."""
         self._archive = archive
         self._add(_CONTENTS, json.dumps({"thin_version": THIN_VERSION, "tasks": tasks}).encode())
 
     def add_block(self, number: int, block: int, arrays: Arrays, metadata: list[bytes]) -> None:
-        """Each array has the rows of the block's episodes, one after the other."""
+        """Adds a block. Each array has the rows of its episodes, one after the other."""
         self._add(f"{number}/{block}", _pack([arrays[path] for path in sorted(arrays)], b"\n".join(metadata)))
 
     def add_description(self, dataset: ThinDataset) -> None:
@@ -93,7 +95,7 @@ class ThinWriter:
 
 
 def read_thin(path: Path) -> dict[str, ThinDataset]:
-    """Its datasets, by task. A single one is the task ""."""
+    """The file's datasets, by task. A single one is the task ""."""
     with _opened(path) as archive:
         contents = _read_document(archive, _CONTENTS)
         if contents["thin_version"] > THIN_VERSION:
@@ -219,7 +221,7 @@ def _pack(arrays: Iterable[np.ndarray], rest: bytes = b"") -> bytes:
 
 
 def _unpack(content: bytes, forms: list[tuple[np.dtype, tuple[int, ...]]]) -> tuple[list[np.ndarray], bytes]:
-    """`forms` has the dtype and shape of each array. It also returns the bytes that follow them."""
+    """The arrays of these dtypes and shapes, and the bytes that follow them."""
     sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in forms]
     if sum(sizes) > _LARGEST_BLOCK_BYTES:
         raise ValueError("it claims a block that is larger than any that rollpack writes")

@@ -11,7 +11,7 @@ from rollpack.replay.plan import StoredSource, StoredSteps, is_from_the_simulato
 
 
 class StoredSimulator:
-    """It gives the stored rows, whatever the actions are. The real simulator only lends its scene, for pictures."""
+    """Gives the stored rows, whatever the actions are. The real simulator only lends its scene, for pictures."""
 
     def __init__(self, original: StoredSource, lanes: int, scene: Simulator | None) -> None:
         reader = original.reader

@@ -22,13 +22,13 @@ from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.mujoco.poses import POSE_PATHS, data_of, pose_probes
 from rollpack.errors import InputError, require
 from rollpack.recipes.schema import RunSettings
-from rollpack.replay.compare import faults_of_replays
 from rollpack.replay.differences import EpisodeColumns
 from rollpack.replay.environment import RecordedEnvironment
 from rollpack.replay.groups import ReplayGroup, replay_groups, require_all_collected
 from rollpack.replay.plan import ReplayPlan, is_from_the_simulator
 from rollpack.replay.thin.expanding import resolve_expansion
 from rollpack.replay.thin.file import ThinDataset, ThinWriter, read_thin
+from rollpack.replay.verifying import faults_of_replays
 from rollpack.run.ids import ListedIds
 from rollpack.run.runner import Runner
 from rollpack.run.sinks import Sink

@@ -20,7 +20,7 @@ from rollpack.dataset.storage import ordered_writer
 from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
-from rollpack.replay.compare import compare_with_replay
+from rollpack.replay.verifying import compare_with_replay
 
 EYE = synthetic.Spec((32, 32), np.dtype("u1"))
 NESTED = synthetic.layout_of({"eye": EYE, "arm": {"left": synthetic.VECTOR, "right": synthetic.VECTOR}})

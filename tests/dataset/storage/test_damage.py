@@ -18,7 +18,7 @@ from rollpack.dataset.storage import manifest
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.dataset.storage.verify import verify
-from rollpack.replay.compare import compare_with_replay
+from rollpack.replay.verifying import compare_with_replay
 
 
 @pytest.fixture

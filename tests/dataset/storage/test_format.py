@@ -21,7 +21,7 @@ from rollpack.common import trees
 from rollpack.dataset.schema.compatibility import FORMAT_VERSION
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
-from rollpack.replay.compare import compare_with_replay
+from rollpack.replay.verifying import compare_with_replay
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 

@@ -22,14 +22,14 @@ def what_tasks_share(recipe: Recipe) -> tuple[int | None, object]:
 
 def run_alone(job: Job, show: ShowProgress, part: Part = WHOLE, cores: int | None = None) -> StoredDataset:
     """Runs one job. `cores` is what a scheduler has granted, where this process cannot see that for itself."""
-    with Node(job.recipe.run.workers or cores, show) as node:
-        node.add(job)
-        job.prepare(node.gpus, part)
-        job.start(node.runner)
-        return job.finish(node.runner)
+    with LocalJobs(job.recipe.run.workers or cores, show) as local:
+        local.add(job)
+        job.prepare(local.gpus, part)
+        job.start(local.runner)
+        return job.finish(local.runner)
 
 
-class Node:
+class LocalJobs:
     """A runner, the GPUs, and the jobs that are open. However it ends, those jobs keep their finished episodes."""
 
     def __init__(self, workers: int | None, show: ShowProgress, later: Sequence[Recipe] = ()) -> None:
