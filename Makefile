@@ -9,7 +9,11 @@ OLDEST_TESTS = tests/project/test_oldest.py tests/project/test_reverb.py tests/f
 # Only these files are loaded, since others import libraries that a GPU machine may lack.
 GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'GPU]|TORCH_DEVICES|mark.cuda' tests)
 
-.PHONY: demo test test-slow test-sample-factory test-peers test-metaworld test-oldest test-gpu lint benchmark system-packages
+# The tests on other people's policies and datasets run wherever these folders exist.
+export ROLLPACK_PUBLIC_POLICIES ?= $(realpath ../shared/policies/public)
+export ROLLPACK_PUBLIC_DATASETS ?= $(realpath ../shared/datasets)
+
+.PHONY: demo docs test test-slow test-sample-factory test-peers test-metaworld test-oldest test-gpu lint benchmark system-packages
 
 demo: .venv/.base
 	.venv/bin/rollpack collect demo:pong -o datasets/pong --episodes 8
@@ -26,10 +30,10 @@ test-sample-factory: .venv-sf/.dev-sample-factory system-packages
 		--ignore tests/jobs --ignore tests/formats --ignore tests/report
 
 test-peers: .venv-peers/.dev-peers
-	.venv-peers/bin/python $(PYTEST) -m peers tests/formats tests/project
+	.venv-peers/bin/python $(PYTEST) -m peers tests/formats
 
 test-metaworld: .venv-metaworld/.dev-metaworld system-packages
-	.venv-metaworld/bin/python $(PYTEST) -m metaworld tests/collectors/families/test_metaworld.py tests/project/test_docs.py
+	.venv-metaworld/bin/python $(PYTEST) -m metaworld tests/collectors/test_metaworld.py tests/project/test_docs.py
 
 test-oldest: .venv-oldest/.dev-oldest system-packages
 	.venv-oldest/bin/python $(PYTEST) -m "not slow and not peers" $(OLDEST_TESTS)
@@ -46,6 +50,10 @@ lint: .venv/.dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo --no-cache
+
+# Every page is read afresh, since Sphinx would not notice a change in a help text or a recipe key.
+docs: .venv/.dev
+	.venv/bin/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
 
 benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
 	.venv/bin/python scripts/benchmark/collect.py

@@ -1,6 +1,5 @@
-"""The manual's examples run, its links lead somewhere, and its lists are complete."""
+"""The manual's examples run, and the code describes all that its reference lists. `make docs` checks the links."""
 
-import inspect
 import os
 import re
 import shlex
@@ -10,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import click
 import pytest
 from helpers import DEMOS, ROOT
 
@@ -20,8 +20,8 @@ from rollpack.recipes.schema import json_schema
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(<!-- Not run by the tests: .+ -->\n)?```(\w+)\n((?s:.*?))^```", re.MULTILINE)
-# These pages are quick enough for `make test`. That of the exports needs the third environment.
-MARKS = {"api.md": pytest.mark.current, "training.md": pytest.mark.current, "exports.md": pytest.mark.peers}
+# Only this page is quick enough for `make test`.
+MARKS = {"training.md": pytest.mark.current}
 
 
 class Block(NamedTuple):
@@ -66,14 +66,15 @@ def demo_dataset(tmp_path_factory):
         pytest.param(page, id=page.name, marks=MARKS.get(page.name, pytest.mark.slow))
         for page in filter(has_examples, PAGES)
     ]
-    + [pytest.param(ROOT / "docs/environments.md", id="Meta-World", marks=pytest.mark.metaworld)],
+    + [pytest.param(ROOT / "docs/tasks.md", id="Meta-World", marks=pytest.mark.metaworld)],
 )
 def test_the_examples_run(page, tmp_path, demo_dataset, hub, request):
     clone = tmp_path / "clone"
     shutil.copytree(demo_dataset, clone / "datasets/hopper")
     shutil.copytree(DEMOS / "hopper", clone / "train_dir/my_experiment")
     shutil.copytree(ROOT / "configs", clone / "configs")
-    script = as_script(page, request.node.get_closest_marker("metaworld") is not None)
+    for_metaworld = request.node.get_closest_marker("metaworld") is not None
+    script = as_script(page, for_metaworld)
     (clone / "page.py").write_text(script)
     environment = hub.environment | {"HOME": str(tmp_path)}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -83,8 +84,10 @@ def test_the_examples_run(page, tmp_path, demo_dataset, hub, request):
     done = subprocess.run([sys.executable, "page.py"], cwd=clone, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     if page.name == "environments.md":
-        assert re.search(r"(clean|expert): \d episodes, .* success 100.0%", done.stdout)
-    if page.name in ("tutorial.md", "portable.md"):
+        assert re.search(r"expert: \d episodes, .* success 100.0%", done.stdout)
+    if for_metaworld:
+        assert re.search(r"success +100.0%", done.stdout)
+    if page.name == "reproducibility.md":
         [digest] = re.findall(r"digest +(\w+)\n +expected digest +confirmed", done.stdout)
         assert f'expected_digest = "{digest}"' in page.read_text()
     if page.name == "tutorial.md":
@@ -104,19 +107,6 @@ def test_what_is_not_run_is_at_least_valid(page, tmp_path):
                 assert commands.commands[name].make_context(name, arguments)
 
 
-def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / file if file else page
-        assert target.exists()
-        assert not anchor or anchor in anchors_of(target)
-
-
 @pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
 def test_the_files_that_a_page_for_developers_names_exist(page):
     paths = re.findall(r"`([\w/]+/[\w.]*)`", (ROOT / page).read_text())
@@ -124,31 +114,32 @@ def test_the_files_that_a_page_for_developers_names_exist(page):
     assert [path for path in paths if not (ROOT / path).exists() and not any(ROOT.glob(f"rollpack/**/{path}"))] == []
 
 
-def test_every_flag_is_documented():
-    manual = (ROOT / "docs/commands.md").read_text()
-    for name, command in commands.commands.items():
-        flags = {option.opts[-1] for option in command.params if option.opts[-1].startswith("--")} - {"--help"}
-        assert f"rollpack {name}" in manual
-        assert [flag for flag in flags if flag not in manual] == []
+def test_the_pages_that_the_code_names_exist():
+    pages = {page for file in ROOT.glob("rollpack/**/*.py") for page in re.findall(r"docs/\S+\.md", file.read_text())}
+    assert pages
+    assert [page for page in pages if not (ROOT / page).exists()] == []
 
 
-def test_every_recipe_key_is_documented():
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("recipes", "clusters"))
-    keys = {key for table in json_schema()["$defs"].values() for key in table["properties"]}
-    assert [key for key in keys if not re.search(rf"[`\[.]{key}[`\].]", manual)] == []
+def test_every_command_and_flag_has_a_help_text():
+    for command in commands.commands.values():
+        assert command.help
+        assert [each.name for each in command.params if isinstance(each, click.Option) and not each.help] == []
 
 
-def test_every_public_name_is_in_the_api_page_and_has_a_docstring(hopper):
+def test_every_recipe_key_has_a_description():
+    fields = [each for table in json_schema()["$defs"].values() for each in table["properties"].items()]
+    assert [key for key, field in fields if not field.get("description") and "$ref" not in field] == []
+
+
+def test_every_public_name_is_in_the_reference_and_has_a_docstring(hopper):
+    reference = (ROOT / "docs/reference/api.md").read_text()
+    assert [name for name in rollpack.__all__ if f"rollpack.{name}" not in reference] == []
     returned = [hopper, hopper[0], hopper.sampler(1, priorities=True), hopper.windows(1, length=1)]
     returned += [hopper.episode_sampler(1), hopper.specs["actions"]]
     members = [(name, getattr(rollpack, name)) for name in rollpack.__all__]
     for value in returned:
         members += [(name, getattr(type(value), name, None)) for name in dir(value) if not name.startswith("_")]
-    prose = BLOCK.sub("", (ROOT / "docs/api.md").read_text())
-    words = {word for code in re.findall(r"`([^`]+)`", prose) for word in re.findall(r"\w+", code)}
     for name, member in members:
-        parameters = set(inspect.signature(member).parameters) - {"self"} if inspect.isfunction(member) else set()
-        assert {name, *parameters} <= words
         if callable(member) or isinstance(member, property):
             assert member.__doc__, name
 
