@@ -209,7 +209,7 @@ def write(
 
     Args:
         episodes: Dicts or objects with `observations`, `actions`, `rewards`, `terminations` and `truncations`. See
-            docs/imports.md for what else they may have.
+            docs/sharing.md for what else they may have.
         output: The dataset's folder. It must not exist, or be empty.
         observation_space: A Gymnasium space. By default it follows from `env`, or else from the first episode.
         action_space: The same for the actions.

@@ -139,7 +139,7 @@ def test_every_portable_operator_has_a_case():
 
 
 def test_the_manual_lists_the_operators():
-    table = (ROOT / "docs/portable.md").read_text().partition("### ONNX operators")[2].partition("###")[0]
+    table = (ROOT / "docs/reproducibility.md").read_text().partition("\n## ONNX operators")[2]
     portable = portable_operators(Products()).keys()
     assert set(re.findall(r"`(\w+)`", table)) == portable - {PICK} | {"Constant"}
     assert OPERATORS.keys() == portable | {"Sin", "Cos"}
