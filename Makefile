@@ -27,7 +27,7 @@ test-slow: .venv/.dev system-packages
 
 test-sample-factory: .venv-sf/.dev-sample-factory system-packages
 	.venv-sf/bin/python $(PYTEST) -m "not slow and not current and not peers and not metaworld and not oldest" \
-		--ignore tests/jobs --ignore tests/formats --ignore tests/report
+		--ignore tests/jobs --ignore tests/run --ignore tests/formats --ignore tests/report
 
 test-peers: .venv-peers/.dev-peers
 	.venv-peers/bin/python $(PYTEST) -m peers tests/formats

@@ -1,6 +1,6 @@
 """Finds where an episode that was made again departs from the original. It holds only a few rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class EpisodeColumns(NamedTuple):
     length: int
     digest: str
     columns: dict[str, Column]
-    blocks: Callable[[str], Iterator[np.ndarray]]  # It gives the rows of the column at a path.
+    blocks: Callable[[str], Iterable[np.ndarray]]  # It gives the rows of the column at a path.
 
     @classmethod
     def stored(cls, reader: ColumnReader, row: int) -> "EpisodeColumns":
@@ -99,7 +99,7 @@ def compare(
         elif path == "truncations":
             pairs = _truncation_pairs(original, again, was_cut)
         else:
-            pairs = _aligned(original.blocks(path), again.blocks(path))
+            pairs = _aligned(iter(original.blocks(path)), iter(again.blocks(path)))
         # In a column of T+1 rows, row 0 is from the reset and row 1 from step 0.
         step = _AT_RESET if column.extra_row else 0
         for first, second in pairs:

@@ -3,9 +3,12 @@
 It settles whether each episode needs a copy of the policy. Passing it proves nothing about whole episodes.
 """
 
+import zlib
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.jobs.checks.remaking import CheckFailedError, run_check
@@ -53,43 +56,49 @@ def trial(runner: Runner, plan: Plan) -> TrialResult:
         return run_check(runner, plan, ids[::-1], _BeginningSink(), lanes=1)
 
     together = side_by_side(plan)
-    mismatch = _first_mismatch(plan, together + in_turn(plan))
+    mismatch = _first_mismatch(together + in_turn(plan))
     if not (isinstance(plan, PolicyPlan) and isinstance(plan.policy, PythonPolicy)):
         return TrialResult(mismatch)
     copies_are_cheap = together[-1].policy_is_cheap_to_copy
     with suppress(CheckFailedError):  # If a copy of the policy does not work, all episodes share the original.
         if mismatch:
-            with_copies = _first_mismatch(plan, side_by_side(copying) + in_turn(copying))
+            with_copies = _first_mismatch(side_by_side(copying) + in_turn(copying))
             if with_copies:  # Something else is at fault. Copies still keep episodes from sharing the policy's memory.
                 return TrialResult(with_copies, copy_policy=copies_are_cheap)
             return TrialResult(copy_policy=True, policy_keeps_state=True)
         if copies_are_cheap:
             # Copies also guard against state that these few episodes did not touch.
-            return TrialResult(copy_policy=not _first_mismatch(plan, together + in_turn(copying)))
+            return TrialResult(copy_policy=not _first_mismatch(together + in_turn(copying)))
     return TrialResult(mismatch)
 
 
 class _Beginning(NamedTuple):
-    episode: EncodedEpisode
+    """The first steps of an episode, as they come back from the worker."""
+
+    id: int
+    columns: EpisodeColumns
     policy_is_cheap_to_copy: bool
 
 
 class _BeginningSink(Sink):
-    """Sends each episode to the caller, which their few steps allow."""
+    """Sends each episode to the caller, with a checksum in the place of each observation, since those may be large."""
 
     def take(self, episode: EncodedEpisode) -> _Beginning:
+        made = EpisodeColumns.made(episode, self.plan.layout, self.plan.recipe.run.compression)
+        blocks = {}
+        for path, column in made.columns.items():
+            if column.extra_row and not column.is_text:
+                blocks[path] = [np.array([zlib.crc32(row.tobytes()) for rows in made.blocks(path) for row in rows])]
+            else:
+                blocks[path] = [made.whole(path)]
         policy = self.plan.policy if isinstance(self.plan, PolicyPlan) else None
         is_cheap = isinstance(policy, PythonPolicy) and not self.plan.copy_policy and policy.is_cheap_to_copy()
-        # A spool's file cannot be sent, so its blocks are.
-        images: dict[str, Any] = {path: list(chunks) for path, chunks in episode.images.items()}
-        spooled: dict[str, Any] = {path: list(blocks) for path, blocks in episode.spooled.items()}
-        return _Beginning(replace(episode, images=images, spooled=spooled), is_cheap)
+        return _Beginning(episode.id, made._replace(blocks=blocks.__getitem__), is_cheap)
 
 
-def _first_mismatch(plan: Plan, beginnings: list[_Beginning]) -> Mismatch | None:
+def _first_mismatch(beginnings: list[_Beginning]) -> Mismatch | None:
     originals: dict[int, EpisodeColumns] = {}
-    for made, _ in sorted(beginnings, key=lambda beginning: beginning.episode.id):
-        episode_id, episode = made.id, EpisodeColumns.made(made, plan.layout, plan.recipe.run.compression)
+    for episode_id, episode, _ in sorted(beginnings, key=lambda beginning: beginning.id):
         original = originals.setdefault(episode_id, episode)
         # Each way round finds the info keys that the other episode lacks.
         departure = compare(original, episode, was_cut=False) or compare(episode, original, was_cut=False)
