@@ -50,7 +50,7 @@ def collect(
 
     Args:
         policy: A policy such as "demo:pong" or an experiment's folder, a recipe's .toml file, a `Network`, or a
-            callable `policy(observation, state, rng)`. See docs/policies.md.
+            callable `policy(observation, state, rng)`. See docs/policies.md and docs/networks.md.
         output: The dataset's folder.
         episodes: The number of episodes to collect, such as 100 or "10k". It is 10 if no budget is given.
         steps: Collects whole episodes until they have at least this many steps.

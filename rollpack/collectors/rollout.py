@@ -70,7 +70,10 @@ class Rollout:
             raise self._naming_the_episode(error) from error
 
     def play(self, starts: Iterator[EpisodeStart]) -> Iterator[list[EncodedEpisode]]:
-        """Keeps the lanes full until `starts` runs out. Yields after each step, with the episodes that it finished."""
+        """Keeps the lanes full until `starts` runs out. Yields after each step, with the episodes that it finished.
+
+        It is for a short trial in the calling process. A worker calls `start` and `step` itself.
+        """
         while True:
             for episode in itertools.islice(starts, self.free_lanes):
                 self.start(episode)

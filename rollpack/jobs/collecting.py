@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from rollpack.errors import DigestMismatchError, RollpackError, abridged, one_li
 from rollpack.jobs.executors import cluster
 from rollpack.jobs.folder import require_fit_for_suite
 from rollpack.jobs.job import Job
-from rollpack.jobs.local import LocalJobs, what_tasks_share
+from rollpack.jobs.local import LocalJobs, sharing_key
 from rollpack.recipes.request import CollectRequest
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.run.ids import WHOLE, Part
@@ -37,71 +37,78 @@ class TaskResult:
 
 def collect(request: CollectRequest, output: Path, show: ShowProgress, part: Part | None = None) -> list[TaskResult]:
     """Brings each task's folder up to its budget. A single dataset's failure is raised, and a suite's is noted."""
-    recipes = request.recipes
-    if request.is_suite:
-        require_fit_for_suite(output, recipes)
-    results = [
-        TaskResult(name, recipe.expected_return, output / name, expected_digest=recipe.expected_digest)
-        for name, recipe in recipes.items()
-    ]
-    on_a_cluster = [result for result in results if recipes[result.name].cluster and part is None]
-    here = [result for result in results if not recipes[result.name].cluster or part is not None]
-    wait_for_the_cluster = _submit(on_a_cluster, request, results, show)
+    results = _empty_results(request, output)
+    on_a_cluster = [name for name, recipe in request.recipes.items() if recipe.cluster and part is None]
+    submitted = _submit(on_a_cluster, request, results)
 
-    for (workers, _), group in itertools.groupby(here, lambda result: what_tasks_share(recipes[result.name])):
-        neighbours = list(group)
-        queue = [recipes[result.name] for result in neighbours]
+    for names in _side_by_side([name for name in results if name not in on_a_cluster], request):
+        recipes = [request.recipes[name] for name in names]
         result_of: dict[Job, TaskResult] = {}
-        with LocalJobs(workers, show, later=queue[1:]) as local:
-            for result in neighbours:
-                recipe = queue.pop(0)
-                with noting_failure(result, request.is_suite):
-                    # The recipe is resolved into a plan for each source.
-                    job = Job.for_recipe(recipe, result.folder, local.gpus.access_for(recipe, request.access))
+        with LocalJobs(recipes[0].run.workers, show, later=recipes[1:]) as local:
+            for position, (name, recipe) in enumerate(zip(names, recipes, strict=True)):
+                with noting_failure(results[name], request.is_suite):
+                    # 1. The recipe becomes a plan for each source.
+                    job = Job.for_recipe(recipe, results[name].folder, local.gpus.access_for(recipe, request.access))
                     local.add(job)
-                    result_of[job] = result
-                    make_task_folders(results if request.is_suite else [])
-                    # The folder is checked and claimed, and the runner gets the plans with their missing ids.
+                    result_of[job] = results[name]
+                    make_task_folders(results.values() if request.is_suite else ())
+                    # 2. The folder is checked and claimed.
                     job.prepare(local.gpus, part or WHOLE)
+                    # 3. The runner gets each plan, with its missing ids.
                     job.start(local.runner)
-                # In a suite, the next task is prepared while workers are still at this one.
-                for job in local.ended_jobs(later=queue):
-                    ended = result_of.pop(job)
-                    with noting_failure(ended, request.is_suite):
-                        ended.dataset, ended.work_done = job.finish(local.runner), job.work_done
-                        require_expected_digest(job.resolved, ended.dataset, ended.folder)
+                # 4. The folder is finished. In a suite, that may come after the next task has started.
+                for ended in local.wait_for_jobs(later=recipes[position + 1 :]):
+                    result = result_of.pop(ended)
+                    with noting_failure(result, request.is_suite):
+                        result.dataset, result.work_done = ended.finish(local.runner), ended.work_done
+                        require_expected_digest(ended.resolved, result.dataset, result.folder)
 
-    wait_for_the_cluster()
-    return results
+    for result, job, submission in submitted:
+        with noting_failure(result, request.is_suite):
+            _follow(result, job, submission, show)
+    return list(results.values())
+
+
+def _empty_results(request: CollectRequest, output: Path) -> dict[str, TaskResult]:
+    if request.is_suite:
+        require_fit_for_suite(output, request.recipes)
+    return {
+        name: TaskResult(name, recipe.expected_return, output / name, expected_digest=recipe.expected_digest)
+        for name, recipe in request.recipes.items()
+    }
+
+
+def _side_by_side(names: list[str], request: CollectRequest) -> list[list[str]]:
+    """The tasks, in groups of neighbours that can share their workers and GPUs."""
+    return [list(group) for _, group in itertools.groupby(names, lambda name: sharing_key(request.recipes[name]))]
 
 
 def _submit(
-    tasks: list[TaskResult], request: CollectRequest, all_tasks: list[TaskResult], show: ShowProgress
-) -> Callable[[], None]:
-    """Submits all of these tasks, so that a cluster can run them side by side. Returns a function that waits."""
+    names: list[str], request: CollectRequest, results: dict[str, TaskResult]
+) -> list[tuple[TaskResult, Job, cluster.Submission]]:
+    """Submits all of these tasks, so that a cluster can run them side by side. Gives those that are to be followed."""
     submitted = []
-    for result in tasks:
+    for name in names:
+        result = results[name]
         with noting_failure(result, request.is_suite):
-            job = Job.for_recipe(request.recipes[result.name], result.folder, request.access)
-            make_task_folders(all_tasks if request.is_suite else [])
+            job = Job.for_recipe(request.recipes[name], result.folder, request.access)
+            make_task_folders(results.values() if request.is_suite else ())
             result.dataset = job.already_finished() or cluster.prepare(job, request.access)
             submission = None if result.dataset.complete else cluster.submit(job, request.access)
             if submission and submission.wants_waiting:
                 submitted.append((result, job, submission))
             require_expected_digest(job.resolved, result.dataset, result.folder)
-
-    def wait() -> None:
-        for result, job, submission in submitted:
-            with noting_failure(result, request.is_suite):
-                result.dataset = cluster.wait_for(job, submission, show)
-                cluster.require_complete(result.dataset, submission, result.folder)
-                result.dataset = job.update_manifest()
-                require_expected_digest(job.resolved, result.dataset, result.folder)
-
-    return wait
+    return submitted
 
 
-def make_task_folders(results: list[TaskResult]) -> None:
+def _follow(result: TaskResult, job: Job, submission: cluster.Submission, show: ShowProgress) -> None:
+    result.dataset = cluster.wait_for(job, submission, show)
+    cluster.require_complete(result.dataset, submission, result.folder)
+    result.dataset = job.update_manifest()
+    require_expected_digest(job.resolved, result.dataset, result.folder)
+
+
+def make_task_folders(results: Iterable[TaskResult]) -> None:
     """Makes an empty folder for each task, so that one which fails or is never reached shows as missing."""
     for result in results:
         with suppress(OSError):

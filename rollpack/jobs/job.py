@@ -33,7 +33,7 @@ from rollpack.run.ids import WHOLE, MissingIds, Part
 from rollpack.run.progress import Progress
 from rollpack.run.runner import Runner
 from rollpack.run.sinks import ShardSink
-from rollpack.run.work import Batch, Work
+from rollpack.run.work import Work, WorkGroup
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Job:
         if earlier:
             require_same_identity(self.resolved, earlier, folder)
         if earlier and earlier.header:
-            # The recorded hash stays. A release with more recipe keys computes another for the very same dataset.
+            # The recorded hash stays. With more recipe keys, the very same dataset would get another.
             self.header = replace(self.header, identity=earlier.header.identity)
         self._scanner = ShardScanner(self.folder, self.header, self._manifest)
         self._checked = {name: set(ids) for name, ids in self.resolved.checked.items()}
@@ -64,7 +64,7 @@ class Job:
         self._finished: StoredDataset | None = None  # This is the dataset, if the folder had all of it already.
         self._part = WHOLE
         self._devices: list[Device] = []
-        self._batch: Batch | None = None
+        self._group: WorkGroup | None = None
         self._is_collecting = False
         self._started_at = 0.0
 
@@ -92,7 +92,10 @@ class Job:
             self._mark_if_not_reproducible(self._checks.cause)
 
     def start(self, runner: Runner) -> None:
-        """Has the runner make each source's missing episodes, and write them into shards."""
+        """Has the runner make each source's missing episodes, and write them into shards.
+
+        It returns at once, unless sources have to take turns. Then it waits for all turns but the last.
+        """
         if self._finished:
             return
         with self._closing_on_error():
@@ -109,12 +112,12 @@ class Job:
                 turns.setdefault(plan.code_on_the_device, []).append(Work(plan, ids, sink, label))
             for works in turns.values():
                 self._wait_for_workers(runner)
-                self._batch = runner.start(works, self._devices)
+                self._group = runner.start(works, self._devices)
 
     @property
     def has_ended(self) -> bool:
         """Whether the workers have left it, so that `finish` need not wait for them."""
-        return self._batch is None or self._batch.is_over
+        return self._group is None or self._group.is_over
 
     def finish(self, runner: Runner) -> StoredDataset:
         """Waits for the workers, checks their episodes, writes the manifest, and lets go of the folder."""
@@ -141,17 +144,17 @@ class Job:
             raise
 
     def _wait_for_workers(self, runner: Runner) -> None:
-        batch = self._batch
-        if batch is None:
+        group = self._group
+        if group is None:
             return
-        runner.wait(until=lambda: batch.is_over)
-        self._batch = None
-        if isinstance(batch.failure, CollectionError):
+        runner.wait(until=lambda: group.is_over)
+        self._group = None
+        if isinstance(group.failure, CollectionError):
             advice = "Finished episodes are kept, and the same command goes on from them."
-            raise CollectionError(f"{batch.failure}. {advice}")
-        if batch.failure:
-            raise batch.failure
-        self.work_done += [work.progress for work in batch.works]
+            raise CollectionError(f"{group.failure}. {advice}")
+        if group.failure:
+            raise group.failure
+        self.work_done += [work.progress for work in group.works]
 
     def _finish_collecting(self, runner: Runner) -> StoredDataset:
         self._wait_for_workers(runner)

@@ -15,7 +15,7 @@ from rollpack.run.progress import ShowProgress
 from rollpack.run.runner import Runner
 
 
-def what_tasks_share(recipe: Recipe) -> tuple[int | None, object]:
+def sharing_key(recipe: Recipe) -> tuple[int | None, object]:
     """What must be the same for neighbours in a suite to run side by side."""
     return recipe.run.workers, code_for_the_gpu(recipe)
 
@@ -48,7 +48,7 @@ class LocalJobs:
             self._signal_handling = ExitStack()
             self._signal_handling.enter_context(handling_stop_signals(self._on_signal))
 
-    def ended_jobs(self, later: Sequence[Recipe]) -> Iterator[Job]:
+    def wait_for_jobs(self, later: Sequence[Recipe]) -> Iterator[Job]:
         """Yields jobs as workers leave them, until it is time to prepare the next of `later`, or all have ended."""
         self._expect(later)
         while True:

@@ -13,14 +13,14 @@ from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.run.messages import Listening, PoolReply, WorkerUpdate, Writing
 from rollpack.run.sharing import Sharing
 from rollpack.run.supervisor import ChildProcess, Supervisor
-from rollpack.run.work import Batch, HangError, Work, WorkersDiedError
+from rollpack.run.work import HangError, Work, WorkersDiedError, WorkGroup
 
 log = logging.getLogger(__name__)
 
 _REPLACEMENTS_PER_WORKER = 3
 # A worker has this long to close its environments.
 _CLOSING_SECONDS = 2
-# When a batch stops early, a worker that has not left it by these times is interrupted, and then killed.
+# When a group stops early, a worker that has not left it by these times is interrupted, and then killed.
 _TERMINATE_AFTER_SECONDS = 1.0
 _KILL_AFTER_SECONDS = 10.0
 # A worker's trace has room for at least this many lanes, so that it can go on to tasks of any family.
@@ -52,16 +52,16 @@ class WorkerProcess(ChildProcess):
 
     def __init__(self, slot: int, first_work: Work) -> None:
         self._lanes = max(first_work.lanes, _USUAL_LANES)
-        super().__init__("rollpack.run.worker", self._lanes, first_work.batch.surroundings)
+        super().__init__("rollpack.run.worker", self._lanes, first_work.group.surroundings)
         self._users_code = first_work.users_code
-        self._surroundings = first_work.batch.surroundings
+        self._surroundings = first_work.group.surroundings
         self.slot = slot
         self.shift: _Shift | None = None
         self.closing: Work | None = None  # It has left this, and is closing its environments.
         self.is_free = False
 
     def suits(self, work: Work) -> bool:
-        is_alike = work.users_code == self._users_code and self._surroundings.are_as_good_as(work.batch.surroundings)
+        is_alike = work.users_code == self._users_code and self._surroundings.are_as_good_as(work.group.surroundings)
         return is_alike and work.lanes <= self._lanes
 
 
@@ -69,9 +69,9 @@ class Pool(Supervisor[WorkerProcess]):
     """Keeps up to `size` workers at work, each in a slot. One that dies is replaced in the same slot."""
 
     def __init__(self, size: int) -> None:
-        self.finished: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()  # An exception ends the pool.
+        self.finished: queue.SimpleQueue[WorkGroup | BaseException] = queue.SimpleQueue()  # An exception ends the pool.
         self._sharing = Sharing(size)
-        self._arrivals: deque[Batch] = deque()
+        self._arrivals: deque[WorkGroup] = deque()
         self._sources_to_come = 0
         self._shift_numbers = itertools.count()
         super().__init__("pool")
@@ -80,9 +80,9 @@ class Pool(Supervisor[WorkerProcess]):
     def has_work_in_store(self) -> bool:
         return bool(self._arrivals) or self._sharing.has_work_in_store
 
-    def submit(self, batch: Batch) -> None:
-        """Takes a batch, which turns up in `finished` once no worker is at it any longer."""
-        self._arrivals.append(batch)
+    def submit(self, group: WorkGroup) -> None:
+        """Takes a group, which turns up in `finished` once no worker is at it any longer."""
+        self._arrivals.append(group)
         self._wake()
 
     def expect(self, sources: int) -> None:
@@ -99,7 +99,7 @@ class Pool(Supervisor[WorkerProcess]):
             return True
         works = cast(list[Work], list(self._sharing.demands))
         for work in works:
-            work.batch.stop()
+            work.group.stop()
         self._retire(works)
         return bool(self._sharing.demands)
 
@@ -137,7 +137,7 @@ class Pool(Supervisor[WorkerProcess]):
             shift.take_update(message)
             if not message.final:
                 worker.connection.send(self._reply_to(shift, message))
-            elif shift.was_told_to_stop and not shift.work.batch.is_stopping:
+            elif shift.was_told_to_stop and not shift.work.group.is_stopping:
                 worker.closing = shift.work
                 shift.work.closing_workers += 1
                 self._end_shift(worker, shift)
@@ -175,7 +175,7 @@ class Pool(Supervisor[WorkerProcess]):
             return
         work, episode = shift.work, worker.trace.describe()
         # A worker that someone else has terminated says goodbye too, and still counts as a death.
-        if not work.batch.is_stopping and not self._is_closing and not (said_goodbye and work.ids.done):
+        if not work.group.is_stopping and not self._is_closing and not (said_goodbye and work.ids.done):
             work.deaths += 1
             if work.deaths > _REPLACEMENTS_PER_WORKER * min(self._sharing.size, work.most_workers):
                 death = f"{episode}: its worker died ({how_it_ended}), as {work.deaths - 1} had before it"
@@ -189,15 +189,15 @@ class Pool(Supervisor[WorkerProcess]):
         shifts = {worker: worker.shift for worker in self._children if worker.shift}
         for work in {shift.work for shift in shifts.values()}:
             work.refresh_progress()
-        for batch in {shift.work.batch for shift in shifts.values() if shift.work.batch.is_stopping}:
-            batch.seconds_since_stop += seconds
-            self._retire(batch.works)
+        for group in {shift.work.group for shift in shifts.values() if shift.work.group.is_stopping}:
+            group.seconds_since_stop += seconds
+            self._retire(group.works)
         for worker, shift in shifts.items():
-            batch = shift.work.batch
-            has_nothing_to_save = batch.is_stopping and not shift.is_set_up
-            if has_nothing_to_save or batch.seconds_since_stop > _KILL_AFTER_SECONDS:
+            group = shift.work.group
+            has_nothing_to_save = group.is_stopping and not shift.is_set_up
+            if has_nothing_to_save or group.seconds_since_stop > _KILL_AFTER_SECONDS:
                 self._kill(worker)
-            elif batch.seconds_since_stop > _TERMINATE_AFTER_SECONDS:
+            elif group.seconds_since_stop > _TERMINATE_AFTER_SECONDS:
                 with suppress(ProcessLookupError):
                     worker.process.terminate()
 
@@ -220,7 +220,7 @@ class Pool(Supervisor[WorkerProcess]):
         worker.shift = None
         work = shift.work
         self._sharing.leave(work, shift.number, shift.unsaved_ids)
-        self._retire(work.batch.works if work.batch.is_stopping else [work])
+        self._retire(work.group.works if work.group.is_stopping else [work])
 
     def _end_closing(self, worker: WorkerProcess) -> None:
         work, worker.closing = worker.closing, None
@@ -233,9 +233,9 @@ class Pool(Supervisor[WorkerProcess]):
         for work in works:
             # The closing check must wait for both, since an environment may not be able to exist twice.
             has_workers = work.workers or work.closing_workers
-            if not work.progress.over and not has_workers and (work.ids.done or work.batch.is_stopping):
+            if not work.progress.over and not has_workers and (work.ids.done or work.group.is_stopping):
                 self._sharing.demands.remove(work)
                 work.finish()
-                work.batch.unfinished_works -= 1
-                if not work.batch.unfinished_works:
-                    self.finished.put(work.batch)
+                work.group.unfinished_works -= 1
+                if not work.group.unfinished_works:
+                    self.finished.put(work.group)

@@ -12,13 +12,15 @@ from rollpack.run.machine import usable_cores
 from rollpack.run.pool import Pool
 from rollpack.run.progress import ShowProgress, show_nothing
 from rollpack.run.sinks import Sink
-from rollpack.run.work import Batch, Work
+from rollpack.run.work import Work, WorkGroup
 
 _TICK_SECONDS = 0.1
 
 
 class Runner:
-    """Has a pool of workers make episodes. Each worker runs the rollout loop, in `Worker.run` of worker.py.
+    """Has a pool of workers make episodes.
+
+    Each worker is a process that begins in `serve` of worker.py. There, `Worker.run` drives `Rollout.step`.
 
     Workers start as they are needed, and stay until the runner is closed. Whatever an environment or a policy does in
     one, such as crashing or changing itself, does not reach the caller's program.
@@ -44,32 +46,32 @@ class Runner:
 
     def run_all(self, works: list[Work], devices: Sequence[Device] = (CPU,)) -> list[list[Any]]:
         """Does several runs side by side. If one fails, they all stop."""
-        batch = self.start(works, devices)
-        self.wait(until=lambda: batch.is_over)
-        if batch.failure:
-            raise batch.failure
+        group = self.start(works, devices)
+        self.wait(until=lambda: group.is_over)
+        if group.failure:
+            raise group.failure
         return [work.results for work in works]
 
-    def start(self, works: list[Work], devices: Sequence[Device] = (CPU,)) -> Batch:
+    def start(self, works: list[Work], devices: Sequence[Device] = (CPU,)) -> WorkGroup:
         """Begins as `run_all` does, and returns at once. Workers take the devices in turn."""
-        batch = Batch(works, devices)
+        group = WorkGroup(works, devices)
         self._unshown += works
-        self._pool.submit(batch)
-        return batch
+        self._pool.submit(group)
+        return group
 
     def wait(self, until: Callable[[], object]) -> None:
-        """Shows progress until the condition holds. A batch's `is_over` changes only in here."""
+        """Shows progress until the condition holds. A group's `is_over` changes only in here."""
         while True:
             if self._interruption:
                 raise self._interruption
             if self._pool.finished.empty() and until():
                 return
             with suppress(queue.Empty):
-                batch = self._pool.finished.get(timeout=_TICK_SECONDS)
-                if isinstance(batch, BaseException):
-                    self._interruption = batch
+                group = self._pool.finished.get(timeout=_TICK_SECONDS)
+                if isinstance(group, BaseException):
+                    self._interruption = group
                 else:
-                    batch.is_over = True
+                    group.is_over = True
             self._show_progress()
 
     @property

@@ -38,7 +38,7 @@ class WorkersDiedError(CollectionError):
 class Work(Demand):
     """Some episodes of one source, and the sink that takes them. Once it is started, only the pool changes it."""
 
-    batch: "Batch"
+    group: "WorkGroup"
 
     def __init__(self, plan: Plan, ids: ListedIds | MissingIds, sink: Sink, label: str | None = None) -> None:
         """`label` names it in errors and in the display of progress. By default it is the environment's id."""
@@ -56,7 +56,7 @@ class Work(Demand):
         self.results: list[Any] = []  # These are what the sink has said of the episodes.
 
     def assignment(self, slot: int) -> Assignment:
-        device = self.batch.devices[slot % len(self.batch.devices)]
+        device = self.group.devices[slot % len(self.group.devices)]
         afresh = isinstance(self.ids, ListedIds) and self.ids.afresh
         return Assignment(self._imports, self._pickled_plan, self._sink, device, self.lanes, afresh)
 
@@ -82,11 +82,11 @@ class Work(Demand):
         self.progress.steps_left = self.ids.steps_left()
 
     def fail(self, error: RollpackError) -> None:
-        """Stops its whole batch."""
+        """Stops its whole group."""
         if isinstance(error, CollectionError):
             error = type(error)(f"{self.progress.label}, {error}")
-        self.batch.failure = self.batch.failure or error
-        self.batch.stop()
+        self.group.failure = self.group.failure or error
+        self.group.stop()
 
     def finish(self) -> None:
         """Ends it, once it has no workers and will get none."""
@@ -95,7 +95,7 @@ class Work(Demand):
         self.progress.over = True
 
 
-class Batch:
+class WorkGroup:
     """Works that end together if one of them fails, such as the sources of one dataset."""
 
     def __init__(self, works: list[Work], devices: Sequence[Device]) -> None:
@@ -108,7 +108,7 @@ class Batch:
         self.seconds_since_stop = 0.0
         self.unfinished_works = len(works)
         for work in works:
-            work.batch = self
+            work.group = self
 
     def stop(self) -> None:
         if not self.is_stopping:

@@ -6,23 +6,24 @@ import signal
 import subprocess
 import sys
 import tomllib
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
-import tomli_w
 from helpers import UNRULY, cli, info, shards, snapshot, start_cli, toy, untrained_experiment, wait_for
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
 from rollpack.common import announcements
 from rollpack.dataset.schema.provenance import Provenance
-from rollpack.dataset.storage.card import updated_card
+from rollpack.dataset.storage.card import new_card, updated_card
 from rollpack.dataset.storage.manifest import write_manifest
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
 from rollpack.recipes.audit import audit
 
 SHORT = {"env.max_episode_steps": 120}
+
+FROZEN = Path(__file__).parents[1] / "dataset/frozen"
 
 
 @pytest.fixture
@@ -188,14 +189,24 @@ class TestTheCard:
             stored.episodes, stored.digest = stored.episodes[:count], str(count) * 64
             write_manifest(copy, stored)
         card = (copy / "README.md").read_text()
-        assert card.startswith(edited) and card.count("2" * 64) == 1 and "3" * 64 not in card
+        assert card.endswith(edited[edited.index("<!-- rollpack summary") :])
+        assert card.count("2" * 64) == 1 and "3" * 64 not in card
+        assert card.index("2" * 64) < card.index("was edited") < card.index("It is our best.")
 
-    def test_the_local_paths_of_a_stored_recipe_are_not_passed_on(self, hopper):
-        stored = open_dataset(hopper.path)
-        recipe = stored.provenance.recipe | {"imports": ["/home/ada/lab/envs.py"]}
-        stored.header = replace(stored.header, provenance=Provenance.from_recipe(recipe))
-        card = updated_card(f"# Ours\n\n```toml\n{tomli_w.dumps(recipe)}```\n", stored)
-        assert card.startswith("# Ours\n") and "envs.py" in card and "/home/ada" not in card
+    @pytest.mark.parametrize("path", sorted(FROZEN.glob("*/*/README.md")), ids=lambda path: path.parent.name)
+    def test_one_of_any_version_is_brought_up_to_date_with_what_its_owner_has_added(self, path):
+        stored = open_dataset(path.parent)
+        card = updated_card(path.read_text() + "\n## Licence\n\nMIT\n", stored)
+        assert card.endswith("\n## Licence\n\nMIT\n")
+        assert card.count(stored.digest) == card.count("```json") == card.count("Whole episodes") == 1
+        assert new_card(stored).partition("## How it was made\n\n")[2] in card
+
+    def test_the_local_paths_in_an_unmarked_one_are_not_passed_on(self):
+        folder = FROZEN / "v2/babyai"
+        secret = 'imports = ["/home/ada/e.py"]'
+        code = "Collecting its recipe imports and runs this code, so read it first:\n\n```text\n/home/ada/e.py\n```"
+        old = (folder / "README.md").read_text().replace("```toml\n", f"{code}\n\n```toml\n{secret}\n")
+        assert old.count("/home/ada") == 2 and "/home/ada" not in updated_card(old, open_dataset(folder))
 
     def test_it_names_the_code_that_the_recipe_would_run(self, copy):
         assert "runs this code" not in (copy / "README.md").read_text()

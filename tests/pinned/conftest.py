@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 
 @pytest.fixture(scope="session")
 def golden():
-    """Values that the first release gave. Add to them, and never make them again."""
+    """Values that must never change. Add to them, and never make them again."""
     return json.loads((HERE / "golden.json").read_text())
 
 

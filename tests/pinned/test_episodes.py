@@ -1,4 +1,4 @@
-"""A recipe gives the episodes that it gave in the first release: to the bit, where no processor can change one."""
+"""A recipe always gives the same episodes: to the bit, where no processor can change one."""
 
 import json
 import shutil

@@ -1,7 +1,7 @@
 """rollpack's own arithmetic may move a bit only together with NUMERICS_REVISION.
 
 A network's last bits depend on the processor and the libraries, so numerics.json has each digest with the versions that
-gave it, and it is compared only where those are the same. test_episodes.py holds the actions on every machine.
+gave it, and a difference is excused only on another type of machine. test_episodes.py holds the actions on all.
 
 Run as a script, with tests/support on the path, this prints the file for a new revision or for new libraries.
 """
@@ -45,14 +45,17 @@ def test_the_shards_and_the_manifest_record_the_revision(nested):
     assert int(revision) >= 1 and [each["numerics"] for each in listed] == [revision]
 
 
+@pytest.mark.current
 @pytest.mark.parametrize("name", RUNS)
 def test_one_revision_gives_one_digest(tmp_path, name):
     pinned = json.loads(PINNED.read_text())[name]
     assert pinned["versions"]["numerics"] == str(NUMERICS_REVISION), "pin the digests of the new revision"
     now = run(name, tmp_path)
-    if now["digest"] != pinned["digest"] and (changes := versions.changes([pinned["versions"]], now["versions"])):
-        pytest.skip("; ".join(changes))
-    assert now["digest"] == pinned["digest"], "the arithmetic has changed, so raise NUMERICS_REVISION"
+    changes = "; ".join(versions.changes([pinned["versions"]], now["versions"]))
+    is_another_machine = any(now["versions"].get(key) != pinned["versions"].get(key) for key in ("cpu", "libm"))
+    if now["digest"] != pinned["digest"] and is_another_machine:
+        pytest.skip(changes)
+    assert now["digest"] == pinned["digest"], changes or "the arithmetic has changed, so raise NUMERICS_REVISION"
 
 
 if __name__ == "__main__":

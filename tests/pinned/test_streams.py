@@ -1,4 +1,4 @@
-"""A sampler's stream for a seed, and a split for a seed, are those of the first release."""
+"""A sampler's stream for a seed, and a split for a seed, never change."""
 
 import hashlib
 

@@ -8,6 +8,7 @@ and a folder that has grown may hold shards of several:
 3. Episodes that lack their final observation.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,3 +58,34 @@ def has_pixels_resized_in_floats(env_table: Mapping[str, Any], versions: Mapping
 def may_be_falsely_truncated(terminated: bool, truncated: bool) -> bool:
     """Whether a stored episode's truncation is in doubt. Some stored copies have both flags wherever one terminated."""
     return terminated and truncated
+
+
+def with_marked_passages(card: str, passages: Mapping[str, str]) -> str:
+    """A card whose passages have no marks, with these in their places. Whatever its owner has added stays.
+
+    Left as they are, its figures would go stale, and its recipe could pass on the paths of its owner's machine.
+    """
+    text_block = _code_block("text")
+    unmarked = [
+        (r"Whole episodes for offline RL and imitation learning, in format version \d+\. It is \S+\.\n+", ""),
+        (r"\| *Episodes *\| *Steps *\| *Return *\| *Digest *\|\n[-| ]+\n\|.*`[0-9a-f]{64}` *\|", passages["summary"]),
+        (_code_block("text", "terminations: T rows of bool"), passages["columns"]),
+        (rf"Where its episodes came from:\n\n{text_block}\n+", ""),
+        (rf"\*\*It is not reproducible\.\*\* Collecting its recipe again .*\n\n{text_block}\n+", ""),
+        (r"`rollpack collect recipe\.toml -o NEW` makes it again.*(libraries|alike)\.\n+", ""),
+        (r"(It has no recipe, so rollpack .* again|Its episodes were selected from .* were made)\.\n+", ""),
+        (rf"Collecting its recipe imports and runs this code, so read it first:\n\n{text_block}\n+", ""),
+        (_code_block("toml", r"\[record\]\ndistribution = ") + r"\n+", ""),
+        (_code_block("json", r'(\[\]\n|  "rollpack": .*\n  "(numerics|cpu)")'), passages["making"]),
+    ]
+    # All are found before any is replaced, so that no pattern meets the new text.
+    matches = [(found, new) for pattern, new in unmarked if (found := re.search(pattern, card, re.MULTILINE))]
+    for found, new in sorted(matches, key=lambda match: -match[0].start()):
+        card = card[: found.start()] + new + card[found.end() :]
+    return card
+
+
+def _code_block(language: str, telltale: str = "") -> str:
+    """A pattern for a code block in which some line begins with `telltale`."""
+    lines = r"(?:(?!(?P=fence)$).*\n)*"
+    return rf"(?P<fence>`{{3,}}){language}\n(?={lines}{telltale}){lines}(?P=fence)$"

@@ -10,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from rollpack.dataset.schema.compatibility import FORMAT_VERSION
+from rollpack.dataset.schema.compatibility import FORMAT_VERSION, with_marked_passages
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -65,6 +65,7 @@ _HUB_LICENSES = re.compile(
 )
 _TOTALS_HEADING = "| Episodes | Steps | Return | Digest |\n|---|---|---|---|"
 _RUNS_CODE = "Collecting its recipe imports and runs this code, so read it first:"
+_EDITED = "The passage below was edited, so rollpack no longer keeps it up to date."
 _PASSAGE = re.compile(
     r"<!-- (?P<label>rollpack \w+ [0-9a-f]{8}) -->\n"
     r"(?P<text>(?:(?!<!-- (?P=label)).)*?)\n\n"  # A comment that has lost its partner must not pair with a later one.
@@ -90,15 +91,23 @@ def new_card(dataset: StoredDataset) -> str:
 
 
 def updated_card(card: str, dataset: StoredDataset) -> str:
-    """Replaces each of rollpack's passages where it stands. One that was edited or removed is added at the end."""
+    """Replaces each of rollpack's passages where it stands. One that was edited stays, below the current one."""
     if not card.strip():
         return new_card(dataset)
     passages = _passages_for(dataset)
     if not _PASSAGE.search(card):
-        return f"{_without_local_paths(card, dataset).rstrip()}\n\n{_whole_text(passages)}"
+        card = with_marked_passages(card, passages)
+    if not _PASSAGE.search(card):
+        return f"{card.rstrip()}\n\n{_whole_text(passages)}"
     for name, passage in passages.items():
         unedited = [found[0] for found in _PASSAGE.finditer(card) if found[0] == _marked(name, found["text"])]
-        card = card.replace(unedited[0], passage) if unedited else f"{card.rstrip()}\n\n{passage}\n"
+        before, start_of_edited, rest = card.partition(f"<!-- rollpack {name} ")
+        if unedited:
+            card = card.replace(unedited[0], passage)
+        elif start_of_edited:
+            card = f"{before}{passage}\n\n{_EDITED}\n\n{start_of_edited}{rest}"
+        else:
+            card = f"{card.rstrip()}\n\n{passage}\n"
     return card
 
 
@@ -107,14 +116,6 @@ def _marked(name: str, text: str) -> str:
     text = re.sub(r"\r\n?", "\n", text)  # Reading the card again does the same.
     label = f"rollpack {name} {zlib.crc32(text.encode('utf-8', 'surrogateescape')):08x}"
     return f"<!-- {label} -->\n{text}\n\n<!-- /{label} -->"
-
-
-def _without_local_paths(card: str, dataset: StoredDataset) -> str:
-    """A card that quotes a recipe with local paths gets the shareable recipe instead, since cards are passed on."""
-    for provenance in [dataset.provenance, *(shard.read_metadata().header.provenance for shard in dataset.shards)]:
-        if provenance.recipe and provenance.has_local_paths:
-            card = card.replace(tomli_w.dumps(provenance.recipe), tomli_w.dumps(provenance.shareable_recipe))
-    return card
 
 
 def with_hub_metadata(card: str, provenances: Sequence[Provenance], **more: Any) -> str:

@@ -156,7 +156,8 @@ def _announced_in_scratch_folder(parent: Path, target: Path) -> Iterator[Path]:
             for other in parent.glob(".rollpack-*-*.tmp"):
                 with suppress(OSError):  # The folder may be another user's.
                     if other.name.startswith(prefix):
-                        require(not identities_at_work(other), f"Another run is writing {target}. Choose another name")
+                        advice = "Choose another name. If that run was killed, try again in a minute"
+                        require(not identities_at_work(other), f"Another run is writing {target}. {advice}")
                         _remove(other)
                     # Work on another target is in nobody's way, so it is removed only if its run has surely ended.
                     elif any(run.is_silent and run.has_lost_its_process for run in announcements_in(other)):

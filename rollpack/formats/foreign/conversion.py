@@ -29,7 +29,7 @@ class EpisodeConverter:
     def __init__(self, layout: Layout, widening: Widening, compression: str, notes: Notes) -> None:
         self._layout = layout
         self._action_specs = layout.action_specs
-        self._leeway = widening
+        self._widening = widening
         self._compression = compression
         self._notes = notes
         self.discrete_ranges: dict[str, tuple[int, int]] = {}  # It covers the actions whose space gives no bounds.
@@ -37,7 +37,7 @@ class EpisodeConverter:
         self.lacks_final_observations = False
 
     def encode(self, steps: CheckedEpisode, episode_id: int, seed: int | None, spool: Spool) -> EncodedEpisode:
-        plain_infos = layouts.plain_infos(steps, self._leeway)
+        plain_infos = layouts.plain_infos(steps, self._widening)
         spans = {**steps.states, **steps.per_step, **plain_infos}
         self._require_same_columns(set(spans))
         arrays: Arrays = {}
@@ -77,7 +77,7 @@ class EpisodeConverter:
         verb = "lacks" if missing else "has"
         fault = f"{verb} {abridged(sorted(missing or unknown))}, unlike the first episode"
         if all(path.startswith("infos/") for path in missing | unknown):
-            raise NeedsWideningError(fault, replace(self._leeway, masked_infos=True))
+            raise NeedsWideningError(fault, replace(self._widening, masked_infos=True))
         raise ValueError(fault)
 
     def _blocks(self, path: str, span: RowSpan, column: Column) -> Iterator[np.ndarray]:
@@ -106,7 +106,7 @@ class EpisodeConverter:
         if spec and spec.kind not in ("Box", "Text"):
             raise ValueError(fault)
         wider = layouts.text_dtype(block.itemsize, path) if column.is_text else np.result_type(block, cast)
-        raise NeedsWideningError(fault, replace(self._leeway, dtypes={**self._leeway.dtypes, path: wider}))
+        raise NeedsWideningError(fault, replace(self._widening, dtypes={**self._widening.dtypes, path: wider}))
 
     def _checked(self, path: str, block: np.ndarray) -> np.ndarray:
         spec = self._action_specs.get(path)
@@ -134,7 +134,7 @@ class EpisodeConverter:
                 )
             if (stacks[0, :-1] != earlier[1:]).any() or (stacks[1:, :-1] != stacks[:-1, 1:]).any():
                 raise NeedsWideningError(
-                    "has stacks of frames that do not overlap", replace(self._leeway, whole_stacks=True)
+                    "has stacks of frames that do not overlap", replace(self._widening, whole_stacks=True)
                 )
             earlier = stacks[-1]
             yield stacks[:, -1]

@@ -23,14 +23,15 @@ from rollpack.policies.base import ActorRequest, OutputKind
 class Network:
     """A policy that maps a batch of observations to a batch of actions, or of their distributions.
 
-    Give it to `rollpack.collect`, or return it from a `py:` factory. rollpack runs it in tiles, and does the sampling
+    Give it to `rollpack.collect`, or return it from a `py:` factory. rollpack batches its input, and does the sampling
     and the exploring. It must draw no random numbers itself. See docs/networks.md.
 
     Args:
         function_or_module: A torch module, which gets tensors, or any other callable, which gets NumPy arrays. It
             returns one array or tensor, or several in a tuple or a dict.
         outputs: "logits", "probabilities", "q_values", "gaussian", "squashed_gaussian", "actions" or "unit_actions".
-            By default it is "logits" or "probabilities" for discrete actions, and "actions" for continuous ones.
+            By default it is "actions" for continuous actions. For discrete ones, the network shows whether it
+            gives "logits", "probabilities" or "q_values".
         state_size: If it is not 0, the network is recurrent. It is then called with a second argument, which has this
             many numbers for each row and starts as zeros. It returns the next state last, or under the key "state".
     """

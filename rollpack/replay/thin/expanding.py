@@ -102,7 +102,7 @@ def _resolve(
 
 
 def _as_collected(collector: Collector, env_table: dict[str, Any], versions: dict[str, str]) -> Collector:
-    """A collector that gives the bits that a thin file's episodes had. The file has recorded the other arguments."""
+    """A collector that gives the bits that a thin file's episodes had."""
     collector = copy.copy(collector)
     if isinstance(collector, GymnasiumCollector) and compatibility.has_unmended_endings(versions):
         collector.mends_endings = False

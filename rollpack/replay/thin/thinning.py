@@ -159,7 +159,7 @@ def _owners_card(dataset: StoredDataset) -> str | None:
     folder = dataset.shards[0].folder
     manifest, path = read_manifest(folder), files.inside(folder, files.CARD)
     is_its_own = manifest is not None and manifest.header.identity == dataset.header.identity
-    # The facts in it are written afresh, since an earlier release may have put the paths of its machine there.
+    # The facts in it are written afresh, since a stored card may hold the paths of its owner's machine.
     card = updated_card(path.read_text("utf-8", "surrogateescape") if is_its_own and path.is_file() else "", dataset)
     return None if card == new_card(dataset) else card
 

@@ -112,8 +112,8 @@ def test_the_frozen_dataset_with_text_and_stacks_replays_and_grows(tmp_path):
     assert rollpack.collect(folder / "recipe.toml", folder, episodes=4, workers=1)[:3].digest == before
     assert json.loads((folder / "manifest.json").read_text())["format_version"] == FORMAT_VERSION
     assert not verify(folder).problems
-    old_card, card = (FROZEN / "v2/babyai/README.md").read_text(), (folder / "README.md").read_text()
-    assert card.startswith(old_card) and card.count(rollpack.load(folder).digest) == 1
+    card = (folder / "README.md").read_text()
+    assert before not in card and card.count(rollpack.load(folder).digest) == 1
 
 
 def test_the_frozen_selection_keeps_its_order_and_replays():
