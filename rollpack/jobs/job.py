@@ -139,8 +139,9 @@ class Job:
     def _closing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except Exception:  # After a signal, LocalJobs closes the job, once the workers have saved their episodes.
-            self.close()
+        except Exception:
+            if self.has_ended:  # Otherwise LocalJobs closes it, once the workers have saved their episodes.
+                self.close()
             raise
 
     def _wait_for_workers(self, runner: Runner) -> None:

@@ -64,9 +64,9 @@ def _resolve(group: ReplayGroup, changes: Task, folder: Path, imports: Sequence[
     collector = environment.collector(record)
     require(group.fits(collector), "The environment's spaces are no longer the stored ones")
     layout = _with_columns_of(collector, group.layout_for(collector))
-    redraws = record.pixels != environment.recipe.record.pixels
+    redrawn = ("pixels",) if record.pixels != environment.recipe.record.pixels else ()
     plans: dict[str, Plan] = {
-        name: ReplayPlan(recipe, name, layout, collector, source, redraws=redraws)
+        name: ReplayPlan(recipe, name, layout, collector, source, may_differ=redrawn)
         for name, source in group.sources.items()
     }
     # The copy keeps the weights, and the imports that only the policy needs, so that it can be grown like any dataset.

@@ -109,7 +109,7 @@ class ReplayPlan(Plan):
     """Makes stored episodes again, with their actions in the place of a policy."""
 
     original: StoredSource
-    redraws: bool = field(default=False, kw_only=True)  # Its pictures are meant to differ from the stored ones.
+    may_differ: tuple[str, ...] = field(default=(), kw_only=True)  # These columns are not held to the stored ones.
 
     @property
     def budget(self) -> Budget:
@@ -129,7 +129,7 @@ class ReplayPlan(Plan):
 
     def fault_of(self, episode: EncodedEpisode) -> str | None:
         stored = EpisodeColumns.stored(cast(ColumnReader, self.original.reader), self.original.row_of(episode.id))
-        layout = self.layout.without(["pixels"]) if self.redraws else self.layout
+        layout = self.layout.without(self.may_differ)
         again = EpisodeColumns.made(episode, layout, self.recipe.run.compression)
         # A copy that records other info keys has none of the stored ones in its layout.
         with_infos = any(column.mask for column in self.layout.columns.values())

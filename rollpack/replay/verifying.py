@@ -47,7 +47,9 @@ def compare_with_replay(
             continue
         for name, source in group.sources.items():
             plan = ReplayPlan(environment.recipe, name, group.layout_for(collector), collector, source)
-            ids_by_plan.append((plan, source.ids[np.isin(source.rows, rows)].tolist()))
+            ids = source.ids[np.isin(source.rows, rows)].tolist()
+            if ids:
+                ids_by_plan.append((plan, ids))
     return Comparison(len(rows), differences + faults_of_replays(ids_by_plan, workers), sorted(changes))
 
 

@@ -39,7 +39,9 @@ def clips_of(
     """A figure for each labelled episode. If they cannot be filmed, there are none, and the text says why."""
     try:
         films = {label: Film(dataset, position, _CLIP_SIDE, imports, trust) for label, position in positions.items()}
-        with Runner() as runner:
+        # Someone's own environment may hold something that only one process can have, such as a port.
+        is_vouched_for = all(film.plan.is_known_to_repeat for film in films.values())
+        with Runner(None if is_vouched_for else 1) as runner:
             clips = runner.run_all([film.work_for(_ClipSink(film)) for film in films.values()])
     except DatasetError:
         raise

@@ -52,12 +52,15 @@ class Film:
         # Only some steps are drawn, so the pictures are no column.
         info_keys = [path for path, column in dataset.layout.columns.items() if column.mask]
         layout = group.layout_for(collector).without(["pixels", "sim_state", *info_keys])
-        self._plan = ReplayPlan(changed(environment.recipe, record=record), name, layout, collector, source)
+        # The pictures are true if the observations and the end are.
+        unseen = tuple(path for path in layout.columns if not path.startswith(("observations", "terminations")))
+        recipe = changed(environment.recipe, record=record)
+        self.plan = ReplayPlan(recipe, name, layout, collector, source, may_differ=unseen)
         self._ids = source.ids[source.rows == position].tolist()
         self.playback_rate = collector.playback_rate
 
     def work_for(self, sink: "FilmSink") -> Work:
-        return Work(self._plan, ListedIds(self._ids), sink)
+        return Work(self.plan, ListedIds(self._ids), sink)
 
 
 class FilmSink(Sink):

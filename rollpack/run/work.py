@@ -9,7 +9,7 @@ import cloudpickle
 
 from rollpack.common.device import Device
 from rollpack.errors import CollectionError, RollpackError
-from rollpack.recipes.plan import Plan, policy_code
+from rollpack.recipes.plan import Plan, PolicyPlan, policy_code
 from rollpack.run.ids import ListedIds, MissingIds
 from rollpack.run.messages import Assignment, WorkerUpdate
 from rollpack.run.progress import Progress
@@ -42,7 +42,10 @@ class Work(Demand):
 
     def __init__(self, plan: Plan, ids: ListedIds | MissingIds, sink: Sink, label: str | None = None) -> None:
         """`label` names it in errors and in the display of progress. By default it is the environment's id."""
-        super().__init__(ids, min(plan.lanes, ids.lanes) if isinstance(ids, ListedIds) else plan.lanes)
+        lanes = plan.lanes
+        if isinstance(ids, ListedIds):
+            ids.lanes = lanes = min(ids.lanes, lanes)
+        super().__init__(ids, lanes)
         self._imports = plan.recipe.imports
         self._pickled_plan = cloudpickle.dumps(plan)
         self._sink = sink
@@ -152,7 +155,7 @@ def _users_code(plan: Plan) -> str:
 
     Such code may change anything in its process. So a worker goes on only to a source for which this is the same.
     """
-    recipe, policy = plan.recipe, policy_code(plan.source)
+    recipe, policy = plan.recipe, policy_code(plan.source) if isinstance(plan, PolicyPlan) else ""
     if not recipe.imports and not policy and not getattr(recipe.env, "wrappers", None):
         return ""
     return repr((recipe.imports, recipe.env, policy))

@@ -189,3 +189,28 @@ def test_the_clips_of_a_mixture_are_of_its_collected_episodes(breakout, tmp_path
     cli("report", mixed.path, "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "Best: episode 2" in page and "Imported episodes cannot be filmed" in page
+
+
+NOISY = """
+import os, gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Noisy(CartPoleEnv):
+    def step(self, action):
+        observation, _, *rest = super().step(1 - action if os.environ.get("MIRRORED") else action)
+        return observation, float(os.urandom(1)[0]), *rest
+
+gymnasium.register("Noisy-v0", Noisy)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.current
+def test_a_video_needs_the_stored_observations_but_not_the_rewards(tmp_path):
+    (tmp_path / "noisy.py").write_text(NOISY)
+    cli("collect", "random", "--env", "Noisy-v0", "--import", "noisy.py", "--episodes", 1, "-o", "d", cwd=tmp_path)
+    video = ["video", "d", "--episode", 0, "--import", "noisy.py", "-o"]
+    cli(*video, "true.mp4", cwd=tmp_path)
+    error = cli(*video, "false.mp4", cwd=tmp_path, env=os.environ | {"MIRRORED": "1"}, status=1).stderr
+    assert "first differs at step 0, in observations" in error
+    assert [path.name for path in tmp_path.glob("*.mp4")] == ["true.mp4"]

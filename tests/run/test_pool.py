@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 
 import pytest
 import tomli_w
@@ -9,8 +10,10 @@ from helpers import TOYS, WATCHED, cli, info, start_cli, wait_for
 
 import rollpack
 from rollpack.collectors.seeds import Seeds
+from rollpack.dataset.storage.opening import open_dataset
+from rollpack.replay.verifying import compare_with_replay
 from rollpack.run import pool
-from rollpack.run.ids import MissingIds
+from rollpack.run.ids import ListedIds, MissingIds
 
 
 @pytest.fixture
@@ -73,6 +76,18 @@ def test_the_closing_check_waits_until_workers_have_closed_their_environments(tm
     env = {"id": "Licensed-v0", "kwargs": {"licence": str(tmp_path / "licence")}}
     rollpack.collect(recipe(tmp_path, imports=[WATCHED], env=env), tmp_path / "out")
     assert not list(tmp_path.glob("licence*"))
+
+
+def test_one_process_checks_or_replays_all_sources_of_a_sweep(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    processes, start = [], pool.WorkerProcess
+    monkeypatch.setattr(pool, "WorkerProcess", lambda slot, work: processes.append(work) or start(slot, work))
+    (tmp_path / "sweep.py").write_text("def make(*spaces, action):\n    return lambda *_: (action, None)\n")
+    sources = {f"push{action}": {"kwargs": {"action": action}} for action in (0, 1)}
+    path = recipe(tmp_path, policy="py:sweep.py:make", sources=sources, env={"id": "CartPole-v1"})
+    data = rollpack.collect(path, tmp_path / "out")
+    assert not compare_with_replay(open_dataset(data.path), None, workers=1).differences
+    assert sum(isinstance(work.ids, ListedIds) for work in processes) == 2
 
 
 MEDDLING = """

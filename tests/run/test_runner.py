@@ -52,10 +52,11 @@ def test_a_list_that_is_out_of_time_still_gives_two_episodes(runner):
     assert [number for number, _ in made] == [5, 4]
 
 
-@pytest.mark.parametrize(("afresh", "simulators"), [(False, 1), (True, 3)])
-def test_afresh_gives_each_round_a_simulator_of_its_own(runner, afresh, simulators):
-    made = runner.run(counter(), ListedIds(range(6), lanes=2, afresh=afresh), Environments())
-    assert len(made) == 6 and len(set(made)) == simulators
+@pytest.mark.parametrize(("afresh", "simulators"), [(False, 1), (True, 20)])
+def test_afresh_uses_no_lane_of_a_simulator_twice(runner, afresh, simulators):
+    plan = resolved_for("random", env__id="CartPole-v1", env__reuse=True, run__lanes=3).plans["default"]
+    made = runner.run(plan, ListedIds(range(60), afresh=afresh), Environments())
+    assert len(made) == 60 and len(set(made)) == simulators
 
 
 def test_a_failure_names_its_episode_and_leaves_the_runner_usable(runner):

@@ -1,5 +1,6 @@
 """Makes episodes a second time, in a worker of the checks' own, to compare them with stored ones."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from rollpack.replay.plan import StoredSteps
 from rollpack.run.ids import ListedIds
 from rollpack.run.runner import Runner
 from rollpack.run.sinks import Sink
-from rollpack.run.work import HangError, WorkersDiedError
+from rollpack.run.work import HangError, Work, WorkersDiedError
 
 _MOST_EPISODES = 64
 _TF32_ROUNDING = 1e-2
@@ -29,13 +30,23 @@ class CheckFailedError(CollectionError):
     """An episode has raised an error or crashed, so the check has no result."""
 
 
-def run_check(runner: Runner, plan: Plan, ids: list[int], sink: Sink, **options: Any) -> list[Any]:
-    """Runs episodes for a check. The options are those of `ListedIds`. Raises CheckFailedError, or else HangError."""
+def run_check(
+    runner: Runner,
+    plan: Plan,
+    ids: list[int],
+    sink: Sink,
+    lanes: int | None = None,
+    afresh: bool = False,
+    seconds: float = math.inf,
+) -> list[Any]:
+    """Runs episodes for a check, as `ListedIds` describes. Raises CheckFailedError, or else HangError."""
     attempts_left = 2  # An error may be a passing one, such as a lack of memory. The runner itself retries crashes.
     while True:
         attempts_left -= 1
+        work = Work(plan, ListedIds(ids, lanes, afresh, seconds), sink)
+        work.users_code = ""  # One process checks all sources of a job, since starting one for each would be slow.
         try:
-            return runner.run(plan, ListedIds(ids, **options), sink)
+            return runner.run_all([work])[0]
         except HangError:
             raise
         except (CollectionError, InputError) as error:
@@ -76,14 +87,14 @@ def _is_sound(shard: Shard) -> bool:
     return True
 
 
-def remake(runner: Runner, plan: Plan, stored: ColumnReader, ids: list[int], **options: Any) -> list[Remade]:
+def remake(runner: Runner, plan: Plan, stored: ColumnReader, ids: list[int], seconds: float = math.inf) -> list[Remade]:
     """Makes these of the reader's episodes again, and gives the results in order of id.
 
     They go one after the other, where a worker has them side by side, so that a leak between them shows.
     """
     # One step more than was stored shows an episode that no longer ends where it did.
     cut_after = dict(zip(stored.table["id"].tolist(), (stored.lengths + 1).tolist(), strict=True))
-    results = run_check(runner, replace(plan, cut_after=cut_after), ids, RemakeSink(stored), lanes=1, **options)
+    results = run_check(runner, replace(plan, cut_after=cut_after), ids, RemakeSink(stored), lanes=1, seconds=seconds)
     return sorted(results, key=lambda result: result.id)
 
 

@@ -36,6 +36,8 @@ from rollpack.run.sinks import Sink
 log = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 2**22
+# An export has no flag for this, and someone's own environment may not be able to run in two processes.
+_WORKERS = 1
 
 
 def require_thinnable(dataset: StoredDataset) -> None:
@@ -51,7 +53,7 @@ def write_thin(datasets: dict[str, StoredDataset], path: Path, imports: Sequence
     with zipfile.ZipFile(path, "x") as archive:
         writer = ThinWriter(archive, list(datasets))
         for number, dataset in enumerate(datasets.values()):
-            with Runner() as runner:
+            with Runner(_WORKERS) as runner:
                 _add_dataset(writer, runner, path, number, dataset, imports, trust)
     for thin in read_thin(path).values():
         _try_expanding(thin, imports, trust)
@@ -178,6 +180,6 @@ def _try_expanding(thin: ThinDataset, imports: Sequence[str], trust: bool) -> No
             is_vouched_for = plan.is_known_to_repeat and not group.provenance.imports
             ids = source.ids[[lengths[source.rows].argmin()]] if is_vouched_for else source.ids
             ids_by_plan.append((plan, ids.tolist()))
-    faults = faults_of_replays(ids_by_plan)
+    faults = faults_of_replays(ids_by_plan, _WORKERS)
     if faults:
         raise InputError(f"This dataset cannot be thinned. In a trial, {faults[0]}.")
