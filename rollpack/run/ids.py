@@ -220,8 +220,7 @@ class MissingIds:
 class ListedIds:
     """Given ids, in their order. Its methods mean what those of `MissingIds` do.
 
-    A worker gets one round of them at a time, which it starts together and finishes before the next. So which episodes
-    run side by side does not depend on timing.
+    A worker gets one round of them at a time, which it starts together and finishes before the next.
     """
 
     first_unwanted_id = _ABOVE_EVERY_ID
@@ -235,7 +234,8 @@ class ListedIds:
         Once two episodes have ended and `seconds` have passed since the first step, no further round begins.
         """
         self._waiting = deque(ids)
-        self.lanes = lanes or len(self._waiting)
+        self._count = len(self._waiting)
+        self.lanes = lanes or self._count
         self.afresh = afresh
         self._seconds = seconds
         self._deadline: float | None = None
@@ -272,8 +272,9 @@ class ListedIds:
     def grant(self, worker: int, most: int, workers: int, speculate: bool = True) -> list[int]:
         if self._held.get(worker):
             return []
-        # Rounds get smaller towards the end, so that all workers end together.
-        count = min(self.lanes, most, divide_rounding_up(len(self._waiting), workers))
+        # Rounds get smaller towards the end, so that all workers end together. Very small ones would be slow.
+        fair_share = divide_rounding_up(max(len(self._waiting), self._count // 4), workers)
+        count = min(self.lanes, most, fair_share, len(self._waiting))
         self._held[worker] = [self._waiting.popleft() for _ in range(count)]
         return list(self._held[worker])
 
