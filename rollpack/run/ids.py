@@ -234,8 +234,7 @@ class ListedIds:
         Once two episodes have ended and `seconds` have passed since the first step, no further round begins.
         """
         self._waiting = deque(ids)
-        self._count = len(self._waiting)
-        self.lanes = lanes or self._count
+        self.lanes = lanes or len(self._waiting)
         self.afresh = afresh
         self._seconds = seconds
         self._deadline: float | None = None
@@ -273,7 +272,7 @@ class ListedIds:
         if self._held.get(worker):
             return []
         # Rounds get smaller towards the end, so that all workers end together. Very small ones would be slow.
-        fair_share = divide_rounding_up(max(len(self._waiting), self._count // 4), workers)
+        fair_share = divide_rounding_up(max(len(self._waiting), self.lanes // 4), workers)
         count = min(self.lanes, most, fair_share, len(self._waiting))
         self._held[worker] = [self._waiting.popleft() for _ in range(count)]
         return list(self._held[worker])
