@@ -231,7 +231,7 @@ class Job:
     def _check_new_episodes(self) -> None:
         if self.work_done:
             self._scanner.scan(Scrutiny.TABLES)
-            self._checks.after_collecting(self._scanner, seconds_of_work=time.monotonic() - self._started_at)
+            self._checks.after_collecting(self._scanner, time.monotonic() - self._started_at)
             self._mark_if_not_reproducible(self._checks.cause)
         self._note_as_checked(self._checks.checked)
 

@@ -20,6 +20,7 @@ def test_there_are_68_names():
     assert (len(ROM_BY_TASK), len(ALL_NAMES)) == (57, 68)
 
 
+@pytest.mark.current  # Gymnasium 0.29 imports simulators by itself.
 def test_listing_the_families_imports_no_simulator():
     script = "import sys, rollpack.collectors.registry; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()

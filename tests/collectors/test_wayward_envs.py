@@ -147,11 +147,11 @@ def test_rounding_that_blurs_nothing_is_let_be(start, tick):
 
 def test_an_infinite_observation_is_an_error():
     with pytest.raises(CollectionError, match="row 2 of observations holds an infinite value"):
-        observed("Ticker-v0", jump=-np.inf, jump_at=2)
+        observed("Ticker-v0", jump="-inf", jump_at=2)
 
 
 def test_a_replay_takes_the_values_that_a_stored_dataset_may_hold():
-    recipe = resolved("Ticker-v0", {"record.infos": True}, jump=np.inf, stamp=1.7e9)
+    recipe = resolved("Ticker-v0", {"record.infos": True}, jump="inf", stamp=1.7e9)
     plan = recipe.plans["default"]
     simulator, rules = plan.simulator(1), InfoRules.of(recipe.recipe.record, plan.layout)
     recorder = Recorder(plan.layout, 1, "gzip", rules, is_replay=True)

@@ -17,7 +17,7 @@ class Ticker(gymnasium.Env):
 
     def __init__(self, start=0.0, tick=1.0, length=3, jump=0.0, jump_at=1, stamp=0.0, render_mode=None):
         self.observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
-        self.start, self.tick, self.length, self.jump, self.jump_at = start, tick, length, jump, jump_at
+        self.start, self.tick, self.length, self.jump, self.jump_at = start, tick, length, float(jump), jump_at
         self.stamp, self.render_mode = stamp, render_mode
 
     def observe(self):

@@ -77,7 +77,7 @@ def test_workers_may_use_all_the_cores_of_their_job(tmp_path):
     [job] = submit_endless(tmp_path / "d", {"slurm.cpus": 2})
     wait_for_a_new_shard(tmp_path / "d")
     processes = [int(line.split()[0]) for line in ask("scontrol", "listpids", f"{job}.0").splitlines()[1:]]
-    workers = [pid for pid in processes if b"workers" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    workers = [pid for pid in processes if b"rollpack.run.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()]
     assert len(workers) >= 2 and all(len(os.sched_getaffinity(pid)) == 2 for pid in workers)
 
 
