@@ -76,9 +76,8 @@ def _resolve(group: ReplayGroup, changes: Task, folder: Path, imports: Sequence[
 
 def _with_columns_of(collector: Collector, layout: Layout) -> Layout:
     """The layout with the collector's `pixels` and `sim_state`, and without info keys, which show later."""
-    info_keys = [path for path, column in layout.columns.items() if column.mask]
     probed = {path: probe.column for path, probe in collector.probes.items()}
-    return layout.without(["pixels", "sim_state", *info_keys]).with_columns(probed)
+    return layout.without_probes_and_info_keys().with_columns(probed)
 
 
 def _with_record_of(resolved: ResolvedRecipe, provenance: Provenance) -> Provenance:

@@ -50,8 +50,7 @@ class Film:
         record = changed(environment.recipe.record, pixels=environment.family.film_pixels(side), infos=False)
         collector = environment.collector(record)
         # Only some steps are drawn, so the pictures are no column.
-        info_keys = [path for path, column in dataset.layout.columns.items() if column.mask]
-        layout = group.layout_for(collector).without(["pixels", "sim_state", *info_keys])
+        layout = group.layout_for(collector).without_probes_and_info_keys()
         # The pictures are true if the observations and the end are.
         unseen = tuple(path for path in layout.columns if not path.startswith(("observations", "terminations")))
         recipe = changed(environment.recipe, record=record)

@@ -44,9 +44,9 @@ class Runner:
         [results] = self.run_all([Work(plan, ids, sink)])
         return results
 
-    def run_all(self, works: list[Work], devices: Sequence[Device] = (CPU,)) -> list[list[Any]]:
+    def run_all(self, works: list[Work]) -> list[list[Any]]:
         """Does several runs side by side. If one fails, they all stop."""
-        group = self.start(works, devices)
+        group = self.start(works)
         self.wait(until=lambda: group.is_over)
         if group.failure:
             raise group.failure

@@ -155,7 +155,8 @@ def _users_code(plan: Plan) -> str:
 
     Such code may change anything in its process. So a worker goes on only to a source for which this is the same.
     """
-    recipe, policy = plan.recipe, policy_code(plan.source) if isinstance(plan, PolicyPlan) else ""
+    recipe = plan.recipe
+    policy = policy_code(plan.source) if isinstance(plan, PolicyPlan) else ""  # A replay runs no policy.
     if not recipe.imports and not policy and not getattr(recipe.env, "wrappers", None):
         return ""
     return repr((recipe.imports, recipe.env, policy))

@@ -120,6 +120,11 @@ class Layout:
     def has_spaces_of(self, other: "Layout") -> bool:
         return self.spaces_json() == other.spaces_json()
 
+    def without_probes_and_info_keys(self) -> "Layout":
+        """The layout without `pixels`, `sim_state` and the environment's info keys, which a replay may choose anew."""
+        info_keys = [path for path, column in self.columns.items() if column.mask]
+        return self.without(["pixels", "sim_state", *info_keys])
+
     def without(self, paths: Collection[str]) -> "Layout":
         return replace(self, columns={path: column for path, column in self.columns.items() if path not in paths})
 
