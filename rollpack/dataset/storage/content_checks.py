@@ -85,11 +85,6 @@ def check_steps(arrays: Arrays) -> None:
     _require(np.isfinite(arrays["rewards"]).all(), "has a reward that is NaN or infinite")
 
 
-def check_discrete_actions(layout: Layout, arrays: Arrays) -> None:
-    for path, spec in layout.action_specs.items():
-        _require(spec.continuous or spec.in_bounds(arrays[path]), f"has {path} out of bounds")
-
-
 def _require(condition: object, fault: str) -> None:
     if not condition:
         raise ValueError(fault)
