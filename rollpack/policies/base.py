@@ -54,6 +54,7 @@ class ActorRequest:
     copy_for_each_episode: bool = False  # This is for a policy written in Python, which may keep state in itself.
     outputs: OutputKind | None = None
     output_names: tuple[str, ...] = ()  # If there are any, a network's other outputs are ignored.
+    chunk: int | None = None  # The policy gives several actions at once, and this many of them are taken.
     frame_stack: int = 0  # If it is not 0, the first axis of each array of an observation counts this many frames.
     environment: Callable[[int], Any] = _no_environment  # It gives a lane's environment, once its episode has begun.
     surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext  # A policy in Python is called inside this.

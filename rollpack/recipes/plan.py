@@ -195,6 +195,7 @@ def actor_request(source: Source, record: RecordSettings, collector: Collector, 
         portable=bool(source.portable),
         outputs=source.outputs,
         output_names=tuple(source.output_names or ()),
+        chunk=source.chunk,
         frame_stack=collector.env.frame_stack or 0,
         has_action_masks=collector.has_action_masks,
     )

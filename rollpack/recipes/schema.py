@@ -49,6 +49,7 @@ _SOURCE_IDENTITY_KEYS = (
     "tf32",
     "outputs",
     "output_names",
+    "chunk",
 )
 
 MOST_LANES = 4096
@@ -87,6 +88,13 @@ class Source(Settings):
         None,
         description="Which outputs of an ONNX model or a `Network` to use, in order. Default: those whose names and "
         "sizes fit.",
+    )
+    chunk: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="For a policy that gives several actions at once: how many of them are taken before it is called "
+        "again.",
     )
     vec_normalize: bool | None = Field(
         None,
