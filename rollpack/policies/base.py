@@ -23,6 +23,10 @@ OutputKind: TypeAlias = Literal[
 ]
 
 
+class NoDistributionError(InputError):
+    """A policy was asked to be deterministic, but has no distribution whose best action could be taken."""
+
+
 @dataclass(frozen=True)
 class Exploration:
     """How far a policy's actions depart from its best ones. The fields are the recipe keys of the same names."""

@@ -7,7 +7,7 @@ from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import InputError
 from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.randomness import EpisodeRandomNumbers, RandomActions
-from rollpack.policies.base import ActorRequest, Exploration
+from rollpack.policies.base import ActorRequest, Exploration, NoDistributionError
 
 
 class RandomActor:
@@ -43,7 +43,8 @@ class RandomPolicy:
         if request.extras:
             raise InputError(f"The random policy has no network, so record.{min(request.extras)} must be off.")
         if request.exploration != Exploration():
-            raise InputError("The random policy takes none of deterministic, epsilon, noise and temperature.")
+            error = NoDistributionError if request.exploration.deterministic else InputError
+            raise error("The random policy takes none of deterministic, epsilon, noise and temperature.")
         return RandomActor(request)
 
     def libraries(self, device: str) -> list[str]:

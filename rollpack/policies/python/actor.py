@@ -14,10 +14,10 @@ from rollpack.common import global_generators, trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import GAVE_UP, Column
 from rollpack.dataset.schema.spaces import Arrays, Spec
-from rollpack.errors import GaveUp, InputError, LaneError, one_line, require
+from rollpack.errors import GaveUp, InputError, LaneError, one_line
 from rollpack.policies.acting.distributions import ActionChooser, parameters_of_actions
 from rollpack.policies.acting.randomness import EpisodeRandomNumbers
-from rollpack.policies.base import ActorRequest, PolicyActor
+from rollpack.policies.base import ActorRequest, NoDistributionError, PolicyActor
 
 PolicyFunction: TypeAlias = Callable[[Any, Any, np.random.Generator], Any]
 
@@ -32,11 +32,12 @@ def actor_of_function(function_for_seed: Callable[[int], PolicyFunction], reques
     if request.extras:
         raise InputError(f"This policy has no network, so record.{min(request.extras)} must be off.")
     exploration = request.exploration
-    require(
-        not exploration.deterministic and exploration.temperature == 1,
-        "This policy gives its action and no distribution, so it takes neither deterministic nor temperature. It does "
-        "take epsilon and noise",
-    )
+    if exploration.deterministic or exploration.temperature != 1:
+        error = NoDistributionError if exploration.deterministic else InputError
+        raise error(
+            "This policy gives its action and no distribution, so it takes neither deterministic nor temperature. It "
+            "does take epsilon and noise."
+        )
     actor = PythonActor(function_for_seed, request)
     return ExploringActor(actor, request) if exploration.epsilon or exploration.noise else actor
 

@@ -3,9 +3,10 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import cli, info
+from helpers import cli, info, resolved_for
 
 import rollpack
+from rollpack.policies.base import NoDistributionError
 
 MODULE = """
 def make(observation_space, action_space):
@@ -28,6 +29,15 @@ def test_a_factory_with_state_and_noise(tmp_path):
     assert all(not episode.actions[1::2].any() and (episode.log_probs == -0.5).all() for episode in data)
     (tmp_path / "mine.py").write_text(MODULE.replace("% 2", "% 3"))
     assert "mine.py has been edited" in cli("collect", "py:mine:make", *job, "-o", "a", status=2, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("policy", ["random", lambda *_: (0, None)])
+def test_deterministic_is_refused_with_an_error_of_its_own(policy):
+    with pytest.raises(NoDistributionError):
+        resolved_for(policy, env__id="CartPole-v1", deterministic=True)
+    with pytest.raises(rollpack.InputError) as refusal:
+        resolved_for(policy, env__id="CartPole-v1", temperature=2.0)
+    assert not isinstance(refusal.value, NoDistributionError)
 
 
 def test_an_object(tmp_path):
