@@ -29,6 +29,7 @@ def collect(
     steps: int | str | None = None,
     env: str | None = None,
     deterministic: bool | None = None,
+    keep: str | Mapping[str, Any] | None = None,
     seed: int | None = None,
     checkpoint: PathLike | None = None,
     policy_index: int | None = None,
@@ -56,6 +57,7 @@ def collect(
         steps: Collects whole episodes until they have at least this many steps.
         env: A Sample Factory name or a Gymnasium id. By default it is the one that the policy was trained on.
         deterministic: Takes the likeliest action, or the mean, instead of sampling.
+        keep: Stores and counts only some episodes: "success", or limits such as {"min_return": 100}.
         seed: The seed that every episode's own seeds follow from. It is 0 by default.
         checkpoint: "latest" (the default), "best", "milestones" or a file.
         policy_index: Which policy to use, where training made a population of them.
@@ -89,6 +91,7 @@ def collect(
         steps=steps,
         env=env,
         deterministic=deterministic,
+        keep=keep,
         seed=seed,
         checkpoint=checkpoint,
         policy_index=policy_index,

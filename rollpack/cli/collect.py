@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 @click.option("--steps", metavar="N", help="Collect whole episodes until they have at least N steps in all.")
 @click.option("--env", metavar="ID", help="A task's name or a Gymnasium id. Default: what the policy was trained on.")
 @click.option("--deterministic", is_flag=True, default=None, help="Take the likeliest action instead of sampling one.")
+@click.option(
+    "--keep",
+    metavar="all|success",
+    help="Store and count all episodes, or only those that succeed.",
+)
 @click.option("--seed", type=int, metavar="S", help="Another seed gives other episodes. Default: 0.")
 @click.option(
     "--checkpoint", metavar="latest|best|FILE", help="Which of the experiment's checkpoints. Default: latest."

@@ -63,12 +63,18 @@ def _facts(dataset: "StoredDataset") -> dict[str, Any]:
         mean = float(episodes["return"].mean()) if len(episodes) else None
         sources[name] = {"episodes": len(episodes), "steps": int(episodes["length"].sum()), "return_mean": mean}
         sources[name]["exploration"] = source.exploration
+        attempts = dataset.attempts_of(name)
+        sources[name]["attempts"] = attempts.tried if attempts else len(episodes)
+        if attempts:
+            sources[name]["attempts_return_mean"] = attempts.return_mean
+            sources[name]["attempts_success_rate"] = attempts.success_rate
     for name, rate in dataset.success_rates().items():
         sources[name]["success_rate"] = rate
     success_rate = dataset.success_rate()
     return {
         **dataset.totals()._asdict(),
         **({} if success_rate is None else {"success_rate": success_rate}),
+        "attempts": sum(source["attempts"] for source in sources.values()),
         "digest": dataset.digest,
         "complete": dataset.complete,
         "reproducible": verdict_on(dataset).reproducible,

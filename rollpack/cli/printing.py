@@ -150,16 +150,20 @@ def _source_rows(dataset: "StoredDataset") -> list[tuple[str, str]]:
     sources, success_rates = dataset.provenance.sources, dataset.success_rates()
     rows = []
     for name, source in sources.items():
-        policy = " ".join(filter(None, [source.policy, source.checkpoint_file])) or "an unknown policy"
-        exploration = source.exploration_text
+        policy, exploration = source.policy_text, source.exploration_text
         if len(sources) == 1:
-            return [("policy", policy), *([("exploration", exploration)] if exploration else [])]
+            return [
+                ("policy", policy),
+                *([("exploration", exploration)] if exploration else []),
+                *dataset.facts_of(name),
+            ]
         episodes = dataset.episodes_of(name)
         facts = [f"{len(episodes):,} episodes", f"return {return_text(episodes['return'])}"]
         if name in success_rates:
             facts.append(f"success {success_rates[name]:.1%}")
         explores = f" (exploration: {exploration})" if exploration else ""
         rows.append(("source", f"{name}: {', '.join(facts)}, from {policy}{explores}"))
+        rows += [(f"  {label}", text) for label, text in dataset.facts_of(name)]
     return rows
 
 
@@ -191,7 +195,7 @@ def exit_if_any_failed(tasks: Sequence[TaskRow]) -> None:
 
 
 def print_suite(tasks: Sequence[TaskRow]) -> None:
-    rows = [["task", "episodes", "steps", "return", "expected", "success", "size", "digest", "state"]]
+    rows = [["task", "episodes", "steps", "return", "expected", "success", "attempts", "size", "digest", "state"]]
     for name, dataset, expected_return, error, expected_digest in tasks:
         expected = "-" if expected_return is None else f"{expected_return:,.{_decimals_for(abs(expected_return))}f}"
         has_failed = error and not isinstance(error, DigestMismatchError)  # That error has a column of its own.
@@ -200,12 +204,13 @@ def print_suite(tasks: Sequence[TaskRow]) -> None:
         if dataset and dataset.not_reproducible:
             state += ", not reproducible"
         if dataset is None:
-            rows.append([name, "-", "-", "-", expected, "-", "-", check, state])
+            rows.append([name, "-", "-", "-", expected, "-", "-", "-", check, state])
             continue
         totals, score = dataset.totals(), return_text(dataset.episodes["return"])
         counts = f"{totals.episodes:,}", f"{totals.steps:,}"
-        rows.append([name, *counts, score, expected, _success_cell(dataset), size_text(totals.bytes), check, state])
-    for optional in ("success", "digest"):
+        rates = _success_cell(dataset), _attempts_cell(dataset)
+        rows.append([name, *counts, score, expected, *rates, size_text(totals.bytes), check, state])
+    for optional in ("success", "attempts", "digest"):
         column = rows[0].index(optional)
         if all(row[column] == "-" for row in rows[1:]):
             rows = [row[:column] + row[column + 1 :] for row in rows]
@@ -216,6 +221,14 @@ def _success_cell(dataset: "StoredDataset") -> str:
     is_mixture = len(dataset.header.source_names) > 1
     rates = [f"{name} {rate:.1%}" if is_mixture else f"{rate:.1%}" for name, rate in dataset.success_rates().items()]
     return ", ".join(rates) or "-"
+
+
+def _attempts_cell(dataset: "StoredDataset") -> str:
+    cells = []
+    for attempts in filter(None, map(dataset.attempts_of, dataset.header.source_names)):
+        success = "" if attempts.success_rate is None else f" ({attempts.success_rate:.1%} succeeded)"
+        cells.append(f"{attempts.tried:,}{success}")
+    return ", ".join(cells) or "-"
 
 
 def print_plan(folder: Path, recipe: "Recipe", estimates: dict[str, "Estimate"]) -> None:
@@ -240,6 +253,8 @@ def _what_is_missing(estimate: "Estimate") -> str:
     steps = estimate.missing_steps
     if steps == 0:
         return "lacks nothing"
+    if not estimate.steps_per_second:
+        return "`keep` let no episode of the sample pass, so the total is unknown"
     pace = f"{estimate.steps_per_second:,.0f} steps a second, {estimate.bytes_per_step:,.0f} bytes a step"
     if steps is None:
         advice = "if none ever ends, set env.max_episode_steps"

@@ -29,7 +29,8 @@ class InfoRules:
         if not record.infos:
             return None
         keys = None if isinstance(record.infos, bool) else frozenset(record.infos)
-        own_paths = [path for path, column in layout.columns.items() if path.startswith("infos/") and not column.mask]
+        own_columns = [path for path, column in layout.columns.items() if not column.is_info_key]
+        own_paths = [path for path in own_columns if path.startswith("infos/")]
         return cls(keys, frozenset(path.split("/")[1] for path in own_paths), record.float_dtype)
 
 

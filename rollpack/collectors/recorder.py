@@ -66,7 +66,7 @@ class Recorder:
         buffered = {
             path: column
             for path, column in layout.columns.items()
-            if not (column.image_chunk or (column.mask and info_rules) or path in _END_FLAGS)
+            if not (column.image_chunk or (column.is_info_key and info_rules) or path in _END_FLAGS)
         }
         step_bytes = lanes * sum(column.row_bytes for column in buffered.values())
         self._buffer_rows = max(1, min(_MOST_BUFFER_STEPS, _MOST_BUFFER_BYTES // step_bytes))

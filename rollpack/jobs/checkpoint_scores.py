@@ -60,4 +60,4 @@ def _returns(runner: Runner, policy: str, checkpoint: str, episodes: int, overri
     # The checkpoint is not passed as a flag, where a file of the same name in the working folder would take its place.
     source = changed(recipe.sources[DEFAULT_SOURCE], checkpoint=checkpoint, episodes=episodes)
     plan = resolve(changed(recipe, sources={DEFAULT_SOURCE: source})).plans[DEFAULT_SOURCE]
-    return [score for _, score in sorted(runner.run(plan, ListedIds(range(episodes)), ReturnSink()))]
+    return [score for _, score, _ in sorted(runner.run(plan, ListedIds(range(episodes)), ReturnSink()))]

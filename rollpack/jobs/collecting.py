@@ -39,7 +39,7 @@ def collect(request: CollectRequest, output: Path, show: ShowProgress, part: Par
     """Brings each task's folder up to its budget. A single dataset's failure is raised, and a suite's is noted."""
     results = _empty_results(request, output)
     on_a_cluster = [name for name, recipe in request.recipes.items() if recipe.cluster and part is None]
-    submitted = _submit(on_a_cluster, request, results)
+    submitted = _submit(on_a_cluster, request, results, show)
 
     for names in _side_by_side([name for name in results if name not in on_a_cluster], request):
         recipes = [request.recipes[name] for name in names]
@@ -48,7 +48,8 @@ def collect(request: CollectRequest, output: Path, show: ShowProgress, part: Par
             for position, (name, recipe) in enumerate(zip(names, recipes, strict=True)):
                 with noting_failure(results[name], request.is_suite):
                     # 1. The recipe becomes a plan for each source.
-                    job = Job.for_recipe(recipe, results[name].folder, local.gpus.access_for(recipe, request.access))
+                    access = local.gpus.access_for(recipe, request.access)
+                    job = Job.for_recipe(recipe, results[name].folder, access, show)
                     local.add(job)
                     result_of[job] = results[name]
                     make_task_folders(results.values() if request.is_suite else ())
@@ -84,14 +85,14 @@ def _side_by_side(names: list[str], request: CollectRequest) -> list[list[str]]:
 
 
 def _submit(
-    names: list[str], request: CollectRequest, results: dict[str, TaskResult]
+    names: list[str], request: CollectRequest, results: dict[str, TaskResult], show: ShowProgress
 ) -> list[tuple[TaskResult, Job, cluster.Submission]]:
     """Submits all of these tasks, so that a cluster can run them side by side. Gives those that are to be followed."""
     submitted = []
     for name in names:
         result = results[name]
         with noting_failure(result, request.is_suite):
-            job = Job.for_recipe(request.recipes[name], result.folder, request.access)
+            job = Job.for_recipe(request.recipes[name], result.folder, request.access, show)
             make_task_folders(results.values() if request.is_suite else ())
             result.dataset = job.already_finished() or cluster.prepare(job, request.access)
             submission = None if result.dataset.complete else cluster.submit(job, request.access)
@@ -103,6 +104,7 @@ def _submit(
 
 def _follow(result: TaskResult, job: Job, submission: cluster.Submission, show: ShowProgress) -> None:
     result.dataset = cluster.wait_for(job, submission, show)
+    job.require_attempts_to_suffice(result.dataset)
     cluster.require_complete(result.dataset, submission, result.folder)
     result.dataset = job.update_manifest()
     require_expected_digest(job.resolved, result.dataset, result.folder)
@@ -147,13 +149,13 @@ def _suspects(resolved: ResolvedRecipe, dataset: StoredDataset) -> list[str]:
     if dataset.not_reproducible:
         suspects.append(f"Every run, as the dataset is not reproducible. {dataset.not_reproducible}")
     suspects.append("The recipe, if it has been edited since.")
-    for name, source in resolved.recipe.sources.items():
+    for name, source in resolved.recipe.all_policies.items():
         if source.checkpoint_sha256:
             weights = source.checkpoint_file or source.policy
             suspects.append(f"The policy of source {name}: here {weights}, with the hash {source.checkpoint_sha256}.")
     if not all(plan.is_known_to_repeat for plan in resolved.plans.values()):
         suspects.append("The code of the environment or the policy.")
-    ordinary = [name for name, source in resolved.recipe.sources.items() if not source.portable]
+    ordinary = [name for name, source in resolved.recipe.all_policies.items() if not source.portable]
     if ordinary:
         suspects.append(f"How the processor rounds, as `portable` is not set for source {abridged(ordinary)}.")
     # These are the versions that made the shards, which on a cluster are not this machine's.

@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +58,7 @@ class _Sample(NamedTuple):
     steps_per_second: float
     bytes_per_step: float
     mean_length: float | None  # It is None if no episode ended.
+    kept_steps: np.ndarray  # Each episode that ended has its length here, or 0 if `keep` rejects it.
 
 
 def estimate(recipe: Recipe, folder: Path, access: PolicyAccess) -> tuple[Recipe, dict[str, Estimate]]:
@@ -74,7 +75,8 @@ def estimate(recipe: Recipe, folder: Path, access: PolicyAccess) -> tuple[Recipe
             lengths = dataset.episodes_of(name)["length"]
             if name in missing:
                 lanes = min(plan.lanes, math.ceil(missing[name].unfinished_ids() / _workers_of(recipe)))
-                sample = _take_sample(plan.on(device), max(lanes, 1), job.header, seconds)
+                take_sample = _take_sample_of_kept if plan.limits else _take_sample
+                sample = take_sample(plan.on(device), max(lanes, 1), job.header, seconds)
                 estimates[name] = _estimate_source(plan, lengths, sample)
             else:
                 estimates[name] = Estimate(len(lengths), int(lengths.sum()))
@@ -102,6 +104,8 @@ def _estimate_source(plan: Plan, lengths: np.ndarray, sample: _Sample) -> Estima
     stored_episodes, stored_steps = len(lengths), int(lengths.sum())
     known_length = float(lengths.mean()) if stored_episodes else sample.mean_length
     length = known_length or plan.recipe.env.max_episode_steps
+    if not sample.steps_per_second:
+        return Estimate(stored_episodes, stored_steps, None, False, 0.0, sample.bytes_per_step)
     # Only whole episodes are stored, so nothing can be said of a budget that one endless episode may overrun.
     if length is None:
         rate = workers * sample.steps_per_second
@@ -138,10 +142,25 @@ def _take_sample(plan: Plan, lanes: int, header: Header, seconds: float) -> _Sam
         rate = step_count * lanes / (time.perf_counter() - started)
         time_limit = plan.recipe.env.max_episode_steps or math.inf
         mean_length = min(rollout.simulated_steps / len(episodes), time_limit) if episodes else None
+        kept_steps = np.array([episode.length * plan.keeps(episode) for episode in episodes], int)
         rollout.truncate_all()
         while not rollout.is_idle:
             episodes += rollout.step()
-        return _Sample(rate, _size_of_shard(episodes, plan, header) / rollout.simulated_steps, mean_length)
+        return _Sample(rate, _size_of_shard(episodes, plan, header) / rollout.simulated_steps, mean_length, kept_steps)
+
+
+def _take_sample_of_kept(plan: Plan, lanes: int, header: Header, seconds: float) -> _Sample:
+    """A sample whose rate counts only the steps that `keep` lets pass. That is 0 if it has met none."""
+    bare = plan.without_pictures()
+    sample = tried = _take_sample(bare, lanes, replace(header, layout=bare.layout), seconds)
+    if not tried.kept_steps.any():
+        return sample._replace(steps_per_second=0.0)
+    seconds_per_step = (tried.mean_length or 1) / tried.kept_steps.mean() / tried.steps_per_second
+    if bare.layout != plan.layout:
+        sample = _take_sample(plan, lanes, header, seconds)
+        seconds_per_step += 1 / sample.steps_per_second
+    mean_length = tried.kept_steps[tried.kept_steps > 0].mean()
+    return sample._replace(steps_per_second=1 / seconds_per_step, mean_length=mean_length)
 
 
 def _size_of_shard(episodes: list[EncodedEpisode], plan: Plan, header: Header) -> int:

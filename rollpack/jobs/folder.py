@@ -1,19 +1,22 @@
 """Keeps an output folder to one recipe alone. It uses no locks, which network file systems may lack.
 
-A folder belongs to a recipe once it holds an episode. Before that, it does so only while a run is at work in it.
+A folder belongs to a recipe once it holds an episode. Before that, it does so only while a run is at work in it. The
+recipe may gain sources, and the same then goes for those.
 """
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from rollpack.common import announcements
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
+from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
 from rollpack.dataset.storage.opening import find_header, suite_members
+from rollpack.dataset.storage.shard import DamagedShardError, Shard
 from rollpack.errors import InputError, abridged, require
 from rollpack.policies.references import scheme_of
 from rollpack.recipes import recipe_file
@@ -50,7 +53,7 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
             header.provenance.recipe is not None,
             f"{folder} holds episodes that were imported or selected, so it cannot grow. Choose another folder",
         )
-        recipe = Recipe.recorded(header.provenance, str(folder))
+        recipe = Recipe.recorded(_as_shards_have_it(header.provenance, folder), str(folder))
         return EarlierRun(recipe, header, manifest)
     if recipe_file.was_written_by_rollpack(folder):
         recipe = recipe_file.read(folder)
@@ -63,6 +66,23 @@ def find_earlier_run(folder: Path) -> EarlierRun | None:
     )
 
 
+def _as_shards_have_it(provenance: Provenance, folder: Path) -> Provenance:
+    """The provenance without the sources that were added last, if the runs since then have stored no episode."""
+    if len(provenance.sources) == 1:
+        return provenance
+    earlier = []
+    for name in filter(files.has_episodes, files.shard_names(folder)):
+        try:
+            in_shard = Shard(folder, name).read_metadata().header.provenance
+        except DamagedShardError:
+            return provenance
+        if not in_shard.sources.keys() < provenance.sources.keys():
+            return provenance
+        earlier.append(in_shard)
+    latest = max(earlier, key=lambda each: len(each.sources), default=provenance)
+    return latest.with_budgets_of(provenance.recipe or {})
+
+
 def _is_empty_folder(path: Path) -> bool:
     return path.is_dir() and not files.visible_names(path)
 
@@ -70,14 +90,15 @@ def _is_empty_folder(path: Path) -> bool:
 def _has_episodes(folder: Path, manifest: Manifest | None) -> bool:
     """Whether the folder has held an episode. One counts even if its shard is lost or damaged."""
     names = [*files.shard_names(folder), *(manifest.shards if manifest else ())]
-    return not all(map(files.is_mark, names))
+    return any(map(files.has_episodes, names))
 
 
 def require_same_identity(resolved: ResolvedRecipe, earlier: EarlierRun, folder: Path) -> None:
-    """Raises InputError if the recipe would make other episodes than the folder holds."""
-    if earlier.recipe.env.id == resolved.recipe.env.id:
-        require_same_code(earlier.recipe, resolved.recipe, folder)
-    differences = earlier.recipe.identity_differences(resolved.recipe, "there", "here")
+    """Raises InputError if the recipe would make other episodes than the folder holds. It may add sources."""
+    recipe = resolved.recipe.without_additions_to(earlier.recipe) if earlier.header else resolved.recipe
+    if earlier.recipe.env.id == recipe.env.id and earlier.recipe.sources.keys() == recipe.sources.keys():
+        require_same_code(earlier.recipe, recipe, folder)
+    differences = earlier.recipe.identity_differences(recipe, "there", "here")
     if not differences and earlier.header and not earlier.header.layout.has_spaces_of(resolved.header.layout):
         differences.append("the environment's spaces")
     if not differences:
@@ -92,7 +113,7 @@ def require_same_identity(resolved: ResolvedRecipe, earlier: EarlierRun, folder:
 
 
 @contextmanager
-def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
+def claimed(resolved: ResolvedRecipe, folder: Path, outdated_shards: Collection[str] = ()) -> Iterator[None]:
     """Writes recipe.toml and the copy of the weights. Of two recipes that start at once, the first to write wins."""
     content = recipe_file.content_for(local_paths.shareable(resolved.recipe.document()))
     with ExitStack() as stack:
@@ -106,6 +127,8 @@ def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
                 _take_over(resolved, folder, announcements.identities_at_work(folder, apart_from=own_announcement))
                 publishing.write_if_changed(folder / files.RECIPE, content)
             files.inside(folder, files.SHARDS).mkdir(exist_ok=True)
+            for name in outdated_shards:
+                files.shard_path(folder, name).unlink(missing_ok=True)
             write_kept_files(folder, resolved.policy_files)
             local_paths.remember(resolved.recipe.document())
             publishing.remove_abandoned(folder)
@@ -121,14 +144,24 @@ def _take_over(resolved: ResolvedRecipe, folder: Path, identities_at_work: set[s
     earlier = find_earlier_run(folder)
     if earlier:
         require_same_identity(resolved, earlier, folder)
-    if earlier and earlier.header:
-        return
     if identities_at_work - {resolved.recipe.identity_hash()}:
         raise InputError(f"Another recipe is being collected in {folder}. Wait for it, or choose another folder.")
-    if not identities_at_work:
+    if not identities_at_work and not (earlier and earlier.header):
         # A failed run may have marked the folder. Its code may have been mended since, so this run judges afresh.
         for name in filter(files.is_mark, files.shard_names(folder)):
             files.inside(folder, files.SHARDS, name).unlink(missing_ok=True)
+
+
+def outdated_attempts(recipe: Recipe, folder: Path) -> set[str]:
+    """The shards that have only the attempts of another recipe, such as one whose `keep` let no episode pass."""
+    outdated = set()
+    for name in files.shard_names(folder):
+        if name.startswith(files.ATTEMPTS_PREFIX):
+            with suppress(DamagedShardError):
+                then = Recipe.recorded(Shard(folder, name).read_metadata().header.provenance)
+                if then.identity_differences(recipe.without_additions_to(then), "there", "here"):
+                    outdated.add(name)
+    return outdated
 
 
 def require_fit_for_suite(folder: Path, tasks: Collection[str]) -> None:

@@ -13,7 +13,10 @@ import numpy as np
 from rollpack.common import versions
 from rollpack.common.device import Device
 from rollpack.dataset.schema.local_paths import without_folders
+from rollpack.dataset.schema.provenance import SourceProvenance
 from rollpack.dataset.storage import files
+from rollpack.dataset.storage.attempts import Attempts
+from rollpack.dataset.storage.episode_table import rows_of_source
 from rollpack.dataset.storage.manifest import read_manifest, write_manifest
 from rollpack.dataset.storage.opening import has_lost_manifest_or_index
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
@@ -22,15 +25,16 @@ from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.dataset.storage.stored_dataset import CheckedIds, StoredDataset
 from rollpack.errors import CollectionError, InputError, RollpackError
 from rollpack.jobs.checks.sequence import CheckSequence
-from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
+from rollpack.jobs.folder import claimed, find_earlier_run, outdated_attempts, require_same_identity
+from rollpack.jobs.target_returns import with_targets_met
 from rollpack.recipes import recipe_file
 from rollpack.recipes.audit import recipe_differences
 from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.resolve import ResolvedRecipe, resolve
 from rollpack.recipes.schema import Recipe
 from rollpack.run.gpus import Gpus
-from rollpack.run.ids import WHOLE, MissingIds, Part
-from rollpack.run.progress import Progress
+from rollpack.run.ids import WHOLE, IdsToTry, MissingIds, Part
+from rollpack.run.progress import Progress, ShowProgress, show_nothing
 from rollpack.run.runner import Runner
 from rollpack.run.sinks import ShardSink
 from rollpack.run.work import Work, WorkGroup
@@ -56,7 +60,8 @@ class Job:
         if earlier and earlier.header:
             # The recorded hash stays. With more recipe keys, the very same dataset would get another.
             self.header = replace(self.header, identity=earlier.header.identity)
-        self._scanner = ShardScanner(self.folder, self.header, self._manifest)
+        self._outdated_shards = outdated_attempts(self.recipe, self.folder)
+        self._scanner = ShardScanner(self.folder, self.header, self._manifest, self._outdated_shards)
         self._checked = {name: set(ids) for name, ids in self.resolved.checked.items()}
         self.work_done: list[Progress] = []  # There is an entry for each time that workers have made a source.
         self.is_closed = False
@@ -69,9 +74,14 @@ class Job:
         self._started_at = 0.0
 
     @classmethod
-    def for_recipe(cls, recipe: Recipe, folder: Path, access: PolicyAccess) -> "Job":
+    def for_recipe(cls, recipe: Recipe, folder: Path, access: PolicyAccess, show: ShowProgress = show_nothing) -> "Job":
+        """`show` gets the progress of any search for a `target_return`."""
         access = replace(access, datasets=(folder, *access.datasets))
-        return cls(folder, lambda recorded: resolve(recipe, recorded, access))
+
+        def resolver(recorded: Recipe | None) -> ResolvedRecipe:
+            return with_targets_met(resolve(recipe, recorded, access), recorded, access.device, show)
+
+        return cls(folder, resolver)
 
     def prepare(self, gpus: Gpus, part: Part) -> None:
         """Checks that episodes repeat and that the folder may grow, and claims it."""
@@ -85,7 +95,8 @@ class Job:
             # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
             scrutiny = Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES
             self._check_before_writing(self._checks, scrutiny)
-            self._resources.enter_context(claimed(self.resolved, self.folder))
+            self._resources.enter_context(claimed(self.resolved, self.folder, self._outdated_shards))
+            self._take_over_attempts(scrutiny)
             self._warn_of_other_versions(self._record_budget(scrutiny))
             self._is_collecting = True
             self._started_at = time.monotonic()
@@ -94,7 +105,7 @@ class Job:
     def start(self, runner: Runner) -> None:
         """Has the runner make each source's missing episodes, and write them into shards.
 
-        It returns at once, unless sources have to take turns. Then it waits for all turns but the last.
+        It returns at once, unless there are several turns of work. Then it waits for all but the last.
         """
         if self._finished:
             return
@@ -103,16 +114,29 @@ class Job:
             missing = self.missing_ids(self._part)
             if missing and not self._checks.have_begun:  # The dataset seemed whole, until a damaged shard was found.
                 self._checks.before_collecting(self._scanner)
-            sink = ShardSink(self.folder, pickle.dumps(self.header))
-            # Sources that cannot share an inference process take turns. On a CPU, there is just one turn.
-            turns: dict[str, list[Work]] = {}
-            for name, ids in missing.items():
-                plan = self._checks.plans[name]
-                label = f"{self.recipe.env.id} {name}" if len(self.recipe.sources) > 1 else None
-                turns.setdefault(plan.code_on_the_device, []).append(Work(plan, ids, sink, label))
-            for works in turns.values():
+            if "pixels" in self.header.layout.columns and any(self._checks.plans[name].limits for name in missing):
+                # Pictures cost far more than steps. So a first pass without them finds the episodes to keep.
+                self._start_turns(runner, self.missing_ids(self._part, outcomes_only=True), outcomes_only=True)
                 self._wait_for_workers(runner)
-                self._group = runner.start(works, self._devices)
+                self._scanner.scan(Scrutiny.TABLES)
+                missing = self.missing_ids(self._part)
+            self._start_turns(runner, missing)
+
+    def _start_turns(
+        self, runner: Runner, missing: dict[str, MissingIds | IdsToTry], outcomes_only: bool = False
+    ) -> None:
+        """Sources that cannot share an inference process take turns. On a CPU, there is just one turn."""
+        sink = ShardSink(self.folder, pickle.dumps(self.header), outcomes_only)
+        turns: dict[str, list[Work]] = {}
+        for name, ids in missing.items():
+            plan = self._checks.plans[name]
+            label = f"{self.recipe.env.id} {name}" if len(self.recipe.sources) > 1 else str(self.recipe.env.id)
+            if outcomes_only:
+                plan, label = plan.without_pictures(), f"{label}, without pictures"
+            turns.setdefault(plan.code_on_the_device, []).append(Work(plan, ids, sink, label))
+        for works in turns.values():
+            self._wait_for_workers(runner)
+            self._group = runner.start(works, self._devices)
 
     @property
     def has_ended(self) -> bool:
@@ -161,7 +185,7 @@ class Job:
         self._wait_for_workers(runner)
         is_whole = self._part == WHOLE
         if not is_whole and self._all_parts_finished(self._part.of):
-            # Under a budget of steps the parts stop at different ids, so the last one fills the gaps.
+            # Under a budget of steps, or with `keep`, the parts stop at different ids, so the last one fills the gaps.
             self._scanner.check_checksums()
             self.update_manifest()
             self._part = WHOLE
@@ -171,9 +195,18 @@ class Job:
         self._is_collecting = False
         self._check_new_episodes()
         dataset = self.update_manifest()
+        if self._part == WHOLE:
+            self.require_attempts_to_suffice(dataset)
         if is_whole and not dataset.complete:
             raise CollectionError(f"Shards in {self.folder} were lost or damaged during the run. Run it again.")
         return dataset
+
+    def require_attempts_to_suffice(self, dataset: StoredDataset) -> None:
+        """Raises CollectionError if a source has tried all that it may, and still lacks episodes."""
+        for name, ids in ({} if dataset.complete else self._ids_by_source(self._tables(), WHOLE)).items():
+            attempts = dataset.attempts_of(name)
+            if isinstance(ids, IdsToTry) and ids.has_given_up and attempts:
+                raise CollectionError(_on_giving_up(name, dataset.provenance.sources[name], attempts, self.folder))
 
     def prepare_for_nodes(self) -> StoredDataset:
         """Refuses a folder that cannot grow before any job is queued. The nodes make their own checks too."""
@@ -182,7 +215,7 @@ class Job:
                 device = gpus.device_standing_in_for_nodes(self.recipe.run.device)
                 with closing(CheckSequence(self.resolved, device)) as checks:
                     self._check_before_writing(checks, Scrutiny.CHECKSUMS)
-        with claimed(self.resolved, self.folder):
+        with claimed(self.resolved, self.folder, self._outdated_shards):
             return self._record_budget(Scrutiny.CHECKSUMS)
 
     def already_finished(self) -> StoredDataset | None:
@@ -252,6 +285,23 @@ class Job:
             raise CollectionError(f"Cannot write in {self.folder}: {error.strerror}.") from error
         self.update_manifest()
 
+    def _take_over_attempts(self, scrutiny: Scrutiny) -> None:
+        """Writes the outcomes that a copy takes from its original, unless the folder has them."""
+        if not len(self.resolved.attempts):
+            return
+        self._examine_shards(scrutiny)
+        tables = self._tables()
+        for position, name in enumerate(self.header.source_names):
+            known_ids = np.concatenate([table["id"][rows_of_source(table, position)] for table in tables])
+            own = self.resolved.attempts[self.resolved.attempts["source"] == position]
+            writer = ShardWriter(self.folder, self.header, name, "gzip", {})
+            for _, *outcome in own[~np.isin(own["id"], known_ids)].tolist():
+                writer.add_attempt(*outcome)
+            try:
+                writer.seal()
+            except OSError as error:
+                raise CollectionError(f"Cannot write in {self.folder}: {error.strerror}.") from error
+
     def _record_budget(self, scrutiny: Scrutiny) -> StoredDataset:
         """Writes the new budget into the manifest, and sets damaged shards aside."""
         self._examine_shards(scrutiny)
@@ -286,43 +336,48 @@ class Job:
                 f"Cannot write the manifest in {self.folder}: {error.strerror}. The shards are safe; run it again."
             ) from error
 
-    def missing_ids(self, part: Part = WHOLE) -> dict[str, MissingIds]:
-        """The ids that each unfinished source lacks, by its name."""
-        missing = {}
-        for name, (ids, lengths) in self._stored(part).items():
-            stored_lengths = dict(zip(ids.tolist(), lengths.tolist(), strict=True))
-            budget, time_limit = self.resolved.plans[name].budget, self.recipe.env.max_episode_steps
-            missing[name] = MissingIds(budget, stored_lengths, time_limit, part)
-        return {name: ids for name, ids in missing.items() if not ids.done}
+    def missing_ids(self, part: Part = WHOLE, outcomes_only: bool = False) -> dict[str, MissingIds | IdsToTry]:
+        """The ids that each unfinished source lacks, by its name.
+
+        With `outcomes_only`, it gives just those of the sources with `keep` whose outcomes are unknown.
+        """
+        by_source = self._ids_by_source(self._tables(), part, outcomes_only)
+        return {name: ids for name, ids in by_source.items() if not ids.done}
+
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """The stored episodes and the other attempts, including any that lie past the budget."""
+        episodes = self._scanner.distinct_episodes()
+        return episodes, self._scanner.attempts_apart_from(episodes)
+
+    def _ids_by_source(
+        self, tables: tuple[np.ndarray, np.ndarray], part: Part, outcomes_only: bool = False
+    ) -> dict[str, MissingIds | IdsToTry]:
+        episodes, attempts = (table[table["id"] % part.of == part.number] for table in tables)
+        by_source: dict[str, MissingIds | IdsToTry] = {}
+        for position, name in enumerate(self.header.source_names):
+            plan = self.resolved.plans[name]
+            stored, tried = episodes[rows_of_source(episodes, position)], attempts[rows_of_source(attempts, position)]
+            lengths = dict(zip(stored["id"].tolist(), stored["length"].tolist(), strict=True))
+            if plan.limits or len(tried):
+                lengths |= zip(tried["id"].tolist(), (tried["length"] * tried["passed"]).tolist(), strict=True)
+                to_store = set() if outcomes_only else set(tried["id"][tried["passed"]].tolist())
+                by_source[name] = IdsToTry(plan.budget, lengths, to_store, plan.source.max_attempts, part)
+            elif not outcomes_only:
+                by_source[name] = MissingIds(plan.budget, lengths, self.recipe.env.max_episode_steps, part)
+        return by_source
 
     def _examine_shards(self, scrutiny: Scrutiny) -> None:
         if self._earlier and self._earlier.header and has_lost_manifest_or_index(self.folder, self._manifest):
             scrutiny = Scrutiny.CONTENT
         self._scanner.scan(scrutiny)
 
-    def _stored(self, part: Part = WHOLE) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """The ids and lengths of each source's stored episodes in one part, including any that lie past the budget."""
-        episodes = self._scanner.distinct_episodes()
-        episodes = episodes[episodes["id"] % part.of == part.number]
-        stored = {}
-        for position, name in enumerate(self.header.source_names):
-            is_own = episodes["source"] == position
-            stored[name] = episodes["id"][is_own], episodes["length"][is_own]
-        return stored
-
     def _all_parts_finished(self, part_count: int) -> bool:
         """Whether every part has its share. Only shards count, so there are no marker files to go stale."""
         self._scanner.scan(Scrutiny.TABLES)
-        for (ids, lengths), budget in zip(self._stored().values(), self.header.budgets, strict=True):
-            if budget.is_met(ids, lengths):
-                continue
-            for number in range(part_count):
-                share = Part(number, part_count).share(budget)
-                own = ids % part_count == number
-                # Dividing renumbers a part's ids as 0, 1, 2 and so on, which is how a budget counts them.
-                if share.episodes != 0 and not share.is_met(ids[own] // part_count, lengths[own]):
-                    return False
-        return True
+        tables = self._tables()
+        unfinished = [name for name, ids in self._ids_by_source(tables, WHOLE).items() if not ids.done]
+        parts = (self._ids_by_source(tables, Part(number, part_count)) for number in range(part_count))
+        return not unfinished or all(by_source[name].done for by_source in parts for name in unfinished)
 
     def _warn_of_other_versions(self, dataset: StoredDataset) -> None:
         if not dataset.versions or dataset.complete:
@@ -336,3 +391,12 @@ class Job:
                 "Since this dataset began, %s. Its digest may differ from that of an uninterrupted run.",
                 "; ".join(changes),
             )
+
+
+def _on_giving_up(name: str, source: SourceProvenance, attempts: Attempts, folder: Path) -> str:
+    lacks_reports = "successful" in source.keep and attempts.success_rate is None
+    hint = " The environment has not reported `success` or `is_success` in its info." if lacks_reports else ""
+    remedy = "Raise max_attempts to go on, or loosen `keep`."
+    if attempts.kept:
+        remedy = f"Those are in {folder}. Raise max_attempts to go on, or lower the budget to finish with them."
+    return f"Source {name} has run out of attempts. It has tried {attempts}.{hint} {remedy}"

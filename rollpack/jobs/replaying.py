@@ -60,8 +60,8 @@ def _require_no_other_episodes(found: StoredDataset, wanted: StoredDataset, fold
     """Refuses episodes that the same recipe has made on another machine, with other last bits."""
     for name in found.header.source_names:
         ours, theirs = found.episodes_of(name), wanted.episodes_of(name)
-        ours = ours[ours["id"] < len(theirs)]
-        differing = ours["id"][ours["digest"] != theirs["digest"][ours["id"]]]
+        shared_ids, our_rows, their_rows = np.intersect1d(ours["id"], theirs["id"], return_indices=True)
+        differing = shared_ids[ours["digest"][our_rows] != theirs["digest"][their_rows]]
         if len(differing):
             raise InputError(
                 f"{folder} holds another episode {differing[0]} of source {name} than the thin file does. "

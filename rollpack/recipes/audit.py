@@ -11,7 +11,8 @@ from rollpack.policies.formats import format_of_checkpoint
 from rollpack.recipes import recipe_file
 from rollpack.recipes.policy_files import find_kept_copy, folder_in_dataset
 from rollpack.recipes.python_sources import find_kept_code, find_kept_network
-from rollpack.recipes.schema import Recipe, Source
+from rollpack.recipes.schema import Recipe
+from rollpack.recipes.source_keys import PolicyKeys
 from rollpack.recipes.user_code import KEPT_IN, missing_from_copy
 
 
@@ -31,14 +32,14 @@ def audit(folder: Path, dataset: StoredDataset) -> Findings:
     in_manifest = in_shards = Recipe.recorded(dataset.provenance)
     if dataset.shards:
         in_shards = Recipe.recorded(dataset.shards[0].read_metadata().header.provenance)
-    differences = in_shards.identity_differences(in_manifest, "in the shards", "in it")
+    differences = in_shards.identity_differences(in_manifest.without_additions_to(in_shards), "in the shards", "in it")
     if differences:
         findings.problems.append(f"the recipe in {files.MANIFEST} is not the shards' own: {abridged(differences)}")
     _check_recipe_file(folder, in_manifest, findings)
     _check_copy_of_modules(folder, in_manifest, findings)
-    for name, source in in_shards.sources.items():
+    for name, source in (in_manifest.all_policies | in_shards.all_policies).items():
         if references.is_kept_in_datasets(str(source.policy)):
-            _check_kept_copy(folder, name, source, bool(in_shards.imports), findings)
+            _check_kept_copy(folder, name, source, bool(in_shards.imports or in_manifest.imports), findings)
         elif references.is_code(str(source.policy)):
             _check_kept_code(folder, name, source, findings)
     return findings
@@ -73,7 +74,7 @@ def recipe_differences(recorded: Recipe, in_file: Recipe) -> list[str]:
 
 
 def _code_and_policies(recipe: Recipe) -> list[str | None]:
-    return [*recipe.imports, *(source.policy for source in recipe.sources.values())]
+    return [*recipe.imports, *(keys.policy for keys in recipe.all_policies.values())]
 
 
 def _check_copy_of_modules(folder: Path, recipe: Recipe, findings: Findings) -> None:
@@ -84,14 +85,14 @@ def _check_copy_of_modules(folder: Path, recipe: Recipe, findings: Findings) -> 
         findings.notes.append(f"It has no copy of {abridged(missing)}, so growing it needs the originals.")
 
 
-def _check_kept_code(folder: Path, name: str, source: Source, findings: Findings) -> None:
+def _check_kept_code(folder: Path, name: str, source: PolicyKeys, findings: Findings) -> None:
     parts = folder_in_dataset(source)
     find = find_kept_code if references.scheme_of(str(source.policy)) == "py" else find_kept_network
     if files.inside(folder, *parts).is_dir() and find(folder, source) is None:
         findings.problems.append(f"{'/'.join(parts)} lacks the files of source {name}, or they have been altered")
 
 
-def _check_kept_copy(folder: Path, name: str, source: Source, has_imports: bool, findings: Findings) -> None:
+def _check_kept_copy(folder: Path, name: str, source: PolicyKeys, has_imports: bool, findings: Findings) -> None:
     parts = folder_in_dataset(source)
     place = "/".join(parts)
     if not files.inside(folder, *parts).is_dir():  # A push to the Hub leaves the weights behind.

@@ -22,11 +22,20 @@ from rollpack.envs.factories import newer_versions
 from rollpack.errors import InputError, UnknownEnvironmentError, blaming_input, require
 from rollpack.policies import references
 from rollpack.policies.acting.network_actor import NetworkActor
-from rollpack.policies.base import MayNeedNormaliser, Policy, PolicyActor, ScoresToReach, TrainingEnv, Translatable
+from rollpack.policies.base import (
+    MayNeedNormaliser,
+    NoDistributionError,
+    Policy,
+    PolicyActor,
+    ScoresToReach,
+    TrainingEnv,
+    Translatable,
+)
 from rollpack.policies.python.policy import TaskExpert
-from rollpack.recipes.plan import PolicyPlan, actor_request, served
+from rollpack.recipes.plan import FittedPolicy, PolicyPlan, actor_request, served
 from rollpack.recipes.policy_files import LoadedSource
-from rollpack.recipes.schema import Recipe, Source
+from rollpack.recipes.schema import Recipe
+from rollpack.recipes.source_keys import PolicyKeys, Source
 
 log = logging.getLogger(__name__)
 
@@ -76,25 +85,44 @@ def _fit(
 ) -> tuple[Collector, Layout, dict[str, LoadedSource]]:
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
         collector = registry.collector_for(recipe.env, recipe.record, training)
-    # Making each actor once shows that its policy fits the environment. It also settles its tile and its columns.
-    sources, layouts = {}, []
+    fitted, layouts = {}, []
     for name, entry in loaded.items():
-        source = entry.source
-        policy = TaskExpert(collector.expert) if isinstance(entry.policy, TaskExpert) else entry.policy
-        with blaming_input(f"The policy {source.policy} does not fit {collector.env.id}"):
-            if isinstance(policy, Translatable):
-                policy = policy.translated_for(actor_request(source, recipe.record, collector))
-            actor, tile = _actor_and_tile(policy, source, recipe, collector, device)
-        settled = changed(_settled_by(actor, source), tile=tile)
-        sources[name] = replace(entry, source=settled, policy=policy, uses_the_device=_uses_the_device(actor))
-        layouts.append(collector.layout.with_columns(actor.columns))
+        with blaming_input(f"The policy {entry.source.policy} does not fit {collector.env.id}"):
+            if isinstance(entry.source, Source):
+                fitted[name], actor = _fit_policy(entry, recipe, collector, device)
+                layouts.append(collector.layout.with_columns(actor.columns))
+            else:
+                fitted[name] = _fit_teacher(entry, recipe, collector, device)
     if any(other != layouts[0] for other in layouts):
         raise InputError("The sources' recurrent states differ in size, so record.rnn_state must be off.")
-    return collector, layouts[0], sources
+    return collector, layouts[0], fitted
+
+
+def _fit_teacher(
+    entry: LoadedSource, recipe: Recipe, collector: Collector, device: Callable[[], Device] | None
+) -> LoadedSource:
+    """Fits a teacher. It is deterministic, unless the recipe says otherwise or it has no distribution."""
+    keys = entry.source
+    if "deterministic" not in keys.model_fields_set and keys.temperature == 1:
+        with suppress(NoDistributionError):
+            return _fit_policy(replace(entry, source=changed(keys, deterministic=True)), recipe, collector, device)[0]
+    return _fit_policy(entry, recipe, collector, device)[0]
+
+
+def _fit_policy(
+    entry: LoadedSource, recipe: Recipe, collector: Collector, device: Callable[[], Device] | None
+) -> tuple[LoadedSource, PolicyActor]:
+    """Makes an actor once, which shows that the policy fits the environment. It also settles its tile."""
+    policy = TaskExpert(collector.expert) if isinstance(entry.policy, TaskExpert) else entry.policy
+    if isinstance(policy, Translatable):
+        policy = policy.translated_for(actor_request(entry.source, recipe.record, collector))
+    actor, tile = _actor_and_tile(policy, entry.source, recipe, collector, device)
+    settled = changed(_settled_by(actor, entry.source), tile=tile)
+    return replace(entry, source=settled, policy=policy, uses_the_device=_uses_the_device(actor)), actor
 
 
 def _actor_and_tile(
-    policy: Policy, source: Source, recipe: Recipe, collector: Collector, device: Callable[[], Device] | None
+    policy: Policy, source: PolicyKeys, recipe: Recipe, collector: Collector, device: Callable[[], Device] | None
 ) -> tuple[PolicyActor, int]:
     request = actor_request(source, recipe.record, collector)
     if recipe.run.device == "cpu":
@@ -105,7 +133,7 @@ def _actor_and_tile(
         if device is None and source.tile:
             return actor, source.tile
         place = device() if device and _uses_the_device(actor) else CPU
-        placed = policy if place == CPU else served(policy, recipe, source)
+        placed = policy if place == CPU else served(policy, recipe, [source])
         actor = placed.actor(actor_request(source, recipe.record, collector, place))
     if isinstance(actor, NetworkActor) and actor.network.fell_back:
         log.warning(
@@ -118,7 +146,7 @@ def _uses_the_device(actor: PolicyActor) -> bool:
     return isinstance(actor, NetworkActor) and actor.uses_the_device
 
 
-def _settled_by(actor: PolicyActor, source: Source) -> Source:
+def _settled_by(actor: PolicyActor, source: PolicyKeys) -> PolicyKeys:
     """The source with `outputs` as its actor has found them."""
     network = actor.options if isinstance(actor, NetworkActor) else None
     outputs = network.outputs if network else None
@@ -206,7 +234,7 @@ def _require_scores(scores: ScoresToReach, policy: Policy, recipe: Recipe, train
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
         collector = registry.collector_for(env, RecordSettings.model_construct(), training)
         trial = Recipe.model_construct(env=collector.env, sources={"trial": Source.model_construct()})
-        plan = PolicyPlan(trial, "trial", collector.layout, collector, policy)
+        plan = PolicyPlan(trial, "trial", collector.layout, collector, [FittedPolicy(policy)])
         here = np.array([episode.score for episode in plan.make_here(range(_TRIAL_EPISODES))])
     then = np.array(scores.returns)
     standard_error = math.sqrt(here.var() / len(here) + then.var() / len(then))

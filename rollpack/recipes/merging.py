@@ -12,15 +12,18 @@ from rollpack.common.user_modules import module_name, split_reference
 from rollpack.dataset.schema.budget import Budget
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.errors import InputError, abridged, suggestion
-from rollpack.policies.references import RANDOM, is_code
-from rollpack.recipes.schema import PIN_KEYS, Recipe, Source, Task
+from rollpack.policies.references import RANDOM
+from rollpack.recipes.schema import Recipe, Task
+from rollpack.recipes.source_keys import PIN_KEYS, PolicyKeys, Source
 
 log = logging.getLogger(__name__)
 
 # These are the keys that choose a checkpoint, with their defaults.
 _CHECKPOINT_CHOICE = {"policy": None, "checkpoint": "latest", "policy_index": 0}
-# These keys of a source change the data without being part of the identity. Its hashes are filled in only later.
-_CHOICES_OF_DATA = ("policy", "policy_index", "revision", "files", "episodes", "steps")
+# These keys of a policy change the data without being part of the identity. Its hashes are filled in only later.
+_CHOICES_OF_DATA = ("policy", "policy_index", "revision", "files")
+# In a mixture, keys such as `epsilon` at the top are meant for the trained policies. The random one takes only these.
+_KEYS_FOR_RANDOM = ("policy", "portable", "keep", "max_attempts", "teacher", "teacher_share", *Budget._fields)
 
 
 def merge_recipe(written: Task, flags: Task, where: str) -> Recipe:
@@ -49,22 +52,37 @@ def _merge_source(name: str, written: Task, flags: Task, where: str) -> Source:
     if policy is None:
         subject = f"source {name}" if given(own) else "the recipe"
         raise InputError(f"{where}: {subject} has no `policy`.")
-    # In a mixture, keys such as `epsilon` at the top are meant for the trained policies, and not for the random one.
-    is_random_in_mixture = policy == RANDOM and len(written.sources) > 1
-    shared_keys = ["policy", "portable", *Budget._fields] if is_random_in_mixture else None
+    shared_keys = _KEYS_FOR_RANDOM if policy == RANDOM and len(written.sources) > 1 else None
 
     as_written = overlay(narrowed(written, Source, shared_keys), own)
     source = overlay(overlay(as_written, narrowed(flags, Source, shared_keys)), own_flags)
     if "checkpoint_sha256" in given(as_written) and "checkpoint_sha256" not in given(source):
         log.warning("Source %s is given another policy or checkpoint, so the recipe's pin on it is dropped.", name)
-    if source.conflict:
-        raise InputError(f"{where}: sources.{name}: {source.conflict}.")
+    if source.teacher and source.portable and source.teacher.portable is None:
+        source = changed(source, teacher=changed(source.teacher, portable=True))
+    fault = _fault_in(source)
+    if fault:
+        raise InputError(f"{where}: sources.{name}: {fault}.")
     return source
 
 
+def _fault_in(source: Source) -> str | None:
+    """What is wrong with a source that has all of its keys."""
+    if source.limits and source.limits.contradict_each_other:
+        return "no episode can meet `keep`, since a minimum is above its maximum"
+    teacher = source.teacher
+    if teacher is None:
+        return source.conflict or ("teacher_share needs a `teacher`" if source.teacher_share else None)
+    if teacher.policy is None:
+        return "the teacher has no `policy`"
+    if teacher.checkpoint == "milestones":
+        return "a teacher is one checkpoint, and cannot be `milestones`"
+    return source.conflict or teacher.conflict
+
+
 def _names_code(flags: Task) -> bool:
-    policies = [str(source.policy) for source in (flags, *flags.sources.values())]
-    return bool(flags.imports or flags.env.wrappers or any(map(is_code, policies)))
+    sources = (flags, *flags.sources.values())
+    return bool(flags.imports or flags.env.wrappers or any(source.runs_users_code for source in sources))
 
 
 def replacing_namesakes(recorded: Sequence[str], given: Sequence[str]) -> list[str]:
@@ -91,7 +109,7 @@ def narrowed(table: Settings, kind: type[Table], keys: Collection[str] | None = 
 def overlay(base: Table, change: Table) -> Table:
     """`base`, with every key that is given in `change`. Tables within them are merged in the same way."""
     values, new_values = given(base), given(change)
-    if isinstance(base, Source):
+    if isinstance(base, PolicyKeys):
         for key in _outdated_keys(values, new_values):
             values.pop(key, None)
     return type(base).model_construct(**_merged(values, new_values))
@@ -106,10 +124,12 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def _outdated_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The keys that `new` makes untrue: both limits of an old budget, and the pins of an old checkpoint."""
+    """The keys that `new` makes untrue: both limits of an old budget, and what pins an old search or checkpoint."""
     outdated: list[str] = []
     if any(key in new for key in Budget._fields):
         outdated += Budget._fields
+    if "target_sha256" in old and ("noise" in new or "epsilon" in new):
+        outdated.append("target_sha256")  # Otherwise a new search would take the place of the value that is given.
     if any(key in new and new[key] != old.get(key, usual) for key, usual in _CHECKPOINT_CHOICE.items()):
         outdated += PIN_KEYS
         # A Hub commit belongs to the repository, so it still holds for another checkpoint of the same policy.
@@ -145,11 +165,13 @@ def _without_flags(recipe: Recipe, written: Task, where: str) -> Recipe:
 def _what_decides_the_data(recipe: Recipe) -> dict[str, Any]:
     keys = recipe.identity()
     for name, source in recipe.sources.items():
-        keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _CHOICES_OF_DATA}
-        keys[f"sources.{name}.checkpoint"] = source.checkpoint or "latest"
-        del keys[f"sources.{name}.config_sha256"]  # It can refuse a policy, but not choose one.
-        if source.portable:
-            del keys[f"sources.{name}.tile"]
-        else:
-            keys["run.device"] = recipe.run.device
+        keys |= {f"sources.{name}.{key}": limit for key, limit in source.budget._asdict().items()}
+        for table, policy in zip((f"sources.{name}", f"sources.{name}.teacher"), source.policies, strict=False):
+            keys |= {f"{table}.{key}": getattr(policy, key) for key in _CHOICES_OF_DATA}
+            keys[f"{table}.checkpoint"] = policy.checkpoint or "latest"
+            del keys[f"{table}.config_sha256"]  # It can refuse a policy, but not choose one.
+            if policy.portable:
+                del keys[f"{table}.tile"]
+            else:
+                keys["run.device"] = recipe.run.device
     return keys

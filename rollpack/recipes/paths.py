@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rollpack.collectors.registry import EnvSettings
 from rollpack.collectors.settings import Wrapper
@@ -12,20 +12,21 @@ from rollpack.common.settings import changed
 from rollpack.common.user_modules import split_reference
 from rollpack.dataset.schema.local_paths import path_in
 from rollpack.policies import references
-from rollpack.recipes.schema import Source, Task
+from rollpack.recipes.schema import Task
+from rollpack.recipes.source_keys import PolicyKeys
 
 _CHECKPOINT_KINDS = ("latest", "best", "milestones")
-
-SourceKeys = TypeVar("SourceKeys", bound=Source)
 
 
 def with_absolute_paths(task: Task, base: Path, task_name: str) -> Task:
     """The task with its paths made absolute, from `base`. In a suite, `task_name` also takes the place of {name}."""
-    listed_files = [file for source in (task, *task.sources.values()) for file in source.files or []]
+    policies = [keys for source in (task, *task.sources.values()) for keys in source.policies]
+    listed_files = [file for keys in policies for file in keys.files or []]
     rewriter = _PathRewriter(base, task_name, listed_files, task.paths)
-    task = rewriter.source(task)
+    task = task.with_each_policy(rewriter.policy)
     if task.sources:
-        task = changed(task, sources={name: rewriter.source(source) for name, source in task.sources.items()})
+        sources = {name: source.with_each_policy(rewriter.policy) for name, source in task.sources.items()}
+        task = changed(task, sources=sources)
     if task.imports:
         task = changed(task, imports=[rewriter.located(reference, absolute_import) for reference in task.imports])
     env = rewriter.env(task.env)
@@ -57,16 +58,16 @@ class _PathRewriter(NamedTuple):
         is_on_hub = references.scheme_of(text) == "hf"
         return self.named(text) if is_on_hub else self.located(self.named(text), references.absolute)
 
-    def source(self, source: SourceKeys) -> SourceKeys:
-        if source.policy is not None:
-            source = changed(source, policy=self.located(self.named(source.policy), references.normalise))
-        if source.checkpoint is not None:
-            source = changed(source, checkpoint=self.located(source.checkpoint, _absolute_checkpoint))
-        if source.files:
-            source = changed(source, files=[self.file(file) for file in source.files])
-        if source.kwargs:
-            source = changed(source, kwargs=trees.map_document(self._factory_argument, source.kwargs))
-        return source
+    def policy(self, keys: PolicyKeys) -> PolicyKeys:
+        if keys.policy is not None:
+            keys = changed(keys, policy=self.located(self.named(keys.policy), references.normalise))
+        if keys.checkpoint is not None:
+            keys = changed(keys, checkpoint=self.located(keys.checkpoint, _absolute_checkpoint))
+        if keys.files:
+            keys = changed(keys, files=[self.file(file) for file in keys.files])
+        if keys.kwargs:
+            keys = changed(keys, kwargs=trees.map_document(self._factory_argument, keys.kwargs))
+        return keys
 
     def env(self, env: EnvSettings) -> EnvSettings:
         if env.id:

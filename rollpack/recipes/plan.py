@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from rollpack.collectors.base import Collector
 from rollpack.collectors.infos import InfoRules
@@ -12,6 +14,7 @@ from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.rollout import Rollout
 from rollpack.collectors.seeds import EpisodeStart, Seeds
 from rollpack.collectors.settings import RecordSettings
+from rollpack.collectors.teaching import TaughtActor
 from rollpack.collectors.trace import Trace
 from rollpack.common import versions
 from rollpack.common.device import CPU, Device
@@ -24,7 +27,8 @@ from rollpack.policies import references
 from rollpack.policies.base import Actor, ActorRequest, Policy
 from rollpack.policies.served.client import ServedPolicy
 from rollpack.policies.served.messages import ServingTerms
-from rollpack.recipes.schema import Recipe, Source
+from rollpack.recipes.schema import Recipe
+from rollpack.recipes.source_keys import Limits, PolicyKeys, Source
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,18 @@ class Plan(ABC):
     def budget(self) -> Budget:
         return self.source.budget
 
+    @cached_property
+    def limits(self) -> Limits | None:
+        """What a finished episode must be like to be kept, or None if every one is."""
+        return None
+
+    def keeps(self, episode: EncodedEpisode) -> bool:
+        return self.limits is None or self.limits.are_met_by(episode)
+
+    def without_pictures(self) -> "Plan":
+        """A plan of the same episodes that draws nothing, for where only their outcomes matter."""
+        return replace(self, layout=self.layout.without(["pixels"]))
+
     @property
     def is_known_to_repeat(self) -> bool:
         """Whether its episodes run only code that rollpack vouches for."""
@@ -88,7 +104,7 @@ class Plan(ABC):
     @property
     def indifferent_to(self) -> frozenset[str]:
         """The entries of `versions` that cannot change its episodes."""
-        return self.collector.indifferent_to if self.source.portable else frozenset()
+        return self.collector.indifferent_to if self.source.is_portable else frozenset()
 
     def versions_that_matter(self) -> dict[str, str]:
         return {key: value for key, value in self.versions().items() if key not in self.indifferent_to}
@@ -135,67 +151,90 @@ class Plan(ABC):
                     yield from finished
 
 
+class FittedPolicy(NamedTuple):
+    """A policy that has been found to fit the environment."""
+
+    policy: Policy
+    uses_the_device: bool = False  # It is a network that a GPU can run.
+
+
 @dataclass(frozen=True)
 class PolicyPlan(Plan):
     """Makes new episodes, with a policy."""
 
-    policy: Policy
-    uses_the_device: bool = False  # The policy is a network that a GPU can run.
+    policies: Sequence[FittedPolicy]  # There is one for each of `Source.policies`: its own, and then any teacher.
+
+    @cached_property
+    def limits(self) -> Limits | None:
+        return self.source.limits
 
     @property
     def is_known_to_repeat(self) -> bool:
-        return super().is_known_to_repeat and not references.is_code(str(self.source.policy))
+        return super().is_known_to_repeat and not self.source.runs_users_code
 
     @property
     def code_on_the_device(self) -> str:
-        return policy_code(self.source) if isinstance(self.policy, ServedPolicy) else ""
+        is_served = any(isinstance(policy, ServedPolicy) for policy, _ in self.policies)
+        return policy_code(self.source.policies) if is_served else ""
 
     def on(self, device: Device) -> "PolicyPlan":
-        if device == CPU or not self.uses_the_device or isinstance(self.policy, ServedPolicy):
-            return replace(self, device=device)
-        return replace(self, device=device, policy=served(self.policy, self.recipe, self.source))
+        def placed(fitted: FittedPolicy) -> FittedPolicy:
+            if device == CPU or not fitted.uses_the_device or isinstance(fitted.policy, ServedPolicy):
+                return fitted
+            return fitted._replace(policy=served(fitted.policy, self.recipe, self.source.policies))
+
+        return replace(self, device=device, policies=list(map(placed, self.policies)))
 
     def actor(self, simulator: Simulator, lanes: int) -> Actor:
-        request = replace(
-            actor_request(self.source, self.recipe.record, self.collector, self.device),
-            lanes=lanes,
-            copy_for_each_episode=self.copy_policy,
-            environment=simulator.environment,
-        )
-        return self.collector.actor(self.policy.actor(request), simulator)
+        actors = []
+        for keys, (policy, _) in zip(self.source.policies, self.policies, strict=True):
+            request = replace(
+                actor_request(keys, self.recipe.record, self.collector, self.device),
+                lanes=lanes,
+                copy_for_each_episode=self.copy_policy,
+                environment=simulator.environment,
+            )
+            actors.append(self.collector.actor(policy.actor(request), simulator))
+        if self.source.teacher is None:
+            return actors[0]
+        return TaughtActor(actors[0], actors[1], self.source.teacher_share or 0, self.layout, lanes)
 
     def _uncut_start_of(self, episode_id: int) -> EpisodeStart:
         return Seeds(self.recipe.seed, self.source_name).start_of(episode_id)
 
     def versions(self) -> dict[str, str]:
-        libraries = [] if self.source.portable else self.policy.libraries(self.device.name)
+        libraries = []
+        for keys, (policy, _) in zip(self.source.policies, self.policies, strict=True):
+            libraries += [] if keys.portable else policy.libraries(self.device.name)
         return super().versions() | versions.current(libraries, self.device)
 
 
-def policy_code(source: Source) -> str:
-    """Names a policy that is written in Python, with all that it is made from. It is empty for any other."""
-    return repr((source.policy, source.kwargs, source.files)) if references.is_code(str(source.policy)) else ""
+def policy_code(policies: Sequence[PolicyKeys]) -> str:
+    """Names those of the policies that are written in Python, with all that they are made from. It may be empty."""
+    in_python = [keys for keys in policies if references.is_code(str(keys.policy))]
+    return "".join(repr((keys.policy, keys.kwargs, keys.files)) for keys in in_python)
 
 
-def served(policy: Policy, recipe: Recipe, source: Source) -> ServedPolicy:
-    return ServedPolicy(policy, ServingTerms(recipe.imports, policy_code(source), recipe.run.timeout_seconds))
+def served(policy: Policy, recipe: Recipe, together: Sequence[PolicyKeys]) -> ServedPolicy:
+    """A policy as an inference process runs it. `together` has the keys of all that take turns there, step by step."""
+    return ServedPolicy(policy, ServingTerms(recipe.imports, policy_code(together), recipe.run.timeout_seconds))
 
 
-def actor_request(source: Source, record: RecordSettings, collector: Collector, device: Device = CPU) -> ActorRequest:
-    """What a source asks of its policy, for one lane."""
+def actor_request(keys: PolicyKeys, record: RecordSettings, collector: Collector, device: Device = CPU) -> ActorRequest:
+    """What a recipe asks of one policy, for one lane. Of a teacher, only the actions are recorded."""
     return ActorRequest(
         collector.layout.observation_space,
         collector.layout.action_space,
-        exploration=source.exploration,
-        extras=record.policy_extras,
-        tile=source.tile,
+        exploration=keys.exploration,
+        extras=record.policy_extras if isinstance(keys, Source) else frozenset(),
+        tile=keys.tile,
         device=device.name,
         server_address=device.server_address,
-        tf32=source.tf32,
-        portable=bool(source.portable),
-        outputs=source.outputs,
-        output_names=tuple(source.output_names or ()),
-        chunk=source.chunk,
+        tf32=keys.tf32,
+        portable=bool(keys.portable),
+        outputs=keys.outputs,
+        output_names=tuple(keys.output_names or ()),
+        chunk=keys.chunk,
         frame_stack=collector.env.frame_stack or 0,
         has_action_masks=collector.has_action_masks,
     )

@@ -18,7 +18,7 @@ from rollpack.errors import InputError, require
 from rollpack.policies.base import Policy
 from rollpack.policies.formats import format_of_folder, read_checkpoint
 from rollpack.policies.references import PolicyLocation
-from rollpack.recipes.schema import Source
+from rollpack.recipes.source_keys import PolicyKeys
 
 _READ_ATTEMPTS = 5
 
@@ -38,9 +38,9 @@ class PolicyAccess:
 
 @dataclass(frozen=True)
 class LoadedSource:
-    """A source with its policy loaded, and the files that the dataset is to keep of that policy."""
+    """The policy of a source or of its teacher, loaded, and the files that the dataset is to keep of it."""
 
-    source: Source  # Its pins are filled in.
+    source: PolicyKeys  # Its pins are filled in.
     policy: Policy
     files_to_keep: KeptFiles = field(default_factory=dict)
     uses_the_device: bool = False  # The policy has turned out to be a network that a GPU can run.
@@ -59,7 +59,7 @@ class Checkpoint:
         return hashlib.sha256(self.content).hexdigest()
 
 
-def read_chosen(location: PolicyLocation, source: Source) -> Checkpoint:
+def read_chosen(location: PolicyLocation, source: PolicyKeys) -> Checkpoint:
     """The checkpoint that the source's `checkpoint` and `policy_index` choose now."""
     attempts_left = _READ_ATTEMPTS
     while True:
@@ -74,7 +74,7 @@ def read_chosen(location: PolicyLocation, source: Source) -> Checkpoint:
                 raise InputError(f"Cannot read {path}: {error.strerror}. Choose another checkpoint.") from error
 
 
-def read_pinned(location: PolicyLocation, source: Source) -> Checkpoint:
+def read_pinned(location: PolicyLocation, source: PolicyKeys) -> Checkpoint:
     """The checkpoint that has the source's `checkpoint_sha256`, whatever it is called now."""
     for name in _candidates(location, source):
         with suppress(OSError):
@@ -88,7 +88,7 @@ def read_pinned(location: PolicyLocation, source: Source) -> Checkpoint:
     )
 
 
-def _choose(location: PolicyLocation, source: Source) -> str:
+def _choose(location: PolicyLocation, source: PolicyKeys) -> str:
     request = source.checkpoint
     if location.checkpoint:
         require(not request, f"{source.policy} is a checkpoint already. Remove --checkpoint, or give the experiment")
@@ -115,7 +115,7 @@ def _refuse_namesake(location: PolicyLocation, chosen: Path) -> None:
         )
 
 
-def _candidates(location: PolicyLocation, source: Source) -> Iterator[str]:
+def _candidates(location: PolicyLocation, source: PolicyKeys) -> Iterator[str]:
     """The files that may be the pinned checkpoint, with the likeliest first."""
     files = location.files()
     available = format_of_folder(files, location.name, source.checkpoint_file).checkpoints(files)
@@ -128,7 +128,7 @@ def _candidates(location: PolicyLocation, source: Source) -> Iterator[str]:
         yield from available
 
 
-def files_to_keep(source: Source, checkpoint: Checkpoint, companions: dict[str, Path]) -> KeptFiles:
+def files_to_keep(source: PolicyKeys, checkpoint: Checkpoint, companions: dict[str, Path]) -> KeptFiles:
     folder = folder_in_dataset(source)
     kept: KeptFiles = {(*folder, name): path.read_bytes() for name, path in companions.items()}
     # The checkpoint is written last, so that a copy which has it is whole.
@@ -149,7 +149,7 @@ def read_kept_files(dataset: Path) -> KeptFiles:
     return {parts: files.inside(dataset, *parts).read_bytes() for parts in found}
 
 
-def find_kept_copy(dataset: Path, source: Source) -> tuple[Checkpoint, dict[str, Path]] | None:
+def find_kept_copy(dataset: Path, source: PolicyKeys) -> tuple[Checkpoint, dict[str, Path]] | None:
     """The dataset's copy of the pinned checkpoint, with its companions. Raises OSError if there is no such folder."""
     folder = folder_in_dataset(source)
     paths = {path.name: files.inside(dataset, *folder, path.name) for path in files.inside(dataset, *folder).iterdir()}
@@ -163,5 +163,5 @@ def find_kept_copy(dataset: Path, source: Source) -> tuple[Checkpoint, dict[str,
     return checkpoint, {name: path for name, path in paths.items() if not publishing.is_temporary(name)}
 
 
-def folder_in_dataset(source: Source) -> tuple[str, str]:
+def folder_in_dataset(source: PolicyKeys) -> tuple[str, str]:
     return files.POLICIES, f"{source.checkpoint_sha256!s:.16}-{source.config_sha256!s:.8}"

@@ -27,13 +27,13 @@ from rollpack.policies.python.network import Network
 from rollpack.policies.python.policy import PythonPolicy
 from rollpack.policies.references import fetch_file, scheme_of
 from rollpack.recipes.policy_files import KeptFiles, LoadedSource, PolicyAccess, folder_in_dataset
-from rollpack.recipes.schema import Source
+from rollpack.recipes.source_keys import PolicyKeys
 from rollpack.recipes.user_code import is_from_a_copy
 
 _NETWORK, _NETWORK_CHECKSUM = "network.pkl", "network.sha256"
 
 
-def load_factory(source: Source, access: PolicyAccess) -> LoadedSource:
+def load_factory(source: PolicyKeys, access: PolicyAccess) -> LoadedSource:
     """Loads a `py:` policy from the user's files, or from a dataset's copy if those are not the pinned ones."""
     kept: KeptFiles | None = None
     try:
@@ -56,7 +56,7 @@ def load_factory(source: Source, access: PolicyAccess) -> LoadedSource:
     return LoadedSource(source, PythonPolicy(factory), kept)
 
 
-def find_kept_code(dataset: Path, source: Source) -> KeptFiles | None:
+def find_kept_code(dataset: Path, source: PolicyKeys) -> KeptFiles | None:
     """The dataset's copy of a factory's files, if it is whole and has the pinned hash. None of it is run."""
     folder = files.inside(dataset, *folder_in_dataset(source))
     stored = [path.relative_to(dataset).parts for path in sorted(folder.rglob("*")) if path.is_file()]
@@ -81,7 +81,7 @@ def _is_another_file(path: Path, content: bytes) -> bool:
         return False
 
 
-def _from_originals(source: Source) -> tuple[Source, Factory, list[bytes]]:
+def _from_originals(source: PolicyKeys) -> tuple[PolicyKeys, Factory, list[bytes]]:
     target, _ = split_factory(str(source.policy))
     own_file = module_file(target)
     require(own_file.is_file(), f"Cannot import {target}: there is no such file")
@@ -98,7 +98,7 @@ def _from_originals(source: Source) -> tuple[Source, Factory, list[bytes]]:
     return source, Factory(str(source.policy), source.kwargs_with([str(path) for path in paths])), contents
 
 
-def _places_in_dataset(source: Source) -> list[tuple[str, ...]]:
+def _places_in_dataset(source: PolicyKeys) -> list[tuple[str, ...]]:
     """Where a dataset keeps the module's file, and then the listed ones.
 
     Those on disk keep their places relative to each other.
@@ -117,7 +117,7 @@ def _places_in_dataset(source: Source) -> list[tuple[str, ...]]:
     return [(*folder_in_dataset(source), *place) for place in places]
 
 
-def load_object(source: Source, access: PolicyAccess) -> LoadedSource:
+def load_object(source: PolicyKeys, access: PolicyAccess) -> LoadedSource:
     """Loads what was given to `rollpack.collect`. A dataset keeps a pickle of a Network, but of no other object."""
     policy_object = access.policy_object
     if policy_object is None:
@@ -137,7 +137,7 @@ def load_object(source: Source, access: PolicyAccess) -> LoadedSource:
     return LoadedSource(source, PythonPolicy(policy_object), _network_files(source, pickled))
 
 
-def find_kept_network(dataset: Path, source: Source) -> bytes | None:
+def find_kept_network(dataset: Path, source: PolicyKeys) -> bytes | None:
     """The dataset's pickle of a Network, if it is whole. It is not loaded."""
     with suppress(OSError):
         pickled = files.inside(dataset, *folder_in_dataset(source), _NETWORK).read_bytes()
@@ -147,16 +147,16 @@ def find_kept_network(dataset: Path, source: Source) -> bytes | None:
     return None
 
 
-def _kept_pickle(source: Source, access: PolicyAccess) -> bytes | None:
+def _kept_pickle(source: PolicyKeys, access: PolicyAccess) -> bytes | None:
     return next(filter(None, (find_kept_network(dataset, source) for dataset in access.datasets)), None)
 
 
-def _network_files(source: Source, pickled: bytes) -> KeptFiles:
+def _network_files(source: PolicyKeys, pickled: bytes) -> KeptFiles:
     folder, checksum = folder_in_dataset(source), f"{hashlib.sha256(pickled).hexdigest()}  {_NETWORK}\n"
     return {(*folder, _NETWORK): pickled, (*folder, _NETWORK_CHECKSUM): checksum.encode()}
 
 
-def _load_kept_network(source: Source, access: PolicyAccess) -> LoadedSource:
+def _load_kept_network(source: PolicyKeys, access: PolicyAccess) -> LoadedSource:
     pickled = _kept_pickle(source, access)
     if pickled is None:
         raise InputError(f"{source.policy} was an object in Python. Pass it to rollpack.collect again.")
@@ -170,7 +170,7 @@ def _load_kept_network(source: Source, access: PolicyAccess) -> LoadedSource:
     return LoadedSource(source, PythonPolicy(network), _network_files(source, pickled))
 
 
-def _require_pinned(source: Source, pinned: Any, found: str) -> None:
+def _require_pinned(source: PolicyKeys, pinned: Any, found: str) -> None:
     require(pinned in (None, found), f"{source.policy} has changed since it was pinned")
 
 

@@ -37,7 +37,10 @@ _KEY_OF_FLAG = {
     "executor": "run.executor",
 }
 # These keys keep the text that was typed, even where it looks like a number. Counts are parsed later, from text.
-_TEXT_KEYS = ("policy", "checkpoint", "revision", "id", "partition", "account", "episodes", "steps", "expected_digest")
+_TEXT_KEYS = (
+    *("policy", "checkpoint", "revision", "id", "partition", "account", "expected_digest"),
+    *("episodes", "steps", "max_attempts"),
+)
 _MAX_SETTING_LENGTH = 2**16
 _MAX_KEY_DEPTH = 16
 

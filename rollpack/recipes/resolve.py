@@ -7,16 +7,24 @@ here, before anything is written.
 import logging
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from rollpack.collectors.base import Collector
+from rollpack.collectors.teaching import teacher_columns
 from rollpack.common.settings import changed, validate
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
+from rollpack.dataset.schema.layout import GAVE_UP
+from rollpack.dataset.storage.attempts import no_attempts
 from rollpack.dataset.storage.stored_dataset import CheckedIds
+from rollpack.errors import require
+from rollpack.policies import references
 from rollpack.recipes.fitting import fit_to_environment
-from rollpack.recipes.plan import Plan, PolicyPlan
+from rollpack.recipes.plan import FittedPolicy, Plan, PolicyPlan
 from rollpack.recipes.policy_files import KeptFiles, PolicyAccess
 from rollpack.recipes.schema import Recipe
+from rollpack.recipes.source_keys import Limits, Source, teacher_of
 from rollpack.recipes.sources import DEFAULT_EPISODES, load_sources
 from rollpack.recipes.user_code import pin_code, with_code_as_pinned
 
@@ -35,6 +43,7 @@ class ResolvedRecipe:
     not_reproducible: str | None = None  # A copy of a dataset that is marked so has the original's cause here.
     checks_every_episode: bool = False  # If its plans hold each episode to a known digest, no other check is needed.
     checked: CheckedIds = field(default_factory=dict)  # A copy has those of the original.
+    attempts: np.ndarray = field(default_factory=no_attempts)  # A copy has the original's, as it replays no rejects.
 
 
 def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess | None = None) -> ResolvedRecipe:
@@ -44,19 +53,44 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
     import_modules(recipe.imports)
     recorded_sources = _with_paths_of(recipe, recorded).sources if recorded else {}
     loaded = load_sources(recipe.sources, recorded_sources, access)
-    collector, layout, loaded = fit_to_environment(recipe, loaded, None if recorded else access.device)
+    has_new_policies = any(name not in recorded_sources for name in loaded if isinstance(loaded[name].source, Source))
+    collector, layout, loaded = fit_to_environment(recipe, loaded, access.device if has_new_policies else None)
     if not recorded and not all(source.has_budget for source in recipe.sources.values()):
         log.warning("Neither --episodes nor --steps was given, so %d episodes are collected.", DEFAULT_EPISODES)
 
-    recipe = changed(recipe, env=collector.env, sources={name: loaded[name].source for name in sorted(loaded)})
-    recipe, kept_code = pin_code(recipe, access.policy_object)
+    sources = {}
+    for name, entry in sorted(loaded.items()):
+        if isinstance(entry.source, Source):
+            source = _with_default_keep(entry.source, collector, recorded_sources.get(name))
+            sources[name] = changed(source, teacher=loaded[teacher_of(name)].source) if source.teacher else source
+    recipe, kept_code = pin_code(changed(recipe, env=collector.env, sources=sources), access.policy_object)
+    taught_layout = layout.with_columns(teacher_columns(layout))
     plans: dict[str, Plan] = {}
     for name, source in recipe.sources.items():
+        entries = [loaded[each] for each in (name, teacher_of(name)) if each in loaded]
+        policies = [FittedPolicy(entry.policy, entry.uses_the_device) for entry in entries]
         # A plan is pickled several times, which must not cost more the more sources there are.
-        own_recipe, entry = changed(recipe, sources={name: source}), loaded[name]
-        plans[name] = PolicyPlan(own_recipe, name, layout, collector, entry.policy, entry.uses_the_device)
+        own_recipe = changed(recipe, sources={name: source})
+        plans[name] = PolicyPlan(own_recipe, name, taught_layout if source.teacher else layout, collector, policies)
+    header = recipe.header(taught_layout if any(source.teacher for source in sources.values()) else layout)
     policy_files = {parts: content for entry in loaded.values() for parts, content in entry.files_to_keep.items()}
-    return ResolvedRecipe(recipe, recipe.header(layout), collector, plans, policy_files | kept_code)
+    return ResolvedRecipe(recipe, header, collector, plans, policy_files | kept_code)
+
+
+def _with_default_keep(source: Source, collector: Collector, recorded: Source | None) -> Source:
+    """The source with the `keep` that applies. Raises InputError for one that the task can never meet."""
+    limits = source.limits or Limits.model_construct()
+    require(
+        limits.successful is None or not collector.known_to_repeat,
+        f"{collector.env.id} does not say whether an episode has succeeded. Keep episodes by their return instead, "
+        "as with keep.min_return=100",
+    )
+    may_give_up = source.policy == references.EXPERT and GAVE_UP in collector.layout.columns
+    if not may_give_up or isinstance(source.keep, str) or limits.gave_up is not None:
+        return source
+    if recorded and recorded.limits is None and source.keep is None:  # The dataset has such episodes already.
+        return changed(source, keep="all")
+    return changed(source, keep=changed(limits, gave_up=False))
 
 
 def _with_env_module_in_imports(recipe: Recipe) -> Recipe:

@@ -1,8 +1,9 @@
 """The keys of a recipe, and which of them make up its identity.
 
 A `Recipe` describes one dataset, and has a `Source` for each policy. `Task` and `RecipeFile` are the looser forms that
-people write, which request.py turns into recipes. The [env] and [record] tables are defined in collectors/, beside the
-code that uses them. The manual's reference of keys is made from the descriptions, so they are written for users.
+people write, which request.py turns into recipes. A source's keys are defined in source_keys.py, and the [env] and
+[record] tables in collectors/, beside the code that uses them. The manual's reference of keys is made from the
+descriptions, so they are written for users.
 """
 
 import hashlib
@@ -22,178 +23,21 @@ from pydantic import (
 
 from rollpack.collectors.registry import EnvSettings
 from rollpack.collectors.settings import RecordSettings
-from rollpack.common import trees
-from rollpack.common.settings import Arguments, Count, Lowercase, Settings, validate
+from rollpack.common.settings import Arguments, Lowercase, Settings, changed, validate
 from rollpack.common.user_modules import module_name
 from rollpack.dataset.schema import local_paths
-from rollpack.dataset.schema.budget import Budget
-from rollpack.dataset.schema.compatibility import without_retired_keys
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import SOURCE_NAME, Provenance
 from rollpack.envs.wrapping import WrapperName
 from rollpack.errors import InputError
-from rollpack.policies.base import Exploration, OutputKind
-
-# rollpack fills in these keys of a source. They tie it to one checkpoint, whatever a trainer saves later.
-PIN_KEYS = ("checkpoint_file", "checkpoint_sha256", "config_sha256", "training_return", "revision")
-# These keys of a source decide its episodes.
-_SOURCE_IDENTITY_KEYS = (
-    "checkpoint_sha256",
-    "config_sha256",
-    "deterministic",
-    "epsilon",
-    "noise",
-    "temperature",
-    "tile",
-    "tf32",
-    "outputs",
-    "output_names",
-    "chunk",
-)
+from rollpack.recipes.source_keys import SHA256, PolicyKeys, Sha256, Source, teacher_of
 
 MOST_LANES = 4096
 
 Name = Annotated[str, StringConstraints(pattern=SOURCE_NAME)]
-_SHA256 = r"^[0-9a-f]{64}$"
-Sha256 = Annotated[str, StringConstraints(pattern=_SHA256)]
 PathHash = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 FileName = Annotated[str, StringConstraints(pattern=r"^[^/.]+(/[^/.]+)*\.[^/]+$")]
-
-
-class Source(Settings):
-    """One policy, how it explores, and how much of the dataset it is to make.
-
-    At the top of a recipe, each of these keys is the default for every source.
-    """
-
-    policy: str | None = Field(
-        None,
-        min_length=1,
-        description="A checkpoint or an experiment's folder, `hf:OWNER/REPO[@REVISION]`, `py:MODULE:FACTORY`, "
-        "`demo:pong`, `demo:hopper`, `expert` or `random`.",
-    )
-    checkpoint: str | None = Field(
-        None,
-        description="`latest`, `best`, a file, or `milestones`. The last makes a source of each milestone or snapshot "
-        "of training, and those share the budget equally. Default: `latest`.",
-    )
-    policy_index: int = Field(0, ge=0, description="Which policy to use, where training made a population of them.")
-    outputs: Annotated[OutputKind | None, Lowercase] = Field(
-        None,
-        description="What the numbers of an ONNX model or a `Network` mean. Default: what its outputs' names, last "
-        "layer and values show.",
-    )
-    output_names: list[str] | None = Field(
-        None,
-        description="Which outputs of an ONNX model or a `Network` to use, in order. Default: those whose names and "
-        "sizes fit.",
-    )
-    chunk: int | None = Field(
-        None,
-        ge=1,
-        le=4096,
-        description="For a policy that gives several actions at once: how many of them are taken before it is called "
-        "again.",
-    )
-    vec_normalize: bool | None = Field(
-        None,
-        description="Whether a Stable-Baselines3 agent's observations went through VecNormalize. Default: what its "
-        "files show.",
-    )
-    kwargs: Arguments | None = Field(
-        None,
-        description="Arguments for a `py:` factory, after the two spaces. A text that names one of `files` becomes "
-        "the path of that file.",
-    )
-    files: list[str] | None = Field(
-        None,
-        description="The files that a `py:` factory loads, each a path or `hf:OWNER/REPO/FILE`. The dataset pins "
-        "their hash and keeps a copy.",
-    )
-    episodes: Count | None = Field(
-        None,
-        description='Collect this many episodes, such as 100 or "10k". Default: 10, unless `steps` is set. With both, '
-        "the first that is reached ends the source.",
-    )
-    steps: Count | None = Field(
-        None,
-        description='Collect whole episodes until they have at least this many agent steps, such as "500k". '
-        "Overriding `episodes` or `steps` replaces both.",
-    )
-    deterministic: bool = Field(False, description="Take the likeliest action, or the mean, instead of sampling one.")
-    epsilon: float = Field(0.0, ge=0, le=1, description="The chance, at each step, of taking a random action instead.")
-    noise: float = Field(
-        0.0,
-        ge=0,
-        description="The standard deviation of Gaussian noise that is added to continuous actions, after any tanh and "
-        "before clipping.",
-    )
-    temperature: float = Field(
-        1.0,
-        gt=0,
-        description="Above 1, sampled actions vary more. It divides logits, and multiplies standard deviations. It "
-        "cannot be used with `deterministic`.",
-    )
-    tile: int | None = Field(
-        None,
-        ge=1,
-        le=4096,
-        description="The batch size at which the network always runs. The last bits of its results can depend on it. "
-        "Default: 128, or 16 for images.",
-    )
-    tf32: bool = Field(
-        False,
-        description="Let a GPU multiply in TF32, which is faster and less exact. It cannot be used with `portable`.",
-    )
-    portable: bool | None = Field(
-        None,
-        description="Make the policy give the same bits on any processor. It covers Sample Factory's built-in "
-        "architectures, ONNX models and `random`. Default: false.",
-    )
-    checkpoint_file: str | None = Field(None, description="Filled in: the file that `checkpoint` turned out to be.")
-    checkpoint_sha256: Sha256 | None = Field(None, description="Filled in: the hash that the weights must have.")
-    config_sha256: Sha256 | None = Field(None, description="Filled in: the hash that the network's settings must have.")
-    training_return: float | None = Field(None, description="Filled in: the policy's score in training.")
-    revision: str | None = Field(None, description="Filled in: the commit of a Hub repository.")
-
-    _without_retired_keys = model_validator(mode="before")(without_retired_keys)
-
-    @model_validator(mode="after")
-    def _refuse_conflict(self) -> "Source":
-        if self.conflict:
-            raise ValueError(self.conflict)
-        return self
-
-    @property
-    def conflict(self) -> str | None:
-        """Why the keys cannot be used together, if they cannot. Merging two valid tables can bring that about."""
-        if self.deterministic and self.temperature != 1:
-            return "temperature has no effect on deterministic actions; remove one of the two"
-        if self.portable and self.tf32:
-            return "tf32 has no effect on portable arithmetic; remove one of the two"
-        return None
-
-    @property
-    def budget(self) -> Budget:
-        return Budget(self.episodes, self.steps)
-
-    @property
-    def has_budget(self) -> bool:
-        return self.episodes is not None or self.steps is not None
-
-    def kwargs_with(self, stand_ins: list[str]) -> dict[str, Any]:
-        """The `kwargs`, with each text that names one of the `files` replaced by the stand-in in the same position."""
-        by_file = dict(zip(self.files or [], stand_ins, strict=True))
-
-        def replaced(value: Any) -> Any:
-            return by_file.get(value, value) if isinstance(value, str) else value
-
-        return dict(trees.map_document(replaced, self.kwargs or {}))
-
-    @property
-    def exploration(self) -> Exploration:
-        return Exploration(self.deterministic, self.epsilon, self.noise, self.temperature)
 
 
 class RunSettings(Settings):
@@ -262,7 +106,7 @@ class RaySettings(Settings):
 
 
 def _whole_digest(text: str | None) -> str | None:
-    if text is not None and not re.fullmatch(_SHA256, text):
+    if text is not None and not re.fullmatch(SHA256, text):
         raise ValueError("should be all 64 hexadecimal digits of a digest, as `rollpack info` shows it")
     return text
 
@@ -297,7 +141,8 @@ class Recipe(Settings):
     sources: dict[Name, Source] = Field(
         {},
         description="A table for each named source, whose episodes make up the dataset. Without it, there is one "
-        "source, named `default`. In a mixture, a `random` source takes only its budget and `portable` from the top.",
+        "source, named `default`. In a mixture, a `random` source "
+        "takes neither its way of exploring nor the keys of a network from the top.",
     )
     code: dict[FileName, Sha256] = Field({}, description="Filled in: the hash of each of your files that it runs.")
     paths: dict[str, PathHash] = Field({}, description="Filled in: a hash of the path that each short one stands for.")
@@ -331,11 +176,21 @@ class Recipe(Settings):
         keys |= {f"env.{key}": value for key, value in local_paths.comparable({"env": env}, self.paths)["env"].items()}
         keys |= {f"record.{key}": value for key, value in self.record.model_dump().items()}
         for name, source in self.sources.items():
-            keys |= {f"sources.{name}.{key}": getattr(source, key) for key in _SOURCE_IDENTITY_KEYS}
-            keys[f"sources.{name}.portable"] = bool(source.portable)
-            positions = [f"files[{position}]" for position in range(len(source.files or []))]
-            keys[f"sources.{name}.kwargs"] = local_paths.comparable(source.kwargs_with(positions), self.paths) or None
+            keys |= {f"sources.{name}.{key}": value for key, value in source.identity_keys(self.paths).items()}
         return keys
+
+    @property
+    def all_policies(self) -> dict[str, PolicyKeys]:
+        """The keys of each source's policy and of each teacher, by what messages call them."""
+        teachers = {teacher_of(name): source.teacher for name, source in self.sources.items() if source.teacher}
+        return {**self.sources, **teachers}
+
+    def without_additions_to(self, earlier: "Recipe") -> "Recipe":
+        """The recipe without the sources that it has gained since an earlier one, and without their code."""
+        if not self.sources.keys() > earlier.sources.keys():
+            return self
+        code = {name: sha256 for name, sha256 in self.code.items() if name in earlier.code}
+        return changed(self, sources={name: self.sources[name] for name in earlier.sources}, code=code)
 
     def identity_differences(self, other: "Recipe", our_place: str, their_place: str) -> list[str]:
         """Each key that differs, with both values. The places say in words where each recipe is from."""

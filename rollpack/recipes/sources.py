@@ -22,7 +22,7 @@ from rollpack.recipes.policy_files import (
     read_pinned,
 )
 from rollpack.recipes.python_sources import load_factory, load_object
-from rollpack.recipes.schema import PIN_KEYS, Source
+from rollpack.recipes.source_keys import PIN_KEYS, PolicyKeys, Source, teacher_of
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +32,19 @@ DEFAULT_EPISODES = 10
 def load_sources(
     sources: dict[str, Source], recorded: dict[str, Source], access: PolicyAccess
 ) -> dict[str, LoadedSource]:
-    """Gives each source a budget, a loaded policy and pins. `recorded` has those of a dataset that is being resumed."""
+    """Gives each source a budget, a loaded policy and pins. `recorded` has those of a dataset that is being resumed.
+
+    A teacher gets an entry of its own, under the name that `teacher_of` gives.
+    """
     loaded: dict[str, LoadedSource] = {}
     for written_name, written in sources.items():
         for name, source in _expand_milestones(written_name, written, recorded).items():
             if name in loaded:
                 raise InputError(f"Two sources are called {name}. Rename one.")
             earlier = recorded.get(name)
-            entry = _load_source(_with_budget(source, earlier), earlier, access)
-            loaded[name] = replace(entry, source=_with_recorded_tile(entry.source, earlier))
+            loaded[name] = _load_with_tile(_with_budget(source, earlier), earlier, access)
+            if source.teacher:
+                loaded[teacher_of(name)] = _load_with_tile(source.teacher, earlier.teacher if earlier else None, access)
     return loaded
 
 
@@ -52,14 +56,15 @@ def _with_budget(source: Source, recorded: Source | None) -> Source:
     return changed(source, episodes=DEFAULT_EPISODES)
 
 
-def _with_recorded_tile(source: Source, recorded: Source | None) -> Source:
-    """The source with the tile that the dataset has recorded for the same weights, whatever the default is."""
-    if recorded is None or recorded.checkpoint_sha256 != source.checkpoint_sha256:
-        return source
-    return changed(source, tile=source.tile or recorded.tile)
+def _load_with_tile(source: PolicyKeys, recorded: PolicyKeys | None, access: PolicyAccess) -> LoadedSource:
+    """Loads a policy, with the tile that the dataset has recorded for the same weights, whatever the default is."""
+    entry = _load_source(source, recorded, access)
+    if recorded is None or recorded.checkpoint_sha256 != entry.source.checkpoint_sha256:
+        return entry
+    return replace(entry, source=changed(entry.source, tile=source.tile or recorded.tile))
 
 
-def _load_source(source: Source, recorded: Source | None, access: PolicyAccess) -> LoadedSource:
+def _load_source(source: PolicyKeys, recorded: PolicyKeys | None, access: PolicyAccess) -> LoadedSource:
     """Loads and pins one policy. `recorded` is the same source in the dataset that is being resumed, if any."""
     for key in ("kwargs", "files"):
         is_usable = not getattr(source, key) or references.scheme_of(str(source.policy)) == "py"
@@ -81,20 +86,20 @@ def _load_source(source: Source, recorded: Source | None, access: PolicyAccess) 
     return kept or _load_original(source, access)
 
 
-def _is_same_policy(source: Source, recorded: Source) -> bool:
+def _is_same_policy(source: PolicyKeys, recorded: PolicyKeys) -> bool:
     """Whether both name the same training run, though perhaps different checkpoints of it."""
     same_run = source.policy == recorded.policy and source.policy_index == recorded.policy_index
     return same_run and source.revision in (None, recorded.revision)
 
 
-def _asks_for_the_same_checkpoint(source: Source, recorded: Source) -> bool:
+def _asks_for_the_same_checkpoint(source: PolicyKeys, recorded: PolicyKeys) -> bool:
     ours, theirs = Path(source.checkpoint or "latest"), Path(recorded.checkpoint or "latest")
     # A checkpoint that has since been deleted was not made into an absolute path, so its name alone is compared.
     same_checkpoint = ours == theirs if ours.is_absolute() else ours.name == theirs.name
     return same_checkpoint and _is_same_policy(source, recorded)
 
 
-def _warn_of_newer_weights(source: Source, recorded: Source) -> None:
+def _warn_of_newer_weights(source: PolicyKeys, recorded: PolicyKeys) -> None:
     is_local = Path(str(source.policy)).is_absolute()
     if not is_local:
         return
@@ -106,7 +111,7 @@ def _warn_of_newer_weights(source: Source, recorded: Source) -> None:
         log.warning("The experiment has changed. Going on with the recorded %s.", recorded.checkpoint_file)
 
 
-def _load_without_files(source: Source, access: PolicyAccess) -> LoadedSource:
+def _load_without_files(source: PolicyKeys, access: PolicyAccess) -> LoadedSource:
     require(not source.checkpoint and not source.policy_index, f"{source.policy} has no checkpoints to choose from")
     if source.policy == references.RANDOM:
         return LoadedSource(changed(source, **dict.fromkeys(PIN_KEYS)), RandomPolicy())
@@ -118,7 +123,7 @@ def _load_without_files(source: Source, access: PolicyAccess) -> LoadedSource:
     return load(source, access)
 
 
-def _refuse_portable(source: Source, kind: str) -> None:
+def _refuse_portable(source: PolicyKeys, kind: str) -> None:
     require(
         not source.portable,
         f"`portable` does not cover {source.policy}, which is {kind}. It covers Sample Factory's built-in "
@@ -126,7 +131,7 @@ def _refuse_portable(source: Source, kind: str) -> None:
     )
 
 
-def _load_original(source: Source, access: PolicyAccess) -> LoadedSource:
+def _load_original(source: PolicyKeys, access: PolicyAccess) -> LoadedSource:
     location = references.open_location(str(source.policy), source.revision)
     checkpoint = read_pinned(location, source) if source.checkpoint_sha256 else read_chosen(location, source)
     policy_format = format_of_checkpoint(checkpoint.path, checkpoint.content)
@@ -137,7 +142,7 @@ def _load_original(source: Source, access: PolicyAccess) -> LoadedSource:
         return _load(source, policy_format, checkpoint, companions, access)
 
 
-def _load_kept_copy(source: Source, access: PolicyAccess) -> LoadedSource | None:
+def _load_kept_copy(source: PolicyKeys, access: PolicyAccess) -> LoadedSource | None:
     for dataset in access.datasets:
         with suppress(OSError, KeyError):  # The copy, or one of its companions, is missing.
             copy = find_kept_copy(dataset, source)
@@ -149,7 +154,7 @@ def _load_kept_copy(source: Source, access: PolicyAccess) -> LoadedSource | None
 
 
 def _load(
-    source: Source,
+    source: PolicyKeys,
     policy_format: PolicyFormat,
     checkpoint: Checkpoint,
     companions: dict[str, Path],

@@ -32,6 +32,7 @@ from rollpack.errors import InputError, abridged, require
 from rollpack.policies.references import scheme_of
 from rollpack.recipes.policy_files import KeptFiles
 from rollpack.recipes.schema import Recipe
+from rollpack.recipes.source_keys import PolicyKeys
 
 KEPT_IN = (files.POLICIES, "code")
 # This entry of a recipe's `code` stands for what the calling script defines. It is kept to be read, and is never run.
@@ -63,12 +64,12 @@ def with_code_as_pinned(recipe: Recipe, datasets: Iterable[Path]) -> Recipe:
         is_displaced = f"{module}.py" in pinned and user_modules.find_file(module) != Path(target).resolve()
         return reference.replace(target, module, 1) if is_displaced else reference
 
-    sources = {
-        name: changed(source, policy=importable(str(source.policy)))
-        for name, source in recipe.sources.items()
-        if scheme_of(str(source.policy)) == "py" and not source.files
-    }
-    recipe = changed(recipe, imports=list(map(importable, recipe.imports)), sources=recipe.sources | sources)
+    def with_importable_policy(keys: PolicyKeys) -> PolicyKeys:
+        is_pinned_as_a_module = scheme_of(str(keys.policy)) == "py" and not keys.files
+        return changed(keys, policy=importable(str(keys.policy))) if is_pinned_as_a_module else keys
+
+    sources = {name: source.with_each_policy(with_importable_policy) for name, source in recipe.sources.items()}
+    recipe = changed(recipe, imports=list(map(importable, recipe.imports)), sources=sources)
     if recipe.env.wrappers:
         wrappers = [changed(wrapper, name=importable(wrapper.name)) for wrapper in recipe.env.wrappers]
         recipe = changed(recipe, env=changed(recipe.env, wrappers=wrappers))
@@ -188,7 +189,7 @@ def _import_from_a_copy(recipe: Recipe, datasets: Iterable[Path], edited: list[s
 
 
 def _references(recipe: Recipe) -> list[str]:
-    policies = [str(source.policy) for source in recipe.sources.values()]
+    policies = [str(keys.policy) for keys in recipe.all_policies.values()]
     wrappers = [wrapper.name for wrapper in recipe.env.wrappers or []]
     return [*recipe.imports, *wrappers, *(policy for policy in policies if scheme_of(policy) == "py")]
 

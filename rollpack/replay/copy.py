@@ -45,6 +45,7 @@ def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[s
             _resolve(group, changes, folder, imports, trust),
             not_reproducible=original.not_reproducible,
             checked=original.checked,
+            attempts=original.attempts_to_hand_on(),
         )
         for group in groups
     ]

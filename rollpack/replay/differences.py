@@ -34,7 +34,8 @@ class EpisodeColumns(NamedTuple):
 
     @classmethod
     def made(cls, episode: EncodedEpisode, layout: Layout, compression: str) -> "EpisodeColumns":
-        columns = {path: column for path, column in layout.columns.items() if not column.mask} | episode.info_columns
+        columns = {path: column for path, column in layout.columns.items() if not column.is_info_key}
+        columns |= episode.info_columns
         return cls(
             episode.length, episode.digest, columns, lambda path: episode.blocks(path, columns[path], compression)
         )
@@ -60,7 +61,7 @@ class Departure:
     @property
     def begins_in_the_policy(self) -> bool:
         """Whether the policy chose otherwise, when all that it had seen was the same."""
-        return any(path.startswith(("actions", "log_probs")) for path in _earliest(self.steps))
+        return any(path.startswith(("actions", "log_probs", "infos/teacher_actions")) for path in _earliest(self.steps))
 
 
 def describe(steps: dict[str, int]) -> str:
@@ -92,7 +93,7 @@ def compare(
     if original.digest == again.digest:
         return departure
     for path, column in original.columns.items():
-        if column.mask and with_infos:
+        if column.from_teacher or (column.mask and with_infos):
             pairs = _info_pairs(original, again, path)
         elif column.mask or not column.widened_for(again.columns.get(path)):
             continue

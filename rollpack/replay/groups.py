@@ -102,7 +102,8 @@ def _recipe_of_just(sources: dict[str, StoredSource], layout: Layout, recipe: di
     for key in ("pixels", "sim_state", "distribution", "values", "rnn_state"):
         if key not in layout.columns and f"infos/{key}" not in layout.columns:
             record.pop(key, None)
-    record["infos"] = _info_keys([path for path, column in layout.columns.items() if column.is_masked(path)]) or False
+    info_paths = [path for path, column in layout.columns.items() if column.is_info_key and column.is_masked(path)]
+    record["infos"] = _info_keys(info_paths) or False
     return recipe | {"sources": tables, "record": record}
 
 

@@ -21,7 +21,7 @@ _FROM_THE_SIMULATOR = ("observations", "rewards", "terminations", "truncations",
 
 def is_from_the_simulator(path: str, column: Column) -> bool:
     """Columns such as infos/lives come from it too, but cannot be told from those of a policy."""
-    return bool(column.mask) or path.startswith(_FROM_THE_SIMULATOR)
+    return column.is_info_key or path.startswith(_FROM_THE_SIMULATOR)
 
 
 class EpisodeReader(Protocol):
@@ -132,7 +132,7 @@ class ReplayPlan(Plan):
         layout = self.layout.without(self.may_differ)
         again = EpisodeColumns.made(episode, layout, self.recipe.run.compression)
         # A copy that records other info keys has none of the stored ones in its layout.
-        with_infos = any(column.mask for column in self.layout.columns.values())
+        with_infos = any(column.is_info_key for column in self.layout.columns.values())
         departure = compare(
             stored, again, was_cut=episode.length == self.start_of(episode.id).max_steps, with_infos=with_infos
         )

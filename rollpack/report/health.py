@@ -11,7 +11,8 @@ from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.success import AT_END_KEY, EVER_KEY
 from rollpack.policies import references
-from rollpack.recipes.schema import Recipe, Source
+from rollpack.recipes.schema import Recipe
+from rollpack.recipes.source_keys import Source
 
 _SAMPLED_EPISODES = 32
 _STALL_STEPS = 2000  # That is over two minutes of an Atari game.
@@ -33,7 +34,7 @@ def warnings_about(dataset: StoredDataset) -> list[str]:
             _stalled_games(reader, rows),
             None if sources[name].policy == references.EXPERT else _saturated_actions(reader, rows),
             _given_up(reader, rows),
-            _low_return(reader, rows, recipe, name) if recipe else None,
+            _low_return(dataset, recipe, name) if recipe else None,
         ]
         prefix = f"{name}: " if len(sources) > 1 else ""
         warnings += [prefix + finding for finding in findings if finding]
@@ -138,13 +139,14 @@ def _saturated_actions(reader: ColumnReader, rows: np.ndarray) -> str | None:
     )
 
 
-def _low_return(reader: ColumnReader, rows: np.ndarray, recipe: Recipe, name: str) -> str | None:
+def _low_return(dataset: StoredDataset, recipe: Recipe, name: str) -> str | None:
     source = recipe.sources[name]
     training_return = source.training_return
-    explores = source.epsilon or source.noise or source.temperature > 1
+    explores = source.epsilon or source.noise or source.temperature > 1 or source.teacher_share
     if training_return is None or explores or family_of_dataset(recipe.env).makes_task_harder(recipe.env):
         return None
-    mean = reader.table["return"][rows].mean()
+    attempts = dataset.attempts_of(name)
+    mean = attempts.return_mean if attempts else dataset.episodes_of(name)["return"].mean()
     if mean >= training_return - _SCORE_SHORTFALL * abs(training_return):
         return None
     return (

@@ -75,6 +75,11 @@ def source_rows(dataset: StoredDataset) -> dict[str, dict[str, str]]:
             cells[reference.name] = f"{reference.normalise(returns.mean()):,.1f}"
         if success_rates:
             cells["Success"] = f"{success_rates[name]:.1%}" if name in success_rates else "unknown"
+        if attempts := dataset.attempts_of(name):
+            cells["Attempts"] = f"{attempts.tried:,}"
+            cells["Return of attempts"] = number(attempts.return_mean)
+            if attempts.success_rate is not None:
+                cells["Success of attempts"] = f"{attempts.success_rate:.1%}"
         cells["Length"] = _mean_and_deviation(lengths)
         cells["Terminated"] = f"{terminated.sum():,}"
         cells["Truncated"] = f"{(~terminated).sum():,}"
@@ -164,6 +169,7 @@ def _provenance(dataset: StoredDataset) -> str:
     for name, source in dataset.provenance.sources.items():
         facts = [source.policy, source.checkpoint_file, source.revision, source.checkpoint_sha256]
         rows.append((f"Source {name}", ", ".join(filter(None, facts)) or "an unknown policy"))
+        rows += [(f"{label.capitalize()} of {name}", text) for label, text in source.facts()]
     rows += [(label.capitalize(), text) for origin in dataset.provenance.origins for label, text in origin.facts()]
     for versions in dataset.versions:
         rows.append(("Made with", ", ".join(f"{key} {value}" for key, value in versions.items())))

@@ -6,7 +6,6 @@ from rollpack.collectors.registry import family_of_dataset
 from rollpack.common import versions
 from rollpack.dataset.schema.provenance import Ancestor
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.policies.references import is_code
 from rollpack.recipes.schema import Recipe
 
 
@@ -40,7 +39,7 @@ def verdict_on(dataset: StoredDataset) -> Verdict:
 
 def _is_vouched_for(ancestor: Ancestor) -> bool:
     recipe = Recipe.recorded(ancestor.provenance)
-    has_policy_in_python = any(is_code(str(source.policy)) for source in recipe.sources.values())
+    has_policy_in_python = any(source.runs_users_code for source in recipe.sources.values())
     return not (ancestor.provenance.code or has_policy_in_python) and family_of_dataset(recipe.env).known_to_repeat
 
 

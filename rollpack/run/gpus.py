@@ -95,7 +95,7 @@ def code_for_the_gpu(recipe: Recipe) -> object:
     """
     if recipe.run.device == "cpu":
         return None
-    policy, *other_policies = {policy_code(source) for source in recipe.sources.values()}
+    policy, *other_policies = {policy_code(source.policies) for source in recipe.sources.values()}
     if other_policies:
         return object()  # It equals nothing. The task's own sources take turns, so no other task can run beside it.
     code = recipe.imports, policy, (recipe.env.id or "").rpartition(":")[0]

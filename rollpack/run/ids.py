@@ -1,12 +1,12 @@
-"""Which episode ids a run makes: those that a budget still lacks, or those of a list."""
+"""Which episode ids a run makes: those that a budget still lacks, those to try for `keep`, or those of a list."""
 
 import heapq
 import math
 import re
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple, TypeAlias
 
 from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.schema.budget import Budget
@@ -15,6 +15,9 @@ from rollpack.errors import InputError
 # An episode is assumed to be this long while there is neither a time limit nor a finished episode to go by.
 _ASSUMED_LENGTH = 1000
 _ABOVE_EVERY_ID = 2**62
+# Without `max_attempts`, a source may try this many episodes, and this many more for each that it keeps.
+_FIRST_ATTEMPTS = 1000
+_ATTEMPTS_PER_KEPT = 100
 
 
 class Part(NamedTuple):
@@ -217,6 +220,166 @@ class MissingIds:
         return len(self._returned_ids) + min(for_episodes, for_steps)
 
 
+class IdsToTry:
+    """The ids that a source with `keep` has yet to try. Its methods mean what those of `MissingIds` do.
+
+    Only a finished episode can count towards the budget, and a reject counts as one of length 0. An id is certainly
+    past the budget once enough of those before it are kept.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        known: Mapping[int, int],
+        to_store: Collection[int] = (),
+        max_attempts: int | None = None,
+        part: Part = WHOLE,
+    ) -> None:
+        """`known` has the lengths of earlier attempts, by id. Those in `to_store` are to be made again."""
+        share = part.share(budget)
+        self._max_episodes = math.inf if share.episodes is None else share.episodes
+        self._max_steps = math.inf if share.steps is None else share.steps
+        self._max_attempts = part.share(Budget(max_attempts)).episodes
+        self._known = known
+        self._to_store = to_store
+        self._part = part
+        self._lengths: list[int] = []  # Each id that has been taken up has an entry, in order. It is 0 unless kept.
+        self._undecided: set[int] = set()  # These have been taken up, and have never ended.
+        self._kept = 0
+        self._kept_steps = 0
+        self._worker_of: dict[int, int] = {}
+        self._returned_ids: list[int] = []  # The list is a heap.
+        self._skip_known()
+
+    @property
+    def done(self) -> bool:
+        return not self._room() and not self._worker_of and not self._returned_ids
+
+    @property
+    def has_given_up(self) -> bool:
+        return self.done and not self._is_enough(self._kept, self._kept_steps)
+
+    @property
+    def finished(self) -> int:
+        return self._kept - len(self._lengths_yet_to_store())
+
+    @property
+    def steps(self) -> int:
+        return self._kept_steps - sum(self._lengths_yet_to_store())
+
+    @property
+    def has_seen_an_end(self) -> bool:
+        return len(self._undecided) < len(self._lengths)
+
+    @property
+    def first_unwanted_id(self) -> int:
+        return self._next_id
+
+    def most_workers(self) -> float:
+        return len(self._returned_ids) + self._room()
+
+    def ids_on_offer(self, speculate: bool) -> float:
+        return self.most_workers() if speculate else self._ids_still_needed()
+
+    def unfinished_ids(self) -> float:
+        return len(self._worker_of) + self._ids_still_needed()
+
+    def steps_left(self) -> float | None:
+        """An estimate of the steps that are still to be kept."""
+        if not self._kept:
+            return None
+        return self._episodes_lacking() * self._kept_steps / self._kept + sum(self._lengths_yet_to_store())
+
+    def update(self, worker: int, finished: Iterable[tuple[int, int]], running: Mapping[int, int]) -> None:
+        for episode_id, length in finished:
+            if episode_id < self._next_id:
+                self._set_length(episode_id // self._part.of, length)
+                self._undecided.discard(episode_id)
+                self._worker_of.pop(episode_id, None)
+        self._drop_ids_past_budget()
+        self._skip_known()
+
+    def grant(self, worker: int, most: int, workers: int, speculate: bool = True) -> list[int]:
+        held = sum(owner == worker for owner in self._worker_of.values())
+        fair_share = math.ceil(self.unfinished_ids() / workers) - held
+        count = min(self._ids_still_needed(), max(fair_share, 0 if held else 1))
+        if speculate and not held:
+            count = max(count, 1)
+        granted: list[int] = []
+        while len(granted) < min(count, most) and (self._returned_ids or self._room()):
+            granted.append(heapq.heappop(self._returned_ids) if self._returned_ids else self._take_up_next_id())
+            self._worker_of[granted[-1]] = worker
+        return granted
+
+    def give_back(self, worker: int, unsaved_ids: Iterable[int]) -> None:
+        running_ids = [episode_id for episode_id, owner in self._worker_of.items() if owner == worker]
+        for episode_id in running_ids:
+            del self._worker_of[episode_id]
+        still_wanted = [episode_id for episode_id in unsaved_ids if episode_id < self._next_id]
+        self._returned_ids = sorted([*self._returned_ids, *running_ids, *still_wanted])
+
+    @property
+    def _next_id(self) -> int:
+        return self._part.number + self._part.of * len(self._lengths)
+
+    def _is_enough(self, episodes: int, steps: int) -> bool:
+        return episodes >= self._max_episodes or steps >= self._max_steps
+
+    def _room(self) -> int:
+        """How many new ids may be taken up now."""
+        if self._is_enough(self._kept, self._kept_steps):
+            return 0
+        usual_limit = _FIRST_ATTEMPTS + _ATTEMPTS_PER_KEPT * self._kept
+        return max((usual_limit if self._max_attempts is None else self._max_attempts) - len(self._lengths), 0)
+
+    def _episodes_lacking(self) -> float:
+        mean_length = self._kept_steps / self._kept if self._kept else _ASSUMED_LENGTH
+        return max(min(self._max_episodes - self._kept, (self._max_steps - self._kept_steps) / mean_length), 0)
+
+    def _ids_still_needed(self) -> int:
+        # Episodes that are still running count as kept, so that a run of early failures does not start far too many.
+        kept_share = (self._kept + len(self._undecided) + 1) / (len(self._lengths) + 1)
+        new_ids = math.ceil(self._episodes_lacking() / kept_share) - len(self._undecided)
+        return len(self._returned_ids) + min(max(new_ids, 0), self._room())
+
+    def _lengths_yet_to_store(self) -> list[int]:
+        lengths = [self._lengths[episode_id // self._part.of] for episode_id in (*self._returned_ids, *self._worker_of)]
+        return [length for length in lengths if length]
+
+    def _take_up_next_id(self) -> int:
+        episode_id = self._next_id
+        self._undecided.add(episode_id)
+        self._lengths.append(0)
+        self._skip_known()
+        return episode_id
+
+    def _skip_known(self) -> None:
+        while not self._is_enough(self._kept, self._kept_steps) and self._next_id in self._known:
+            episode_id = self._next_id
+            self._lengths.append(0)
+            self._set_length(-1, self._known[episode_id])
+            if episode_id in self._to_store:
+                heapq.heappush(self._returned_ids, episode_id)
+
+    def _set_length(self, position: int, length: int) -> None:
+        self._kept += bool(length) - bool(self._lengths[position])
+        self._kept_steps += length - self._lengths[position]
+        self._lengths[position] = length
+
+    def _drop_ids_past_budget(self) -> None:
+        """Drops the highest id for as long as the others are enough without it."""
+        count_before = len(self._lengths)
+        while self._lengths and self._is_enough(
+            self._kept - bool(self._lengths[-1]), self._kept_steps - self._lengths[-1]
+        ):
+            self._set_length(-1, 0)
+            self._lengths.pop()
+            self._undecided.discard(self._next_id)
+            self._worker_of.pop(self._next_id, None)
+        if len(self._lengths) < count_before:
+            self._returned_ids = sorted(number for number in self._returned_ids if number < self._next_id)
+
+
 class ListedIds:
     """Given ids, in their order. Its methods mean what those of `MissingIds` do.
 
@@ -279,3 +442,6 @@ class ListedIds:
 
     def give_back(self, worker: int, unsaved_ids: Iterable[int]) -> None:
         self._waiting.extendleft(reversed([*unsaved_ids, *self._held.pop(worker, [])]))
+
+
+Ids: TypeAlias = MissingIds | IdsToTry | ListedIds

@@ -37,6 +37,7 @@ class FinishedEpisode(NamedTuple):
     id: int
     length: int
     score: float
+    is_kept: bool  # It meets the limits of the source's `keep`.
     result: Any  # This is what the sink has said of it.
 
 

@@ -25,6 +25,8 @@ class Progress:
     simulated_steps: int = 0  # These are of this run alone, including any that turn out to lie past the budget.
     new_episodes: int = 0
     new_return_sum: float = 0.0
+    rejects: int = 0  # `keep` has left out this many of the new episodes, which have this many steps.
+    rejected_steps: int = 0
     first_step_at: float | None = None  # It is a reading of time.monotonic.
     working_seconds: float = 0.0  # This is summed over the workers.
     env_making_seconds: float = 0.0  # Replacing environment objects has taken this much of that.
@@ -99,8 +101,12 @@ class _DisplayOfOneSource:
         facts = [f"{rate:,.0f} steps/s"] if rate else []
         if progress.new_episodes:
             facts.append(f"return {progress.new_return_sum / progress.new_episodes:,.1f}")
+        if progress.rejects:
+            facts.append(f"{progress.rejects:,} rejected")
         if rate and not progress.over:
-            time_left = "?" if progress.steps_left is None else tqdm.format_interval(progress.steps_left / rate)
+            kept_rate = rate * (1 - progress.rejected_steps / progress.simulated_steps)
+            is_known = progress.steps_left is not None and kept_rate
+            time_left = tqdm.format_interval((progress.steps_left or 0) / kept_rate) if is_known else "?"
             facts.append(f"{time_left} left")
         return facts
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rollpack.common.device import CPU, Device
 from rollpack.recipes.plan import Plan
-from rollpack.run.ids import ListedIds, MissingIds
+from rollpack.run.ids import Ids
 from rollpack.run.machine import usable_cores
 from rollpack.run.pool import Pool
 from rollpack.run.progress import ShowProgress, show_nothing
@@ -39,7 +39,7 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, plan: Plan, ids: ListedIds | MissingIds, sink: Sink) -> list[Any]:
+    def run(self, plan: Plan, ids: Ids, sink: Sink) -> list[Any]:
         """Makes the episodes, and returns what the sink has said of them, in the order in which they ended."""
         [results] = self.run_all([Work(plan, ids, sink)])
         return results

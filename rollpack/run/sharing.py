@@ -8,7 +8,7 @@ together.
 import math
 from collections.abc import Iterable
 
-from rollpack.run.ids import ListedIds, MissingIds
+from rollpack.run.ids import Ids
 
 # A worker is to spend on one source no more than this share of the time that the whole command still needs.
 _LARGEST_SHARE_OF_THE_REST = 1 / 2
@@ -17,7 +17,7 @@ _LARGEST_SHARE_OF_THE_REST = 1 / 2
 class Demand:
     """One source's need of workers."""
 
-    def __init__(self, ids: ListedIds | MissingIds, lanes: int) -> None:
+    def __init__(self, ids: Ids, lanes: int) -> None:
         self.ids = ids
         self.lanes = lanes
         self.workers: set[int] = set()

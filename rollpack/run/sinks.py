@@ -45,9 +45,11 @@ class Sink:
 
 
 class ShardSink(Sink):
-    """Writes episodes into the shards of a dataset's folder."""
+    """Writes episodes into the shards of a dataset's folder. Of one that `keep` rejects, it writes only the outcome."""
 
-    def __init__(self, folder: Path, pickled_header: bytes) -> None:
+    def __init__(self, folder: Path, pickled_header: bytes, outcomes_only: bool = False) -> None:
+        """With `outcomes_only`, it stores no episode at all."""
+        self._outcomes_only = outcomes_only
         self._folder = folder
         self._pickled_header = pickled_header
 
@@ -61,14 +63,11 @@ class ShardSink(Sink):
         self._writer = ShardWriter(self._folder, header, plan.source_name, self._settings.compression, plan.versions())
 
     def take(self, episode: EncodedEpisode) -> None:
-        fault = self.plan.fault_of(episode)
-        if fault:
-            raise CollectionError(f"{self.plan.name_of(episode.id)} {fault}")
-        self.plan.restore(episode)
-        try:
-            self._writer.add(episode)
-        except ValueError as error:
-            raise CollectionError(f"episode {episode.id}: {error}. {INFO_REMEDY}") from error
+        passed = self.plan.keeps(episode)
+        if passed and not self._outcomes_only:
+            self._store(episode)
+        else:
+            self._writer.add_attempt(episode.id, episode.length, episode.score, episode.success, passed)
         self.unsaved_count += 1
         if self._writer.pending_bytes >= self._settings.shard_mb * 2**20:
             self.save_at = -math.inf
@@ -85,6 +84,16 @@ class ShardSink(Sink):
         self.unsaved_count = 0
         self.save_at = math.inf
 
+    def _store(self, episode: EncodedEpisode) -> None:
+        fault = self.plan.fault_of(episode)
+        if fault:
+            raise CollectionError(f"{self.plan.name_of(episode.id)} {fault}")
+        self.plan.restore(episode)
+        try:
+            self._writer.add(episode)
+        except ValueError as error:
+            raise CollectionError(f"episode {episode.id}: {error}. {INFO_REMEDY}") from error
+
 
 class FaultSink(Sink):
     """Compares replayed episodes with the stored ones. Of each that differs, it gives the id and what is wrong."""
@@ -95,7 +104,7 @@ class FaultSink(Sink):
 
 
 class ReturnSink(Sink):
-    """Gives each episode's id and return."""
+    """Gives each episode's id, return and length."""
 
-    def take(self, episode: EncodedEpisode) -> tuple[int, float]:
-        return episode.id, episode.score
+    def take(self, episode: EncodedEpisode) -> tuple[int, float, int]:
+        return episode.id, episode.score, episode.length

@@ -10,7 +10,7 @@ import cloudpickle
 from rollpack.common.device import Device
 from rollpack.errors import CollectionError, RollpackError
 from rollpack.recipes.plan import Plan, PolicyPlan, policy_code
-from rollpack.run.ids import ListedIds, MissingIds
+from rollpack.run.ids import Ids, ListedIds
 from rollpack.run.messages import Assignment, WorkerUpdate
 from rollpack.run.progress import Progress
 from rollpack.run.sharing import Demand
@@ -40,7 +40,7 @@ class Work(Demand):
 
     group: "WorkGroup"
 
-    def __init__(self, plan: Plan, ids: ListedIds | MissingIds, sink: Sink, label: str | None = None) -> None:
+    def __init__(self, plan: Plan, ids: Ids, sink: Sink, label: str | None = None) -> None:
         """`label` names it in errors and in the display of progress. By default it is the environment's id."""
         lanes = plan.lanes
         if isinstance(ids, ListedIds):
@@ -65,12 +65,16 @@ class Work(Demand):
 
     def take_update(self, worker: int, update: WorkerUpdate, earlier: WorkerUpdate) -> None:
         """Notes a worker's news. `earlier` is the update before it from the same worker."""
-        self.ids.update(worker, [(episode.id, episode.length) for episode in update.finished], update.running)
+        kept_lengths = [(episode.id, episode.length if episode.is_kept else 0) for episode in update.finished]
+        self.ids.update(worker, kept_lengths, update.running)
         self.results += [episode.result for episode in update.finished if episode.result is not None]
         progress = self.progress
         progress.simulated_steps += update.simulated_steps - earlier.simulated_steps
         progress.new_episodes += len(update.finished)
         progress.new_return_sum += sum(episode.score for episode in update.finished)
+        rejected_lengths = [episode.length for episode in update.finished if not episode.is_kept]
+        progress.rejects += len(rejected_lengths)
+        progress.rejected_steps += sum(rejected_lengths)
         if progress.simulated_steps and progress.first_step_at is None:
             progress.first_step_at = time.monotonic()
         progress.working_seconds += update.working_seconds - earlier.working_seconds
@@ -156,7 +160,7 @@ def _users_code(plan: Plan) -> str:
     Such code may change anything in its process. So a worker goes on only to a source for which this is the same.
     """
     recipe = plan.recipe
-    policy = policy_code(plan.source) if isinstance(plan, PolicyPlan) else ""  # A replay runs no policy.
+    policy = policy_code(plan.source.policies) if isinstance(plan, PolicyPlan) else ""  # A replay runs no policy.
     if not recipe.imports and not policy and not getattr(recipe.env, "wrappers", None):
         return ""
     return repr((recipe.imports, recipe.env, policy))

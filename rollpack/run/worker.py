@@ -95,8 +95,8 @@ class Worker:
         finished = self._rollout.step()
         self._in_rollout = False
         for episode in finished:
-            result = self._sink.take(episode)
-            self._unreported.append(FinishedEpisode(episode.id, episode.length, episode.score, result))
+            is_kept, result = self._plan.keeps(episode), self._sink.take(episode)
+            self._unreported.append(FinishedEpisode(episode.id, episode.length, episode.score, is_kept, result))
             if started >= self._sink.save_at:
                 self._sink.save(self._show_life)
         self._working_seconds += time.monotonic() - started

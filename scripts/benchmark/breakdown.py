@@ -74,7 +74,7 @@ def breakdown(name, policy):
 
 def convolutions(policy, scratch):
     plan = episode_maker(policy)
-    saved, layout = plan.policy, plan.layout
+    saved, layout = plan.policies[0].policy, plan.layout
     graph = build_graph(saved.architecture, saved.weights, layout.observation_space, layout.action_space, frozenset())
     films = {"noise": np.random.default_rng(0).integers(256, size=(50, 4, 84, 84), dtype=np.uint8)}
     for game in ("breakout", "seaquest", "enduro"):

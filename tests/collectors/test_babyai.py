@@ -54,7 +54,7 @@ def test_an_episode_is_what_minigrid_and_its_bot_give(capsys):
 @pytest.mark.slow
 def test_a_bot_that_plans_for_ever_is_truncated_and_marked_and_replays(tmp_path):
     (tmp_path / "mixed.toml").write_text(
-        '[sources]\nbot.policy = "expert"\nrandom = { policy = "random", episodes = 1 }'
+        '[sources]\nbot = { policy = "expert", keep = "all" }\nrandom = { policy = "random", episodes = 1 }'
     )
     data = rollpack.collect(tmp_path / "mixed.toml", tmp_path / "d", env="babyai_unlock_to_unlock", workers=1)
     gave_up = [episode for episode in data if episode.infos["gave_up"].any()]
@@ -66,6 +66,20 @@ def test_a_bot_that_plans_for_ever_is_truncated_and_marked_and_replays(tmp_path)
     assert stored.success_rates() == {"bot": 1 - len(gave_up) / 10, "random": 0}
     assert any(f"gave up in {len(gave_up)} of 10" in warning for warning in warnings_about(stored))
     assert not compare_with_replay(stored, None).differences
+
+    # By default those episodes are left out, since they are no demonstrations.
+    finished = data.filter(source="bot", successful=True)
+    (tmp_path / "default.toml").write_text(f'sources.bot = {{ policy = "expert", episodes = {len(finished)} }}')
+    kept = rollpack.collect(tmp_path / "default.toml", tmp_path / "k", env="babyai_unlock_to_unlock", workers=1)
+    assert kept.digest == finished.digest and kept.recipe["sources"]["bot"]["keep"] == {"gave_up": False}
+
+
+def test_the_bot_labels_a_students_steps_until_it_gives_up():
+    episodes = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock", teacher="expert"), 6)
+    alone = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock"), 6)
+    assert [each.arrays["actions"].tolist() for each in episodes] == [each.arrays["actions"].tolist() for each in alone]
+    masks = [episode.arrays["infos/_teacher_actions"].tolist() for episode in episodes]
+    assert all(mask == sorted(mask, reverse=True) for mask in masks) and set().union(*masks) == {True, False}
 
 
 def test_the_bot_mends_its_plan_after_a_random_action():

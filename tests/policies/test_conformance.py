@@ -97,7 +97,7 @@ def actor(case):
     plan = case.plan
     if not case.wrapped:
         request = actor_request(plan.source, plan.recipe.record, plan.collector)
-        yield plan.policy.actor(replace(request, lanes=LANES))
+        yield plan.policies[0].policy.actor(replace(request, lanes=LANES))
         return
     with closing(plan.collector.simulator(LANES)) as simulator:
         yield plan.actor(simulator, LANES)

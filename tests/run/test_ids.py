@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollpack.dataset.schema.budget import Budget
-from rollpack.run.ids import WHOLE, MissingIds, Part
+from rollpack.run.ids import WHOLE, IdsToTry, MissingIds, Part
 
 
 def simulate(planner, length_of, workers, lanes, tick, deaths=()):
@@ -86,3 +86,34 @@ def test_little_is_thrown_away(low, high, limit, budget, workers, lanes, most_wa
 def test_few_episodes_are_spread_over_the_workers():
     planner = MissingIds(Budget(episodes=6), {}, 1000)
     assert [planner.grant(worker, 128, 3) for worker in range(3)] == [[0, 1], [2, 3], [4, 5]]
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_ids_to_try_end_with_the_lowest_that_pass(data):
+    """Workers finish in any order, and some die with episodes that they have not saved."""
+    lengths = data.draw(st.lists(st.sampled_from([0, 0, 0, 1, 2, 9]), min_size=1, max_size=60))
+    budget = data.draw(st.sampled_from([Budget(1), Budget(8), Budget(steps=12), Budget(5, 15)]))
+    earlier = data.draw(st.sets(st.integers(0, len(lengths) - 1)))
+    to_store = {number for number in earlier if lengths[number] and number % 3 == 0}
+    ids = IdsToTry(budget, {number: lengths[number] for number in earlier}, to_store, max_attempts=len(lengths))
+    saved, random = earlier - to_store, data.draw(st.randoms(use_true_random=True))
+    running, unsaved = [[], [], []], [[], [], []]
+    while not ids.done:
+        worker = random.randrange(3)
+        running[worker] = [number for number in running[worker] if number < ids.first_unwanted_id]
+        running[worker] += ids.grant(worker, 4 - len(running[worker]), 3, speculate=random.random() < 0.2)
+        if random.random() < 0.1:
+            ids.give_back(worker, unsaved[worker])
+            running[worker], unsaved[worker] = [], []
+        elif running[worker]:
+            unsaved[worker].append(running[worker].pop(random.randrange(len(running[worker]))))
+            ids.update(worker, [(unsaved[worker][-1], lengths[unsaved[worker][-1]])], {})
+
+    kept, tried = [], 0
+    while tried < len(lengths) and len(kept) != budget.episodes and sum(kept) < (budget.steps or 10**9):
+        kept += [lengths[tried]] * bool(lengths[tried])
+        tried += 1
+    assert (ids.finished, ids.steps, ids.first_unwanted_id) == (len(kept), sum(kept), tried)
+    assert saved.union(*unsaved) >= set(range(tried))
+    assert ids.has_given_up == (len(kept) != budget.episodes and sum(kept) < (budget.steps or 10**9))

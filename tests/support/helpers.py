@@ -32,6 +32,7 @@ TOYS = str(Path(__file__).with_name("toy_envs.py"))
 UNRULY = str(Path(__file__).with_name("unruly_envs.py"))
 LAB = str(Path(__file__).with_name("lab_envs.py"))
 WATCHED = str(Path(__file__).with_name("watched_envs.py"))
+DARTS = str(Path(__file__).with_name("darts.py"))
 ROLLPACK = [sys.executable, "-m", "rollpack"]
 OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
 # pytest evaluates this text in the module of the test, so that only a test which uses it imports torch.
@@ -78,6 +79,19 @@ def collect_unruly(folder, name="Planted-v0", policy="random", episodes=12, work
     settings = {"env.kwargs": kwargs, **(settings or {})}
     options = {"env": name, "imports": UNRULY, "episodes": episodes, "workers": workers, "settings": settings}
     return rollpack.collect(policy, folder, **options)
+
+
+def collect_darts(folder, policy="random", episodes=6, workers=1, part=None, **keys):
+    """A policy may be one of darts.py. In the other keys, __ stands for a dot."""
+    policy = policy if policy == "random" else f"py:{DARTS}:{policy}"
+    settings = {key.replace("__", "."): value for key, value in keys.items()}
+    options = {"env": "Darts-v0", "imports": DARTS, "episodes": episodes, "workers": workers, "part": part}
+    return rollpack.collect(policy, folder, settings=settings, **options)
+
+
+def replayed(data, folder, *flags):
+    cli("replay", data.path, "-o", folder, "--workers", 1, *flags)
+    return rollpack.load(folder)
 
 
 def is_reproducible(data):

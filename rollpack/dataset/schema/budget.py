@@ -12,7 +12,10 @@ class Budget(NamedTuple):
     steps: int | None = None
 
     def episodes_within(self, ids: np.ndarray, lengths: np.ndarray) -> int:
-        """How many of these stored episodes lie within the budget. Their ids are distinct and ascending."""
+        """How many of these stored episodes lie within the budget. Their ids are distinct and ascending.
+
+        Where a source has rejects, the ids are first renumbered to leave those out.
+        """
         count = len(ids) if self.episodes is None else int(np.searchsorted(ids, self.episodes))
         if self.steps is not None:
             needed_for_steps = int(np.searchsorted(np.cumsum(lengths), self.steps)) + 1

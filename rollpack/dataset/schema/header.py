@@ -27,6 +27,16 @@ class Header:
         """Each source's budget, in the order of `source_names`."""
         return [source.budget for source in self.provenance.sources.values()]
 
+    def has_grown_from(self, earlier: "Header") -> bool:
+        """Whether both are of one dataset, which may have gained sources since the earlier one.
+
+        Two copies of a dataset keep its identity, and may each gain another source of the same name.
+        """
+        ours = self.provenance.sources
+        return self.identity == earlier.identity and all(
+            name in ours and ours[name].acts_as(source) for name, source in earlier.provenance.sources.items()
+        )
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,

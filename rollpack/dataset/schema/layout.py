@@ -34,6 +34,12 @@ class Column:
     stack: int = 0  # Readers stack this many consecutive rows into one observation.
     stack_padding: str = ""  # At the start of an episode, a stack is filled with "zeros" or a "repeat" of row 0.
     mask: str = ""  # An info key has a mask column, which says which steps had the key. Both columns name it here.
+    from_teacher: bool = False  # It has a mask too, but comes from a source's teacher and not from the environment.
+
+    @property
+    def is_info_key(self) -> bool:
+        """Whether it holds one of the environment's info keys, or the mask of one."""
+        return bool(self.mask) and not self.from_teacher
 
     @property
     def row_bytes(self) -> int:
@@ -122,7 +128,7 @@ class Layout:
 
     def without_probes_and_info_keys(self) -> "Layout":
         """The layout without `pixels`, `sim_state` and the environment's info keys, which a replay may choose anew."""
-        info_keys = [path for path, column in self.columns.items() if column.mask]
+        info_keys = [path for path, column in self.columns.items() if column.is_info_key]
         return self.without(["pixels", "sim_state", *info_keys])
 
     def without(self, paths: Collection[str]) -> "Layout":

@@ -92,6 +92,7 @@ def without_folders(message: str) -> str:
 def _names_for(recipe: dict[str, Any]) -> dict[str, str]:
     """A short name for each local path. Weights go by file name, and other paths start at the working folder."""
     sources = list(recipe["sources"].values())
+    sources += [source["teacher"] for source in sources if "teacher" in source]
     chosen = [[source.get(key) for key in ("policy", "checkpoint", "checkpoint_file")] for source in sources]
     weights = _paths_in([keys for keys in chosen if not str(keys[0]).startswith("py:")])
     wrappers = [wrapper["name"] for wrapper in recipe["env"].get("wrappers", ())]

@@ -34,6 +34,36 @@ class SourceProvenance:
     training_return: float | None = None
     exploration: dict[str, float] = field(default_factory=dict)  # It has the keys that differ from their defaults.
     portable: bool = False
+    keep: dict[str, float] = field(default_factory=dict)  # Only episodes within these limits were stored.
+    teacher: "SourceProvenance | None" = None  # Its budget means nothing.
+    teacher_share: float = 0
+    target_return: float | None = None
+
+    def acts_as(self, other: "SourceProvenance") -> bool:
+        """Whether both make the same episodes, as far as this can tell."""
+        ours, theirs = [
+            (each.checkpoint_sha256, each.exploration, each.keep, each.teacher and each.teacher.checkpoint_sha256)
+            for each in (self, other)
+        ]
+        return ours == theirs
+
+    @property
+    def policy_text(self) -> str:
+        return " ".join(filter(None, [self.policy, self.checkpoint_file])) or "an unknown policy"
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Labelled lines on what sets its episodes apart from plain ones of its policy."""
+        lines = []
+        if self.target_return is not None:
+            key = "noise" if "noise" in self.exploration or "epsilon" not in self.exploration else "epsilon"
+            found = f"{key} {self.exploration.get(key, 0):g}"
+            lines.append(("target return", f"{self.target_return:,g}, for which rollpack has found {found}"))
+        if self.teacher:
+            share = f", which takes {100 * self.teacher_share:g}% of the steps" if self.teacher_share else ""
+            lines.append(("teacher", self.teacher.policy_text + share))
+        if self.keep:
+            lines.append(("keep", ", ".join(f"{key} = {str(limit).lower()}" for key, limit in self.keep.items())))
+        return lines
 
     @property
     def exploration_text(self) -> str:
@@ -200,7 +230,7 @@ class Provenance:
     @property
     def code(self) -> list[str]:
         """The modules and functions that collecting its recipe would import and run."""
-        policies = [str(source.policy) for source in self.sources.values()]
+        policies = [str(each.policy) for source in self.sources.values() for each in (source, source.teacher) if each]
         module_of_env = self.env_name.rpartition(":")[0]
         factories = [policy for policy in policies if policy.lower().startswith("py:")]
         named = [*self.imports, module_of_env, *self.wrappers, *factories]
@@ -254,6 +284,20 @@ def _read_source(table: dict[str, Any]) -> SourceProvenance:
     limits = [limit for limit in budget if limit is not None]
     if not limits or not all(type(limit) is int and limit > 0 for limit in limits):
         raise ValueError("a source has no valid budget")
+    policy = _read_policy(table, budget)
+    teacher = _read_policy(table["teacher"], budget) if "teacher" in table else None
+    keep = table.get("keep")
+    return replace(
+        policy,
+        portable=policy.portable and (teacher is None or teacher.portable),
+        keep=dict(keep) if isinstance(keep, dict) else {"successful": True} if keep == "success" else {},
+        teacher=teacher,
+        teacher_share=_number(table.get("teacher_share")) or 0,
+        target_return=_number(table.get("target_return")),
+    )
+
+
+def _read_policy(table: dict[str, Any], budget: Budget) -> SourceProvenance:
     return SourceProvenance(
         budget,
         policy=_text(table.get("policy")),

@@ -65,6 +65,10 @@ _HUB_LICENSES = re.compile(
 )
 _TOTALS_HEADING = "| Episodes | Steps | Return | Digest |\n|---|---|---|---|"
 _RUNS_CODE = "Collecting its recipe imports and runs this code, so read it first:"
+_MADE_BY_NOISE = (
+    "Noise on the actions, or random actions, made the level of a source that has a target return. D4RL made its "
+    "medium level by stopping training early, which gives other mistakes at the same return."
+)
 _EDITED = "The passage below was edited, so rollpack no longer keeps it up to date."
 _PASSAGE = re.compile(
     r"<!-- (?P<label>rollpack \w+ [0-9a-f]{8}) -->\n"
@@ -148,6 +152,14 @@ def origin_passage(provenance: Provenance) -> str:
     return f"{_ORIGIN}\n\n" + _verbatim("\n".join(paragraphs), "text") if paragraphs else ""
 
 
+def sources_passage(dataset: StoredDataset) -> str:
+    """Says how each source's episodes were chosen, labelled or weakened. It is empty if none were."""
+    sources = dataset.provenance.sources
+    lines = "".join(f"{name}: {label}: {text}\n" for name in sources for label, text in dataset.facts_of(name))
+    has_target = any(source.target_return is not None for source in sources.values())
+    return "\n\n".join([_verbatim(lines, "text"), *([_MADE_BY_NOISE] if has_target else [])]) if lines else ""
+
+
 def _passages_for(dataset: StoredDataset) -> dict[str, str]:
     """The parts of a card that can change, by name."""
     totals = dataset.totals()
@@ -161,6 +173,7 @@ def _passages_for(dataset: StoredDataset) -> dict[str, str]:
         f"Whole episodes for offline RL and imitation learning, in format version {FORMAT_VERSION}. It is {state}.\n\n"
         f"{_TOTALS_HEADING}\n| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |"
     )
+    summary = "\n\n".join(filter(None, [summary, sources_passage(dataset)]))
     versions = _verbatim(json.dumps(dataset.versions, indent=1) + "\n", "json")
     making = [origin_passage(dataset.provenance), _promise(dataset), _recipe(dataset), versions]
     texts = {"summary": summary, "columns": _verbatim(columns, "text"), "making": "\n\n".join(filter(None, making))}

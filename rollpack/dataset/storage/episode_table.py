@@ -64,21 +64,47 @@ def seed_of(episode: np.void) -> int | None:
 def without_duplicates(table: np.ndarray) -> np.ndarray:
     """Sorts by source and id. Of two copies of an episode, the one in the shard with the lower name stays."""
     table = table[np.lexsort((table["shard"], table["id"], table["source"]))]
-    is_first_copy = np.ones(len(table), bool)
-    is_first_copy[1:] = (table["id"][1:] != table["id"][:-1]) | (table["source"][1:] != table["source"][:-1])
-    return table if is_first_copy.all() else table[is_first_copy]
+    is_first = is_first_copy(table)
+    return table if is_first.all() else table[is_first]
 
 
-def within_budgets(table: np.ndarray, budgets: Sequence[Budget]) -> tuple[np.ndarray, bool]:
-    """The rows that count, and whether every source has met its budget. The table is sorted, without duplicates."""
-    counts = np.zeros(len(table), bool)
+def is_first_copy(table: np.ndarray) -> np.ndarray:
+    """Whether each row of a sorted table has another source or id than the row before it."""
+    is_first = np.ones(len(table), bool)
+    is_first[1:] = (table["id"][1:] != table["id"][:-1]) | (table["source"][1:] != table["source"][:-1])
+    return is_first
+
+
+def rows_of_source(table: np.ndarray, source: int) -> slice:
+    """Where one source lies in a sorted table."""
+    return slice(*np.searchsorted(table["source"], [source, source + 1]).tolist())
+
+
+def places_of(ids: np.ndarray, rejected_ids: np.ndarray) -> np.ndarray:
+    """Numbers one source's episodes as if its rejects had never been. Without a gap, that gives 0, 1, 2 and so on."""
+    return ids - rejected_ids.searchsorted(ids)
+
+
+def within_budgets(
+    table: np.ndarray, rejects: np.ndarray, budgets: Sequence[Budget]
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The episodes and the rejects that count, and whether every source has met its budget.
+
+    Both tables are sorted, without duplicates.
+    """
+    counts, reject_counts = np.zeros(len(table), bool), np.ones(len(rejects), bool)
     complete = True
     for source, budget in enumerate(budgets):
-        start, stop = np.searchsorted(table["source"], [source, source + 1])
-        ids, lengths = table["id"][start:stop], table["length"][start:stop]
-        counts[start : start + budget.episodes_within(ids, lengths)] = True
-        complete = complete and budget.is_met(ids, lengths)
-    return (table if counts.all() else table[counts]), complete
+        own, own_rejects = rows_of_source(table, source), rows_of_source(rejects, source)
+        ids, lengths, rejected_ids = table["id"][own], table["length"][own], rejects["id"][own_rejects]
+        places = places_of(ids, rejected_ids)
+        count = budget.episodes_within(places, lengths)
+        counts[own][:count] = True
+        if budget.is_met(places, lengths):
+            reject_counts[own_rejects] = rejected_ids < ids[count - 1]
+        else:
+            complete = False
+    return (table if counts.all() else table[counts]), rejects[reject_counts], complete
 
 
 def digest_of(table: np.ndarray, source_names: Sequence[str]) -> str:
@@ -92,30 +118,39 @@ def digest_of(table: np.ndarray, source_names: Sequence[str]) -> str:
     return dataset_digest(episodes())
 
 
-def write_table(file: h5py.File, table: np.ndarray, source_names: Sequence[str], fields: Sequence[str]) -> None:
+def write_table(
+    file: h5py.File, table: np.ndarray, source_names: Sequence[str], fields: Sequence[str], group: str = "episodes"
+) -> None:
     for field in fields:
         if field in _DEFAULTS and (table[field] == _DEFAULTS[field]).all():
             continue
         values = _encoded(source_names)[table[field]] if field == "source" else table[field]
-        hdf5.write_array(file, f"episodes/{field}", values, "gzip")
+        hdf5.write_array(file, f"{group}/{field}", values, "gzip")
 
 
-def read_table(file: h5py.File, stream: BinaryIO, source_names: Sequence[str], fields: Sequence[str]) -> np.ndarray:
+def read_table(
+    file: h5py.File,
+    stream: BinaryIO,
+    source_names: Sequence[str],
+    fields: Sequence[str],
+    group: str = "episodes",
+    dtype: np.dtype = EPISODE,
+) -> np.ndarray:
     known_names = _encoded(source_names)
-    stored_names = hdf5.read_array(file, stream, "episodes/source")
-    table = np.zeros(len(stored_names), EPISODE)
+    stored_names = hdf5.read_array(file, stream, f"{group}/source")
+    table = np.zeros(len(stored_names), dtype)
     table["source"] = np.searchsorted(known_names, stored_names).clip(max=len(known_names) - 1)
     if (known_names[table["source"]] != stored_names).any():
         raise ValueError("it has episodes of a source that its recipe lacks")
     for field in fields:
         if field == "source":
             continue
-        if field in _DEFAULTS and field not in file["episodes"]:
+        if field in _DEFAULTS and field not in file[group]:
             table[field] = _DEFAULTS[field]
             continue
-        values = hdf5.read_array(file, stream, f"episodes/{field}")
-        if values.shape != table.shape or values.dtype != EPISODE[field]:
-            raise ValueError(f"episodes/{field} has the wrong shape or dtype")
+        values = hdf5.read_array(file, stream, f"{group}/{field}")
+        if values.shape != table.shape or values.dtype != dtype[field]:
+            raise ValueError(f"{group}/{field} has the wrong shape or dtype")
         table[field] = values
     if (table["length"] < 1).any() or (table["id"] < 0).any():
         raise ValueError("it has an empty episode or a negative id")

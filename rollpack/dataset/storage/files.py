@@ -16,9 +16,10 @@ SHARDS = "shards"
 POLICIES = "policies"
 DAMAGED = "damaged"
 LOGS = "logs"
-# A shard's name begins with its lowest episode id, or with this if it marks the dataset as not reproducible.
+# A shard's name begins with its lowest episode id. One without episodes marks the dataset, or has only attempts.
 MARK_PREFIX = "not-reproducible"
-SHARD_NAME = re.compile(rf"(\d+|{MARK_PREFIX})-(?P<sha256>[0-9a-f]{{64}})\.h5")
+ATTEMPTS_PREFIX = "attempts"
+SHARD_NAME = re.compile(rf"(\d+|{MARK_PREFIX}|{ATTEMPTS_PREFIX})-(?P<sha256>[0-9a-f]{{64}})\.h5")
 # Where a folder may not hold them all, as on the Hub, a shard lies in one that is named after its checksum's start.
 _SHARD_SUBFOLDER = re.compile(r"[0-9a-f]{2}")
 
@@ -103,6 +104,10 @@ def shard_path(folder: Path, name: str) -> Path:
 
 def is_mark(shard_name: str) -> bool:
     return shard_name.startswith(MARK_PREFIX)
+
+
+def has_episodes(shard_name: str) -> bool:
+    return not shard_name.startswith((MARK_PREFIX, ATTEMPTS_PREFIX))
 
 
 def sha256_of(path: Path) -> str:

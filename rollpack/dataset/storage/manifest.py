@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import h5py
+
 from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
 from rollpack.dataset.schema.compatibility import check_format_version
 from rollpack.dataset.schema.header import Header
-from rollpack.dataset.storage import files, hdf5, publishing
+from rollpack.dataset.storage import attempts, files, hdf5, publishing
 from rollpack.dataset.storage.card import write_card
 from rollpack.dataset.storage.episode_table import INDEX_FIELDS, read_table, write_table
 from rollpack.dataset.storage.shard import Shard
@@ -48,13 +50,14 @@ class Manifest:
         try:
             with hdf5.opened(stream) as file:
                 episodes = read_table(file, stream, self.header.source_names, INDEX_FIELDS)
+                rejects = attempts.read(file, stream, self.header.source_names)
         except ValueError:
             return None
         if ((episodes["shard"] < 0) | (episodes["shard"] >= len(self.shards))).any():
             return None
         shards = [Shard(folder, name, listed.size, listed.sha256) for name, listed in self.shards.items()]
         dataset = StoredDataset(
-            self.header, shards, self.versions, episodes, self.complete, self.not_reproducible, self.checked
+            self.header, shards, self.versions, episodes, self.complete, self.not_reproducible, self.checked, rejects
         )
         dataset.digest = self.digest
         return dataset
@@ -97,7 +100,12 @@ def checksum(document: dict[str, Any]) -> str:
 def write_manifest(folder: Path, dataset: StoredDataset) -> None:
     """Writes the index, the card and then the manifest. A file that would not change is left alone."""
     source_names = dataset.header.source_names
-    index = hdf5.build(lambda file: write_table(file, dataset.episodes, source_names, INDEX_FIELDS))
+
+    def write_index(file: h5py.File) -> None:
+        write_table(file, dataset.episodes, source_names, INDEX_FIELDS)
+        attempts.write(file, dataset.rejects, source_names)
+
+    index = hdf5.build(write_index)
     document = {
         **dataset.header.to_json(),
         "versions": dataset.versions,

@@ -13,7 +13,8 @@ import numpy as np
 from rollpack.common.documents import read_toml
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.storage import files
-from rollpack.dataset.storage.episode_table import without_duplicates
+from rollpack.dataset.storage.attempts import apart_from_stored
+from rollpack.dataset.storage.episode_table import places_of, rows_of_source, without_duplicates
 from rollpack.dataset.storage.manifest import Manifest, read_manifest
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
 from rollpack.dataset.storage.shard import DamagedShardError, Shard, ShardMetadata
@@ -59,9 +60,13 @@ def before_first_gaps(dataset: StoredDataset) -> StoredDataset:
     """
     if dataset.complete or dataset.provenance.in_written_order:
         return dataset
-    sources, ids = dataset.episodes["source"], dataset.episodes["id"]
-    positions_in_source = np.arange(len(ids)) - np.searchsorted(sources, sources)
-    return replace(dataset, episodes=dataset.episodes[ids == positions_in_source])
+    episodes, rejects = dataset.episodes, dataset.rejects
+    is_before_gap = np.zeros(len(episodes), bool)
+    for source in range(len(dataset.header.source_names)):
+        own = rows_of_source(episodes, source)
+        places = places_of(episodes["id"][own], rejects["id"][rows_of_source(rejects, source)])
+        is_before_gap[own] = places == np.arange(len(places))
+    return replace(dataset, episodes=episodes[is_before_gap])
 
 
 def suite_members(folder: Path) -> list[Path]:
@@ -105,21 +110,23 @@ def require_header(folder: Path) -> tuple[Header, Manifest | None]:
 
 
 def find_header(folder: Path, manifest: Manifest | None) -> Header | None:
-    """The manifest's header, or else that of the first sound shard, with the budgets that the dataset has by now."""
+    """The manifest's header, or else that of the shards, with the sources and budgets that the dataset has by now."""
     if manifest:
         return manifest.header
-    shards = metadata_of_sound_shards(folder)
-    first = next(shards, None)
-    if first is None:
+    shards = list(metadata_of_sound_shards(folder))
+    if not shards:
         return None
+    first = shards[0].header
+    header = max(
+        (shard.header for shard in shards if shard.header.has_grown_from(first)), key=lambda each: len(each.budgets)
+    )
     # A shard has the budgets of the run that wrote it. If the dataset has grown since, recipe.toml has newer ones.
     try:
-        return _with_budgets_of(first.header, read_toml(files.inside(folder, files.RECIPE)))
+        return _with_budgets_of(header, read_toml(files.inside(folder, files.RECIPE)))
     except RefusedError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError):
-        own_shards = [first, *(other for other in shards if other.header.identity == first.header.identity)]
-        return _with_widest_budgets(first.header, own_shards)
+        return _with_widest_budgets(header, [shard for shard in shards if header.has_grown_from(shard.header)])
 
 
 def metadata_of_sound_shards(folder: Path) -> Iterator[ShardMetadata]:
@@ -136,11 +143,16 @@ def _with_budgets_of(header: Header, recipe: dict[str, Any]) -> Header:
 
 def _with_widest_budgets(header: Header, shards: list[ShardMetadata]) -> Header:
     """Of the budgets that the shards record for a source, it takes the one that leaves out the fewest episodes."""
+    shards = [shard.among_sources(header.source_names) for shard in shards]
     table = without_duplicates(np.concatenate([shard.table for shard in shards]))
+    tried = apart_from_stored(np.concatenate([shard.attempts for shard in shards]), table)
+    rejects = tried[~tried["passed"]]
     sources = {}
     for position, name in enumerate(header.source_names):
-        own = table[table["source"] == position]
-        budgets = dict.fromkeys(shard.header.budgets[position] for shard in shards)
-        counts = {budget: budget.episodes_within(own["id"], own["length"]) for budget in budgets}
+        own = table[rows_of_source(table, position)]
+        places = places_of(own["id"], rejects["id"][rows_of_source(rejects, position)])
+        recorded = [shard.header.provenance.sources.get(name) for shard in shards]
+        budgets = dict.fromkeys(source.budget for source in recorded if source)
+        counts = {budget: budget.episodes_within(places, own["length"]) for budget in budgets}
         sources[name] = max(counts, key=counts.__getitem__)._asdict()
     return _with_budgets_of(header, {"sources": sources})

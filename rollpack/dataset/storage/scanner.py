@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
@@ -12,7 +13,7 @@ import numpy as np
 
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
-from rollpack.dataset.storage import episode_table, files
+from rollpack.dataset.storage import attempts, episode_table, files
 from rollpack.dataset.storage.content_checks import check_content
 from rollpack.dataset.storage.manifest import Manifest
 from rollpack.dataset.storage.shard import DamagedShardError, Shard, ShardMetadata
@@ -36,14 +37,19 @@ class _SoundShard(NamedTuple):
     shard: Shard
     versions: dict[str, str]
     table: np.ndarray
+    attempts: np.ndarray
     not_reproducible: str | None
 
 
 class ShardScanner:
     """Knows the sound shards of one dataset, and what is wrong with the others."""
 
-    def __init__(self, folder: Path, header: Header, manifest: Manifest | None) -> None:
+    def __init__(
+        self, folder: Path, header: Header, manifest: Manifest | None, left_out: Set[str] = frozenset()
+    ) -> None:
+        """It passes over the shards that `left_out` names."""
         self._folder = folder
+        self._left_out = left_out
         self._header = header  # It gains the columns of info keys as shards show them.
         self._listed = manifest.shards if manifest else {}
         self._cause_in_manifest = manifest.not_reproducible if manifest else None
@@ -56,6 +62,7 @@ class ShardScanner:
     def scan(self, scrutiny: Scrutiny) -> bool:
         """Examines the shards that it has not met yet, and says whether there were any."""
         new_names = {*files.shard_names(self._folder), *self._listed} - self._sound.keys() - self.damaged.keys()
+        new_names -= self._left_out
         for name in sorted(new_names):
             size, sha256 = self._listed.get(name, (None, None))
             shard = Shard(self._folder, name, size, sha256)
@@ -64,7 +71,9 @@ class ShardScanner:
             except DamagedShardError as error:
                 self.damaged[name] = error
             else:
-                self._sound[name] = _SoundShard(shard, metadata.versions, metadata.table, metadata.not_reproducible)
+                self._sound[name] = _SoundShard(
+                    shard, metadata.versions, metadata.table, metadata.attempts, metadata.not_reproducible
+                )
         return bool(new_names)
 
     def _examine(self, shard: Shard, scrutiny: Scrutiny) -> ShardMetadata:
@@ -75,7 +84,7 @@ class ShardScanner:
             shard.check_checksum()
         metadata = shard.read_metadata()
         ours, theirs = self._header, metadata.header
-        if theirs.identity != ours.identity or theirs.source_names != ours.source_names:
+        if not ours.has_grown_from(theirs):
             if (self._folder / files.SHARDS).is_symlink():  # Setting it aside would take it from that other dataset.
                 raise RefusedError(
                     f"{self._folder / files.SHARDS} is a link to a folder that holds another dataset's shards."
@@ -84,7 +93,7 @@ class ShardScanner:
         if scrutiny >= Scrutiny.CONTENT:
             self.out_of_bounds |= check_content(shard, metadata)
         self._add_info_columns(theirs.layout)
-        return metadata
+        return metadata.among_sources(ours.source_names)
 
     def _add_info_columns(self, shard_layout: Layout) -> None:
         """Adds a shard's info keys to the layout. A key whose form differs between shards is left out."""
@@ -135,6 +144,11 @@ class ShardScanner:
         """A table with one copy of every stored episode, even if it lies past the budget."""
         return episode_table.without_duplicates(self.all_copies())
 
+    def attempts_apart_from(self, episodes: np.ndarray) -> np.ndarray:
+        """A table of the attempts whose outcomes alone are stored. `episodes` is what `distinct_episodes` gives."""
+        tables = [attempts.no_attempts(), *(sound.attempts for sound in self._sound.values())]
+        return attempts.apart_from_stored(np.concatenate(tables), episodes)
+
     def dataset(self) -> StoredDataset:
         """The dataset that the sound shards make up."""
         versions: list[dict[str, str]] = []
@@ -145,14 +159,16 @@ class ShardScanner:
         if provenance.ancestors:  # What matters is what made the episodes, and not what copied them.
             versions = provenance.versions_of_ancestors
         if provenance.in_written_order:
-            episodes = self.all_copies()
+            episodes, rejects = self.all_copies(), attempts.no_attempts()
             counts = np.bincount(episodes["source"], minlength=len(budgets))
             complete = counts.tolist() == [budget.episodes for budget in budgets]
         else:
-            episodes, complete = episode_table.within_budgets(self.distinct_episodes(), budgets)
+            stored = self.distinct_episodes()
+            tried = self.attempts_apart_from(stored)
+            episodes, rejects, complete = episode_table.within_budgets(stored, tried[~tried["passed"]], budgets)
         shards = [sound.shard for sound in self._sound_by_name()]
         cause = self.marked_cause() or self._cause_in_manifest
-        return StoredDataset(self._header, shards, versions, episodes, complete, cause, self._checked)
+        return StoredDataset(self._header, shards, versions, episodes, complete, cause, self._checked, rejects)
 
     def marked_cause(self) -> str | None:
         """Why the dataset is not reproducible, if a sound shard marks it so."""

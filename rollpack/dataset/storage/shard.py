@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from rollpack.common.documents import parse_json
 from rollpack.dataset.schema.compatibility import check_format_version
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column
-from rollpack.dataset.storage import episode_metadata, files, hdf5
+from rollpack.dataset.storage import attempts, episode_metadata, files, hdf5
 from rollpack.dataset.storage.episode_table import SHARD_FIELDS, first_rows, read_table
 from rollpack.dataset.storage.hdf5 import ChunkedArray, ReadBytes
 from rollpack.errors import DatasetError, RefusedError
@@ -42,7 +42,17 @@ class ShardMetadata:
     header: Header
     versions: dict[str, str]
     table: np.ndarray
+    attempts: np.ndarray
     not_reproducible: str | None  # It gives the cause, in the shard that marks a dataset so.
+
+    def among_sources(self, names: list[str]) -> "ShardMetadata":
+        """The same, with its tables' sources as positions among these sorted names. A dataset may have gained some."""
+        if names == self.header.source_names:
+            return self
+        positions = np.searchsorted(names, self.header.source_names)
+        table, tried = self.table.copy(), self.attempts.copy()
+        table["source"], tried["source"] = positions[table["source"]], positions[tried["source"]]
+        return replace(self, table=table, attempts=tried)
 
 
 @functools.lru_cache(maxsize=1)
@@ -96,7 +106,8 @@ class Shard:
             table["row"] = np.arange(len(table))
             is_mark = "not_reproducible" in file.attrs
             cause = str(hdf5.read_attribute(file, "not_reproducible")["cause"]) if is_mark else None
-            return ShardMetadata(header, hdf5.read_attribute(file, "versions"), table, cause)
+            tried = attempts.read(file, stream, header.source_names)
+            return ShardMetadata(header, hdf5.read_attribute(file, "versions"), table, tried, cause)
 
     def locate(self, path: str, column: Column) -> ChunkedArray | None:
         """Where a column's chunks lie in the file. It is None for an info key that no episode of this shard has."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column, Layout
-from rollpack.dataset.storage import episode_metadata, files, hdf5, publishing
+from rollpack.dataset.storage import attempts, episode_metadata, files, hdf5, publishing
 from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.episode_table import EPISODE, SHARD_FIELDS, write_table
@@ -37,6 +37,7 @@ class ShardWriter:
         self._versions = versions
         self._episodes: list[EncodedEpisode] = []
         self._sources: list[str] = []  # There is one for each episode.
+        self._attempts: list[tuple[Any, ...]] = []  # Each is a row of a table of attempts.
         self._sealed_count = 0
         self.pending_bytes = 0
 
@@ -58,8 +59,13 @@ class ShardWriter:
         self.pending_bytes += sum(chunks.nbytes for chunks in episode.images.values())
         self.pending_bytes += sum(rows.nbytes for rows in episode.spooled.values())
 
+    def add_attempt(self, episode_id: int, length: int, score: float, success: int, passed: bool) -> None:
+        """Notes the outcome of an episode of the writer's source that is not stored."""
+        self._attempts.append((0, episode_id, length, score, success, passed))
+        self.pending_bytes += _OVERHEAD_BYTES_PER_ARRAY
+
     def describe_pending(self) -> str:
-        ids = [str(episode.id) for episode in self._episodes]
+        ids = [str(episode.id) for episode in self._episodes] or [str(row[1]) for row in self._attempts]
         return f"{'episodes' if len(ids) > 1 else 'episode'} {abridged(ids)}"
 
     def content(self) -> memoryview:
@@ -68,7 +74,7 @@ class ShardWriter:
 
     def seal(self, on_progress: Callable[[], None] = lambda: None) -> None:
         """Writes the episodes added so far as a shard, if there are any. A long write calls `on_progress` often."""
-        if not self._episodes:
+        if not self._episodes and not self._attempts:
             return
         if self.pending_bytes <= _LARGEST_IN_MEMORY:
             content = self.content()
@@ -76,7 +82,7 @@ class ShardWriter:
         else:
             self._seal_on_disk(on_progress)
         self._sealed_count += len(self._episodes)
-        self._episodes, self._sources = [], []
+        self._episodes, self._sources, self._attempts = [], [], []
         self.pending_bytes = 0
 
     def seal_mark(self, cause: str) -> None:
@@ -107,6 +113,8 @@ class ShardWriter:
 
     def _path_for(self, sha256: str) -> Path:
         """The shard's path. With its checksum in its name, it can be checked even when the manifest is lost."""
+        if not self._episodes:
+            return files.inside(self._folder, files.SHARDS, f"{files.ATTEMPTS_PREFIX}-{sha256}.h5")
         number = self._sealed_count if self.header.provenance.in_written_order else self._episodes[0].id
         return files.inside(self._folder, files.SHARDS, f"{number:09d}-{sha256}.h5")
 
@@ -120,6 +128,7 @@ class ShardWriter:
         source_names = sorted({self._source, *self._sources})
         table = self._table(source_names)
         write_table(file, table, source_names, SHARD_FIELDS)
+        attempts.write(file, np.array(sorted(self._attempts), attempts.ATTEMPT), [self._source])
         episode_metadata.write(file, [episode.metadata for episode in self._episodes], self._compression)
         for path, column in self._layout.columns.items():
             if column.image_chunk and self._episodes:

@@ -10,6 +10,7 @@ from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Ancestor, Provenance
 from rollpack.dataset.storage import episode_table
+from rollpack.dataset.storage.attempts import Attempts, as_passed_attempts, no_attempts
 from rollpack.dataset.storage.shard import Shard
 
 # By source, the ids of the episodes that a check has made again, whole, and has found to be the same.
@@ -42,6 +43,7 @@ class StoredDataset:
     complete: bool
     not_reproducible: str | None = None  # It gives the cause, if its recipe is known not to make it again.
     checked: CheckedIds = field(default_factory=dict)
+    rejects: np.ndarray = field(default_factory=no_attempts)  # These are the attempts that `keep` has left out.
 
     @property
     def layout(self) -> Layout:
@@ -74,19 +76,41 @@ class StoredDataset:
     def episodes_of(self, source: str) -> np.ndarray:
         return self.episodes[self.rows_of(source)]
 
+    def attempts_of(self, source: str) -> Attempts | None:
+        """All that a source with `keep` has tried. It is None for any other, and before its first episode has ended.
+
+        Of an unfinished source, only the ids before the first missing one count, since the missing tend to be long.
+        """
+        if self.provenance.recipe is None or not self.provenance.sources[source].keep:
+            return None
+        rejects = self.rejects[self.rejects["source"] == self.header.source_names.index(source)]
+        tried = np.concatenate([as_passed_attempts(self.episodes_of(source)), rejects])
+        tried = tried[tried["id"].argsort()]
+        tried = tried[tried["id"] == np.arange(len(tried))]
+        if not len(tried):
+            return None
+        success_rate = _share_succeeded(tried) if _reports_success(tried) else None
+        return Attempts(len(tried), int(tried["passed"].sum()), float(tried["return"].mean()), success_rate)
+
+    def facts_of(self, source: str) -> list[tuple[str, str]]:
+        """Labelled lines on a source's target, teacher, limits and attempts, where it has any."""
+        attempts = self.attempts_of(source)
+        return self.provenance.sources[source].facts() + ([("attempts", str(attempts))] if attempts else [])
+
+    def attempts_to_hand_on(self) -> np.ndarray:
+        """The outcomes that tell a copy which ids to make. Only sources that have rejects need any."""
+        kept = self.episodes[np.isin(self.episodes["source"], self.rejects["source"])]
+        return np.concatenate([as_passed_attempts(kept), self.rejects])
+
     def success_rate(self) -> float | None:
         """The share of the episodes that succeeded. It is None where the environment has reported on none."""
-        return _share_succeeded(self.episodes) if self._reports_success else None
+        return _share_succeeded(self.episodes) if _reports_success(self.episodes) else None
 
     def success_rates(self) -> dict[str, float]:
         """The same for each source that has one."""
-        names = self.header.source_names if self._reports_success else []
+        names = self.header.source_names if _reports_success(self.episodes) else []
         rates = {name: _share_succeeded(self.episodes_of(name)) for name in names}
         return {name: rate for name, rate in rates.items() if rate is not None}
-
-    @property
-    def _reports_success(self) -> bool:
-        return bool(np.isin(self.episodes["success"], [episode_table.SUCCEEDED, episode_table.FAILED]).any())
 
     def totals(self) -> Totals:
         returns = self.episodes["return"]
@@ -97,6 +121,10 @@ class StoredDataset:
             return_std=float(returns.std()) if len(returns) else None,
             bytes=sum(shard.size or 0 for shard in self.shards),
         )
+
+
+def _reports_success(episodes: np.ndarray) -> bool:
+    return bool(np.isin(episodes["success"], [episode_table.SUCCEEDED, episode_table.FAILED]).any())
 
 
 def _share_succeeded(episodes: np.ndarray) -> float | None:

@@ -114,7 +114,7 @@ class RemakeSink(Sink):
             EpisodeColumns.stored(self._stored, row),
             EpisodeColumns.made(episode, plan.layout, plan.recipe.run.compression),
             was_cut=episode.length == plan.start_of(episode.id).max_steps,
-            rounding=_TF32_ROUNDING if plan.source.tf32 else ROUNDING,
+            rounding=_TF32_ROUNDING if any(keys.tf32 for keys in plan.source.policies) else ROUNDING,
         )
         _note_new_info_keys(departure, episode, self._stored, row)
         return Remade(episode.id, episode.digest, departure)

@@ -12,7 +12,6 @@ from rollpack.dataset.storage.stored_dataset import CheckedIds
 from rollpack.jobs.checks.growth import GrowthCheck
 from rollpack.jobs.checks.remaking import CheckFailedError, remake, run_check, sample_of
 from rollpack.jobs.checks.trial import Mismatch, TrialResult, trial, trial_ids
-from rollpack.policies import references
 from rollpack.recipes.plan import Plan, PolicyPlan
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.replay.plan import ReplayPlan, StoredSource
@@ -93,7 +92,7 @@ class CheckSequence:
             if result.departure:
                 return _cause(plan, Mismatch(result.id, result.departure))
         ids = [result.id for result in results]
-        if isinstance(plan, PolicyPlan) and references.is_code(str(plan.source.policy)):
+        if isinstance(plan, PolicyPlan) and plan.source.runs_users_code:
             # With the policy at hand, an episode repeats even if that changes the environment. A replay has no policy.
             faults = run_check(self._runner, _without_its_policy(plan, sample), ids[::-1], FaultSink(), afresh=True)
             if faults:
@@ -115,7 +114,7 @@ class CheckSequence:
         if plan.is_known_to_repeat:
             return TrialResult()
         # Where only the environment is in doubt, one trial that it passes serves for all sources.
-        tests_only_the_environment = not plan.recipe.imports and not references.is_code(str(plan.source.policy))
+        tests_only_the_environment = not plan.recipe.imports and not plan.source.runs_users_code
         episode_count = len(set(trial_ids(plan)))
         if tests_only_the_environment and episode_count in self._passed_trials:
             return self._passed_trials[episode_count]
@@ -127,7 +126,8 @@ class CheckSequence:
         if tests_only_the_environment and not result.mismatch:
             self._passed_trials[episode_count] = result
         if result.policy_keeps_state:
-            log.warning("%s keeps state from call to call, so each episode gets a copy of it.", plan.source.policy)
+            policies = " or ".join(str(keys.policy) for keys in plan.source.policies)
+            log.warning("%s keeps state from call to call, so each episode gets a copy of it.", policies)
         self.plans[name] = replace(plan, copy_policy=result.copy_policy)
         return result
 

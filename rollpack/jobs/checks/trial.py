@@ -15,6 +15,7 @@ from rollpack.jobs.checks.remaking import CheckFailedError, run_check
 from rollpack.policies.python.policy import PythonPolicy
 from rollpack.recipes.plan import Plan, PolicyPlan
 from rollpack.replay.differences import Departure, EpisodeColumns, compare
+from rollpack.replay.plan import ReplayPlan
 from rollpack.run.runner import Runner
 from rollpack.run.sinks import Sink
 
@@ -39,7 +40,8 @@ class TrialResult(NamedTuple):
 
 def trial_ids(plan: Plan) -> list[int]:
     """The ids to try. With a budget of fewer episodes, one of them is made several times."""
-    return [number % (plan.budget.episodes or _EPISODES) for number in range(_EPISODES)]
+    ids = plan.original.ids if isinstance(plan, ReplayPlan) else range(plan.budget.episodes or _EPISODES)
+    return [int(ids[number % len(ids)]) for number in range(_EPISODES)]
 
 
 def trial(runner: Runner, plan: Plan) -> TrialResult:
@@ -57,7 +59,7 @@ def trial(runner: Runner, plan: Plan) -> TrialResult:
 
     together = side_by_side(plan)
     mismatch = _first_mismatch(together + in_turn(plan))
-    if not (isinstance(plan, PolicyPlan) and isinstance(plan.policy, PythonPolicy)):
+    if not _policies_in_python(plan):
         return TrialResult(mismatch)
     copies_are_cheap = together[-1].policy_is_cheap_to_copy
     with suppress(CheckFailedError):  # If a copy of the policy does not work, all episodes share the original.
@@ -70,6 +72,11 @@ def trial(runner: Runner, plan: Plan) -> TrialResult:
             # Copies also guard against state that these few episodes did not touch.
             return TrialResult(copy_policy=not _first_mismatch(together + in_turn(copying)))
     return TrialResult(mismatch)
+
+
+def _policies_in_python(plan: Plan) -> list[PythonPolicy]:
+    fitted = plan.policies if isinstance(plan, PolicyPlan) else []
+    return [policy for policy, _ in fitted if isinstance(policy, PythonPolicy)]
 
 
 class _Beginning(NamedTuple):
@@ -91,8 +98,8 @@ class _BeginningSink(Sink):
                 blocks[path] = [np.array([zlib.crc32(row.tobytes()) for rows in made.blocks(path) for row in rows])]
             else:
                 blocks[path] = [made.whole(path)]
-        policy = self.plan.policy if isinstance(self.plan, PolicyPlan) else None
-        is_cheap = isinstance(policy, PythonPolicy) and not self.plan.copy_policy and policy.is_cheap_to_copy()
+        policies = [] if self.plan.copy_policy else _policies_in_python(self.plan)
+        is_cheap = bool(policies) and all(policy.is_cheap_to_copy() for policy in policies)
         return _Beginning(episode.id, made._replace(blocks=blocks.__getitem__), is_cheap)
 
 

@@ -98,7 +98,16 @@ def _resolve(
         as_then = _as_collected(collector, group.provenance.env_table, then)
         plans[name] = ExpansionPlan(for_plans, name, layout, as_then, source, thin.has_states, then, changes)
     header = recipe.header(layout) if group.is_selection else thin.stored.header
-    return ResolvedRecipe(recipe, header, collector, plans, {}, checks_every_episode=True, checked=thin.stored.checked)
+    return ResolvedRecipe(
+        recipe,
+        header,
+        collector,
+        plans,
+        {},
+        checks_every_episode=True,
+        checked=thin.stored.checked,
+        attempts=thin.stored.attempts_to_hand_on(),
+    )
 
 
 def _as_collected(collector: Collector, env_table: dict[str, Any], versions: dict[str, str]) -> Collector:

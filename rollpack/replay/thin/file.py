@@ -4,7 +4,7 @@ import io
 import json
 import math
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from rollpack.dataset.schema.compatibility import check_format_version
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.dataset.storage import episode_table, files
+from rollpack.dataset.storage import attempts, episode_table, files
 from rollpack.dataset.storage.stored_dataset import StoredDataset, read_checked
 from rollpack.errors import DatasetError, RefusedError, one_line
 from rollpack.version import __version__
@@ -83,11 +83,14 @@ class ThinWriter:
             },
             "card": dataset.card,
             "checked": stored.checked,
+            "rejects": len(stored.rejects),
         }
         self._add(f"{dataset.number}/dataset.json", json.dumps(document).encode(), zipfile.ZIP_DEFLATED)
         digests = np.frombuffer(bytes.fromhex(stored.episodes["digest"].tobytes().decode()), np.uint8)
         fields = [stored.episodes[field] for field in _TABLE_FIELDS]
         self._add(f"{dataset.number}/episodes", _pack([*fields, digests.reshape(-1, _DIGEST_BYTES)]))
+        if len(stored.rejects):
+            self._add(f"{dataset.number}/rejects", _pack(stored.rejects[field] for field in attempts.FIELDS))
 
     def _add(self, name: str, content: bytes, compression: int = zipfile.ZIP_STORED) -> None:
         # An entry without a date makes the same dataset give the same file.
@@ -126,7 +129,8 @@ def _read_dataset(archive: zipfile.ZipFile, path: Path, number: int) -> ThinData
         table[field] = values
     table["digest"] = np.frombuffer(digests.tobytes().hex().encode(), "S64")
     made_with = [dict(each) for each in document["versions"]]
-    stored = StoredDataset(header, [], made_with, table, complete=True, checked=read_checked(document))
+    rejects = _read_rejects(archive, number, document.get("rejects", 0))
+    stored = StoredDataset(header, [], made_with, table, complete=True, checked=read_checked(document), rejects=rejects)
     if stored.digest != document["digest"] or (table["length"] < 1).any() or (np.diff(table["shard"]) < 0).any():
         raise ValueError("its table of episodes does not match its digest")
     kept = {name: Column.from_json(column) for name, column in document["kept"].items()}
@@ -134,6 +138,14 @@ def _read_dataset(archive: zipfile.ZipFile, path: Path, number: int) -> ThinData
     return ThinDataset(
         path, number, stored, kept, versions, None if document["card"] is None else str(document["card"])
     )
+
+
+def _read_rejects(archive: zipfile.ZipFile, number: int, count: int) -> np.ndarray:
+    if not count:
+        return attempts.no_attempts()
+    forms = [(attempts.ATTEMPT[field], (count,)) for field in attempts.FIELDS]
+    fields, _ = _unpack(archive.read(f"{number}/rejects"), forms)
+    return np.asarray(np.rec.fromarrays(fields, dtype=attempts.ATTEMPT), attempts.ATTEMPT)
 
 
 class ThinReader:
@@ -220,7 +232,7 @@ def _pack(arrays: Iterable[np.ndarray], rest: bytes = b"") -> bytes:
     return b"".join([*pieces, compressor.compress(rest), compressor.flush()])
 
 
-def _unpack(content: bytes, forms: list[tuple[np.dtype, tuple[int, ...]]]) -> tuple[list[np.ndarray], bytes]:
+def _unpack(content: bytes, forms: Sequence[tuple[np.dtype, tuple[int, ...]]]) -> tuple[list[np.ndarray], bytes]:
     """The arrays of these dtypes and shapes, and the bytes that follow them."""
     sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in forms]
     if sum(sizes) > _LARGEST_BLOCK_BYTES:

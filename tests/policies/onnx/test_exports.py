@@ -38,7 +38,7 @@ def play(path, **overrides):
     """The first episode's columns and its source. On the way, it checks that the other runtimes run the model alike."""
     resolved = resolved_for(path, env__max_episode_steps=10, **overrides)
     plan = resolved.plans["default"]
-    space, binding = plan.policy._bound
+    space, binding = plan.policies[0].policy._bound
     on_torch = BoundModel(binding, TorchInterpreter(graph_of(binding.content), "cpu"), "")
     inputs = random_inputs(space, on_torch.state_size, 5)
     assert agree(on_torch(inputs), BoundModel(binding, model_runner(binding.content), "")(inputs), 5, 1e-5)
@@ -53,7 +53,9 @@ def assert_portable_agrees(plan):
     decisions = []
     for portable in (False, True):
         # The two draw other normal numbers, so they are compared without sampling.
-        actor = plan.policy.actor(replace(request, portable=portable, exploration=Exploration(deterministic=True)))
+        actor = plan.policies[0].policy.actor(
+            replace(request, portable=portable, exploration=Exploration(deterministic=True))
+        )
         for lane in range(3):
             actor.begin(lane, lane, lane)
         decisions.append([actor.act(np.arange(3), observations) for _ in range(2)][-1])
@@ -235,7 +237,9 @@ def test_on_a_gpu(tmp_path):
     path = export(Recurrent(nn.GRU), (torch.zeros(1, 4), torch.zeros(2, 1, 6)), tmp_path, False)
     overrides = {"env__id": "CartPole-v1", "record__distribution": True}
     plan = resolved_for(path, **overrides).plans["default"]
-    actor = plan.policy.actor(replace(actor_request(plan.source, plan.recipe.record, plan.collector), device="cuda"))
+    actor = plan.policies[0].policy.actor(
+        replace(actor_request(plan.source, plan.recipe.record, plan.collector), device="cuda")
+    )
     columns = first_columns(path, **overrides)
     actor.begin(0, 0, 0)
     for observation, logits in zip(columns["observations"], columns["infos/distribution"], strict=False):

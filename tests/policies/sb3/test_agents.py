@@ -187,8 +187,8 @@ def test_a_cnn_gives_the_librarys_outputs_without_torch(tmp_path, monkeypatch, n
     assert ("torch" not in plan.versions()) == is_translated
     if is_translated:
         request = actor_request(plan.source, plan.recipe.record, plan.collector)
-        assert isinstance(network_for(plan.policy.graph, request), IncrementalNetwork)
-        from_torch = on_torch.from_graph(plan.policy.graph, "cpu")({"observations": observations.numpy()})
+        assert isinstance(network_for(plan.policies[0].policy.graph, request), IncrementalNetwork)
+        from_torch = on_torch.from_graph(plan.policies[0].policy.graph, "cpu")({"observations": observations.numpy()})
         np.testing.assert_allclose(from_torch["values"], values, atol=tolerance)
 
 

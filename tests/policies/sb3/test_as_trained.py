@@ -211,7 +211,8 @@ class TestTheZoosArguments:
 
 
 def test_a_stored_recipe_with_noise_before_tanh_is_still_read():
-    from rollpack.recipes.schema import Recipe, Source
+    from rollpack.recipes.schema import Recipe
+    from rollpack.recipes.source_keys import Source
 
     stored = {"policy": "agent.zip", "noise": 0.5, "noise_before_tanh": True}
     assert Recipe.model_validate({"sources": {"a": stored}}).sources["a"] == Source(policy="agent.zip", noise=0.5)
