@@ -23,16 +23,26 @@ class Rollout:
 
     The actor chooses actions, the simulator takes them, and the recorder gathers the steps into episodes. The trace
     has each lane's episode id, and says which lane is being worked on, so that a fault can be blamed on its episode.
+
+    If the actor calls its network only every `chunk` steps, episodes start that many steps apart. One call then serves
+    all lanes. This saves time, and changes no episode.
     """
 
     def __init__(
-        self, simulator: Simulator, actor: Actor, recorder: Recorder, max_steps: int | None, trace: Trace
+        self,
+        simulator: Simulator,
+        actor: Actor,
+        recorder: Recorder,
+        max_steps: int | None,
+        trace: Trace,
+        chunk: int = 1,
     ) -> None:
         self._simulator = simulator
         self._actor = actor
         self._recorder = recorder
         self._max_steps = max_steps or _NO_LIMIT
         self._trace = trace
+        self._chunk = chunk
         simulator.current_lane = trace.current_lane
         self._clock = _StepClock(len(trace.episode_ids))
         self._generator_watch = global_generators.Watch()
@@ -83,6 +93,9 @@ class Rollout:
 
     @property
     def free_lanes(self) -> int:
+        """How many episodes can start now. None can while the running ones are in the middle of a chunk."""
+        if self._chunk > 1 and not self.is_idle and self._clock.steps_of(self._running_lanes[0]) % self._chunk:
+            return 0
         return len(self._trace.episode_ids) - len(self._running_lanes)
 
     @property

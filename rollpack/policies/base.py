@@ -101,7 +101,7 @@ class PolicyActor(Actor, Protocol):
     columns: dict[str, Column]  # It adds these under infos/.
 
     def forget(self, lanes: np.ndarray) -> None:
-        """Clears these lanes' recurrent state in the middle of an episode."""
+        """Clears these lanes' recurrent state, and drops what is left of their chunks, in the middle of an episode."""
 
 
 class Policy(Protocol):
@@ -160,6 +160,8 @@ class BatchFunction(Protocol):
     It maps observations (by column path) and `state` to `parameters`, the next `state` and perhaps `values`.
     `parameters` are those of the action distribution; see acting/distributions.py. A network without memory has a
     `state_size` of 0, and neither takes nor gives a state. One that rules out choices also gives `allowed`.
+
+    For a request with a `chunk`, each output but the state has a second axis of that length, which counts steps.
     """
 
     state_size: int

@@ -4,7 +4,8 @@ import numpy as np
 
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.errors import InputError
+from rollpack.errors import InputError, require
+from rollpack.policies.acting.chunks import GIVES_ONE_ACTION
 from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.randomness import EpisodeRandomNumbers, RandomActions
 from rollpack.policies.base import ActorRequest, Exploration, NoDistributionError
@@ -40,6 +41,7 @@ class RandomPolicy:
     training_return = None
 
     def actor(self, request: ActorRequest) -> RandomActor:
+        require(not request.chunk, f"The random policy {GIVES_ONE_ACTION}")
         if request.extras:
             raise InputError(f"The random policy has no network, so record.{min(request.extras)} must be off.")
         if request.exploration != Exploration():

@@ -50,6 +50,22 @@ def network_case(_folder):
     return Case(maker_for(rollpack.Network(function, state_size=2), env__id="CartPole-v1", record__rnn_state=True))
 
 
+def chunked_network_case(_folder):
+    def function(observations, state):
+        return (observations + np.tile(state, 2)).reshape(-1, 2, 2).repeat(2, axis=1), state / 2 + observations[:, 2:]
+
+    network = rollpack.Network(function, state_size=2)
+    return Case(maker_for(network, env__id="CartPole-v1", chunk=3, record__distribution=True))
+
+
+def chunked_function_case(_folder):
+    def policy(observation, count, rng):
+        count = (count or 0) + 1
+        return observation[0] + rng.normal(count, 1, (4, 1)), count, 0.0
+
+    return Case(maker_for(policy, env__id="Pendulum-v1", chunk=3))
+
+
 def sb3_case(folder):
     from sb3_contrib import RecurrentPPO
 
@@ -76,6 +92,8 @@ CASES = {
     "NetworkActor on torch": sb3_case,
     "PythonActor": python_case,
     "NetworkActor around a function": network_case,
+    "NetworkActor with chunks": chunked_network_case,
+    "PythonActor with chunks": chunked_function_case,
     "ExploringActor": lambda folder: python_case(folder, epsilon=0.3),
     "ClippingActor": lambda _: Case(maker_for("demo:hopper"), wrapped=True),
     "NewLifeActor": lambda _: Case(maker_for("random", env__id="atari_breakout"), wrapped=True),

@@ -13,6 +13,7 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import InputError, require
 from rollpack.policies.acting import output_roles
+from rollpack.policies.acting.chunks import GIVES_ONE_ACTION, SET_CHUNK, too_few_actions
 from rollpack.policies.acting.distributions import IMPOSSIBLE, parameters_of_actions
 from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.network_actor import NetworkActor
@@ -62,6 +63,9 @@ def actor_for(model: Model, request: ActorRequest, last_operations: Mapping[str,
     `last_operations` has those that are known, by the output's name.
     """
     example = model(random_inputs(request.observation_space, model.state_size, rows=1)).outputs
+    steps = _steps_by_output(example, request)
+    if request.chunk:  # The meaning of an output is read from its first step.
+        example |= {name: example[name].reshape(count, -1)[:1] for name, count in steps.items()}
     try:
         output_roles.require_outputs(request.output_names, list(example))
         used = {name: example[name] for name in request.output_names or example}
@@ -73,10 +77,13 @@ def actor_for(model: Model, request: ActorRequest, last_operations: Mapping[str,
         kind = request.outputs or _kind_of(model, of_the_actor, last_operations, request)
         names = output_roles.action_outputs(of_the_actor, kind, request.action_space, bool(request.output_names))
         output_roles.require_named_as(kind, names)
-        network = _InterpretedModel(model, used, names, kind, request)
+        if request.chunk:
+            _require_whole_chunk(request.chunk, steps, names, kind)
+        network = _InterpretedModel(model, used, steps if request.chunk else {}, names, kind, request)
     except ModelMismatchError as error:
         sizes = ", ".join(f"{name} has {array.size}" for name, array in example.items())
-        raise explained_mismatch(error, f"{model.description} Of numbers for each step, {sizes}.", request) from None
+        cause = _with_advice_on_chunk(str(error), steps, request)
+        raise explained_mismatch(cause, f"{model.description} Of numbers for each step, {sizes}.", request) from None
     exploration = request.exploration
     gives_actions = kind.endswith("actions")
     if gives_actions:
@@ -87,6 +94,32 @@ def actor_for(model: Model, request: ActorRequest, last_operations: Mapping[str,
     gives_choices = gives_actions and not all(spec.continuous for spec in trees.leaves(request.action_space))
     request, squashed = replace(request, exploration=exploration), kind == "squashed_gaussian"
     return NetworkActor(network, request, squashed, outputs=kind, always_whole_tiles=gives_choices)
+
+
+def _steps_by_output(example: Arrays, request: ActorRequest) -> dict[str, int]:
+    """How many steps each output is for. Those that have no axis for steps are left out."""
+    counts = {
+        name: output_roles.steps_in(array, request.outputs, request.action_space) for name, array in example.items()
+    }
+    return {name: count for name, count in counts.items() if count}
+
+
+def _require_whole_chunk(chunk: int, steps: Mapping[str, int], names: list[str], kind: OutputKind) -> None:
+    for name in names:
+        is_deviation = kind.endswith("gaussian") and name != names[0]
+        if is_deviation and steps.get(name, 1) == 1:  # All steps share it.
+            continue
+        require(name in steps, f"This network {GIVES_ONE_ACTION}")
+        require(steps[name] >= chunk, too_few_actions(steps[name], chunk))
+
+
+def _with_advice_on_chunk(cause: str, steps: Mapping[str, int], request: ActorRequest) -> str:
+    if request.chunk:
+        return f"{cause}. With chunk, an output has the shape (batch, steps, ...)"
+    for name in request.output_names or steps:
+        if steps.get(name, 1) > 1:
+            return f"{cause}. If {name} holds {steps[name]} actions at once, {SET_CHUNK}"
+    return cause
 
 
 def _kind_of(
@@ -100,8 +133,10 @@ def _kind_of(
         return kind
     if kind == "logits" and output_roles.is_q_network(last_operations[names[0]].weights):
         return "q_values"
-    numbers = _trial_numbers(model, names, request)
+    numbers = _trial_numbers(model, {name: example[name].size for name in names}, request)
     operators = {last_operations[name].operator for name in names}
+    if kind == "logits" and example[names[0]].dtype.kind in "iu":
+        output_roles.require_no_choices(numbers, action_space)
     if kind == "logits" and output_roles.are_probabilities(numbers, operators, action_space):
         return "probabilities"
     if kind == "actions":
@@ -109,15 +144,18 @@ def _kind_of(
     return kind
 
 
-def _trial_numbers(model: Model, names: list[str], request: ActorRequest) -> np.ndarray:
-    """A row of these outputs for each of some inputs, both usual and extreme. Rows with a NaN are left out."""
+def _trial_numbers(model: Model, sizes: Mapping[str, int], request: ActorRequest) -> np.ndarray:
+    """A row of these outputs for each of some inputs, both usual and extreme. Rows with a NaN are left out.
+
+    `sizes` says how many numbers each output has for one step.
+    """
     inputs = random_inputs(request.observation_space, model.state_size, _TRIAL_ROWS)
 
     def numbers_for(row: int, scale: int) -> np.ndarray:
         one_row = {path: array[row : row + 1] for path, array in inputs.items()}
         scaled = {path: array * scale if array.dtype.kind == "f" else array for path, array in one_row.items()}
         outputs = model(scaled).outputs
-        return np.concatenate([outputs[name].ravel() for name in names], dtype=np.float64)
+        return np.concatenate([outputs[name].ravel()[:size] for name, size in sizes.items()], dtype=np.float64)
 
     rows = [numbers_for(row, 1) for row in range(_TRIAL_ROWS)]
     with np.errstate(all="ignore"), suppress(Exception):  # A model need not take what lies outside the space.
@@ -130,14 +168,23 @@ class _InterpretedModel:
     """A model as a `BatchFunction`, once the meaning of its outputs is known."""
 
     def __init__(
-        self, model: Model, example: Arrays, names: list[str], kind: OutputKind, request: ActorRequest
+        self,
+        model: Model,
+        example: Arrays,
+        steps: Mapping[str, int],
+        names: list[str],
+        kind: OutputKind,
+        request: ActorRequest,
     ) -> None:
+        """`example` has each output for one step, and `steps` says which outputs have how many."""
         self.state_size = model.state_size
         self._model = model
         self._kind = kind
         self._maths = maths_for(request.portable)
         self._action_space = request.action_space
         self._sizes = {name: array.size for name, array in example.items()}
+        self._steps = steps
+        self._chunk = request.chunk
         self._names = names
         self._wants_values = "values" in request.extras
         self._value_name = output_roles.value_output(example, self._names) if self._wants_values else None
@@ -159,18 +206,23 @@ class _InterpretedModel:
             is_own = self._value_name is not None
             values = self._rows_of(result.outputs, str(self._value_name), rows) if is_own else numbers
             outputs["values"] = values.max(axis=1).astype(np.float32)
+        if self._chunk:
+            outputs = {name: array.reshape(rows, self._chunk, *array.shape[1:]) for name, array in outputs.items()}
         if result.state is not None:
             outputs["state"] = result.state
         return outputs
 
     def _rows_of(self, outputs: Arrays, name: str, rows: int) -> np.ndarray:
-        array, size = outputs[name], self._sizes[name]
-        if array.size == rows * size:
+        """An output with a row for each observation, or with a row for each step of each observation's chunk."""
+        array, steps, size = outputs[name], self._steps.get(name, 1), self._sizes[name]
+        if not self._chunk and array.size == rows * size:
             return array.reshape(rows, size)
         # Learned deviations are often one row, whatever the batch.
-        if array.size != size or name == self._names[0]:
+        is_shared = array.size == steps * size and name != self._names[0]
+        if array.size != rows * steps * size and not is_shared:
             raise InputError(f"For {rows} observations, the model's output {name} has the shape {list(array.shape)}.")
-        return np.broadcast_to(array.reshape(1, size), (rows, size))
+        taken = self._chunk or 1
+        return np.broadcast_to(array.reshape(-1, steps, size)[:, :taken], (rows, taken, size)).reshape(-1, size)
 
     def _parameters(self, numbers: np.ndarray) -> np.ndarray:
         if self._kind.endswith("actions"):

@@ -1,4 +1,4 @@
-"""The actor for any network. It adds tiles, each lane's recurrent state, action masks and exploration."""
+"""The actor for any network. It adds tiles, each lane's recurrent state, chunks, action masks and exploration."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -8,7 +8,8 @@ import numpy as np
 from rollpack.common import trees
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays, describe
-from rollpack.errors import InputError, LaneError
+from rollpack.errors import InputError, LaneError, require
+from rollpack.policies.acting.chunks import GIVES_ONE_ACTION, Chunks
 from rollpack.policies.acting.distributions import ActionChooser
 from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.randomness import EpisodeRandomNumbers
@@ -55,12 +56,16 @@ class NetworkActor:
         self._chooser = chooser = ActionChooser(request.action_space, request.exploration, squashed, maths)
         self._random_numbers = EpisodeRandomNumbers(request.lanes, chooser.normal_count, chooser.uniform_count, maths)
         self._state = np.zeros((request.lanes, network.state_size), np.float32)
+        self._chunks = Chunks(request.lanes, request.chunk) if request.chunk else None
         self._extras = request.extras
         self.network = (
             network if isinstance(network, BatchInvariantNetwork) else _in_tiles(network, request, always_whole_tiles)
         )
         self.tile = self.network.tile
         parameter_shape = self.network.trial_outputs["parameters"].shape[1:]
+        if request.chunk:
+            require(parameter_shape[:-1] == (request.chunk,), f"This policy {GIVES_ONE_ACTION}")
+            parameter_shape = parameter_shape[1:]
         if parameter_shape != (chooser.parameter_count,):
             raise InputError(
                 f"The model gives distribution parameters of shape {list(parameter_shape)}, but the action space "
@@ -70,22 +75,29 @@ class NetworkActor:
             raise InputError("This policy has no recurrent state, so record.rnn_state must be off.")
         if "values" in request.extras and "values" not in self.network.trial_outputs:
             raise InputError("This policy has no critic, so record.values must be off.")
+        for name in sorted(request.extras & {"values", "rnn_state"}):
+            require(
+                request.chunk in (None, 1),
+                f"With chunk = {request.chunk}, the network skips observations, so record.{name} must be off",
+            )
         shapes = {"distribution": parameter_shape, "values": (), "rnn_state": (network.state_size,)}
         self.columns = {f"infos/{name}": Column(np.dtype(np.float32), shapes[name]) for name in sorted(request.extras)}
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
         self._random_numbers.begin(lane, noise_seed)
-        self._state[lane] = 0
+        self.forget(lane)
 
-    def forget(self, lanes: np.ndarray) -> None:
+    def forget(self, lanes: int | np.ndarray) -> None:
         self._state[lanes] = 0
+        if self._chunks:
+            self._chunks.discard(lanes)
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
-        inputs = {**observations, "state": self._state.take(lanes, axis=0)} if self._state.size else observations
-        outputs = self.network(inputs)
-        _require_finite(outputs, observations, lanes)
-        if self._state.size:
-            self._state[lanes] = outputs["state"]
+        state = self._state.take(lanes, axis=0) if "rnn_state" in self._extras else None
+        if self._chunks:
+            outputs = self._chunks.next_step(lanes, observations, self._run_network)
+        else:
+            outputs = self._run_network(lanes, observations)
         normals, uniforms = self._random_numbers.draw(lanes)
         masks = self.options.masks
         allowed = masks(lanes, observations, self._environment) if masks else outputs.get("allowed")
@@ -94,9 +106,18 @@ class NetworkActor:
             decision["infos/distribution"] = outputs["parameters"]
         if "values" in self._extras:
             decision["infos/values"] = outputs["values"]
-        if "rnn_state" in self._extras:
-            decision["infos/rnn_state"] = inputs["state"]
+        if state is not None:
+            decision["infos/rnn_state"] = state
         return decision
+
+    def _run_network(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
+        """Advances these lanes' state, and returns the network's other outputs."""
+        inputs = {**observations, "state": self._state.take(lanes, axis=0)} if self._state.size else observations
+        outputs = self.network(inputs)
+        _require_finite(outputs, observations, lanes)
+        if self._state.size:
+            self._state[lanes] = outputs.pop("state")
+        return outputs
 
 
 def _require_finite(outputs: Arrays, observations: Arrays, lanes: np.ndarray) -> None:

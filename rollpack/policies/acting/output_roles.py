@@ -68,6 +68,21 @@ def require_outputs(wanted: Sequence[str], names: Sequence[str]) -> None:
         raise ModelMismatchError(f"output_names has {abridged(missing)}, which it does not give")
 
 
+def steps_in(output: np.ndarray, kind: OutputKind | None, action_space: Space) -> int | None:
+    """For how many steps an output of the example has numbers, or None if it has no axis that could count steps.
+
+    That axis follows the batch's. It can be the last one only where an action is a single number.
+    """
+    row_shape = output.shape[1:] if output.shape[:1] == (1,) else output.shape
+    if len(row_shape) > 1:
+        return row_shape[0]
+    holds_choices = kind == "actions" or (kind is None and output.dtype.kind in "iu")
+    has_single_number = any(
+        math.prod(spec.shape) == 1 and (spec.continuous or holds_choices) for spec in trees.leaves(action_space)
+    )
+    return output.size if has_single_number and output.size > 1 else None
+
+
 def default_kind(example: Arrays, action_space: Space) -> OutputKind:
     candidates = _candidates(example)
     size = sum(_action_sizes(action_space))
@@ -204,6 +219,12 @@ def are_probabilities(numbers: np.ndarray, operators: set[str | None], action_sp
     if operators & {"Softmax", "Sigmoid"}:
         raise ModelMismatchError("it ends in a softmax or a sigmoid. Set outputs to probabilities, q_values or logits")
     return False
+
+
+def require_no_choices(whole_numbers: np.ndarray, action_space: Space) -> None:
+    """Refuses logits that could as well be the actions of several steps."""
+    if isinstance(action_space, Spec) and action_space.kind == "Discrete" and action_space.in_bounds(whole_numbers):
+        raise ModelMismatchError("its whole numbers look like actions. If they are logits, set outputs to logits")
 
 
 def require_plain_actions(numbers: np.ndarray, operators: set[str | None], action_space: Space) -> None:

@@ -20,7 +20,8 @@ _FEWEST_TRIAL_ROWS = 16
 _BATCH_SIZES = sorted({factor * 2**power for power in range(13) for factor in (1, 3)})
 _DRAWS_RANDOM_NUMBERS = (
     "It seems to draw random numbers of its own. Have it give logits or means, and rollpack will do the sampling. "
-    "If another of its outputs is not sampled, name that in output_names."
+    "If another of its outputs is not sampled, name that in output_names. A policy that needs noise, as diffusion "
+    "does, can be a plain function policy(observation, state, rng)."
 )
 
 

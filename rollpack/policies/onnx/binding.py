@@ -271,4 +271,6 @@ def agree(first: ModelResult, second: ModelResult, rows: int, tolerance: float) 
 
 
 def _joined(batches: list[np.ndarray], size: int, rows: int) -> np.ndarray:
+    if batches[0].ndim > 2 and len(batches[0]) == size:  # Its second axis may count the steps of a chunk.
+        return np.concatenate(batches)[:rows]
     return np.stack(batches).reshape(len(batches) * size, -1)[:rows]

@@ -2,6 +2,8 @@
 
 It is called as `policy(observation, state, rng)`, and returns `(action, state)` or `(action, state, log_prob)`. `rng`
 is the episode's own NumPy generator. The first `state` is None, or else what `policy.begin_episode(env)` returns.
+
+With the recipe key `chunk`, the action has a first axis that counts steps, and so may the `log_prob`.
 """
 
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import GAVE_UP, Column
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import GaveUp, InputError, LaneError, one_line
+from rollpack.policies.acting.chunks import GIVES_ONE_ACTION, SET_CHUNK, Chunks, too_few_actions
 from rollpack.policies.acting.distributions import ActionChooser, parameters_of_actions
 from rollpack.policies.acting.randomness import EpisodeRandomNumbers
 from rollpack.policies.base import ActorRequest, NoDistributionError, PolicyActor
@@ -57,6 +60,8 @@ class PythonActor:
         self._observation_space = request.observation_space
         self._action_specs = spaces.specs_by_path(request.action_space, "actions")
         self._action_keys = spaces.keys_by_path(request.action_space, "actions")
+        self._chunk = request.chunk
+        self._chunks = Chunks(request.lanes, request.chunk) if request.chunk else None
         self._states: dict[int, Any] = {}
         self._generators: dict[int, np.random.Generator] = {}
 
@@ -72,6 +77,8 @@ class PythonActor:
 
     def _reset_state(self, lane: int) -> None:
         self._states[lane] = None
+        if self._chunks:
+            self._chunks.discard(lane)
         begin_episode = getattr(self._functions[lane], "begin_episode", None)
         if begin_episode is None:
             return
@@ -85,11 +92,15 @@ class PythonActor:
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         with self._surroundings():
-            return self._act(lanes, observations)
+            if self._chunks:
+                return self._chunks.next_step(lanes, observations, self._call_policy)
+            return self._call_policy(lanes, observations)
 
-    def _act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
-        decision = {path: np.empty((len(lanes), *spec.shape), spec.dtype) for path, spec in self._action_specs.items()}
-        decision["log_probs"] = np.empty(len(lanes))
+    def _call_policy(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
+        chunk = self._chunk
+        shape = (len(lanes), chunk) if chunk else (len(lanes),)
+        decision = {path: np.empty((*shape, *spec.shape), spec.dtype) for path, spec in self._action_specs.items()}
+        decision["log_probs"] = np.empty(shape)
         readable = {path: _readable(values) for path, values in observations.items()}
         by_row = trees.unzip(spaces.nest(self._observation_space, "observations", readable), len(lanes))
         for row, lane in enumerate(lanes.tolist()):
@@ -97,10 +108,13 @@ class PythonActor:
                 self._global_states.load(lane)
                 result = self._functions[lane](by_row[row], self._states[lane], self._generators[lane])
                 self._global_states.save(lane)
-                action, self._states[lane], decision["log_probs"][row] = _unpacked(result)
+                action, self._states[lane], log_prob = _unpacked(result)
                 for path, keys in self._action_keys.items():
-                    value = np.asarray(trees.value_at(action, keys))
-                    decision[path][row] = _checked_action(value, self._action_specs[path])
+                    value, spec = np.asarray(trees.value_at(action, keys)), self._action_specs[path]
+                    decision[path][row] = _checked_chunk(value, spec, chunk) if chunk else _checked_action(value, spec)
+                decision["log_probs"][row] = (
+                    _log_probs_of_steps(log_prob, len(value))[:chunk] if chunk else _checked_log_prob(log_prob)
+                )
             except GaveUp as surrender:
                 decision["actions"][row], decision["log_probs"][row] = surrender.idle_action, 0
                 decision.setdefault(GAVE_UP, np.zeros(len(lanes), bool))[row] = True
@@ -148,21 +162,49 @@ def _readable(values: np.ndarray) -> Any:
     return spaces.decoded(values).tolist() if values.dtype.kind == "S" else values
 
 
-def _unpacked(result: Any) -> tuple[Any, Any, float]:
+def _unpacked(result: Any) -> tuple[Any, Any, Any]:
     if not isinstance(result, tuple) or len(result) not in (2, 3):
         raise ValueError("it must return (action, state) or (action, state, log_prob)")
-    log_prob = result[2] if len(result) == 3 else np.nan
+    return result[0], result[1], result[2] if len(result) == 3 else np.nan
+
+
+def _checked_log_prob(log_prob: Any) -> float:
     if np.size(log_prob) != 1:
         raise ValueError("its log_prob is not one number; sum it over the action's dimensions")
     log_prob = np.asarray(log_prob, float).item()
     if abs(log_prob) > _LARGEST_FLOAT32:
         raise ValueError("its log_prob is infinite")
-    return result[0], result[1], log_prob
+    return log_prob
+
+
+def _log_probs_of_steps(log_prob: Any, steps: int) -> list[float]:
+    if np.size(log_prob) == 1 and steps > 1:
+        # The chance of all the actions together gives that of each only where they were certain.
+        return [0.0 if _checked_log_prob(log_prob) == 0 else np.nan] * steps
+    if np.size(log_prob) != steps:
+        raise ValueError(f"its log_prob must have one number for each of its {steps} actions")
+    return [_checked_log_prob(number) for number in np.asarray(log_prob, float).ravel()]
+
+
+def _checked_chunk(actions: np.ndarray, spec: Spec, chunk: int) -> np.ndarray:
+    """The first `chunk` of the actions."""
+    if actions.shape == spec.shape:
+        raise ValueError(f"it {GIVES_ONE_ACTION}")
+    if actions.shape[1:] != spec.shape:
+        raise ValueError(f"its actions have shape {actions.shape}, not a first axis of steps and then {spec.shape}")
+    if len(actions) < chunk:
+        raise ValueError(too_few_actions(len(actions), chunk))
+    return _checked_values(actions[:chunk], spec)
 
 
 def _checked_action(action: np.ndarray, spec: Spec) -> np.ndarray:
     if action.shape != spec.shape:
-        raise ValueError(f"its action has shape {action.shape}, not {spec.shape}")
+        advice = f". If these are several actions, {SET_CHUNK}" if action.shape[1:] == spec.shape else ""
+        raise ValueError(f"its action has shape {action.shape}, not {spec.shape}{advice}")
+    return _checked_values(action, spec)
+
+
+def _checked_values(action: np.ndarray, spec: Spec) -> np.ndarray:
     if not np.isfinite(action).all():
         raise ValueError("its action holds NaN or infinity")
     if not spec.continuous and not (spec.in_bounds(action) and (action == action.astype(spec.dtype)).all()):

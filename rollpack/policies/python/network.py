@@ -24,7 +24,8 @@ class Network:
     """A policy that maps a batch of observations to a batch of actions, or of their distributions.
 
     Give it to `rollpack.collect`, or return it from a `py:` factory. rollpack batches its input, and does the sampling
-    and the exploring. It must draw no random numbers itself. See docs/networks.md.
+    and the exploring. It must draw no random numbers itself. If it gives several steps' actions at once, in the shape
+    (batch, steps, ...), set the recipe key `chunk`. See docs/networks.md.
 
     Args:
         function_or_module: A torch module, which gets tensors, or any other callable, which gets NumPy arrays. It

@@ -8,6 +8,7 @@ from typing import Any
 from rollpack.common.versions import packages_behind
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.errors import InputError, require
+from rollpack.policies.acting.chunks import GIVES_ONE_ACTION
 from rollpack.policies.base import ActorRequest, PolicyActor
 from rollpack.policies.python.actor import PolicyFunction, actor_of_function
 from rollpack.policies.python.copies import PolicyCopier, is_cheap_to_copy
@@ -89,6 +90,7 @@ class TaskExpert:
                 "This task has no expert. Meta-World's tasks have one, and so do BabyAI's without env.frame_skip; "
                 "`rollpack list` shows them."
             )
+        require(not request.chunk, f"An expert {GIVES_ONE_ACTION}")
         return actor_of_function(lambda _seed: function, request)
 
     def libraries(self, device: str) -> list[str]:
