@@ -24,8 +24,8 @@ class Rollout:
     The actor chooses actions, the simulator takes them, and the recorder gathers the steps into episodes. The trace
     has each lane's episode id, and says which lane is being worked on, so that a fault can be blamed on its episode.
 
-    If the actor calls its network only every `chunk` steps, episodes start that many steps apart. One call then serves
-    all lanes. This saves time, and changes no episode.
+    If the actor calls its network only every `chunk` steps, episodes start a whole number of chunks apart. One call
+    then serves all lanes. This saves time, and changes no episode.
     """
 
     def __init__(
