@@ -135,11 +135,10 @@ def _take_sample(plan: Plan, lanes: int, header: Header, seconds: float) -> _Sam
     with closing(plan.rollout(Trace.for_lanes(lanes))) as rollout:
         steps = rollout.play(map(plan.start_of, itertools.count()))
         episodes = next(steps)  # The first step makes the simulators, so it is not timed.
-        started, step_count = time.perf_counter(), 0
-        while not step_count or time.perf_counter() - started < seconds:
+        started, untimed_steps = time.perf_counter(), rollout.simulated_steps
+        while rollout.simulated_steps == untimed_steps or time.perf_counter() - started < seconds:
             episodes += next(steps)
-            step_count += 1
-        rate = step_count * lanes / (time.perf_counter() - started)
+        rate = (rollout.simulated_steps - untimed_steps) / (time.perf_counter() - started)
         time_limit = plan.recipe.env.max_episode_steps or math.inf
         mean_length = min(rollout.simulated_steps / len(episodes), time_limit) if episodes else None
         kept_steps = np.array([episode.length * plan.keeps(episode) for episode in episodes], int)

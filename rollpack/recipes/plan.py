@@ -137,7 +137,8 @@ class Plan(ABC):
         info_rules = InfoRules.of(self.recipe.record, self.layout)
         is_replay = not isinstance(self, PolicyPlan)
         recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules, spool_folder, is_replay)
-        return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace)
+        chunk = 1 if is_replay else self.source.chunk or 1
+        return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace, chunk)
 
     def make_here(self, episode_ids: Sequence[int]) -> Iterator[EncodedEpisode]:
         """Makes episodes in this process, and yields them as they finish.
