@@ -20,9 +20,13 @@ def read_blocks(
     reader: ColumnReader, path: str, rows: np.ndarray, counts: np.ndarray, first_step: int = 0
 ) -> Iterator[np.ndarray]:
     """So many rows of each of these episodes, from `first_step` on, one episode after the other."""
-    block_rows = _rows_within(_BLOCK_BYTES, reader.layout.columns[path])
-    for episodes, steps in Numbering(counts).blocks(block_rows):
+    for episodes, steps in locate_blocks(reader.layout.columns[path], counts):
         yield reader.gather(path, rows[episodes], steps + first_step)
+
+
+def locate_blocks(column: Column, counts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The episode and the step of each row of each block, where the episodes have so many rows."""
+    return Numbering(counts).blocks(_rows_within(_BLOCK_BYTES, column))
 
 
 def read_episode_blocks(reader: ColumnReader, path: str, row: int, count: int) -> Iterator[np.ndarray]:

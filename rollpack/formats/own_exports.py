@@ -48,7 +48,7 @@ def origin_of_own_export(description: Any, origin: Origin) -> Origin:
     return replace(origin, **known.to_json())
 
 
-def facts_of_episode(reader: ColumnReader, row: int) -> str:
+def facts_of_episode(reader: ColumnReader, row: int, **more: Any) -> str:
     """An episode's source, seed, truncation and metadata as JSON, for a format that has no place for them."""
     entry = reader.table[row]
     facts = {
@@ -59,7 +59,7 @@ def facts_of_episode(reader: ColumnReader, row: int) -> str:
     }
     if entry["lacks_final_observation"]:
         facts[HAS_FINAL] = False
-    return json.dumps(facts, separators=(",", ":"))
+    return json.dumps(facts | more, separators=(",", ":"))
 
 
 def restore_facts(episode: ForeignEpisode, text: bytes) -> None:
