@@ -15,6 +15,7 @@ FORMATS = {
     "d4rl": "rollpack.formats.d4rl:D4rlFormat",
     "rlds": "rollpack.formats.rlds:RldsFormat",
     "jat": "rollpack.formats.jat:JatFormat",
+    "ogbench": "rollpack.formats.ogbench:OgbenchFormat",
     "thin": "rollpack.formats.thin:ThinFormat",
 }
 
