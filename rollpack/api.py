@@ -250,7 +250,7 @@ def import_dataset(
     compression: str | None = None,
     progress: bool = False,
 ) -> Any:
-    """Makes a dataset from a thin file, or from one of Minari, D4RL, RLDS or JAT, as `rollpack import` does.
+    """Makes a dataset from a thin file, or from one of Minari, D4RL, RLDS, JAT or OGBench, as `rollpack import` does.
 
     Args:
         path: The file or folder. Its content shows which format it has.
@@ -299,7 +299,7 @@ def export(
     Args:
         dataset_or_path: A `Dataset`, a view, or the folder of a dataset or a suite.
         output: The file or folder to make. It must not exist.
-        to: "minari", "d4rl", "jat", "rlds" or "thin".
+        to: "minari", "d4rl", "jat", "rlds", "ogbench" or "thin".
         imports: The modules that register a custom environment. A thin file needs them.
         trust: Lets text in the recorded `env.kwargs`, which may name a file, reach the environment.
 

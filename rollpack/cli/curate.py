@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from rollpack.dataset.reading.dataset import Dataset
 
 
-@click.command("import", short_help="Make a dataset from a thin file, or from Minari, D4RL, RLDS or JAT.")
+@click.command("import", short_help="Make a dataset from a thin file, or from Minari, D4RL, RLDS, JAT or OGBench.")
 @click.argument("path", metavar="PATH")
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to put the dataset in.")
 @click.option("--env", metavar="ID", help="The environment, where the source names none.")
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 @trust_option
 @help_option
 def import_command(path: str, output: str, workers: int | None, **options: Any) -> None:
-    """Make a dataset from a thin file, or from a dataset of Minari, D4RL, RLDS or JAT.
+    """Make a dataset from a thin file, or from a dataset of Minari, D4RL, RLDS, JAT or OGBench.
 
     PATH's content shows which of those it is. A folder that holds several becomes a suite.
     A thin file is expanded by replay. If that is interrupted, the same command goes on from where it was.

@@ -12,7 +12,7 @@ import rollpack
 from rollpack.common.signals import handling_stop_signals, postponing_stop_signals
 from rollpack.dataset.schema.spaces import Spec
 
-FORMATS = ["minari", "d4rl", *(pytest.param(name, marks=pytest.mark.peers) for name in ("jat", "rlds"))]
+FORMATS = ["minari", "d4rl", "ogbench", *(pytest.param(name, marks=pytest.mark.peers) for name in ("jat", "rlds"))]
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ def test_every_command(tmp_path, images):
     succeeds(*ROLLPACK, "video", data, "-o", tmp_path / "video.mp4", *code)
     succeeds(*ROLLPACK, "report", data, "-o", tmp_path / "page.html", *code)
     assert (tmp_path / "page.html").read_text().count("<img") == 3
-    for export in ("minari", "d4rl"):
+    for export in ("minari", "d4rl") if "nested" in images else ("minari", "d4rl", "ogbench"):
         succeeds(*ROLLPACK, "export", data, "--to", export, "-o", tmp_path / f"{export}-v0")
         succeeds(*ROLLPACK, "import", tmp_path / f"{export}-v0", "-o", tmp_path / export, "--compression", "zstd")
     succeeds(*ROLLPACK, "select", data, "-o", tmp_path / "selection")

@@ -100,7 +100,7 @@ def test_the_schema_is_current_and_rejects_what_it_should():
 def test_shipped_recipes_are_valid(path):
     jsonschema.validate(tomllib.loads(path.read_text()), json_schema())
     recipes = read_request(path, {}).recipes
-    needs_extras = path.name.startswith(("jat", "metaworld"))
+    needs_extras = path.name.startswith(("jat", "metaworld", "ogbench"))
     assert recipes and (needs_extras or all(map(resolve, recipes.values())))
 
 
