@@ -68,6 +68,7 @@ benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers
 	.venv/bin/python scripts/benchmark/resources.py
 	.venv/bin/python scripts/benchmark/thin.py
 	.venv/bin/python scripts/benchmark/replay.py
+	.venv/bin/python scripts/benchmark/keeping.py
 	.venv-peers/bin/python scripts/benchmark/sampling.py
 
 system-packages:

@@ -33,21 +33,17 @@ class TaughtActor:
         self._columns = layout.columns
         self._action_paths = list(layout.action_specs)
         self._coins = EpisodeRandomNumbers(lanes, normal_count=0, uniform_count=1)
-        self._teacher_gave_up = np.zeros(lanes, bool)
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
         self._student.begin(lane, episode_id, noise_seed)
         self._teacher.begin(lane, episode_id, global_generators.derived_seed(noise_seed, "teacher"))
         self._coins.begin(lane, global_generators.derived_seed(noise_seed, "teacher's share"))
-        self._teacher_gave_up[lane] = False
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         # The teacher gets a copy, since a policy in Python may change the arrays that it is given.
         advice = self._teacher.act(lanes, {path: values.copy() for path, values in observations.items()})
         decision = self._student.act(lanes, observations)
-        # A teacher that has given up has lost its way, so none of its later actions is a label either.
-        self._teacher_gave_up[lanes] |= advice.get(GAVE_UP, False)
-        has_label = ~self._teacher_gave_up[lanes]
+        has_label = ~advice.pop(GAVE_UP, np.zeros(len(lanes), bool))
         for path in self._action_paths:
             label = _label_path(path)
             decision[label] = _rows_of(advice[path], has_label, otherwise=self._columns[label].nulls(len(lanes)))
@@ -56,8 +52,8 @@ class TaughtActor:
         _, coins = self._coins.draw(lanes)
         takes_over = (coins[:, 0] < self._share) & has_label & np.logical_not(decision.get(GAVE_UP, False))
         if self._share:
-            for path in advice.keys() - {GAVE_UP}:
-                decision[path] = _rows_of(advice[path], takes_over, otherwise=decision[path])
+            for path, values in advice.items():
+                decision[path] = _rows_of(values, takes_over, otherwise=decision[path])
         if 0 < self._share < 1:  # The chance of an action under the mixture would need both whole distributions.
             decision["log_probs"] = np.full(len(lanes), np.nan)
         return decision | {_TEACHER_ACTED: takes_over, _mask_path(_TEACHER_ACTED): np.ones(len(lanes), bool)}

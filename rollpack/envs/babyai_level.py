@@ -4,7 +4,7 @@ Minari exports name `rollpack.envs.babyai_level:make_level`, so that must keep w
 """
 
 import io
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import gymnasium
@@ -58,15 +58,20 @@ class _BotEpisode:
         self._bot = BabyAIBot(level)
         self._bot.stack = self._plan = _LimitedPlan(self._bot.stack)
         self._suggested: int | None = None
+        self._is_stuck = False
 
     def next_action(self) -> int:
+        if not self._is_stuck:  # As a teacher it is asked again after that, but its plan is no longer sound.
+            with suppress(Exception):  # The bot says that it is stuck by failing an assertion, among other ways.
+                return self._replan()
+        self._is_stuck = True
+        raise GaveUp(int(self._level.get_wrapper_attr("actions").done))
+
+    def _replan(self) -> int:
         self._plan.steps_left = _MOST_PLANNING_STEPS
         # Exploration may have replaced the bot's action. It must then be told, to mend its plan.
         taken = self._level.latest_action
-        try:
-            self._suggested = int(self._bot.replan(None if taken == self._suggested else taken))
-        except Exception as error:  # The bot says that it is stuck by failing an assertion, among other ways.
-            raise GaveUp(int(self._level.get_wrapper_attr("actions").done)) from error
+        self._suggested = int(self._bot.replan(None if taken == self._suggested else taken))
         return self._suggested
 
 

@@ -305,14 +305,11 @@ class Job:
     def _record_budget(self, scrutiny: Scrutiny) -> StoredDataset:
         """Writes the new budget into the manifest, and sets damaged shards aside."""
         self._examine_shards(scrutiny)
+        before = self._manifest.dataset(self.folder) if self._manifest else None
         dataset = self.update_manifest()
-        earlier_header = self._earlier.header if self._earlier else None
-        if earlier_header and earlier_header.budgets != self.header.budgets:
+        if before and before.header.budgets != self.header.budgets and len(dataset.episodes) < len(before.episodes):
             unread = len(self._scanner.distinct_episodes()) - len(dataset.episodes)
-            if unread:
-                log.warning(
-                    "The budget is smaller than before. %d episodes stay on disk, unread until it grows.", unread
-                )
+            log.warning("The budget is smaller than before. %d episodes stay on disk, unread until it grows.", unread)
         return dataset
 
     def update_manifest(self) -> StoredDataset:

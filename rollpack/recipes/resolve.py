@@ -61,7 +61,8 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
     sources = {}
     for name, entry in sorted(loaded.items()):
         if isinstance(entry.source, Source):
-            source = _with_default_keep(entry.source, collector, recorded_sources.get(name))
+            earlier = recorded_sources.get(name) or _if_recorded(recipe.sources.get(name))
+            source = _with_default_keep(entry.source, collector, earlier)
             sources[name] = changed(source, teacher=loaded[teacher_of(name)].source) if source.teacher else source
     recipe, kept_code = pin_code(changed(recipe, env=collector.env, sources=sources), access.policy_object)
     taught_layout = layout.with_columns(teacher_columns(layout))
@@ -77,6 +78,11 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
     return ResolvedRecipe(recipe, header, collector, plans, policy_files | kept_code)
 
 
+def _if_recorded(source: Source | None) -> Source | None:
+    """The source, if it is from a dataset's own recipe. Only there has an expert a `tile`."""
+    return source if source and source.tile else None
+
+
 def _with_default_keep(source: Source, collector: Collector, recorded: Source | None) -> Source:
     """The source with the `keep` that applies. Raises InputError for one that the task can never meet."""
     limits = source.limits or Limits.model_construct()
@@ -88,7 +94,7 @@ def _with_default_keep(source: Source, collector: Collector, recorded: Source | 
     may_give_up = source.policy == references.EXPERT and GAVE_UP in collector.layout.columns
     if not may_give_up or isinstance(source.keep, str) or limits.gave_up is not None:
         return source
-    if recorded and recorded.limits is None and source.keep is None:  # The dataset has such episodes already.
+    if recorded and recorded.limits is None and source.keep is None:  # Its dataset was made with every episode.
         return changed(source, keep="all")
     return changed(source, keep=changed(limits, gave_up=False))
 

@@ -74,6 +74,11 @@ def test_a_bot_that_plans_for_ever_is_truncated_and_marked_and_replays(tmp_path)
     assert kept.digest == finished.digest and kept.recipe["sources"]["bot"]["keep"] == {"gave_up": False}
 
 
+def test_a_recorded_recipe_without_keep_still_gives_every_episode():
+    recipe = ROOT / "tests/dataset/frozen/v2/babyai/recipe.toml"
+    assert resolved_for(recipe).plans["default"].limits is None
+
+
 def test_the_bot_labels_a_students_steps_until_it_gives_up():
     episodes = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock", teacher="expert"), 6)
     alone = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock"), 6)

@@ -34,7 +34,7 @@ def folder(begun, tmp_path):
 
 def test_a_recipe_that_gains_a_source_adds_it(tmp_path, folder):
     before = shards(folder)
-    cli(*collect(tmp_path, FIRST + ADDED))
+    assert "warning" not in cli(*collect(tmp_path, FIRST + ADDED)).stderr
     cli(*collect(tmp_path, FIRST + ADDED, "at-once"))
     digest = rollpack.load(tmp_path / "at-once").digest
     assert rollpack.load(folder).digest == digest and set(before) < set(shards(folder))

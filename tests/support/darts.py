@@ -1,5 +1,8 @@
 """A quick game with successes, pictures and arguments, and some policies for it."""
 
+import os
+import time
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -26,6 +29,8 @@ class Darts(gymnasium.Env):
         return self.observe(), {}
 
     def step(self, action):
+        if "DARTS_DELAY" in os.environ:
+            time.sleep(float(os.environ["DARTS_DELAY"]))
         miss = abs(float(action[0]) + self.wind - self.target)
         self.throws += 1
         return self.observe(), 1 - miss + self.bonus, self.throws == self.length, False, {"is_success": miss < 0.25}
