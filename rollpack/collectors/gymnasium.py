@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from rollpack.collectors.base import Collector, GymnasiumSpec, TaskFamily, in_agent_steps, registered_spec
-from rollpack.collectors.settings import EnvKeys, GymnasiumKeys, RecordSettings, WrappingKeys, wrapping_of
+from rollpack.collectors.settings import EnvKeys, GymnasiumKeys, RecordSettings, WrappingKeys, variation_of, wrapping_of
 from rollpack.common import trees
 from rollpack.common.settings import changed
 from rollpack.common.versions import packages_behind
@@ -25,10 +25,12 @@ from rollpack.envs.as_stored import AsStored, PixelsAsStored
 from rollpack.envs.base import Simulator
 from rollpack.envs.factories import GymnasiumFactory, choose_mujoco_backend, find_spec, has_display, renders_off_screen
 from rollpack.envs.gymnasium_simulator import GymnasiumSimulator
-from rollpack.envs.inspection import layers_of, mujoco_data
+from rollpack.envs.inspection import layers_of, mujoco_data, mujoco_model
 from rollpack.envs.probes import Probe, picture_probe
 from rollpack.envs.stacking import StackedSimulator
 from rollpack.envs.true_endings import keep_true_endings
+from rollpack.envs.variation import Draws, VariationColumns, VariedEnv, with_drawn
+from rollpack.envs.variation_trials import try_variation
 from rollpack.errors import InputError, one_line, require
 from rollpack.policies.base import Actor, PolicyActor, TrainingEnv
 
@@ -92,6 +94,7 @@ class GymnasiumCollector:
         self.record = record
         self.assets: dict[str, str] = {}
         self._wrapping = wrapping_of(env)
+        self._variation = variation_of(env)
         if self._wrapping.wrappers:  # Wrappers are the user's code, which nobody has vouched for.
             self.known_to_repeat = False
         reuse = env.reuse if isinstance(env, WrappingKeys) else None
@@ -127,6 +130,8 @@ class GymnasiumCollector:
 
     def vet(self) -> None:
         """Refuses an environment whose episodes would not be what its author means. A replay does without this."""
+        if self._variation:
+            try_variation(self._make_holding, self._variation, self.record.sim_state)
         if self.known_to_repeat:
             return
         wrapper = self._finding_of(carried_state.learning_wrapper)
@@ -150,6 +155,8 @@ class GymnasiumCollector:
 
     def simulator(self, lanes: int) -> Simulator:
         simulator = self._unstacked_simulator(lanes)
+        if self._variation:
+            simulator = VariationColumns(simulator, self._variation, lanes)
         return StackedSimulator(simulator, self.layout, lanes) if self.env.frame_stack else simulator
 
     def actor(self, policy: PolicyActor, simulator: Simulator) -> Actor:
@@ -171,16 +178,36 @@ class GymnasiumCollector:
             clipped = _continuous_actions(layout)
             raw = {_raw_path(path): Column(spec.dtype, spec.shape) for path, spec in clipped.items()}
             layout = layout.with_columns(raw)
+        layout = layout.with_columns(self._variation.columns)
         return layout.with_columns({path: probe.column for path, probe in self.probes.items()})
 
     def _finding_of(self, test: Callable[[Callable[[], gymnasium.Env[Any, Any]]], Any]) -> Any:
         try:
-            return test(self._make)
+            # Draws that follow the seed would hide whatever ignores it.
+            return test(lambda: self._make_holding(self._variation.draws(0)) if self._variation else self._make())
         except Exception:
             # Either the environment forbids random actions, or the workers will meet this fault and name its episode.
             return None
 
-    def _make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+    def _make(self, seed: int = 0, /, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        """An environment that suits a reset with any seed. For this seed, varied arguments need no second making."""
+        return self._make_varied(self._variation.draws(seed), kwargs) if self._variation else self._wrapped(kwargs)
+
+    def _make_holding(self, draws: Draws) -> VariedEnv:
+        env = self._make_varied(draws, {})
+        env.hold(draws)
+        return env
+
+    def _make_varied(self, draws: Draws, kwargs: dict[str, Any]) -> VariedEnv:
+        def make(drawn: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+            # A table among the arguments may be drawn only in part.
+            tables = {name.partition(".")[0] for name in drawn if "." in name}
+            fixed = self.factory.fixed(tables) if isinstance(self.factory, GymnasiumFactory) else {}
+            return self._wrapped(with_drawn(fixed, drawn) | kwargs)
+
+        return VariedEnv(make, self._variation, self._wrapping.reset_options or {}, draws)
+
+    def _wrapped(self, kwargs: dict[str, Any]) -> gymnasium.Env[Any, Any]:
         env = self._wrapping.apply(self.factory(**kwargs))
         if self.mends_endings and not self.known_to_repeat:
             keep_true_endings(env, state_is_recorded=bool(self.record.pixels or self.record.sim_state))
@@ -195,6 +222,7 @@ class GymnasiumCollector:
             lanes,
             with_infos=bool(self.record.infos),
             reuse=self._reuse,
+            made_for_seed=bool(self._variation.names_in("kwargs")),
             watch_rounding=self._watches_rounding,
         )
 
@@ -222,15 +250,18 @@ class GymnasiumCollector:
         return gymnasium.wrappers.TimeLimit(env, limit)
 
     def _mujoco_probes(self, example: gymnasium.Env[Any, Any]) -> dict[str, Probe]:
-        from rollpack.envs.mujoco.camera import Camera, joint_state
+        from rollpack.envs.mujoco.camera import Camera, CameraForEachModel, joint_state
+        from rollpack.envs.mujoco.model_factors import visible_targets
 
         probes = {}
         if self.record.sim_state:
             column = Column(np.dtype(np.float64), joint_state(mujoco_data(example)).shape, extra_row=True)
             probes["sim_state"] = Probe(column, joint_state)
         if self.record.pixels:
-            camera = Camera(example.unwrapped, self.record.pixels.size, self.record.pixels.camera)
-            probes["pixels"] = picture_probe(camera, camera.size, None)
+            varied = visible_targets(mujoco_model(example), self._variation.names_in("model"))
+            camera = Camera(example.unwrapped, self.record.pixels.size, self.record.pixels.camera, varied)
+            take = CameraForEachModel(camera) if self._variation.names_in("kwargs") else camera
+            probes["pixels"] = picture_probe(take, camera.size, None)
             self.assets["renderer"] = camera.driver.description
         return probes
 

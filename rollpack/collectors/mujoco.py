@@ -147,13 +147,16 @@ class MujocoCollector(GymnasiumCollector):
     def _fast_simulator(self, lanes: int) -> Simulator:
         from rollpack.envs.mujoco.fast_path import FastPathSimulator
 
-        return FastPathSimulator(self.factory(), self.layout.columns["observations"].dtype, lanes)
+        return FastPathSimulator(self.factory(), self.layout.columns["observations"].dtype, lanes, self._variation)
 
     def _obstacle_to_fast_path(self) -> str | None:
         from rollpack.envs.mujoco.fast_path import first_difference
 
         if self.factory.kwargs:
             return "env.kwargs is set"
+        for table in ("kwargs", "reset_options"):
+            if self._variation.names_in(table):
+                return f"env.vary.{table} is set"
         for key, value in vars(self._wrapping).items():
             if value != getattr(Wrapping(), key):
                 return f"env.{key} is set"

@@ -8,7 +8,7 @@ from rollpack.collectors.settings import RecordSettings, WrappingKeys
 from rollpack.common import sample_factory
 from rollpack.common.settings import changed
 from rollpack.envs.factories import SampleFactoryFactory, find_spec
-from rollpack.errors import InputError
+from rollpack.errors import InputError, require
 from rollpack.policies.base import TrainingEnv
 
 
@@ -34,6 +34,9 @@ class SampleFactoryFamily(TaskFamily[SampleFactoryKeys]):
             raise InputError(f"env.sample_factory_config does not apply to {env.id}. Remove it.")
 
     def collector(self, env: SampleFactoryKeys, record: RecordSettings, training: TrainingEnv) -> Collector:
+        require(
+            not (env.vary and env.vary.kwargs), f"env.vary.kwargs does not apply to {env.id}, which takes no arguments"
+        )
         config = env.sample_factory_config or training.keys.get("sample_factory_config", "{}")
         factory = SampleFactoryFactory(str(env.id), config)
         return GymnasiumCollector(factory, changed(env, sample_factory_config=config), record)

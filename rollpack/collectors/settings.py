@@ -5,8 +5,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from rollpack.collectors.vary_settings import Vary
 from rollpack.common.settings import Arguments, Count, Settings
+from rollpack.envs.variation import Variation
 from rollpack.envs.wrapping import WrapperName, Wrapping
+from rollpack.errors import require
 
 Side = Annotated[int, Field(ge=1, le=4096)]
 
@@ -80,6 +83,9 @@ class WrappingKeys(EnvKeys):
         description="An info key, such as `success`, that terminates the episode when it is true. Not for "
         "preprocessed Atari.",
     )
+    vary: Vary | None = Field(
+        None, description="Values that each episode draws from its seed, and stores. Not for preprocessed Atari."
+    )
 
 
 class GymnasiumKeys(WrappingKeys):
@@ -97,6 +103,16 @@ def wrapping_of(env: EnvKeys) -> Wrapping:
         return Wrapping(frame_skip=env.frame_skip or 1)
     wrappers = tuple((WrapperName.parse(wrapper.name), wrapper.kwargs) for wrapper in env.wrappers or ())
     return Wrapping(wrappers, env.reset_options or None, env.stop_on, env.frame_skip or 1)
+
+
+def variation_of(env: EnvKeys) -> Variation:
+    """The keys of `env.vary`. It refuses one that the recipe also fixes."""
+    if not isinstance(env, WrappingKeys) or env.vary is None:
+        return Variation({})
+    for table in ("kwargs", "reset_options"):
+        clash = env.vary.clash_with(table, getattr(env, table, None) or {})
+        require(clash is None, str(clash))
+    return env.vary.variation()
 
 
 def _as_pair(size: Any) -> Any:

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,10 @@ class GymnasiumFactory:
             return gymnasium.make(
                 self.spec, max_episode_steps=self.max_episode_steps, disable_env_checker=True, **self.kwargs | extra
             )
+
+    def fixed(self, names: Collection[str]) -> dict[str, Any]:
+        """Those of these arguments that the recipe or the registry gives a value."""
+        return {name: value for name, value in (self.spec.kwargs | self.kwargs).items() if name in names and value}
 
 
 @dataclass(frozen=True)

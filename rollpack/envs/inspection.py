@@ -31,6 +31,14 @@ def mujoco_data(env: gymnasium.Env[Any, Any]) -> Any:
     return data if mujoco and isinstance(data, mujoco.MjData) else None
 
 
+def mujoco_model(env: gymnasium.Env[Any, Any]) -> Any:
+    """The environment's MjModel, or None if it has none."""
+    physics = getattr(env.unwrapped, "physics", None)  # DeepMind Control has this.
+    model = getattr(env.unwrapped, "model", None) or getattr(getattr(physics, "model", None), "ptr", None)
+    mujoco = sys.modules.get("mujoco")
+    return model if mujoco and isinstance(model, mujoco.MjModel) else None
+
+
 def random_steps(env: gymnasium.Env[Any, Any], most_steps: int) -> Iterator[tuple[Any, Any]]:
     """Yields each step's observation and reward, until the episode ends. The actions are the same at every call."""
     actions = copy.deepcopy(env.action_space)

@@ -81,7 +81,7 @@ def _episode(name: str, given: Any, spaces: dict[str, Space | None]) -> ForeignE
         values = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
     values |= {key: _as_columns(values[key], space, key) for key, space in spaces.items()}
     values["infos"] = _as_info_columns(values["infos"])
-    for key in ("infos", "metadata"):
+    for key in ("infos", "metadata", "variation"):
         if not isinstance(values[key], dict | None):
             raise ValueError(f"has {key} that are not a dict")
     episode_metadata.require_storable(values["metadata"])

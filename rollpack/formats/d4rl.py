@@ -26,6 +26,7 @@ from rollpack.formats.own_exports import (
     facts_of_episode,
     origin_of_own_export,
     restore_facts,
+    take_variation,
     with_keys_as_given,
 )
 
@@ -202,6 +203,7 @@ def _own_extras(file: h5py.File, episode_count: int) -> dict[str, Any]:
 def _add_own_extras(episode: ForeignEpisode, extras: dict[str, Any], own_row: slice) -> None:
     if EPISODE_FACTS in extras:
         restore_facts(episode, extras[EPISODE_FACTS][own_row][0])
+    take_variation(episode, episode.infos)
     finals = trees.map_leaves(lambda values: values[own_row], extras.get(FINAL_STATES, {}))
     if "observations" in finals:
         episode.observations = trees.fold(

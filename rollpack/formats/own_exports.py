@@ -12,9 +12,11 @@ from rollpack.common.user_modules import module_name, split_reference
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
+from rollpack.dataset.schema.variation import TABLES, VARIATION
 from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.episode_table import seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
+from rollpack.formats.foreign import rows
 from rollpack.formats.foreign.episodes import ForeignEpisode
 
 # The description goes under this name, as JSON, wherever the format keeps metadata.
@@ -67,6 +69,15 @@ def restore_facts(episode: ForeignEpisode, text: bytes) -> None:
     episode.source, episode.seed, episode.metadata = facts["source"], facts["seed"], dict(facts["metadata"])
     episode.truncations[-1] |= facts["truncated"]
     episode.has_final_observation = facts.get(HAS_FINAL, True)
+
+
+def take_variation(episode: ForeignEpisode, fields: dict[str, Any]) -> None:
+    """Moves the draws of `env.vary` back out of the fields that an export has put them among."""
+    group = fields.get(VARIATION)
+    # An environment may have an info of that name too.
+    if isinstance(group, dict) and all(name.partition(".")[0] in TABLES for name in group):
+        for name, values in fields.pop(VARIATION).items():
+            episode.variation[name] = rows.read(rows.as_rows(values, name), 0, 1, name)[0]
 
 
 def with_keys_as_given(tree: Any) -> Any:

@@ -25,6 +25,7 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.dataset.schema.spaces import Space, Spec
+from rollpack.dataset.schema.variation import is_variation
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.episode_metadata import FINAL_INFO
 from rollpack.dataset.storage.episode_table import is_open_ended
@@ -42,6 +43,7 @@ from rollpack.formats.own_exports import (
     origin_of_own_export,
     restore_facts,
     summary_of,
+    take_variation,
     with_keys_as_given,
 )
 
@@ -261,6 +263,7 @@ def _last_row(values: rows.Rows, name: str) -> np.ndarray:
 def _undo_export(episode: ForeignEpisode) -> None:
     fields, facts = episode.infos, episode.metadata
     episode.log_probs = fields.get("log_probs")
+    take_variation(episode, with_keys_as_given(fields))
     episode.observations, episode.actions, episode.infos = with_keys_as_given(
         (episode.observations, episode.actions, fields.get("infos", {}))
     )
@@ -357,6 +360,8 @@ def _steps(reader: ColumnReader, row: int) -> dict[str, Any]:
 
     def read(path: str, _spec: Spec | None = None) -> np.ndarray:
         values = reader.episode(path, row)
+        if is_variation(path):
+            return np.repeat(values[:1], count, axis=0)
         return values[:count] if layout.columns[path].extra_row else with_zero_row(values)
 
     steps = np.arange(count)

@@ -18,6 +18,8 @@ from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Provenance
+from rollpack.envs.inspection import layers_of
+from rollpack.envs.variation import VariedEnv
 from rollpack.envs.wrapping import GYMNASIUM_WRAPPERS, WrapperName
 from rollpack.errors import InputError, RefusedError, UnknownEnvironmentError, require
 from rollpack.policies.base import TrainingEnv
@@ -79,17 +81,34 @@ class RecordedEnvironment:
         """The environment's collector. `record` replaces the recorded table of that name."""
         return self._collector(self.recipe.env, record or self.recipe.record)
 
-    def make_env(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+    def make_env(self, episode_seed: int | None = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        """With `episode_seed`, the environment is as it was for the episode of that seed."""
         env = self.recipe.env
         has_pixels = self.recipe.record.pixels is not None
         require(has_pixels or not kwargs.get("pixels"), "pixels=True needs a dataset that was made with record.pixels")
         if "max_episode_steps" in kwargs:
             env = overlay(env, as_task({"env.max_episode_steps": kwargs.pop("max_episode_steps")}).env)
-        return self._collector(env, self.recipe.record).make_env(**kwargs)
+        made = self._collector(env, self.recipe.record).make_env(**kwargs)
+        return made if episode_seed is None else _AsInEpisode(made, episode_seed)
 
     def _collector(self, env: registry.EnvSettings, record: RecordSettings) -> Collector:
         with _naming_the_module(str(env.id), [] if self.recipe.imports else self._recorded_imports):
             return registry.make_collector(self.family, env, record, TrainingEnv())
+
+
+class _AsInEpisode(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Keeps one episode's draws, and gives its seed to a first reset that has none."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], seed: int) -> None:
+        super().__init__(env)
+        self._first_seed: int | None = seed
+        for layer in layers_of(env):
+            if isinstance(layer, VariedEnv):
+                layer.hold_draws_of(seed)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        seed, self._first_seed = self._first_seed if seed is None else seed, None
+        return self.env.reset(seed=seed, options=options)
 
 
 def make_env(
@@ -142,6 +161,8 @@ def _allowed(wrapper: Wrapper, imports: Sequence[str]) -> Wrapper:
 def _refuse_text_in(env: registry.EnvSettings) -> None:
     tables = [("kwargs", env.kwargs), ("reset_options", env.reset_options)]
     tables += [("wrappers", wrapper.kwargs) for wrapper in env.wrappers or []]
+    drawn = env.vary.by_name() if env.vary else {}
+    tables += [("vary", {name: draw.listed}) for name, draw in drawn.items()]
     for key, table in tables:
         if any(isinstance(value, str) for value in trees.leaves(table, branches=(dict, list, tuple))):
             raise RefusedError(

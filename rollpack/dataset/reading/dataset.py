@@ -17,6 +17,7 @@ from rollpack.dataset.reading import column_names, joining, selection
 from rollpack.dataset.reading.cache import CacheFolder
 from rollpack.dataset.reading.column_names import as_list
 from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.reading.draws import draws_of, matching
 from rollpack.dataset.reading.episode import Episode, stored_episode
 from rollpack.dataset.reading.sampling import batch_columns
 from rollpack.dataset.reading.sampling.base import DEFAULT_GAMMA, SamplerOptions
@@ -26,6 +27,7 @@ from rollpack.dataset.reading.sampling.windows import EpisodeSampler, WindowSamp
 from rollpack.dataset.reading.statistics import Statistics, column_statistics
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
+from rollpack.dataset.schema.variation import VARIATION, plain_value
 from rollpack.dataset.storage import episode_metadata, episode_table
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -116,6 +118,12 @@ class Dataset:
         return self._reader.table["return"][self._rows]
 
     @property
+    def variation(self) -> dict[str, np.ndarray]:
+        """For each key of `env.vary`, such as "kwargs.g", an array of the value that each episode drew."""
+        paths = self._column_tree.get(VARIATION, {})
+        return {name: draws_of(self._reader, path, self._rows) for name, path in paths.items()}
+
+    @property
     def total_steps(self) -> int:
         """The number of steps of all episodes together."""
         return int(self.lengths.sum())
@@ -154,6 +162,7 @@ class Dataset:
         max_length: float = math.inf,
         source: str | Sequence[str] | None = None,
         successful: bool | None = None,
+        variation: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """Returns a view of the episodes that lie within all the limits. The limits are inclusive.
 
@@ -164,12 +173,19 @@ class Dataset:
             max_length: The most steps that an episode may have.
             source: The name of the source to keep, or several names.
             successful: True keeps the episodes that succeeded, and False keeps the others.
+            variation: Limits on what `env.vary` drew, as in `{"kwargs.g": (5, 8)}`. For a number, a pair is its lowest
+                and its highest value. Anything else is the one value to keep.
         """
         returns, lengths = self.returns, self.lengths
         keep = (returns >= min_return) & (returns <= max_return) & (lengths >= min_length) & (lengths <= max_length)
         if source is not None:
             wanted = [self._source_position(name) for name in as_list(source)]
             keep &= np.isin(self._reader.table["source"][self._rows], wanted)
+        for name, wanted_draw in (variation or {}).items():
+            paths = self._column_tree.get(VARIATION, {})
+            known = abridged(paths, 8) or "nothing"
+            require(name in paths, f"{name} was not varied.{suggestion(name, paths)} These episodes vary {known}")
+            keep &= matching(name, draws_of(self._reader, paths[name], self._rows), wanted_draw)
         if successful is not None:
             keep &= self._succeeded(among=keep) == bool(successful)
         return self[keep]
@@ -271,19 +287,27 @@ class Dataset:
             *trees.unzip(trees.map_leaves(lambda path: list(by_path[path]), paths), len(Statistics._fields))
         )
 
-    def make_env(self, *, imports: Sequence[str] = (), trust: bool = False, **kwargs: Any) -> Any:
+    def make_env(
+        self, *, episode: Episode | None = None, imports: Sequence[str] = (), trust: bool = False, **kwargs: Any
+    ) -> Any:
         """Returns the Gymnasium environment that the episodes came from, with the same preprocessing and dtypes.
 
+        Under `env.vary`, each reset draws from its seed, as in collecting.
+
         Args:
+            episode: One of these episodes. The environment then keeps its draws of `env.vary` through every reset,
+                and a first reset without a seed begins as the episode did.
             imports: The modules that register a custom environment. A dataset cannot import one by itself.
             trust: Lets text in the recorded `env.kwargs`, which may name a file, reach the environment.
             **kwargs: Arguments for the environment, such as `render_mode` or another `max_episode_steps`. With
                 `pixels=True`, each observation and `render()` give the very picture that `record.pixels` would
                 store, and the usual observation is in `info["observation"]`.
         """
-        provenance = with_shared_environment(self._provenances)
+        provenance = with_shared_environment(self._provenances) if episode is None else self._provenance_of(episode)
         if provenance is None:
             raise InputError("The joined datasets have different environments.")
+        if episode is not None:
+            kwargs["episode_seed"] = episode.seed
         return self._lookups.make_env(provenance, self._reader.layout, as_list(imports), trust, kwargs)
 
     def normalized_score(self, returns: Any) -> Any:
@@ -413,6 +437,22 @@ class Dataset:
         is_whole = self._reader.table is stored.episodes and np.array_equal(self._rows, np.arange(len(stored.episodes)))
         return stored if is_whole and not self._selected_names else self._as_selection()
 
+    def _provenance_of(self, episode: Episode) -> Provenance:
+        """That of the dataset in which an episode was first stored. A join may have renamed its source since."""
+        require(isinstance(episode, Episode), f"episode must be an Episode, such as data[0], not {episode!r:.80}")
+        require(episode.seed is not None, "This episode does not say what seed it began with")
+        table = self._reader.table
+        alike = np.flatnonzero((table["length"] == episode.length) & (table["return"] == episode.score))
+        for row in sorted(alike.tolist(), key=lambda row: self._facts(row)["source"] != episode.source):
+            if self._facts(row)["seed"] == episode.seed and self._has_draws(row, episode.variation):
+                parent = self._parents[table["source"][row]]
+                return parent.dataset.provenance.root_of(parent.name)[0]
+        raise InputError(f"{episode} is not an episode of this dataset.")
+
+    def _has_draws(self, row: int, draws: Mapping[str, Any]) -> bool:
+        stored = self._read(VARIATION, row) or {}
+        return all(stored[name] == draws[name] for name in stored.keys() & draws.keys())
+
     def _succeeded(self, among: np.ndarray) -> np.ndarray:
         """Whether each episode succeeded. It refuses unless that is known for those in the mask `among`."""
         success = self._reader.table["success"][self._rows]
@@ -439,6 +479,9 @@ class Dataset:
             return episode_metadata.decode(self._reader.metadata(row))
         if name not in self._column_tree:
             return None
+        if name == VARIATION:
+            paths = self._column_tree[name]
+            return {key: plain_value(draws_of(self._reader, path, np.array([row]))[0]) for key, path in paths.items()}
         return trees.map_leaves(lambda path: self._reader.episode(path, row), self._column_tree[name])
 
     def _source_position(self, name: str) -> int:

@@ -34,6 +34,8 @@ class Episode:
             the recipe set `record.infos`. An import may add more.
         has_final_observation: False if it was imported without one. The last row of `observations`, `pixels` and
             `sim_state` then only fills the place, and must not be learned from.
+        variation: A dict of the values that `env.vary` drew for it, by names such as "kwargs.g". A file goes by its
+            name, without its folder.
     """
 
     source: str
@@ -52,6 +54,7 @@ class Episode:
     infos: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     has_final_observation: bool = True
+    variation: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.length
@@ -70,7 +73,7 @@ class _ReadOnFirstUse:
         if episode is None:
             return self
         column = episode._read(self._name)
-        if column is None and self._name == "infos":
+        if column is None and self._name in ("infos", "variation"):
             column = {}
         object.__setattr__(episode, self._name, column)
         return column
@@ -93,6 +96,7 @@ class _StoredEpisode(Episode):
     sim_state = _column()
     infos = _column()
     metadata = _column()
+    variation = _column()
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]

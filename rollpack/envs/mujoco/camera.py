@@ -7,12 +7,14 @@ import importlib
 import os
 import subprocess
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 
+from rollpack.envs.mujoco.model_factors import Target
 from rollpack.errors import InputError, suggestion
 
 BACKENDS = ("egl", "osmesa")
@@ -90,16 +92,30 @@ class _Renderer(NamedTuple):
 class Camera:
     """Takes a picture of an MjData. Shadows and reflections are left out, as in software they take most of the time."""
 
-    def __init__(self, env: Any, size: Sequence[int] | None, name: str | int | None) -> None:
-        self._model = model = copy.copy(env.model)
-        names = [model.camera(index).name for index in range(model.ncam)]
-        if name is None and _DEFAULT_CAMERA in names:
-            name = _DEFAULT_CAMERA
-        self._camera_id = None if name is None else camera_number(name, names)
+    def __init__(
+        self, env: Any, size: Sequence[int] | None, name: str | int | None, varied: Sequence[Target] = ()
+    ) -> None:
+        """`varied` are the parts of the model that differ by episode. Each picture takes them from its data's model."""
+        self._name = name
+        self._varied = varied
         # A model without that camera is seen from where Gymnasium's own viewer starts.
         self._free_view = getattr(getattr(env, "mujoco_renderer", None), "default_cam_config", None) or {}
         self.size = tuple(size or _DEFAULT_SIZE)
+        self._look_at(env.model)
         self.driver = find_driver()
+
+    def for_model(self, model: mujoco.MjModel) -> "Camera":
+        """The same camera in another model, as that is now."""
+        camera = copy.copy(self)
+        camera._varied = ()
+        camera._look_at(model)
+        return camera
+
+    def _look_at(self, original: mujoco.MjModel) -> None:
+        self._model = model = copy.copy(original)
+        names = [model.camera(index).name for index in range(model.ncam)]
+        name = _DEFAULT_CAMERA if self._name is None and _DEFAULT_CAMERA in names else self._name
+        self._camera_id = None if name is None else camera_number(name, names)
         model.vis.global_.offheight, model.vis.global_.offwidth = self.size
         model.vis.quality.shadowsize = 0
         self._renderer: _Renderer | None = None
@@ -113,6 +129,9 @@ class Camera:
             self._renderer = self._make_renderer()
         window, context, scene, view = self._renderer
         window.make_current()
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)  # Another camera may have drawn since.
+        for target in self._varied:
+            target.write(self._model, target.read(data.model))
         mujoco.mjv_updateScene(self._model, data, mujoco.MjvOption(), None, view, mujoco.mjtCatBit.mjCAT_ALL, scene)
         height, width = self.size
         area = mujoco.MjrRect(0, 0, width, height)
@@ -126,7 +145,6 @@ class Camera:
         os.environ.setdefault("LP_NUM_THREADS", "0")  # Mesa then keeps to one thread, like the rest of a worker.
         window = _window(self.driver.backend)
         context = mujoco.MjrContext(self._model, _FONT_SCALE)
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
         scene = mujoco.MjvScene(self._model, _MOST_GEOMS)
         scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
         scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
@@ -139,6 +157,22 @@ class Camera:
             view.type = mujoco.mjtCamera.mjCAMERA_FIXED
             view.fixedcamid = self._camera_id
         return _Renderer(window, context, scene, view)
+
+
+class CameraForEachModel:
+    """Takes pictures where each episode's environment is made with other arguments, which may give another model."""
+
+    def __init__(self, camera: Camera) -> None:
+        self._camera = camera
+        self._by_data: weakref.WeakKeyDictionary[mujoco.MjData, Camera] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CameraForEachModel, (self._camera,)
+
+    def __call__(self, data: mujoco.MjData) -> np.ndarray:
+        if data not in self._by_data:
+            self._by_data[data] = self._camera.for_model(data.model)
+        return self._by_data[data](data)
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """MuJoCo's fast path. Each lane costs one call to `mj_step`; the rest of a step is done for all lanes at once."""
 
+import copy
 from typing import Any, cast
+from xml.etree import ElementTree
 
 import gymnasium
 import mujoco
@@ -9,8 +11,10 @@ import numpy as np
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.envs.base import ONLY_LANE, Outcome, Simulator
+from rollpack.envs.mujoco.model_factors import ModelFactors
 from rollpack.envs.mujoco.stability import StabilityCheck
 from rollpack.envs.mujoco.tasks import BATCHED_TASKS
+from rollpack.envs.variation import Variation
 
 _COMPARED_STEPS = 60
 
@@ -29,25 +33,35 @@ class _Field:
 
 
 class FastPathSimulator:
-    """Steps MuJoCo directly. The lanes share one model, and one Gymnasium environment for their resets."""
+    """Steps MuJoCo directly. The lanes share one Gymnasium environment for their resets.
 
-    def __init__(self, env: gymnasium.Env[Any, Any], dtype: np.dtype, lanes: int) -> None:
+    They share its model too, unless `variation` has factors on that. It may have no other keys.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], dtype: np.dtype, lanes: int, variation: Variation) -> None:
         self._env = cast(Any, env.unwrapped)
-        self._model = self._env.model
+        model = self._env.model
         self._frame_skip = self._env.frame_skip
-        self._task = BATCHED_TASKS[self._env.spec.name](self._model, self._frame_skip, self._env.spec.version)
-        self._data = [mujoco.MjData(self._model) for _ in range(lanes)]
+        self._task = BATCHED_TASKS[self._env.spec.name](model, self._frame_skip, self._env.spec.version)
+        self._variation = variation
+        self._factors = ModelFactors(model, variation.names_in("model")) if variation else None
+        self._models = _copies_without_textures(self._env.fullpath, lanes) if variation else [model] * lanes
+        self._data = [mujoco.MjData(lane_model) for lane_model in self._models]
         self._stability_checks = [StabilityCheck(data) for data in self._data]
         self._warning_counts = [check.warning_counts for check in self._stability_checks]
         self._controls = [data.ctrl for data in self._data]
         self._fields = {name: _Field([getattr(data, name) for data in self._data]) for name in self._task.fields}
+        for name in self._task.model_fields if variation else ():
+            self._fields[name] = _Field([getattr(lane_model, name) for lane_model in self._models])
         self._state = {name: field.gather() for name, field in self._fields.items()}
         self._observations = np.zeros((lanes, *self._env.observation_space.shape), dtype)
         self.current_lane = np.zeros(1, np.int64)
 
     def reset(self, lane: int, seed: int) -> Arrays:
+        if self._factors:
+            self._factors.scale(self._models[lane], self._data[lane], self._variation.draws(seed).values())
         # Gymnasium's own reset runs on this lane's data, so that a seed gives the start that it gives there.
-        self._env.data = self._data[lane]
+        self._env.model, self._env.data = self._models[lane], self._data[lane]
         self._observations[lane], _ = self._env.reset(seed=seed)
         for name, field in self._fields.items():
             self._state[name][lane] = field.views[lane]
@@ -70,7 +84,7 @@ class FastPathSimulator:
     def environment(self, lane: int) -> gymnasium.Env[Any, Any]:
         """A twin of the shared environment that has this lane's data. `copy.copy` would build a new simulation."""
         twin = object.__new__(type(self._env))
-        vars(twin).update(vars(self._env), data=self._data[lane])
+        vars(twin).update(vars(self._env), model=self._models[lane], data=self._data[lane])
         return twin
 
     def close(self) -> None:
@@ -78,15 +92,15 @@ class FastPathSimulator:
 
     def _advance_physics(self, lanes: list[int], controls: np.ndarray) -> None:
         # This loop runs once for each lane and step, so it uses local names, and a memoryview of the array.
-        model, frame_skip, data, lane_controls = self._model, self._frame_skip, self._data, self._controls
+        models, frame_skip, data, lane_controls = self._models, self._frame_skip, self._data, self._controls
         current_lane, mj_step = self.current_lane.data, mujoco.mj_step
         needs_contact_forces = "cfrc_ext" in self._fields
         for lane, control in zip(lanes, controls, strict=True):
             current_lane[0] = lane
             lane_controls[lane][...] = control
-            mj_step(model, data[lane], frame_skip)
+            mj_step(models[lane], data[lane], frame_skip)
             if needs_contact_forces:
-                mujoco.mj_rnePostConstraint(model, data[lane])
+                mujoco.mj_rnePostConstraint(models[lane], data[lane])
         if np.count_nonzero(np.concatenate(self._warning_counts)):
             for lane in lanes:
                 self._stability_checks[lane].raise_if_unstable(lane)
@@ -102,6 +116,17 @@ class FastPathSimulator:
         for name, values in after.items():
             self._state[name][lanes] = values
         return before, after
+
+
+def _copies_without_textures(xml_file: str, count: int) -> list[mujoco.MjModel]:
+    """Copies of one of Gymnasium's models. Its textures would be most of their size, and a camera has its own."""
+    root = ElementTree.parse(xml_file).getroot()
+    for assets in root.iter("asset"):
+        assets[:] = [asset for asset in assets if asset.tag != "texture"]
+    for material in root.iter("material"):
+        material.attrib.pop("texture", None)
+    model = mujoco.MjModel.from_xml_string(ElementTree.tostring(root, "unicode"))
+    return [copy.copy(model) for _ in range(count)]
 
 
 def first_difference(fast: Simulator, stock: Simulator, action_column: Column) -> str | None:

@@ -45,6 +45,7 @@ class BatchedTask(ABC):
     """What one of Gymnasium's tasks computes after each step. Each subclass is named after its task."""
 
     fields: tuple[str, ...] = ("qpos", "qvel")  # The task reads these from MjData.
+    model_fields: tuple[str, ...] = ()  # Where each lane has a model of its own, these come with them, from that.
 
     def __init__(self, model: mujoco.MjModel, frame_skip: int, version: int) -> None:
         self.model = model
@@ -117,10 +118,11 @@ class Ant(BatchedTask):
 
 class Humanoid(BatchedTask):
     fields = ("qpos", "qvel", "cinert", "cvel", "qfrc_actuator", "cfrc_ext", "xipos")
+    model_fields = ("body_mass",)
 
     def centre(self, state: Arrays) -> np.ndarray:
-        masses = self.model.body_mass
-        return (masses[:, None] * state["xipos"]).sum(axis=1)[:, 0] / masses.sum()
+        masses = state.get("body_mass", self.model.body_mass)
+        return (masses[..., None] * state["xipos"]).sum(axis=1)[:, 0] / masses.sum(axis=-1)
 
     def evaluate(self, before: Arrays, after: Arrays, actions: np.ndarray) -> Result:
         # Version 5 leaves out the entries of the world body and of the free joint, which are always zero.

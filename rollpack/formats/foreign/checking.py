@@ -7,6 +7,7 @@ import numpy as np
 
 from rollpack.common import trees
 from rollpack.dataset.schema import spaces
+from rollpack.dataset.schema.variation import stored_choices, variation_path
 from rollpack.dataset.storage.episode_metadata import RESET_INFO
 from rollpack.formats.foreign import rows as foreign_rows
 from rollpack.formats.foreign.episodes import ForeignEpisode, Notes
@@ -70,6 +71,9 @@ def checked_episode(episode: ForeignEpisode, notes: Notes) -> CheckedEpisode:
     per_step = {**_by_path(episode.actions, "actions"), "rewards": rewards}
     if episode.log_probs is not None:
         per_step["log_probs"] = _numbers(episode.log_probs, "log_probs", length)
+    for name, value in episode.variation.items():
+        row = np.asarray(value)[None] if isinstance(value, np.ndarray | np.generic) else stored_choices([value])
+        per_step[variation_path(name)] = as_rows(np.repeat(row, length, axis=0), variation_path(name))
     _require_rows(per_step, length, length)
     is_last = np.arange(length) == length - 1
     per_step |= {"terminations": is_last & terminated, "truncations": is_last & truncated}

@@ -30,6 +30,7 @@ class ForeignEpisode:
     seed: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     has_final_observation: bool = True  # If false, a row T+1 of the observations only fills the place.
+    variation: dict[str, Any] = field(default_factory=dict)  # Each is one value, for the whole episode.
 
 
 class Notes:

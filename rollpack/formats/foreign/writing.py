@@ -42,7 +42,7 @@ from rollpack.formats.foreign.rows import as_rows
 _SOURCE_NAME = re.compile(r"[^\x00-\x1f\x7f]{1,200}")
 _Reader = Callable[[ReadContext], Iterable[ForeignEpisode]]
 
-_NOT_ARRAYS = ("name", "source", "seed", "metadata", "has_final_observation")
+_NOT_ARRAYS = ("name", "source", "seed", "metadata", "has_final_observation", "variation")
 
 
 @dataclass(frozen=True)

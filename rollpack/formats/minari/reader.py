@@ -21,7 +21,7 @@ from rollpack.errors import import_extra, require
 from rollpack.formats.foreign import hdf5_files, rows
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, ReadContext, naming_faults
 from rollpack.formats.minari import spaces as minari_spaces
-from rollpack.formats.own_exports import HAS_FINAL, OWN_KEY, STATE_COLUMNS, origin_of_own_export
+from rollpack.formats.own_exports import HAS_FINAL, OWN_KEY, STATE_COLUMNS, origin_of_own_export, take_variation
 
 # This attribute of an export lists the infos without a mask whose first row is the reset's, rather than a null.
 HAS_RESET_ROW = "infos_with_reset_row"
@@ -134,6 +134,7 @@ def _undo_export(episode: ForeignEpisode) -> None:
     for name in STATE_COLUMNS:
         if name in episode.infos and f"_{name}" not in episode.infos:
             setattr(episode, name, episode.infos.pop(name))
+    take_variation(episode, episode.infos)
     episode.infos = trees.fold(episode.infos, without_null_row)
     if "_log_probs" not in episode.infos:
         episode.log_probs = episode.infos.pop("log_probs", None)

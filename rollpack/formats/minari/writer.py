@@ -13,14 +13,16 @@ import numpy as np
 
 from rollpack.collectors import registry
 from rollpack.collectors.base import GymnasiumSpec, spec_through_module
-from rollpack.collectors.settings import wrapping_of
+from rollpack.collectors.settings import variation_of, wrapping_of
 from rollpack.common import trees
 from rollpack.common.settings import changed, validate
 from rollpack.dataset.reading.column_reader import ColumnReader
+from rollpack.dataset.reading.draws import draws_of
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
 from rollpack.dataset.schema.spaces import Arrays, decoded
+from rollpack.dataset.schema.variation import is_variation
 from rollpack.dataset.storage import episode_metadata, hdf5
 from rollpack.dataset.storage.episode_table import seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -88,6 +90,8 @@ def _write_episode(reader: ColumnReader, row: int, file: hdf5.GrowingFile, main_
         if path not in main_names and not column.extra_row:
             # Minari's infos begin with that of the reset. Where that was not recorded, a null row stands for it.
             first_row = first_rows.get(path, decoded(column.nulls(1)))
+            if is_variation(path):  # It holds from the reset on.
+                first_row = draws_of(reader, path, np.array([row]))
             if not column.is_text:
                 column = replace(column, dtype=first_row.dtype)
             blocks = itertools.chain([first_row], blocks)
@@ -136,6 +140,8 @@ def _env_spec(provenance: Provenance) -> str | None:
     if root.origin and root.origin.minari_env_spec:
         return root.origin.minari_env_spec
     env = validate(registry.EnvSettings, root.env_table, "the dataset's environment")
+    if variation_of(env):
+        return None
     if root.origin:
         try:
             env = changed(env, **dict(RecordedEnvironment.of_origin(root.origin, (), trust=False).collector().env))

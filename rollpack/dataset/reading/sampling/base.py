@@ -36,10 +36,10 @@ class SamplerOptions(TypedDict, total=False):
             default a random sampler has no end.
         rank: For distributed training. Rank r gets the batches r, r + `world_size` and so on. The default is 0.
         world_size: The number of ranks. The default is 1.
-        columns: The columns of a batch. Besides stored ones, such as "infos/lives", they can be "source",
-            "episode_index", "timestep", "discounts", "returns_to_go" and "tail_discounts". With `previous_` in front,
-            a stored column is read at the step before. "observations", "pixels" and "sim_state" also take `next_`,
-            `final_` and `goal_`.
+        columns: The columns of a batch. Besides stored ones, such as "infos/lives" or "variation/kwargs.g", they can
+            be "source", "episode_index", "timestep", "discounts", "returns_to_go" and "tail_discounts". With
+            `previous_` in front, a stored column is read at the step before. "observations", "pixels" and "sim_state"
+            also take `next_`, `final_` and `goal_`.
         device: Gives torch tensors on this device, in place of NumPy arrays.
         gamma: The discount. The default is 0.99.
         clip_rewards: Clips each reward to between -1 and 1.
