@@ -29,8 +29,9 @@ from rollpack.envs.inspection import layers_of, mujoco_data, mujoco_model
 from rollpack.envs.probes import Probe, picture_probe
 from rollpack.envs.stacking import StackedSimulator
 from rollpack.envs.true_endings import keep_true_endings
-from rollpack.envs.variation import Draws, VariationColumns, VariedEnv, with_drawn
+from rollpack.envs.variation import Draws, VariationColumns
 from rollpack.envs.variation_trials import try_variation
+from rollpack.envs.varied_env import VariedEnv, with_drawn
 from rollpack.errors import InputError, one_line, require
 from rollpack.policies.base import Actor, PolicyActor, TrainingEnv
 

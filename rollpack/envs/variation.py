@@ -1,29 +1,20 @@
-"""Draws the values of `env.vary` from an episode's seed, and sets them in a Gymnasium environment."""
+"""Draws the values of `env.vary` from an episode's seed, and adds them to its steps as columns."""
 
-import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import gymnasium
 import numpy as np
 
 from rollpack.common.global_generators import derived_seed
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.schema.variation import stored_choices, variation_path
-from rollpack.envs import true_endings
 from rollpack.envs.base import Outcome, Simulator, SimulatorWrapper
-from rollpack.envs.inspection import mujoco_model
-from rollpack.errors import require
 
 Draws = dict[str, Any]  # These are one episode's values, by names such as "kwargs.g".
 
-_RANDOM_BITS = 64
-_FRACTION_BITS = 53
-_LOGARITHM_BITS = 32
-_SEED_COUNT = 2**31
+_LOGARITHM_BYTES = 4
 
 
 class Distribution(Protocol):
@@ -32,10 +23,8 @@ class Distribution(Protocol):
     column: Column
     examples: Sequence[Any]  # These are the ends of a range, or all the choices.
 
-    def value(self, bits: int) -> Any: ...
-
-    def row(self, bits: int) -> Any:
-        """The value as its column holds it."""
+    def draw(self, bits: int) -> tuple[Any, Any]:
+        """The value, and the same as its column holds it."""
 
 
 class Uniform:
@@ -47,32 +36,34 @@ class Uniform:
         self._low, self._high = float(low), float(high)
         self.examples: Sequence[Any] = (self._low, self._high)
 
-    def value(self, bits: int) -> float:
-        share = (bits >> (_RANDOM_BITS - _FRACTION_BITS)) / 2**_FRACTION_BITS
-        return min(max(self._low * (1 - share) + self._high * share, self._low), self._high)
-
-    def row(self, bits: int) -> float:
-        return self.value(bits)
+    def draw(self, bits: int) -> tuple[float, float]:
+        value = min(self._low + (self._high - self._low) * (bits / 2**64), self._high)
+        return value, value
 
 
 class LogUniform(Uniform):
-    """The logarithm is uniform. It uses only products and square roots, since exp and log round differently by library.
+    """The logarithm is uniform. It uses only products and square roots, since libraries round exp and log differently.
 
-    The value is low * (high / low) ** share. Each binary digit of the share stands for one more root of that ratio.
+    The value is low * (high / low) ** share. That power is a product, with a factor for each byte of the share.
     """
 
     def __init__(self, low: float, high: float) -> None:
         super().__init__(low, high)
-        self._roots = [math.sqrt(high) / math.sqrt(low)]
-        while len(self._roots) < _LOGARITHM_BITS:
-            self._roots.append(math.sqrt(self._roots[-1]))
+        self._factors_by_byte: list[list[float]] = []
+        root = math.sqrt(high) / math.sqrt(low)
+        for _ in range(_LOGARITHM_BYTES):
+            factors = [1.0]
+            for _ in range(8):  # Each further bit is worth half as much, which is one more square root.
+                factors = [product for factor in factors for product in (factor, factor * root)]
+                root = math.sqrt(root)
+            self._factors_by_byte.append(factors)
 
-    def value(self, bits: int) -> float:
+    def draw(self, bits: int) -> tuple[float, float]:
         value = self._low
-        for digit, root in zip(f"{bits:064b}", self._roots, strict=False):
-            if digit == "1":
-                value *= root
-        return min(value, self._high)
+        for byte, factors in zip(bits.to_bytes(8, "big"), self._factors_by_byte, strict=False):
+            value *= factors[byte]
+        value = min(value, self._high)
+        return value, value
 
 
 class Choice:
@@ -83,18 +74,17 @@ class Choice:
         self._rows = stored_choices(values)
         self.column = Column(self._rows.dtype, self._rows.shape[1:])
 
-    def value(self, bits: int) -> Any:
-        return self.examples[bits % len(self.examples)]
-
-    def row(self, bits: int) -> Any:
-        return self._rows[bits % len(self.examples)]
+    def draw(self, bits: int) -> tuple[Any, Any]:
+        position = bits % len(self.examples)
+        return self.examples[position], self._rows[position]
 
 
-@dataclass(frozen=True)
 class Variation:
     """The keys of `env.vary`. A key's draw follows from its name and the seed alone, whatever other keys there are."""
 
-    distributions: dict[str, Distribution]
+    def __init__(self, distributions: dict[str, Distribution]) -> None:
+        self.distributions = distributions
+        self._latest: tuple[int | None, Draws, list[Any]] = None, {}, []
 
     def __bool__(self) -> bool:
         return bool(self.distributions)
@@ -108,95 +98,28 @@ class Variation:
         return list(table_of(self.distributions, table))
 
     def draws(self, seed: int) -> Draws:
-        return {name: each.value(derived_seed(seed, name)) for name, each in self.distributions.items()}
+        return self._drawn_for(seed)[1]
 
     def rows(self, seed: int) -> list[Any]:
         """The same draws as they are stored, in the order of `columns`."""
-        return [each.row(derived_seed(seed, name)) for name, each in self.distributions.items()]
+        return self._drawn_for(seed)[2]
+
+    def _drawn_for(self, seed: int) -> tuple[int | None, Draws, list[Any]]:
+        # A reset asks for both forms, and with short episodes it is worth drawing them only once.
+        latest = self._latest
+        if latest[0] != seed:
+            draws, rows = {}, []
+            for name, distribution in self.distributions.items():
+                draws[name], row = distribution.draw(derived_seed(seed, name))
+                rows.append(row)
+            self._latest = latest = seed, draws, rows
+        return latest
 
 
 def table_of(draws: Mapping[str, Any], table: str) -> dict[str, Any]:
     """The entries of one table, such as "kwargs", without its name in front."""
     prefix = f"{table}."
     return {name.removeprefix(prefix): value for name, value in draws.items() if name.startswith(prefix)}
-
-
-def with_drawn(fixed: Mapping[str, Any], drawn: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a table with the drawn values in it. A name with dots leads into the tables within."""
-    result = copy.deepcopy(dict(fixed))
-    for name, value in drawn.items():
-        *parents, last = name.split(".")
-        table = result
-        for parent in parents:
-            table = table.setdefault(parent, {})
-        table[last] = copy.deepcopy(value)
-    return result
-
-
-class VariedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Sets the draws of each reset's seed. Where the arguments change, it makes the environment within anew."""
-
-    def __init__(
-        self,
-        make: Callable[[dict[str, Any]], gymnasium.Env[Any, Any]],
-        variation: Variation,
-        fixed_options: dict[str, Any],
-        draws: Draws,
-    ) -> None:
-        """`make` takes the drawn arguments. `draws` are those to begin with."""
-        super().__init__(make(table_of(draws, "kwargs")))
-        self._make = make
-        self._variation = variation
-        self._fixed_options = fixed_options
-        self._draws = draws
-        self._is_held = False
-        self._later_seeds = np.random.default_rng()
-        self._model: Any = None
-        self._set(draws)
-
-    def hold(self, draws: Draws) -> None:
-        """Sets these draws now, and keeps them whatever the seeds of later resets are."""
-        self._set(draws)
-        self._is_held = True
-
-    def hold_draws_of(self, seed: int) -> None:
-        self.hold(self._variation.draws(seed))
-
-    @property
-    def options(self) -> dict[str, Any] | None:
-        """What a reset gets that is given no options, or None if none of them is drawn."""
-        drawn = table_of(self._draws, "reset_options")
-        return with_drawn(self._fixed_options, drawn) if drawn else None
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if not self._is_held:
-            if seed is None:  # A new environment has no generator to go on with, so every reset needs a seed.
-                seed = int(self._later_seeds.integers(_SEED_COUNT))
-            self._later_seeds = np.random.default_rng(derived_seed(seed, "later resets"))
-        self._set(self._draws if seed is None or self._is_held else self._variation.draws(seed))
-        result = self.env.reset(seed=seed, options=self.options if options is None else options)
-        if self._model:
-            self._model.require_kept(mujoco_model(self.env))
-        return result
-
-    def _set(self, draws: Draws) -> None:
-        arguments = table_of(draws, "kwargs")
-        # As text, 1 differs from 1.0 and from true.
-        if repr(arguments) != repr(table_of(self._draws, "kwargs")):
-            self.env.close()
-            true_endings.release(self.env)
-            self.env, self._model = self._make(arguments), None
-        self._draws = draws
-        factors = table_of(draws, "model")
-        if not factors:
-            return
-        if self._model is None:
-            model = mujoco_model(self.env)
-            require(model is not None, "env.vary.model is for environments that run on MuJoCo")
-            from rollpack.envs.mujoco.model_factors import EnvironmentModel
-
-            self._model = EnvironmentModel(model, list(factors))
-        self._model.scale(factors.values())
 
 
 class VariationColumns(SimulatorWrapper):

@@ -13,7 +13,8 @@ from rollpack.common.counting import evenly_spaced
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.envs.inspection import mujoco_model
-from rollpack.envs.variation import Draws, Variation, VariedEnv
+from rollpack.envs.variation import Draws, Variation
+from rollpack.envs.varied_env import VariedEnv
 from rollpack.errors import InputError, blaming_input, require, suggestion
 
 _MOST_CHOICES = 32

@@ -11,6 +11,7 @@ import numpy as np
 from rollpack.common import trees
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.origin import Origin
+from rollpack.dataset.schema.variation import VARIATION
 from rollpack.dataset.storage import hdf5
 from rollpack.dataset.storage.episode_table import is_open_ended
 from rollpack.dataset.storage.stored_dataset import StoredDataset
@@ -120,7 +121,10 @@ def _episodes(path: Path, is_own_export: bool, context: ReadContext) -> Iterator
             arrays, others, constants = _contents(file)
             if not len(arrays["rewards"]):
                 return
+            # A draw may be true or false, and must not be taken for a flag that ends episodes.
+            draws = {VARIATION: others.pop(VARIATION)} if is_own_export and VARIATION in others else {}
             said = flat_files.take_flags(others, {} if is_own_export else arrays["infos"])
+            others |= draws
             for name in others.keys() & arrays["infos"].keys():
                 raise ValueError(f"has both {name} and infos/{name}. Rename one of them")
             arrays["infos"] |= others

@@ -19,7 +19,7 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.envs.inspection import layers_of
-from rollpack.envs.variation import VariedEnv
+from rollpack.envs.varied_env import VariedEnv
 from rollpack.envs.wrapping import GYMNASIUM_WRAPPERS, WrapperName
 from rollpack.errors import InputError, RefusedError, UnknownEnvironmentError, require
 from rollpack.policies.base import TrainingEnv

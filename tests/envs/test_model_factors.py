@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_replays, first_episodes, resolved_for
 
 from rollpack.envs.mujoco import model_arrays
-from rollpack.envs.mujoco.model_factors import ModelFactors
+from rollpack.envs.mujoco.model_factors import EnvironmentModel, ModelFactors
 from rollpack.envs.mujoco.tasks import BATCHED_TASKS
 from rollpack.errors import InputError
 
@@ -76,12 +76,12 @@ SCENE = """<mujoco><option density="{0}"/><worldbody><body name="ball" pos="0 0 
 
 def test_derived_quantities_are_those_of_a_model_compiled_with_the_values():
     model, compiled = (mujoco.MjModel.from_xml_string(SCENE.format(value)) for value in (1, 3))
-    extent, factors = model.stat.extent, ModelFactors(model, ["body_mass.ball", "geom_size", "opt.density"])
+    varied = EnvironmentModel(model, ["body_mass.ball", "geom_size", "opt.density"])
     for factor in (7, 3):
-        factors.scale(model, mujoco.MjData(model), [factor] * 3)
+        varied.scale([factor] * 3)
     for name in ("body_subtreemass", "body_invweight0", "dof_invweight0", "dof_M0", "geom_rbound", "bvh_aabb"):
         assert np.array_equal(getattr(model, name), getattr(compiled, name)), name
-    assert (model.opt.density, model.stat.extent) == (3, extent)
+    assert model.opt.density == 3
 
 
 def test_every_listed_array_exists_and_is_not_recomputed():
@@ -123,3 +123,24 @@ def test_other_environments_change_with_a_factor_and_only_with_it(settings):
 def test_a_factor_that_the_task_would_undo_is_refused():
     with pytest.raises(InputError, match=r"geom_size\.target would be undone"):
         resolved_for("random", env__id="dm_control/reacher-easy-v0", env__vary__model={"geom_size.target": RANGE})
+
+
+@pytest.mark.metaworld
+@pytest.mark.filterwarnings("ignore")
+def test_metaworld_and_its_older_mujoco():
+    settings = {"env__id": "metaworld_push", "env__max_episode_steps": 20}
+    [plain] = first_episodes(resolved_for("expert", **settings), 1)
+    resolved = resolved_for("expert", env__vary__model={"dof_damping": {"uniform": [2, 3]}}, **settings)
+    first, second = first_episodes(resolved, 2)
+    assert not np.array_equal(first.arrays["observations"], plain.arrays["observations"])
+    # One object gives both episodes, although each reset moves the model's bodies about.
+    env = resolved.collector.make_env()
+    extent = env.unwrapped.model.stat.extent
+    for episode in (second, first):
+        env.reset(seed=episode.seed)
+        assert np.array_equal(
+            [env.step(each)[0] for each in episode.arrays["actions"]], episode.arrays["observations"][1:]
+        )
+    assert env.unwrapped.model.stat.extent == extent
+    with pytest.raises(InputError, match="does not recompute the bounds"):
+        resolved_for("expert", env__vary__model={"geom_size": RANGE}, **settings)

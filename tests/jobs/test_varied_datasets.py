@@ -9,13 +9,13 @@ import h5py
 import mujoco
 import numpy as np
 import pytest
-from helpers import cli, first_episodes, resolved_for
+from helpers import DEMOS, cli, first_episodes, resolved_for
 
 import rollpack
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.envs.mujoco.camera import Camera
 from rollpack.errors import InputError, RefusedError
-from rollpack.report.page import render_page
+from rollpack.report.page import all_warnings_about, render_page
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
 
@@ -126,6 +126,26 @@ def test_exports_carry_the_draws_there_and_back(data, tmp_path, name):
             assert file[f"episode_2/infos/variation/{G}"][:].tolist() == [data[2].variation[G]] * 11
 
 
+@pytest.mark.parametrize("name", ["minari", "d4rl", pytest.param("rlds", marks=pytest.mark.peers)])
+@pytest.mark.slow
+def test_text_lists_and_tables_come_back_from_an_export(tmp_path, name):
+    maps = [["SF", "FG"], ["SH", "FG"]]
+    vary = {"desc": {"choice": maps}, "is_slippery": {"choice": [True, False]}, "map_name": {"choice": ["4x4", "a/b"]}}
+    data = collect(tmp_path / "data", "FrozenLake-v1", {"env.vary.kwargs": vary}, episodes=6)
+    assert sorted(data.filter(variation={"kwargs.desc": each})[0].variation["kwargs.desc"] for each in maps) == maps
+    # TensorFlow and torch do not always get along in one process.
+    cli("export", data.path, "--to", name, "-o", tmp_path / "lakes-v0")
+    cli("import", tmp_path / "lakes-v0", "-o", tmp_path / "again", "--trust")
+    assert [each.variation for each in rollpack.load(tmp_path / "again")] == [each.variation for each in data]
+
+
+def test_a_varied_task_may_score_below_training(tmp_path):
+    settings = {"env.vary.model.body_mass": {"uniform": [4, 5]}}
+    heavy = rollpack.collect(DEMOS / "hopper", tmp_path, episodes=2, workers=1, settings=settings)
+    assert heavy.returns.max() < heavy.recipe["sources"]["default"]["training_return"] / 4
+    assert not any("far below" in warning for warning in all_warnings_about(open_dataset(tmp_path)))
+
+
 def test_write_keeps_the_draws(data, tmp_path):
     assert rollpack.write(data, tmp_path / "written")[5].variation == data[5].variation
 
@@ -164,7 +184,9 @@ def test_pictures_show_each_episodes_model():
         env.model.geom_rgba[:] *= episode.arrays["variation/model.geom_rgba"][0]
         mujoco.mj_setConst(env.model, env.data)
         env.reset(seed=episode.seed)
-        stored = next(episode.blocks("pixels", resolved.header.layout.columns["pixels"], resolved.recipe.run.compression))[0]
+        stored = next(
+            episode.blocks("pixels", resolved.header.layout.columns["pixels"], resolved.recipe.run.compression)
+        )[0]
         assert np.array_equal(stored, Camera(env, [24, 24], None)(env.data))
 
 

@@ -58,9 +58,6 @@ class ModelFactors:
         self.targets = [_target_of(model, key) for key in keys]
         self._originals = [target.read(model) for target in self.targets]
         self._shares_an_array = len({target.array for target in self.targets}) < len(self.targets)
-        # Pictures are framed by these, which MuJoCo 3 would recompute.
-        self._framing = model.stat.extent, model.stat.center.copy(), model.stat.meansize
-        self._welds = np.flatnonzero(model.eq_type == mujoco.mjtEq.mjEQ_WELD)
 
     def scale(self, model: mujoco.MjModel, scratch: mujoco.MjData, factors: Iterable[float]) -> None:
         """Sets a factor for each key. `scratch` is overwritten."""
@@ -72,13 +69,7 @@ class ModelFactors:
         else:
             for target, original, factor in zip(self.targets, self._originals, factors, strict=True):
                 target.write(model, original * factor)
-        # A task may have set its welds by hand, as those with a mocap body do, and MuJoCo would undo that.
-        welds = model.eq_data[self._welds] if len(self._welds) else None
         mujoco.mj_setConst(model, scratch)
-        if welds is not None:
-            model.eq_data[self._welds] = welds
-        stat = model.stat
-        stat.extent, stat.center, stat.meansize = self._framing
 
 
 class EnvironmentModel:
@@ -95,7 +86,14 @@ class EnvironmentModel:
         # Where the last episode has put its goal, say, must not get into what is recomputed.
         for name, values in self._places.items():
             getattr(self._model, name)[...] = values
-        self._factors.scale(self._model, self._scratch, factors)
+        model, stat = self._model, self._model.stat
+        # MuJoCo may recompute two things that should stay: how pictures are framed, and welds that a task has set.
+        framing = stat.extent, stat.center.copy(), stat.meansize
+        is_weld = model.eq_type == mujoco.mjtEq.mjEQ_WELD
+        welds = model.eq_data[is_weld]
+        self._factors.scale(model, self._scratch, factors)
+        stat.extent, stat.center, stat.meansize = framing
+        model.eq_data[is_weld] = welds
         self._as_scaled = [target.read(self._model) for target in self._factors.targets]
 
     def require_kept(self, model_now: mujoco.MjModel) -> None:
