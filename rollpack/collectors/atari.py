@@ -246,7 +246,8 @@ class PlainAtariFamily(GymnasiumFamily):
 
     def claims(self, env: Any) -> bool:
         # Arguments or wrappers for a Gymnasium id can only be meant for Gymnasium's own environment.
-        is_implied = env.pipeline is None and (env.kwargs or env.wrappers) and atari_games.is_gymnasium_id(env.id)
+        is_set_up = env.kwargs or env.wrappers or env.vary
+        is_implied = env.pipeline is None and is_set_up and atari_games.is_gymnasium_id(env.id)
         return bool(env.pipeline == _PLAIN or is_implied) and atari_games.is_game(env.id)
 
     def claims_for(self, env: Any, training: TrainingEnv) -> bool:

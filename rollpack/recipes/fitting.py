@@ -199,6 +199,7 @@ def _settings_to_take(training: TrainingEnv, env: EnvSettings, env_id: str) -> d
     if not _is_same_task(training, env_id):
         return {}
     chosen = {*(key for key, value in env if value is not None), *(f"kwargs.{name}" for name in env.kwargs or {})}
+    chosen |= set(env.vary.by_name() if env.vary else ())
     settings = {key: value for key, value in training.settings.items() if key not in chosen}
     for key, value in settings.items():
         require(
@@ -228,9 +229,9 @@ def _scores_to_reach(entry: LoadedSource) -> ScoresToReach | None:
 def _require_scores(scores: ScoresToReach, policy: Policy, recipe: Recipe, training: TrainingEnv) -> None:
     """Plays a few episodes, and refuses a policy that scores far less than it did in training.
 
-    The recipe's seed, exploration and time limit play no part, since training did not have them.
+    The recipe's seed, exploration, time limit and variation play no part, since training did not have them.
     """
-    env = changed(recipe.env, max_episode_steps=scores.longest_episode, stop_on=None)
+    env = changed(recipe.env, max_episode_steps=scores.longest_episode, stop_on=None, vary=None)
     with deadline(max(recipe.run.timeout_seconds, START_UP_SECONDS)):
         collector = registry.collector_for(env, RecordSettings.model_construct(), training)
         trial = Recipe.model_construct(env=collector.env, sources={"trial": Source.model_construct()})

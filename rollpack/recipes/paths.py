@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rollpack.collectors.registry import EnvSettings
 from rollpack.collectors.settings import Wrapper
+from rollpack.collectors.vary_settings import Draw
 from rollpack.common import trees
 from rollpack.common.settings import changed
 from rollpack.common.user_modules import split_reference
@@ -75,9 +76,16 @@ class _PathRewriter(NamedTuple):
         for key in ("kwargs", "reset_options"):
             if getattr(env, key):
                 env = changed(env, **{key: self._arguments(getattr(env, key))})
+            if env.vary and getattr(env.vary, key):
+                draws = {name: self._draw(draw) for name, draw in getattr(env.vary, key).items()}
+                env = changed(env, vary=changed(env.vary, **{key: draws}))
         if env.wrappers:
             env = changed(env, wrappers=[self._wrapper(wrapper) for wrapper in env.wrappers])
         return env
+
+    def _draw(self, draw: Draw) -> Draw:
+        choices = [self._arguments({"value": value})["value"] for value in draw.choice or ()]
+        return draw.model_copy(update={"choice": choices}) if choices else draw
 
     def _wrapper(self, wrapper: Wrapper) -> Wrapper:
         name = self.located(wrapper.name, absolute_import)

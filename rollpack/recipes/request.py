@@ -151,7 +151,9 @@ def as_task(overrides: Mapping[str, Any]) -> Task:
             table = table.setdefault(name, {})
             if not isinstance(table, dict):
                 raise InputError(f"{key} cannot be set, since {name} has a value of its own.")
-        table[last] = copy.deepcopy(value)
+        # Two keys may share a table, as env.vary.model.body_mass.torso and env.vary.model.body_mass do.
+        are_tables = isinstance(table.get(last), dict) and isinstance(value, dict)
+        table[last] = table[last] | copy.deepcopy(value) if are_tables else copy.deepcopy(value)
     return validate(Task, document)
 
 

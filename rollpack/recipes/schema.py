@@ -173,6 +173,10 @@ class Recipe(Settings):
         env = self.env.model_dump(exclude={"reuse"})
         # Code may move. What matters is its content.
         env["wrappers"] = [_without_folder(wrapper) for wrapper in env["wrappers"] or []] or None
+        # Each draw has a key of its own, so that a message can say which of them differs.
+        draws = self.env.vary.by_name() if self.env.vary else {}
+        env["vary"] = list(draws) or None
+        env |= {f"vary.{name}": draw.model_dump(exclude_none=True) for name, draw in draws.items()}
         keys |= {f"env.{key}": value for key, value in local_paths.comparable({"env": env}, self.paths)["env"].items()}
         keys |= {f"record.{key}": value for key, value in self.record.model_dump().items()}
         for name, source in self.sources.items():
@@ -246,7 +250,7 @@ class RecipeFile(Task):
         {},
         description="Makes a suite, with a dataset for each task. Write a list of names, or a table for each task "
         "that overrides the rest of the recipe. The task's name replaces `{name}` in `policy`, `kwargs`, `files`, "
-        "`env.id`, `env.kwargs`, `env.reset_options` and the arguments of wrappers.",
+        "`env.id`, `env.kwargs`, `env.reset_options`, `env.vary` and the arguments of wrappers.",
     )
 
 

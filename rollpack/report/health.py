@@ -143,7 +143,8 @@ def _low_return(dataset: StoredDataset, recipe: Recipe, name: str) -> str | None
     source = recipe.sources[name]
     training_return = source.training_return
     explores = source.epsilon or source.noise or source.temperature > 1 or source.teacher_share
-    if training_return is None or explores or family_of_dataset(recipe.env).makes_task_harder(recipe.env):
+    is_harder = recipe.env.vary or family_of_dataset(recipe.env).makes_task_harder(recipe.env)
+    if training_return is None or explores or is_harder:
         return None
     attempts = dataset.attempts_of(name)
     mean = attempts.return_mean if attempts else dataset.episodes_of(name)["return"].mean()

@@ -19,6 +19,7 @@ from rollpack.report.clips import clips_of, worst_first
 from rollpack.report.document import document, grid, note
 from rollpack.report.health import warnings_about
 from rollpack.report.reproducibility import verdict_on
+from rollpack.report.variation import variation_section
 
 _SAMPLED_STEPS = 200_000
 _SAMPLED_IMAGE_STEPS = 5000
@@ -34,6 +35,7 @@ def render_page(dataset: StoredDataset, imports: Sequence[str], trust: bool, cli
     reader = ColumnReader.of(dataset)
     sections = {
         "Sources": _sources(dataset),
+        "Variation": variation_section(reader),
         "Clips": _clips(dataset, imports, trust) if clips else "",
         "Actions": _actions(reader),
         "Observations": _observations(reader),

@@ -22,6 +22,8 @@ CASES = {
     "GymnasiumSimulator with nested spaces": {"env__id": "Nested-v0", "record__infos": True},
     "StackedSimulator": {"env__id": "Nested-v0", "env__frame_stack": 3},
     "ProbedSimulator": {"env__id": "Walker2d-v4", "record__sim_state": True},
+    "VariationColumns on the fast path": {"env__id": "Hopper-v4", "env__vary__model__body_mass": {"uniform": [1, 2]}},
+    "VariationColumns with arguments": {"env__id": "Hopper-v4", "env__vary__kwargs__healthy_reward__uniform": [1, 9]},
     "StoredSimulator": {"env__id": "Hopper-v4"},
 }
 ALL_LANES = np.arange(3)

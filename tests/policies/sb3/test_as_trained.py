@@ -171,6 +171,10 @@ class TestTheZoosArguments:
         assert resolved_for(run, env__id="pendulum", env__kwargs={"g": 3.0}).recipe.env.kwargs == {"g": 3.0}
         assert resolved_for(run, env__id="pendulum").recipe.env.kwargs == {"g": 2.0}
 
+    def test_a_varied_argument_takes_the_place_of_that_of_training(self, tmp_path):
+        resolved = resolved_for(zoo_run(tmp_path, {"g": 2.0}), env__vary__kwargs__g={"choice": [5.0]})
+        assert (resolved.recipe.env.kwargs, resolved.collector.make_env().unwrapped.g) == (None, 5.0)
+
     def test_a_tuple_becomes_a_list_and_any_other_object_must_be_set(self, tmp_path):
         run = zoo_run(tmp_path, {"healthy_z_range": (0.5, 2.0), "healthy_reward": np.float64(2)}, "Hopper-v4")
         with pytest.raises(rollpack.InputError, match=r"env\.kwargs\.healthy_reward"):
