@@ -166,6 +166,7 @@ class AtariCollector:
     indifferent_to = versions.HARDWARE | {"libm"}
     expert: Callable[..., Any] | None = None
     has_action_masks = False
+    may_report_success = False
 
     def __init__(self, env: AtariKeys, record: RecordSettings) -> None:
         from rollpack.envs.atari import RAM_COLUMN, GameRules, game_facts, layout_of, rom_path

@@ -37,6 +37,7 @@ class Collector(Protocol):
         known_to_repeat: If false, a few episodes are made twice before and after collecting, to see that they repeat.
         expert: What the policy `expert` stands for. It is called as any policy in Python is.
         has_action_masks: Whether the environments have the method `action_masks`.
+        may_report_success: If false, no episode ever says whether it has succeeded.
     """
 
     layout: Layout
@@ -49,6 +50,7 @@ class Collector(Protocol):
     known_to_repeat: bool
     expert: Callable[..., Any] | None
     has_action_masks: bool
+    may_report_success: bool
 
     @property
     def env(self) -> EnvKeys:

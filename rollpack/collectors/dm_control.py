@@ -53,6 +53,8 @@ class DmControlFamily(GymnasiumFamily):
 class DmControlCollector(GymnasiumCollector):
     """Runs a task with DeepMind Control's own renderer, so its pictures are those that published agents see."""
 
+    may_report_success = False
+
     def make_env(self, pixels: bool = False, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         if renders_off_screen(kwargs):
             choose_mujoco_backend()

@@ -85,6 +85,7 @@ class GymnasiumCollector:
     """
 
     known_to_repeat = False
+    may_report_success = True
     mends_endings = True  # An environment that resets itself gives its true final observation.
     indifferent_to: frozenset[str] = frozenset()
     expert: Callable[..., Any] | None = None
@@ -98,6 +99,7 @@ class GymnasiumCollector:
         self._variation = variation_of(env)
         if self._wrapping.wrappers:  # Wrappers are the user's code, which nobody has vouched for.
             self.known_to_repeat = False
+            self.may_report_success = True
         reuse = env.reuse if isinstance(env, WrappingKeys) else None
         self._reuse = self.known_to_repeat if reuse is None else reuse
 

@@ -117,6 +117,7 @@ class MujocoCollector(GymnasiumCollector):
     """Runs a task on the fast path where a short trial shows it to be exact, and through Gymnasium otherwise."""
 
     known_to_repeat = True
+    may_report_success = False
     factory: GymnasiumFactory
 
     def __init__(self, factory: GymnasiumFactory, env: MujocoKeys, record: RecordSettings) -> None:

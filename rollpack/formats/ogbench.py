@@ -34,6 +34,7 @@ from rollpack.formats.own_exports import (
     facts_of_episode,
     origin_of_own_export,
     restore_facts,
+    take_variation,
     with_keys_as_given,
 )
 from rollpack.replay.environment import RecordedEnvironment
@@ -277,4 +278,5 @@ def _exported_episode(name: str, arrays: dict[str, Any], facts_text: bytes) -> F
     episode.terminations = (np.arange(length) == length - 1) & facts["terminated"]
     episode.truncations = np.zeros(length, bool)
     restore_facts(episode, facts_text)
+    take_variation(episode, episode.infos)
     return episode

@@ -87,7 +87,7 @@ def _with_default_keep(source: Source, collector: Collector, recorded: Source | 
     """The source with the `keep` that applies. Raises InputError for one that the task can never meet."""
     limits = source.limits or Limits.model_construct()
     require(
-        limits.successful is None or not collector.known_to_repeat,
+        limits.successful is None or collector.may_report_success,
         f"{collector.env.id} does not say whether an episode has succeeded. Keep episodes by their return instead, "
         "as with keep.min_return=100",
     )

@@ -12,7 +12,7 @@ import hdf5plugin  # noqa: F401 - lets HDF5 itself read zstd
 import numpy as np
 import pytest
 import synthetic
-from helpers import assert_same, shards
+from helpers import DARTS, assert_same, shards
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -134,6 +134,17 @@ def test_the_frozen_import_of_version_3_knows_which_final_observations_it_lacks(
     data = rollpack.load(FROZEN / "v3/without_finals")
     assert [each.has_final_observation for each in data] == [False, False, True]
     assert set(next(data[1:2].sampler(64))["timestep"].tolist()) == {0, 1, 2}
+
+
+def test_the_frozen_dataset_that_was_made_to_order_has_its_attempts_labels_and_draws(tmp_path):
+    folder = FROZEN / "v3/made_to_order"
+    data = rollpack.load(folder)
+    assert [(each.source, each.id) for each in data] == [("added", 0), ("added", 1), ("kept", 0), ("kept", 13)]
+    assert [each.infos["_teacher_actions"].all() for each in data] == [True, True, False, False]
+    assert data.variation["kwargs.wind"].tolist() == [0.0, 0.25, 0.0, 0.25]
+    expanded = rollpack.import_dataset(FROZEN / "thin1/made_to_order.thin", tmp_path, imports=[DARTS], workers=1)
+    assert expanded.digest == data.digest
+    assert [open_dataset(each).attempts_of("kept").tried for each in (folder, tmp_path)] == [14, 14]
 
 
 def test_each_format_version_is_frozen():
