@@ -90,6 +90,9 @@ def test_the_examples_run(page, tmp_path, demo_dataset, hub, request):
     if page.name == "reproducibility.md":
         [digest] = re.findall(r"digest +(\w+)\n +expected digest +confirmed", done.stdout)
         assert f'expected_digest = "{digest}"' in page.read_text()
+    if page.name == "dagger.md":
+        assert int(re.findall(r"With noise 0, student5 scores (\d+)", done.stdout)[0]) > 1500
+        assert len(rollpack.load(clone / "datasets/dagger").sources) == 5
     if page.name == "tutorial.md":
         scores = [int(score) for score in re.findall(r"The model scores (\d+)", done.stdout)]
         assert len(scores) == 5 and sum(scores) / 5 > 2000
