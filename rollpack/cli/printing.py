@@ -110,8 +110,10 @@ def print_summary(
     shards = "1 shard" if len(dataset.shards) == 1 else f"{len(dataset.shards)} shards"
     per_step = f", {totals.bytes / totals.steps:,.0f} bytes a step" if totals.steps else ""
     success = dataset.success_rate()
+    varied = [path.removeprefix("variation/") for path in layout.columns if path.startswith("variation/")]
     rows = [
         ("environment", provenance.env_name + pipeline),
+        *([("varies", ", ".join(varied))] if varied else []),
         ("spaces", f"{describe(layout.observation_space)} -> {describe(layout.action_space)}"),
         *_source_rows(dataset),
         ("episodes", f"{totals.episodes:,} ({terminated.sum():,} terminated, {(~terminated).sum():,} truncated)"),

@@ -5,6 +5,7 @@ import numpy as np
 from rollpack.common import global_generators
 from rollpack.dataset.schema.layout import GAVE_UP, Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
+from rollpack.errors import LaneError
 from rollpack.policies.acting.randomness import EpisodeRandomNumbers
 from rollpack.policies.base import Actor
 
@@ -40,8 +41,11 @@ class TaughtActor:
         self._coins.begin(lane, global_generators.derived_seed(noise_seed, "teacher's share"))
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
-        # The teacher gets a copy, since a policy in Python may change the arrays that it is given.
-        advice = self._teacher.act(lanes, {path: values.copy() for path, values in observations.items()})
+        try:
+            # The teacher gets a copy, since a policy in Python may change the arrays that it is given.
+            advice = self._teacher.act(lanes, {path: values.copy() for path, values in observations.items()})
+        except LaneError as error:
+            raise LaneError(error.lane, f"in the table `teacher`, {error}") from error
         decision = self._student.act(lanes, observations)
         has_label = ~advice.pop(GAVE_UP, np.zeros(len(lanes), bool))
         for path in self._action_paths:

@@ -113,7 +113,7 @@ def require_same_identity(resolved: ResolvedRecipe, earlier: EarlierRun, folder:
 
 
 @contextmanager
-def claimed(resolved: ResolvedRecipe, folder: Path, outdated_shards: Collection[str] = ()) -> Iterator[None]:
+def claimed(resolved: ResolvedRecipe, folder: Path) -> Iterator[None]:
     """Writes recipe.toml and the copy of the weights. Of two recipes that start at once, the first to write wins."""
     content = recipe_file.content_for(local_paths.shareable(resolved.recipe.document()))
     with ExitStack() as stack:
@@ -127,8 +127,7 @@ def claimed(resolved: ResolvedRecipe, folder: Path, outdated_shards: Collection[
                 _take_over(resolved, folder, announcements.identities_at_work(folder, apart_from=own_announcement))
                 publishing.write_if_changed(folder / files.RECIPE, content)
             files.inside(folder, files.SHARDS).mkdir(exist_ok=True)
-            for name in outdated_shards:
-                files.shard_path(folder, name).unlink(missing_ok=True)
+            _remove_attempts_of_other_recipes(resolved.recipe, folder)
             write_kept_files(folder, resolved.policy_files)
             local_paths.remember(resolved.recipe.document())
             publishing.remove_abandoned(folder)
@@ -152,16 +151,16 @@ def _take_over(resolved: ResolvedRecipe, folder: Path, identities_at_work: set[s
             files.inside(folder, files.SHARDS, name).unlink(missing_ok=True)
 
 
-def outdated_attempts(recipe: Recipe, folder: Path) -> set[str]:
-    """The shards that have only the attempts of another recipe, such as one whose `keep` let no episode pass."""
-    outdated = set()
-    for name in files.shard_names(folder):
-        if name.startswith(files.ATTEMPTS_PREFIX):
-            with suppress(DamagedShardError):
-                then = Recipe.recorded(Shard(folder, name).read_metadata().header.provenance)
-                if then.identity_differences(recipe.without_additions_to(then), "there", "here"):
-                    outdated.add(name)
-    return outdated
+def _remove_attempts_of_other_recipes(recipe: Recipe, folder: Path) -> None:
+    """A recipe that has stored no episode may have left shards of attempts, as when its `keep` let none pass."""
+    names = files.shard_names(folder)
+    can_gain_sources = any(map(files.has_episodes, names))
+    for shard in (Shard(folder, name) for name in names if files.has_only_attempts(name)):
+        with suppress(DamagedShardError):
+            then = Recipe.recorded(shard.read_metadata().header.provenance)
+            now = recipe.without_additions_to(then) if can_gain_sources else recipe
+            if then.identity_differences(now, "there", "here"):
+                shard.path.unlink(missing_ok=True)
 
 
 def require_fit_for_suite(folder: Path, tasks: Collection[str]) -> None:

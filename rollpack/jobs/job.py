@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from rollpack.common import versions
+from rollpack.common.announcements import announcements_in
 from rollpack.common.device import Device
 from rollpack.dataset.schema.local_paths import without_folders
-from rollpack.dataset.schema.provenance import SourceProvenance
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.attempts import Attempts
 from rollpack.dataset.storage.episode_table import rows_of_source
@@ -25,7 +25,7 @@ from rollpack.dataset.storage.shard_writer import ShardWriter
 from rollpack.dataset.storage.stored_dataset import CheckedIds, StoredDataset
 from rollpack.errors import CollectionError, InputError, RollpackError
 from rollpack.jobs.checks.sequence import CheckSequence
-from rollpack.jobs.folder import claimed, find_earlier_run, outdated_attempts, require_same_identity
+from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
 from rollpack.jobs.target_returns import with_targets_met
 from rollpack.recipes import recipe_file
 from rollpack.recipes.audit import recipe_differences
@@ -60,8 +60,7 @@ class Job:
         if earlier and earlier.header:
             # The recorded hash stays. With more recipe keys, the very same dataset would get another.
             self.header = replace(self.header, identity=earlier.header.identity)
-        self._outdated_shards = outdated_attempts(self.recipe, self.folder)
-        self._scanner = ShardScanner(self.folder, self.header, self._manifest, self._outdated_shards)
+        self._scanner = ShardScanner(self.folder, self.header, self._manifest)
         self._checked = {name: set(ids) for name, ids in self.resolved.checked.items()}
         self.work_done: list[Progress] = []  # There is an entry for each time that workers have made a source.
         self.is_closed = False
@@ -79,7 +78,7 @@ class Job:
         access = replace(access, datasets=(folder, *access.datasets))
 
         def resolver(recorded: Recipe | None) -> ResolvedRecipe:
-            return with_targets_met(resolve(recipe, recorded, access), recorded, access.device, show)
+            return with_targets_met(resolve(recipe, recorded, access), recorded, access, show)
 
         return cls(folder, resolver)
 
@@ -95,8 +94,9 @@ class Job:
             # If each of many parts hashed every shard, they would spend their time reading. The last part does it.
             scrutiny = Scrutiny.CHECKSUMS if part == WHOLE else Scrutiny.TABLES
             self._check_before_writing(self._checks, scrutiny)
-            self._resources.enter_context(claimed(self.resolved, self.folder, self._outdated_shards))
-            self._take_over_attempts(scrutiny)
+            self._resources.enter_context(claimed(self.resolved, self.folder))
+            self._discard_fruitless_attempts(scrutiny)
+            self._take_over_attempts()
             self._warn_of_other_versions(self._record_budget(scrutiny))
             self._is_collecting = True
             self._started_at = time.monotonic()
@@ -205,8 +205,8 @@ class Job:
         """Raises CollectionError if a source has tried all that it may, and still lacks episodes."""
         for name, ids in ({} if dataset.complete else self._ids_by_source(self._tables(), WHOLE)).items():
             attempts = dataset.attempts_of(name)
-            if isinstance(ids, IdsToTry) and ids.has_given_up and attempts:
-                raise CollectionError(_on_giving_up(name, dataset.provenance.sources[name], attempts, self.folder))
+            if attempts and _has_given_up(ids):
+                raise CollectionError(_on_giving_up(dataset, name, attempts, self.folder))
 
     def prepare_for_nodes(self) -> StoredDataset:
         """Refuses a folder that cannot grow before any job is queued. The nodes make their own checks too."""
@@ -215,7 +215,8 @@ class Job:
                 device = gpus.device_standing_in_for_nodes(self.recipe.run.device)
                 with closing(CheckSequence(self.resolved, device)) as checks:
                     self._check_before_writing(checks, Scrutiny.CHECKSUMS)
-        with claimed(self.resolved, self.folder, self._outdated_shards):
+        with claimed(self.resolved, self.folder):
+            self._discard_fruitless_attempts(Scrutiny.CHECKSUMS)
             return self._record_budget(Scrutiny.CHECKSUMS)
 
     def already_finished(self) -> StoredDataset | None:
@@ -285,11 +286,25 @@ class Job:
             raise CollectionError(f"Cannot write in {self.folder}: {error.strerror}.") from error
         self.update_manifest()
 
-    def _take_over_attempts(self, scrutiny: Scrutiny) -> None:
+    def _discard_fruitless_attempts(self, scrutiny: Scrutiny) -> None:
+        """Starts afresh with a source whose attempts have all failed, since its environment may have been mended.
+
+        It has no stored episode by which a check could tell. The attempts stay while other parts have yet to add theirs.
+        """
+        self._examine_shards(scrutiny)
+        if sum(each.is_at_work for each in announcements_in(self.folder)) == 1:
+            episodes, attempts = self._tables()
+            for source in np.setdiff1d(attempts["source"], episodes["source"]).tolist():
+                own = attempts[rows_of_source(attempts, source)]
+                if not own["passed"].any() and len(np.unique(own["id"] % self._part.of)) == self._part.of:
+                    for name in self._scanner.shards_with_attempts_of(source):
+                        files.shard_path(self.folder, name).unlink(missing_ok=True)
+        self._scanner.forget_deleted_attempts()
+
+    def _take_over_attempts(self) -> None:
         """Writes the outcomes that a copy takes from its original, unless the folder has them."""
         if not len(self.resolved.attempts):
             return
-        self._examine_shards(scrutiny)
         tables = self._tables()
         for position, name in enumerate(self.header.source_names):
             known_ids = np.concatenate([table["id"][rows_of_source(table, position)] for table in tables])
@@ -339,7 +354,7 @@ class Job:
         With `outcomes_only`, it gives just those of the sources with `keep` whose outcomes are unknown.
         """
         by_source = self._ids_by_source(self._tables(), part, outcomes_only)
-        return {name: ids for name, ids in by_source.items() if not ids.done}
+        return {name: ids for name, ids in by_source.items() if not ids.done or _has_given_up(ids)}
 
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
         """The stored episodes and the other attempts, including any that lie past the budget."""
@@ -355,7 +370,8 @@ class Job:
             plan = self.resolved.plans[name]
             stored, tried = episodes[rows_of_source(episodes, position)], attempts[rows_of_source(attempts, position)]
             lengths = dict(zip(stored["id"].tolist(), stored["length"].tolist(), strict=True))
-            if plan.limits or len(tried):
+            if plan.limits or len(tried):  # A copy has no limits of its own, but has its original's attempts.
+                # A reject counts as an episode of length 0.
                 lengths |= zip(tried["id"].tolist(), (tried["length"] * tried["passed"]).tolist(), strict=True)
                 to_store = set() if outcomes_only else set(tried["id"][tried["passed"]].tolist())
                 by_source[name] = IdsToTry(plan.budget, lengths, to_store, plan.source.max_attempts, part)
@@ -390,10 +406,19 @@ class Job:
             )
 
 
-def _on_giving_up(name: str, source: SourceProvenance, attempts: Attempts, folder: Path) -> str:
-    lacks_reports = "successful" in source.keep and attempts.success_rate is None
-    hint = " The environment has not reported `success` or `is_success` in its info." if lacks_reports else ""
-    remedy = "Raise max_attempts to go on, or loosen `keep`."
+def _has_given_up(ids: MissingIds | IdsToTry) -> bool:
+    return isinstance(ids, IdsToTry) and ids.has_given_up
+
+
+def _on_giving_up(dataset: StoredDataset, name: str, attempts: Attempts, folder: Path) -> str:
+    sentences = [f"Source {name} has run out of attempts: {attempts}."]
+    if "successful" in dataset.provenance.sources[name].keep and attempts.success_rate is None:
+        sentences.append("The environment has not reported `success` or `is_success` in its info.")
     if attempts.kept:
-        remedy = f"Those are in {folder}. Raise max_attempts to go on, or lower the budget to finish with them."
-    return f"Source {name} has run out of attempts. It has tried {attempts}.{hint} {remedy}"
+        sentences.append(f"The kept episodes are in {folder}.")
+        sentences.append("Raise max_attempts to go on, or lower the budget to finish with them.")
+    elif len(dataset.episodes):
+        sentences.append("Raise max_attempts, or take the other sources' episodes with `rollpack select`.")
+    else:
+        sentences.append("Raise max_attempts, or loosen `keep`.")
+    return " ".join(sentences)

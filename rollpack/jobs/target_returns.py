@@ -7,19 +7,22 @@ episodes are its own, and how many there are depends on their returns alone, so 
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from rollpack.common.device import Device
 from rollpack.common.settings import changed
 from rollpack.dataset.schema.budget import Budget
 from rollpack.errors import InputError, require
 from rollpack.jobs.checks.trial import trial
 from rollpack.policies import references
+from rollpack.recipes import recipe_file
 from rollpack.recipes.plan import Plan, PolicyPlan
+from rollpack.recipes.policy_files import PolicyAccess
 from rollpack.recipes.resolve import ResolvedRecipe
 from rollpack.recipes.schema import Recipe
 from rollpack.recipes.source_keys import Source
@@ -51,7 +54,7 @@ class _Point(NamedTuple):
 
 
 def with_targets_met(
-    resolved: ResolvedRecipe, recorded: Recipe | None, device: Callable[[], Device], show: ShowProgress
+    resolved: ResolvedRecipe, recorded: Recipe | None, access: PolicyAccess, show: ShowProgress
 ) -> ResolvedRecipe:
     """Fills in the noise or epsilon of each source that has a target. `recorded` is that of a dataset being resumed."""
     if all(source.target_return is None for source in resolved.recipe.sources.values()):
@@ -63,17 +66,19 @@ def with_targets_met(
         plan = cast(PolicyPlan, plans[name])
         key = "noise" if any(spec.continuous for spec in plan.layout.action_specs.values()) else "epsilon"
         require(source.policy != references.RANDOM, "`target_return` is for a trained policy, and not for `random`")
-        require(
-            source.target_sha256 or not getattr(source, key),
-            f"Source {name} has both target_return and {key}, which that is to find. Remove one of the two",
-        )
         earlier = recorded.sources.get(name) if recorded else None
-        if earlier:  # Whatever else has changed since, the folder will refuse.
+        value = getattr(source, key)
+        if value:
+            require(
+                (earlier and source.target_sha256) or source.target_sha256 == _hash_of_search(plan),
+                f"Source {name} has a {key} of {value:g}, which was not found for this target_return and these "
+                f"settings. To search, set {key} to 0. To use that value, remove target_return",
+            )
+        elif earlier:  # If anything else has changed since, the folder will refuse.
             value = getattr(earlier, key)
-        elif source.target_sha256 == _hash_of_search(plan):
-            value = getattr(source, key)
         else:
-            value = _search(plan.on(device()), key, source.target_return, show)
+            found = _found_before(plan, key, access.datasets)
+            value = _search(plan.on(access.device()), key, source.target_return, show) if found is None else found
         plan = _with_source(plan, name, changed(source, **{key: value}))
         sources[name] = changed(plan.source, target_sha256=_hash_of_search(plan))
         plans[name] = _with_source(plan, name, sources[name])
@@ -83,6 +88,18 @@ def with_targets_met(
 
 def _with_source(plan: PolicyPlan, name: str, source: Source) -> PolicyPlan:
     return replace(plan, recipe=changed(plan.recipe, sources={name: source}), source_name=name)
+
+
+def _found_before(plan: PolicyPlan, key: str, folders: Iterable[Path]) -> float | None:
+    """The value that the same search has left in a folder's recipe. That folder need not have an episode yet."""
+    for folder in filter(recipe_file.was_written_by_rollpack, folders):
+        with suppress(InputError, KeyError):
+            then = recipe_file.read(folder).sources[plan.source_name]
+            value: float = getattr(then, key)
+            with_value = _with_source(plan, plan.source_name, changed(plan.source, **{key: value}))
+            if then.target_sha256 == _hash_of_search(with_value):
+                return value
+    return None
 
 
 def _hash_of_search(plan: PolicyPlan) -> str:
@@ -97,9 +114,10 @@ def _search(plan: PolicyPlan, key: str, target: float, show: ShowProgress) -> fl
     plan = _with_source(
         replace(plan, recipe=changed(plan.recipe, seed=0)), _OWN_SOURCE, changed(plan.source, keep=None)
     )
-    with Runner(plan.recipe.run.workers, show) as runner:
-        if plan.source.runs_users_code:
+    if plan.source.runs_users_code:
+        with Runner(workers=1) as runner:
             plan = replace(plan, copy_policy=trial(runner, plan).copy_policy)
+    with Runner(plan.recipe.run.workers, show) as runner:
 
         def measure(value: float) -> _Point:
             exploring = _with_source(plan, _OWN_SOURCE, changed(plan.source, **{key: value}))

@@ -103,10 +103,14 @@ def _fit_teacher(
 ) -> LoadedSource:
     """Fits a teacher. It is deterministic, unless the recipe says otherwise or it has no distribution."""
     keys = entry.source
-    if "deterministic" not in keys.model_fields_set and keys.temperature == 1:
-        with suppress(NoDistributionError):
-            return _fit_policy(replace(entry, source=changed(keys, deterministic=True)), recipe, collector, device)[0]
-    return _fit_policy(entry, recipe, collector, device)[0]
+    deterministic = replace(entry, source=changed(keys, deterministic=True))
+    try:
+        if "deterministic" not in keys.model_fields_set and keys.temperature == 1:
+            with suppress(NoDistributionError):
+                return _fit_policy(deterministic, recipe, collector, device)[0]
+        return _fit_policy(entry, recipe, collector, device)[0]
+    except InputError as error:
+        raise InputError(f"The teacher {keys.policy}, whose keys go in the table `teacher`: {error}") from error
 
 
 def _fit_policy(

@@ -124,12 +124,15 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def _outdated_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The keys that `new` makes untrue: both limits of an old budget, and what pins an old search or checkpoint."""
+    """The keys that `new` makes untrue: both limits of an old budget, an old teacher's, and an old checkpoint's pins."""
     outdated: list[str] = []
     if any(key in new for key in Budget._fields):
         outdated += Budget._fields
-    if "target_sha256" in old and ("noise" in new or "epsilon" in new):
-        outdated.append("target_sha256")  # Otherwise a new search would take the place of the value that is given.
+    if "teacher" in new and new["teacher"] is None:
+        outdated.append("teacher_share")
+    old_teacher, new_teacher = old.get("teacher"), new.get("teacher")
+    if old_teacher and new_teacher and old_teacher.policy and new_teacher.policy not in (None, old_teacher.policy):
+        outdated.append("teacher")
     if any(key in new and new[key] != old.get(key, usual) for key, usual in _CHECKPOINT_CHOICE.items()):
         outdated += PIN_KEYS
         # A Hub commit belongs to the repository, so it still holds for another checkpoint of the same policy.

@@ -153,6 +153,7 @@ def as_task(overrides: Mapping[str, Any]) -> Task:
                 raise InputError(f"{key} cannot be set, since {name} has a value of its own.")
         # Two keys may share a table, as env.vary.model.body_mass.torso and env.vary.model.body_mass do.
         are_tables = isinstance(table.get(last), dict) and isinstance(value, dict)
+        require(are_tables or not isinstance(table.get(last), dict), f"{key} cannot be set beside keys within it")
         table[last] = table[last] | copy.deepcopy(value) if are_tables else copy.deepcopy(value)
     return validate(Task, document)
 
@@ -171,6 +172,8 @@ def overrides_of(
         if given is None:
             continue
         key, value = _KEY_OF_FLAG.get(flag, flag), _plain(given)
+        if (key, value) == ("keep", "success"):  # Other limits may be set beside it.
+            key, value = "keep.successful", True
         if key in overrides and overrides[key] != value:
             raise InputError(f"{key} is given twice, as {value} and as {overrides[key]}. Keep one.")
         overrides.setdefault(key, value)

@@ -79,7 +79,7 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
 
 
 def _if_recorded(source: Source | None) -> Source | None:
-    """The source, if it is from a dataset's own recipe. Only there has an expert a `tile`."""
+    """The source, if it was read from a dataset's recipe.toml. That shows in `tile`, which rollpack has filled in."""
     return source if source and source.tile else None
 
 
@@ -92,7 +92,7 @@ def _with_default_keep(source: Source, collector: Collector, recorded: Source | 
         "as with keep.min_return=100",
     )
     may_give_up = source.policy == references.EXPERT and GAVE_UP in collector.layout.columns
-    if not may_give_up or isinstance(source.keep, str) or limits.gave_up is not None:
+    if not may_give_up or source.keep == "all" or limits.gave_up is not None:
         return source
     if recorded and recorded.limits is None and source.keep is None:  # Its dataset was made with every episode.
         return changed(source, keep="all")

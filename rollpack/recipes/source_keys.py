@@ -194,14 +194,14 @@ def _lies_within(value: float, low: float | None, high: float | None) -> bool:
     return (-math.inf if low is None else low) <= value <= (math.inf if high is None else high)
 
 
-def _as_name_or_limits(keep: Any) -> Any:
+def _as_all_or_limits(keep: Any) -> Any:
     """Checks `keep` here, so that an error is about the one form that the user has meant."""
-    if isinstance(keep, dict):
-        return Limits.model_validate(keep)
     name = keep.strip().lower() if isinstance(keep, str) else None
-    if name not in ("all", "success"):
+    if name == "all":
+        return name
+    if name != "success" and not isinstance(keep, dict):
         raise ValueError("should be all, success, or a table such as { min_return = 100 }")
-    return name
+    return Limits.model_validate({"successful": True} if name else keep)
 
 
 def _teacher_as_table(teacher: Any) -> Any:
@@ -226,7 +226,10 @@ class Source(PolicyKeys):
         description='Collect whole episodes until they have at least this many agent steps, such as "500k". '
         "Overriding `episodes` or `steps` replaces both.",
     )
-    keep: Annotated[Literal["all", "success"] | Limits | None, BeforeValidator(_as_name_or_limits)] = Field(
+    keep: Annotated[
+        Literal["all"] | Limits | None,
+        BeforeValidator(_as_all_or_limits, json_schema_input_type=Literal["all", "success"] | Limits),
+    ] = Field(
         None,
         description="Store only the episodes that succeed, or that meet a table of limits. The budget then counts "
         "those. Default: `all`, but BabyAI's expert leaves out the episodes in which it gives up.",
@@ -269,8 +272,6 @@ class Source(PolicyKeys):
     @property
     def limits(self) -> Limits | None:
         """What `keep` asks of an episode, or None if it asks nothing."""
-        if self.keep == "success":
-            return Limits.model_construct(successful=True)
         return self.keep if isinstance(self.keep, Limits) and self.keep.model_dump(exclude_none=True) else None
 
     @property

@@ -247,6 +247,8 @@ class IdsToTry:
         self._undecided: set[int] = set()  # These have been taken up, and have never ended.
         self._kept = 0
         self._kept_steps = 0
+        self._unstored: dict[int, int] = {}  # Those of `to_store` that count as kept are here, until they are made.
+        self._unstored_steps = 0
         self._worker_of: dict[int, int] = {}
         self._returned_ids: list[int] = []  # The list is a heap.
         self._skip_known()
@@ -261,11 +263,11 @@ class IdsToTry:
 
     @property
     def finished(self) -> int:
-        return self._kept - len(self._lengths_yet_to_store())
+        return self._kept - len(self._unstored)
 
     @property
     def steps(self) -> int:
-        return self._kept_steps - sum(self._lengths_yet_to_store())
+        return self._kept_steps - self._unstored_steps
 
     @property
     def has_seen_an_end(self) -> bool:
@@ -288,14 +290,12 @@ class IdsToTry:
         """An estimate of the steps that are still to be kept."""
         if not self._kept:
             return None
-        return self._episodes_lacking() * self._kept_steps / self._kept + sum(self._lengths_yet_to_store())
+        return self._episodes_lacking() * self._kept_steps / self._kept + self._unstored_steps
 
     def update(self, worker: int, finished: Iterable[tuple[int, int]], running: Mapping[int, int]) -> None:
         for episode_id, length in finished:
             if episode_id < self._next_id:
-                self._set_length(episode_id // self._part.of, length)
-                self._undecided.discard(episode_id)
-                self._worker_of.pop(episode_id, None)
+                self._settle(episode_id, length)
         self._drop_ids_past_budget()
         self._skip_known()
 
@@ -342,10 +342,6 @@ class IdsToTry:
         new_ids = math.ceil(self._episodes_lacking() / kept_share) - len(self._undecided)
         return len(self._returned_ids) + min(max(new_ids, 0), self._room())
 
-    def _lengths_yet_to_store(self) -> list[int]:
-        lengths = [self._lengths[episode_id // self._part.of] for episode_id in (*self._returned_ids, *self._worker_of)]
-        return [length for length in lengths if length]
-
     def _take_up_next_id(self) -> int:
         episode_id = self._next_id
         self._undecided.add(episode_id)
@@ -357,11 +353,18 @@ class IdsToTry:
         while not self._is_enough(self._kept, self._kept_steps) and self._next_id in self._known:
             episode_id = self._next_id
             self._lengths.append(0)
-            self._set_length(-1, self._known[episode_id])
+            self._settle(episode_id, self._known[episode_id])
             if episode_id in self._to_store:
+                self._unstored[episode_id] = self._known[episode_id]
+                self._unstored_steps += self._known[episode_id]
                 heapq.heappush(self._returned_ids, episode_id)
 
-    def _set_length(self, position: int, length: int) -> None:
+    def _settle(self, episode_id: int, length: int) -> None:
+        """Notes that nothing is left to do for an id."""
+        self._undecided.discard(episode_id)
+        self._worker_of.pop(episode_id, None)
+        self._unstored_steps -= self._unstored.pop(episode_id, 0)
+        position = episode_id // self._part.of
         self._kept += bool(length) - bool(self._lengths[position])
         self._kept_steps += length - self._lengths[position]
         self._lengths[position] = length
@@ -372,10 +375,8 @@ class IdsToTry:
         while self._lengths and self._is_enough(
             self._kept - bool(self._lengths[-1]), self._kept_steps - self._lengths[-1]
         ):
-            self._set_length(-1, 0)
+            self._settle(self._next_id - self._part.of, length=0)
             self._lengths.pop()
-            self._undecided.discard(self._next_id)
-            self._worker_of.pop(self._next_id, None)
         if len(self._lengths) < count_before:
             self._returned_ids = sorted(number for number in self._returned_ids if number < self._next_id)
 

@@ -80,8 +80,9 @@ def test_a_recorded_recipe_without_keep_still_gives_every_episode():
 
 
 def test_the_bot_labels_a_students_steps_until_it_gives_up():
-    episodes = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock", teacher="expert"), 6)
-    alone = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock"), 6)
+    short = {"env__max_episode_steps": 60}
+    episodes = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock", teacher="expert", **short), 6)
+    alone = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock", **short), 6)
     assert [each.arrays["actions"].tolist() for each in episodes] == [each.arrays["actions"].tolist() for each in alone]
     masks = [episode.arrays["infos/_teacher_actions"].tolist() for episode in episodes]
     assert all(mask == sorted(mask, reverse=True) for mask in masks) and set().union(*masks) == {True, False}

@@ -16,6 +16,7 @@ from helpers import (
 
 import rollpack
 from rollpack.dataset.storage.opening import open_dataset
+from rollpack.recipes.request import read_request
 from rollpack.replay.verifying import compare_with_replay
 
 EARLY = "checkpoint_000001020_208896.pth"
@@ -110,6 +111,21 @@ def test_sources_without_a_teacher_have_no_labels(tmp_path):
     assert not compare_with_replay(open_dataset(data.path), None, [DARTS], workers=1).differences
 
 
+def test_another_teacher_or_none_inherits_nothing(tmp_path):
+    (tmp_path / "r.toml").write_text(
+        'policy = "random"\nteacher = { policy = "demo:hopper", noise = 0.2 }\nteacher_share = 0.5\n[sources]\n'
+        'a.teacher = "random"\nb.teacher = false\nc.teacher.checkpoint = "best"'
+    )
+    [recipe] = read_request(tmp_path / "r.toml", {}).recipes.values()
+    a, b, c = recipe.sources.values()
+    assert (a.teacher.noise, a.teacher_share, b.teacher, b.teacher_share, c.teacher.noise) == (0, 0.5, None, None, 0.2)
+
+
+def test_a_teachers_fault_is_blamed_on_it():
+    with pytest.raises(rollpack.CollectionError, match=r"in the table `teacher`, the policy failed.*set chunk"):
+        columns_of("random", teacher=f"py:{DARTS}:planning", **DARTS_KEYS)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -118,7 +134,7 @@ def test_sources_without_a_teacher_have_no_labels(tmp_path):
         ({"teacher": {"policy": "demo:hopper", "episodes": 3}}, "unknown key teacher.episodes"),
         ({"teacher": {"policy": "demo:hopper", "checkpoint": "milestones"}}, "one checkpoint"),
         ({"teacher": "demo:pong"}, "default and default's teacher were trained with different env.id"),
-        ({"teacher": {"policy": "random", "deterministic": True}}, "takes none of deterministic"),
+        ({"teacher": {"policy": "random", "deterministic": True}}, "The teacher random.*takes none of deterministic"),
         ({"teacher": f"py:{DARTS}:aiming", "portable": True}, "`portable` does not cover"),
     ],
 )

@@ -7,6 +7,7 @@ from helpers import DARTS, cli, collect_darts, info, replayed, resolved_for, sha
 import rollpack
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
+from rollpack.recipes.request import overrides_of, read_request
 from rollpack.replay.verifying import compare_with_replay
 from rollpack.report.page import render_page
 
@@ -38,7 +39,7 @@ def test_the_attempts_and_the_true_rates_are_shown(everything, kept):
     stored = open_dataset(kept.path)
     assert stored.attempts_of("default").tried == len(tried) > 24
     for text in (cli("info", kept.path).stdout, (kept.path / "README.md").read_text()):
-        assert f"{len(tried)}, of which 12 are kept" in text and f"success {12 / len(tried):.1%}" in text
+        assert f"12 kept of {len(tried)} tried" in text and f"success {12 / len(tried):.1%}" in text
     page = render_page(stored, [], trust=False, clips=False)
     assert "Success of attempts" in page and f"{12 / len(tried):.1%}" in page
 
@@ -69,14 +70,14 @@ def test_a_lost_shard_is_a_gap(kept, tmp_path):
 
 def test_at_max_attempts_the_job_fails_and_keeps_what_it_has(everything, kept, tmp_path):
     passing = everything[:20].filter(successful=True)
-    with pytest.raises(rollpack.CollectionError, match=f"tried 20, of which {len(passing)} are kept.*max_attempts"):
+    with pytest.raises(rollpack.CollectionError, match=f"{len(passing)} kept of 20 tried.*max_attempts"):
         collect_darts(tmp_path, episodes=12, workers=2, keep="success", max_attempts=20)
     assert rollpack.load(tmp_path).digest == passing.digest and info(tmp_path)["attempts"] == 20
     assert collect_darts(tmp_path, episodes=12, keep="success").digest == kept.digest
 
 
 def test_a_hopeless_job_ends_by_default_and_leaves_the_folder_free(kept, tmp_path):
-    with pytest.raises(rollpack.CollectionError, match=r"tried 1,000, of which 0 are kept.*loosen `keep`"):
+    with pytest.raises(rollpack.CollectionError, match=r"0 kept of 1,000 tried.*loosen `keep`"):
         collect_darts(tmp_path, episodes=10**6, keep__min_return=100)
     assert collect_darts(tmp_path, episodes=12, keep="success").digest == kept.digest
     assert not (tmp_path / "damaged").exists()
@@ -85,8 +86,30 @@ def test_a_hopeless_job_ends_by_default_and_leaves_the_folder_free(kept, tmp_pat
 def test_only_the_last_part_fails_for_lack_of_attempts(tmp_path):
     keys = {"keep__min_return": 100, "max_attempts": 9}
     assert not len(collect_darts(tmp_path, part="0/2", **keys))
-    with pytest.raises(rollpack.CollectionError, match="tried 9,"):
+    with pytest.raises(rollpack.CollectionError, match="of 9 tried"):
         collect_darts(tmp_path, part="1/2", **keys)
+
+
+@pytest.mark.parametrize("parts", [[None], ["0/2", "1/2"]])
+def test_attempts_that_all_failed_are_made_again_once_the_environment_is_mended(kept, tmp_path, monkeypatch, parts):
+    monkeypatch.setenv("DARTS_BROKEN", "1")
+    with pytest.raises(rollpack.CollectionError, match="has not reported `success`"):
+        for part in parts:
+            collect_darts(tmp_path, episodes=12, keep="success", max_attempts=9, part=part)
+    monkeypatch.delenv("DARTS_BROKEN")
+    for part in parts:
+        data = collect_darts(tmp_path, episodes=12, keep="success", part=part)
+    assert data.digest == kept.digest and not (tmp_path / "damaged").exists()
+
+
+def test_success_and_other_limits_add_up(tmp_path):
+    (tmp_path / "r.toml").write_text('policy = "random"\nkeep = "success"\nsources.a.keep.max_length = 5')
+    [recipe] = read_request(tmp_path / "r.toml", {"keep.min_length": 3}).recipes.values()
+    assert recipe.document()["sources"]["a"]["keep"] == {"successful": True, "min_length": 3, "max_length": 5}
+    [recipe] = read_request("random", overrides_of({"keep.min_length": 3}, keep="success")).recipes.values()
+    assert recipe.document()["sources"]["default"]["keep"] == {"successful": True, "min_length": 3}
+    with pytest.raises(rollpack.InputError, match="keep cannot be set beside keys within it"):
+        read_request("random", {"keep.min_length": 3, "keep": "all"})
 
 
 def test_pictures_are_drawn_only_for_kept_episodes(kept, tmp_path):

@@ -25,17 +25,26 @@ def test_the_search_depends_on_neither_workers_nor_seed(medium, tmp_path):
     assert found(collect_darts(tmp_path, "aiming", target_return=3.5, seed=1, run__lanes=3)) == found(medium)
 
 
-def test_only_a_change_brings_a_new_search(medium, tmp_path, monkeypatch):
+def test_a_value_that_was_found_serves_only_its_own_settings(medium, tmp_path, monkeypatch):
     monkeypatch.setattr(target_returns, "_search", lambda *_: 0.125)
     assert collect_darts(medium.path, "aiming", episodes=300, target_return=3.5).digest == medium.digest
     recipe = medium.path / "recipe.toml"
     assert rollpack.collect(recipe, tmp_path / "a", episodes=2, workers=1).digest == medium[:2].digest
-    for number, change in enumerate([{"target_return": 4}, {"env.kwargs.wind": 0.1}]):
-        assert found(rollpack.collect(recipe, tmp_path / str(number), episodes=1, workers=1, settings=change)) == 0.125
-    with pytest.raises(rollpack.InputError, match="both target_return and noise"):
-        rollpack.collect(recipe, tmp_path / "b", settings={"noise": 0.3})
+    for change in ({"target_return": 4}, {"env.kwargs.wind": 0.1}, {"noise": 0.3}):
+        with pytest.raises(rollpack.InputError, match="not found for this target_return and these settings"):
+            rollpack.collect(recipe, tmp_path / "b", settings=change)
+    anew = {"target_return": 4, "noise": 0}
+    assert found(rollpack.collect(recipe, tmp_path / "b", episodes=1, workers=1, settings=anew)) == 0.125
     with pytest.raises(rollpack.InputError, match=r"target_return \(3.5 there, 4.0 here"):
         collect_darts(medium.path, "aiming", target_return=4)
+
+
+def test_a_job_that_has_stored_nothing_does_not_search_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(target_returns, "_search", lambda *_: 0.125)
+    with pytest.raises(rollpack.CollectionError, match="run out of attempts"):
+        collect_darts(tmp_path, "aiming", target_return=3.5, keep__min_return=100, max_attempts=2)
+    monkeypatch.setattr(target_returns, "_search", lambda *_: 0.25)
+    assert found(collect_darts(tmp_path, "aiming", target_return=3.5)) == 0.125
 
 
 @pytest.mark.parametrize("target", [7, -1])

@@ -97,6 +97,7 @@ CASES = {
     "ExploringActor": lambda folder: python_case(folder, epsilon=0.3),
     "ClippingActor": lambda _: Case(maker_for("demo:hopper"), wrapped=True),
     "NewLifeActor": lambda _: Case(maker_for("random", env__id="atari_breakout"), wrapped=True),
+    "TaughtActor": lambda _: Case(maker_for("demo:hopper", teacher="random", teacher_share=1), wrapped=True),
     "ReplayActor": replay_case,
 }
 NEED_CURRENT = ("NetworkActor on torch",)

@@ -33,7 +33,8 @@ class Darts(gymnasium.Env):
             time.sleep(float(os.environ["DARTS_DELAY"]))
         miss = abs(float(action[0]) + self.wind - self.target)
         self.throws += 1
-        return self.observe(), 1 - miss + self.bonus, self.throws == self.length, False, {"is_success": miss < 0.25}
+        info = {} if "DARTS_BROKEN" in os.environ else {"is_success": miss < 0.25}
+        return self.observe(), 1 - miss + self.bonus, self.throws == self.length, False, info
 
     def render(self):
         if self.drawn_log:

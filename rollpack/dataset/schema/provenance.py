@@ -38,14 +38,17 @@ class SourceProvenance:
     teacher: "SourceProvenance | None" = None  # Its budget means nothing.
     teacher_share: float = 0
     target_return: float | None = None
+    chunk: int | None = None
 
     def acts_as(self, other: "SourceProvenance") -> bool:
-        """Whether both make the same episodes, as far as this can tell."""
+        """Whether both make the same episodes, as far as this can tell. A recipe's identity also covers `kwargs`."""
         ours, theirs = [
-            (each.checkpoint_sha256, each.exploration, each.keep, each.teacher and each.teacher.checkpoint_sha256)
+            (each.checkpoint_sha256, each.exploration, each.chunk, each.keep, each.teacher_share)
             for each in (self, other)
         ]
-        return ours == theirs
+        if self.teacher and other.teacher:
+            return ours == theirs and self.teacher.acts_as(other.teacher)
+        return ours == theirs and self.teacher is other.teacher
 
     @property
     def policy_text(self) -> str:
@@ -53,7 +56,7 @@ class SourceProvenance:
 
     def facts(self) -> list[tuple[str, str]]:
         """Labelled lines on what sets its episodes apart from plain ones of its policy."""
-        lines = []
+        lines = [("chunk", f"{self.chunk} actions are taken from each call")] if self.chunk else []
         if self.target_return is not None:
             key = "noise" if "noise" in self.exploration or "epsilon" not in self.exploration else "epsilon"
             found = f"{key} {self.exploration.get(key, 0):g}"
@@ -290,7 +293,7 @@ def _read_source(table: dict[str, Any]) -> SourceProvenance:
     return replace(
         policy,
         portable=policy.portable and (teacher is None or teacher.portable),
-        keep=dict(keep) if isinstance(keep, dict) else {"successful": True} if keep == "success" else {},
+        keep=dict(keep) if isinstance(keep, dict) else {},
         teacher=teacher,
         teacher_share=_number(table.get("teacher_share")) or 0,
         target_return=_number(table.get("target_return")),
@@ -311,6 +314,7 @@ def _read_policy(table: dict[str, Any], budget: Budget) -> SourceProvenance:
             if _number(table.get(key)) not in (None, default)
         },
         portable=table.get("portable") is True,
+        chunk=table.get("chunk"),
     )
 
 

@@ -36,7 +36,9 @@ class Attempts(NamedTuple):
 
     def __str__(self) -> str:
         success = "" if self.success_rate is None else f", success {self.success_rate:.1%}"
-        return f"{self.tried:,}, of which {self.kept:,} are kept. Over all: return {self.return_mean:,.4g}{success}"
+        return (
+            f"{self.kept:,} kept of {self.tried:,} tried (over all of those, return {self.return_mean:,.4g}{success})"
+        )
 
 
 def no_attempts() -> np.ndarray:

@@ -106,8 +106,12 @@ def is_mark(shard_name: str) -> bool:
     return shard_name.startswith(MARK_PREFIX)
 
 
+def has_only_attempts(shard_name: str) -> bool:
+    return shard_name.startswith(ATTEMPTS_PREFIX)
+
+
 def has_episodes(shard_name: str) -> bool:
-    return not shard_name.startswith((MARK_PREFIX, ATTEMPTS_PREFIX))
+    return not is_mark(shard_name) and not has_only_attempts(shard_name)
 
 
 def sha256_of(path: Path) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from collections.abc import Set
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
@@ -44,12 +43,8 @@ class _SoundShard(NamedTuple):
 class ShardScanner:
     """Knows the sound shards of one dataset, and what is wrong with the others."""
 
-    def __init__(
-        self, folder: Path, header: Header, manifest: Manifest | None, left_out: Set[str] = frozenset()
-    ) -> None:
-        """It passes over the shards that `left_out` names."""
+    def __init__(self, folder: Path, header: Header, manifest: Manifest | None) -> None:
         self._folder = folder
-        self._left_out = left_out
         self._header = header  # It gains the columns of info keys as shards show them.
         self._listed = manifest.shards if manifest else {}
         self._cause_in_manifest = manifest.not_reproducible if manifest else None
@@ -62,7 +57,6 @@ class ShardScanner:
     def scan(self, scrutiny: Scrutiny) -> bool:
         """Examines the shards that it has not met yet, and says whether there were any."""
         new_names = {*files.shard_names(self._folder), *self._listed} - self._sound.keys() - self.damaged.keys()
-        new_names -= self._left_out
         for name in sorted(new_names):
             size, sha256 = self._listed.get(name, (None, None))
             shard = Shard(self._folder, name, size, sha256)
@@ -132,6 +126,17 @@ class ShardScanner:
                     shutil.move(error.path, files.inside(self._folder, files.DAMAGED, name))
         self._listed = {name: entry for name, entry in self._listed.items() if name not in self.damaged}
         self.damaged = {}
+
+    def forget_deleted_attempts(self) -> None:
+        """Stops counting the shards of attempts alone that are no longer in the folder."""
+        gone = {name for name in (*self._listed, *self._sound, *self.damaged) if files.has_only_attempts(name)}
+        gone -= set(files.shard_names(self._folder))
+        self._listed = {name: entry for name, entry in self._listed.items() if name not in gone}
+        self._sound = {name: sound for name, sound in self._sound.items() if name not in gone}
+        self.damaged = {name: error for name, error in self.damaged.items() if name not in gone}
+
+    def shards_with_attempts_of(self, source: int) -> list[str]:
+        return [name for name, sound in self._sound.items() if source in sound.attempts["source"]]
 
     def all_copies(self) -> np.ndarray:
         """A table of every stored episode, even if it is stored twice or lies past the budget."""

@@ -95,7 +95,10 @@ class StoredDataset:
     def facts_of(self, source: str) -> list[tuple[str, str]]:
         """Labelled lines on a source's target, teacher, limits and attempts, where it has any."""
         attempts = self.attempts_of(source)
-        return self.provenance.sources[source].facts() + ([("attempts", str(attempts))] if attempts else [])
+        if attempts is None:
+            return self.provenance.sources[source].facts()
+        remark = "" if self.complete else ", up to the first missing id"
+        return [*self.provenance.sources[source].facts(), ("attempts", f"{attempts}{remark}")]
 
     def attempts_to_hand_on(self) -> np.ndarray:
         """The outcomes that tell a copy which ids to make. Only sources that have rejects need any."""

@@ -197,7 +197,7 @@ def test_the_export_that_stable_baselines3_documents(tmp_path, name, env_id, dyn
     if name == "PPO":
         values = model.policy.predict_values(model.policy.obs_to_tensor(seen)[0]).detach()
         np.testing.assert_allclose(episode.arrays["infos/values"], values[:, 0], atol=1e-5)
-    _, binding = resolved.plans["default"].policy._bound
+    _, binding = resolved.plans["default"].policies[0].policy._bound
     inputs = random_inputs(resolved.header.layout.observation_space, 0, 3)
     runners = TorchInterpreter(graph_of(binding.content), "cpu"), model_runner(binding.content)
     assert agree(*(BoundModel(binding, run, "")(inputs) for run in runners), 3, 1e-4)

@@ -139,7 +139,7 @@ def test_a_tensor_cannot_reach_past_its_storage(tmp_path):
     ],
 )
 def test_weights_load_strictly(tmp_path, edit, message):
-    policy = resolved_for("demo:hopper").plans["default"].policy
+    policy = resolved_for("demo:hopper").plans["default"].policies[0].policy
     edit(policy.weights)
     with pytest.raises(InputError, match=message):
         resolved_for(save_experiment(tmp_path, policy.config, policy.weights))
