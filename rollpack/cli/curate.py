@@ -18,6 +18,7 @@ from rollpack.cli.options import (
     trust_option,
     workers_option,
 )
+from rollpack.common import trees
 from rollpack.common.paths import user_path
 from rollpack.errors import InputError, require, suggestion
 
@@ -91,9 +92,14 @@ def select(folders: tuple[str, ...], output: str, allow_repeats: bool, **criteri
     members = suite_members(user_path(folders[0])) if len(folders) == 1 else []
     if not members:
         first, *others = map(api.load, folders)
-        _chosen(first.join(*others, allow_repeats=allow_repeats), "The selection", **criteria).save(target)
+        joined = first.join(*others, allow_repeats=allow_repeats)
+        _chosen(joined, "The selection", **criteria).save(target)
         dataset = open_dataset(target)
         printing.print_summary(target, dataset)
+        left_out = sorted({name for part in (first, *others) for name in _columns_of(part)} - _columns_of(joined))
+        if left_out:
+            names = printing.printable(", ".join(left_out))
+            click.echo(f"  note: These columns are left out, since not all the datasets have them alike: {names}.")
         printing.print_warnings(dataset, prefix="  ")
         return
     publishing.require_vacant(target)
@@ -104,6 +110,10 @@ def select(folders: tuple[str, ...], output: str, allow_repeats: bool, **criteri
         for task, view in views.items():
             view.save(Path(temporary, task))
     printing.print_suite([printing.TaskRow(task, open_dataset(target / task), None, None) for task in views])
+
+
+def _columns_of(data: "Dataset") -> set[str]:
+    return {"/".join(keys) for keys in trees.leaves_by_keys(data.specs, branches=(dict,))}
 
 
 def _chosen(data: "Dataset", subject: str, best: float | None, sources: tuple[str, ...], **limits: Any) -> "Dataset":

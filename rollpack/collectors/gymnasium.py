@@ -134,7 +134,7 @@ class GymnasiumCollector:
     def vet(self) -> None:
         """Refuses an environment whose episodes would not be what its author means. A replay does without this."""
         if self._variation:
-            try_variation(self._make_holding, self._variation, self.record.sim_state)
+            try_variation(functools.partial(self._make_varied, held=True), self._variation, self.record.sim_state)
         if self.known_to_repeat:
             return
         wrapper = self._finding_of(carried_state.learning_wrapper)
@@ -185,32 +185,30 @@ class GymnasiumCollector:
         return layout.with_columns({path: probe.column for path, probe in self.probes.items()})
 
     def _finding_of(self, test: Callable[[Callable[[], gymnasium.Env[Any, Any]]], Any]) -> Any:
+        draws = self._variation.draws(0)  # They are held, since draws that follow the seed would hide what ignores it.
         try:
-            # Draws that follow the seed would hide whatever ignores it.
-            return test(lambda: self._make_holding(self._variation.draws(0)) if self._variation else self._make())
+            return test(lambda: self._make_varied(draws, held=True) if draws else self._make())
         except Exception:
             # Either the environment forbids random actions, or the workers will meet this fault and name its episode.
             return None
 
     def _make(self, seed: int = 0, /, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        """An environment that suits a reset with any seed. For this seed, varied arguments need no second making."""
-        return self._make_varied(self._variation.draws(seed), kwargs) if self._variation else self._wrapped(kwargs)
+        """The recipe's environment. Under `env.vary` it begins with the draws of `seed`, and each reset draws anew."""
+        if self._variation:
+            return self._make_varied(self._variation.draws(seed), held=False, kwargs=kwargs)
+        return self._make_inner(kwargs, drawn={})
 
-    def _make_holding(self, draws: Draws) -> VariedEnv:
-        env = self._make_varied(draws, {})
-        env.hold(draws)
-        return env
+    def _make_varied(self, draws: Draws, held: bool, kwargs: dict[str, Any] | None = None) -> VariedEnv:
+        make_inner = functools.partial(self._make_inner, kwargs or {})
+        return VariedEnv(make_inner, self._variation, self._wrapping.reset_options or {}, draws, held)
 
-    def _make_varied(self, draws: Draws, kwargs: dict[str, Any]) -> VariedEnv:
-        def make(drawn: dict[str, Any]) -> gymnasium.Env[Any, Any]:
-            # A table among the arguments may be drawn only in part.
+    def _make_inner(self, kwargs: dict[str, Any], drawn: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+        """The environment with its wrappers, for one set of drawn arguments. The caller's `kwargs` override those."""
+        if drawn:
+            # A drawn name with dots changes one entry of a table, which keeps its other entries.
+            fixed = self.factory.arguments if isinstance(self.factory, GymnasiumFactory) else {}
             tables = {name.partition(".")[0] for name in drawn if "." in name}
-            fixed = self.factory.fixed(tables) if isinstance(self.factory, GymnasiumFactory) else {}
-            return self._wrapped(with_drawn(fixed, drawn) | kwargs)
-
-        return VariedEnv(make, self._variation, self._wrapping.reset_options or {}, draws)
-
-    def _wrapped(self, kwargs: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+            kwargs = with_drawn({name: fixed.get(name) or {} for name in tables}, drawn) | kwargs
         env = self._wrapping.apply(self.factory(**kwargs))
         if self.mends_endings and not self.known_to_repeat:
             keep_true_endings(env, state_is_recorded=bool(self.record.pixels or self.record.sim_state))
@@ -225,7 +223,7 @@ class GymnasiumCollector:
             lanes,
             with_infos=bool(self.record.infos),
             reuse=self._reuse,
-            made_for_seed=bool(self._variation.names_in("kwargs")),
+            factory_takes_seed=bool(self._variation.names_in("kwargs")),
             watch_rounding=self._watches_rounding,
         )
 

@@ -94,6 +94,12 @@ class Vary(Settings):
     )
 
     @model_validator(mode="after")
+    def _require_one_time_limit(self) -> "Vary":
+        if "max_episode_steps" in self.kwargs:
+            raise ValueError("kwargs.max_episode_steps cannot vary. Set one time limit, with env.max_episode_steps")
+        return self
+
+    @model_validator(mode="after")
     def _require_sensible_factors(self) -> "Vary":
         for name, draw in self.model.items():
             if not _are_numbers(draw.listed):

@@ -4,7 +4,6 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,9 +38,10 @@ class GymnasiumFactory:
                 self.spec, max_episode_steps=self.max_episode_steps, disable_env_checker=True, **self.kwargs | extra
             )
 
-    def fixed(self, names: Collection[str]) -> dict[str, Any]:
-        """Those of these arguments that the recipe or the registry gives a value."""
-        return {name: value for name, value in (self.spec.kwargs | self.kwargs).items() if name in names and value}
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The environment's arguments, from the registry and the recipe together."""
+        return self.spec.kwargs | self.kwargs
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,10 @@ class GymnasiumSimulator:
         *,
         with_infos: bool = False,
         reuse: bool = False,
-        made_for_seed: bool = False,
+        factory_takes_seed: bool = False,
         watch_rounding: bool = False,
     ) -> None:
-        self._envs = LaneEnvs(factory, reuse, made_for_seed)
+        self._envs = LaneEnvs(factory, reuse, factory_takes_seed)
         self._generator_states = global_generators.LaneStates()
         self._with_infos = with_infos
         self._rounding = RoundingWatch() if watch_rounding else None
@@ -164,15 +164,15 @@ class LaneEnvs:
     """Holds each lane's environment object.
 
     Each episode gets a new one, since `reset` often leaves something of the last episode behind. With `reuse`, a lane
-    keeps one for all of its episodes. With `made_for_seed`, the factory takes the episode's seed, so none can be kept.
+    keeps one for all of its episodes. With `factory_takes_seed`, each is made for one episode, so none can be kept.
     """
 
     def __init__(
-        self, factory: Callable[..., gymnasium.Env[Any, Any]], reuse: bool, made_for_seed: bool = False
+        self, factory: Callable[..., gymnasium.Env[Any, Any]], reuse: bool, factory_takes_seed: bool = False
     ) -> None:
         self._factory = factory
-        self._reuse = reuse and not made_for_seed
-        self._made_for_seed = made_for_seed
+        self._reuse = reuse and not factory_takes_seed
+        self._factory_takes_seed = factory_takes_seed
         self._generator_states = global_generators.LaneStates()
         self._generators_when_made: dict[int, int] = {}
         self._next_garbage_at = 0.0
@@ -189,9 +189,9 @@ class LaneEnvs:
             self._discard(lane)
         # An object that serves several episodes must be the same whichever of them comes first.
         self._generator_states.begin(lane, 0 if self._reuse else seed, "making an environment")
-        self.by_lane[lane] = self._factory(seed) if self._made_for_seed else self._factory()
+        self.by_lane[lane] = self._factory(seed) if self._factory_takes_seed else self._factory()
         self._generators_when_made[lane] = global_generators.count_in_use()
-        if is_replacement and not self._reuse and not self._made_for_seed:
+        if is_replacement and not self._reuse and not self._factory_takes_seed:
             self.env_making_seconds += time.perf_counter() - started
         return self.by_lane[lane]
 

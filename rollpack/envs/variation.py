@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -79,12 +79,20 @@ class Choice:
         return self.examples[position], self._rows[position]
 
 
+class _EpisodeDraws(NamedTuple):
+    """One episode's draws, both as values and as they are stored."""
+
+    seed: int
+    draws: Draws
+    rows: list[Any]
+
+
 class Variation:
     """The keys of `env.vary`. A key's draw follows from its name and the seed alone, whatever other keys there are."""
 
     def __init__(self, distributions: dict[str, Distribution]) -> None:
         self.distributions = distributions
-        self._latest: tuple[int | None, Draws, list[Any]] = None, {}, []
+        self._latest: _EpisodeDraws | None = None
 
     def __bool__(self) -> bool:
         return bool(self.distributions)
@@ -98,21 +106,21 @@ class Variation:
         return list(table_of(self.distributions, table))
 
     def draws(self, seed: int) -> Draws:
-        return self._drawn_for(seed)[1]
+        return self._drawn_for(seed).draws
 
     def rows(self, seed: int) -> list[Any]:
         """The same draws as they are stored, in the order of `columns`."""
-        return self._drawn_for(seed)[2]
+        return self._drawn_for(seed).rows
 
-    def _drawn_for(self, seed: int) -> tuple[int | None, Draws, list[Any]]:
+    def _drawn_for(self, seed: int) -> _EpisodeDraws:
         # A reset asks for both forms, and with short episodes it is worth drawing them only once.
         latest = self._latest
-        if latest[0] != seed:
+        if latest is None or latest.seed != seed:
             draws, rows = {}, []
             for name, distribution in self.distributions.items():
                 draws[name], row = distribution.draw(derived_seed(seed, name))
                 rows.append(row)
-            self._latest = latest = seed, draws, rows
+            self._latest = latest = _EpisodeDraws(seed, draws, rows)
         return latest
 
 

@@ -1,9 +1,9 @@
 """Tries the values of `env.vary` before anything is written, and refuses those that could not be stored truthfully."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium
 import numpy as np
@@ -12,22 +12,29 @@ from rollpack.common import global_generators
 from rollpack.common.counting import evenly_spaced
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
-from rollpack.envs.inspection import mujoco_model
+from rollpack.envs.inspection import mujoco_model, random_steps
 from rollpack.envs.variation import Draws, Variation
 from rollpack.envs.varied_env import VariedEnv
-from rollpack.errors import InputError, blaming_input, require, suggestion
+from rollpack.errors import blaming_input, require, suggestion
 
 _MOST_CHOICES = 32
 
 
 def try_variation(make: Callable[[Draws], VariedEnv], variation: Variation, records_state: bool) -> None:
-    """Makes and resets an environment with each end of each range, and with each choice. `make` holds its draws."""
+    """Begins an episode with each end of each range, and with each choice. `make` holds its draws."""
     usual = variation.draws(0)
     with global_generators.seeded(0):
         with blaming_input(f"The environment fails with {_in_words(usual)}"), closing(make(usual)) as env:
-            env.reset(seed=0)
+            _reset_and_step(env)
             form = _form_of(env, records_state)
-            _refuse_unread_options(env, variation.names_in("reset_options"))
+        for name in variation.names_in("reset_options"):
+            with closing(make(usual)) as env:
+                # Most environments pass over an option that they do not know, and its draws would then mean nothing.
+                require(
+                    _reads_option(env, name),
+                    f"env.vary.reset_options.{name} has no effect, since reset never reads that option."
+                    f"{suggestion(name, _texts_in_reset(env))}",
+                )
         for name, distribution in variation.distributions.items():
             if name.startswith("model."):  # A factor changes no space, and can go wrong only as an episode runs.
                 continue
@@ -37,13 +44,23 @@ def try_variation(make: Callable[[Draws], VariedEnv], variation: Variation, reco
                     blaming_input(f"The environment fails with {_in_words(change)}"),
                     closing(make(usual | change)) as env,
                 ):
-                    env.reset(seed=0)
+                    _reset_and_step(env)
                     for part, found in _form_of(env, records_state).items():
                         require(
                             found == form[part],
                             f"env.vary.{name} changes the {part}, which all episodes of a dataset must share. Collect "
                             "a dataset for each value, as the tasks of a suite",
                         )
+
+
+def _reset_and_step(env: VariedEnv) -> None:
+    env.reset(seed=0)
+    try:
+        list(random_steps(env, 1))
+    except TypeError:  # A float in the place of a whole number, say, may show only now.
+        raise
+    except Exception:
+        pass  # The environment may forbid a random action. If not, the workers will meet this fault.
 
 
 def _in_words(draws: Draws) -> str:
@@ -59,47 +76,29 @@ def _form_of(env: gymnasium.Env[Any, Any], records_state: bool) -> dict[str, Any
     }
 
 
-def _refuse_unread_options(env: VariedEnv, names: list[str]) -> None:
-    """Most environments pass over an option that they do not know, and its draws would then mean nothing."""
-    if not names:
-        return
-    options = _WatchedOptions(env.options or {})
-    asked_for, still_there = options.asked_for, weakref.ref(options)
-    env.reset(seed=0, options=options)
-    del options
-    if still_there() is not None:  # The environment has kept them, and may read them later.
-        return
-    for name in names:
-        option = name.partition(".")[0]
-        if option not in asked_for:
-            hint = suggestion(option, map(str, asked_for))
-            raise InputError(f"env.vary.reset_options.{name} has no effect, since reset never reads that option.{hint}")
+class _Tripwire:
+    """A value that fails however it is used."""
+
+    def _fail(self, *_: Any) -> NoReturn:
+        raise RuntimeError("The value was used.")
+
+    # Python would answer these for any object. Everything else, such as arithmetic, fails by itself.
+    __getattribute__ = __bool__ = __eq__ = __repr__ = _fail
 
 
-class _WatchedOptions(dict[str, Any]):
-    """Notes the keys that are asked for. To copy it, or to go through it, counts as asking for them all."""
+def _reads_option(env: VariedEnv, name: str) -> bool:
+    """Resets with a tripwire as the option's value. To read it is to fail, or to keep it for later."""
+    options, tripwire = env.options or {}, _Tripwire()
+    kept = weakref.ref(tripwire)
+    try:
+        env.reset(seed=0, options=options | {name.partition(".")[0]: tripwire})
+    except Exception:
+        return True
+    del tripwire
+    return kept() is not None
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        super().__init__(options)
-        self.asked_for: set[Any] = set()
 
-    def __getitem__(self, key: str) -> Any:
-        self.asked_for.add(key)
-        return super().__getitem__(key)
-
-    def __contains__(self, key: object) -> bool:
-        self.asked_for.add(key)
-        return super().__contains__(key)
-
-    def __iter__(self) -> Iterator[str]:
-        self.asked_for.update(super().keys())
-        return super().__iter__()
-
-    def __getattribute__(self, name: str) -> Any:
-        if name not in ("get", "asked_for", "__class__"):
-            self.asked_for.update(super().keys())
-        return super().__getattribute__(name)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self.asked_for.add(key)
-        return super().get(key, default)
+def _texts_in_reset(env: VariedEnv) -> list[str]:
+    """The texts in the code of the environment's `reset`. The names of its options are likely among them."""
+    code = getattr(env.unwrapped.reset, "__code__", None)
+    return [constant for constant in code.co_consts if isinstance(constant, str)] if code else []

@@ -37,25 +37,30 @@ class VariedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         variation: Variation,
         fixed_options: dict[str, Any],
         draws: Draws,
+        held: bool,
     ) -> None:
-        """`make` takes the drawn arguments. `draws` are those to begin with."""
+        """`make` takes the drawn arguments. `draws` are those to begin with. If `held`, no reset changes them."""
         super().__init__(make(table_of(draws, "kwargs")))
         self._make = make
         self._variation = variation
         self._fixed_options = fixed_options
         self._draws = draws
-        self._is_held = False
+        self._is_held = held
         self._later_seeds = np.random.default_rng()
         self._model: Any = None
         self._set(draws)
 
-    def hold(self, draws: Draws) -> None:
-        """Sets these draws now, and keeps them whatever the seeds of later resets are."""
-        self._set(draws)
-        self._is_held = True
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Sets the factors again in a copy, since a copy of one of Gymnasium's tasks loads its model afresh."""
+        vars(self).update(state)
+        if self._model:
+            self._model.move_to(mujoco_model(self.env))
+            self._set(self._draws)
 
     def hold_draws_of(self, seed: int) -> None:
-        self.hold(self._variation.draws(seed))
+        """Sets this seed's draws now, and keeps them whatever the seeds of later resets are."""
+        self._set(self._variation.draws(seed))
+        self._is_held = True
 
     @property
     def options(self) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ from rollpack.dataset.schema.provenance import with_shared_environment
 from rollpack.dataset.schema.spaces import Spec, describe
 from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.envs.inspection import mujoco_data
+from rollpack.envs.inspection import mujoco_model
 from rollpack.errors import require
 from rollpack.formats.base import DatasetFormat
 from rollpack.formats.blocks import locate_blocks, read_blocks
@@ -142,7 +142,8 @@ class OgbenchFormat(DatasetFormat):
         if column is None or column.dtype != np.float64 or root is None or root.recipe is None:
             return {}
         with closing(RecordedEnvironment.of(root, self.imports, self.trust).make_env()) as env:
-            positions = len(mujoco_data(env).qpos)
+            env.reset(seed=0)  # Some tasks build their model only now.
+            positions = mujoco_model(env).nq
         return {"qpos": slice(0, positions), "qvel": slice(positions, column.shape[0])}
 
 

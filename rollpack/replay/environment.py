@@ -13,6 +13,7 @@ from rollpack.collectors.settings import RecordSettings, Wrapper
 from rollpack.common import trees
 from rollpack.common.settings import changed, validate
 from rollpack.common.user_modules import import_modules, module_name, split_reference
+from rollpack.dataset.reading.episode import Episode
 from rollpack.dataset.schema import local_paths, spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
 from rollpack.dataset.schema.layout import Layout
@@ -21,7 +22,7 @@ from rollpack.dataset.schema.provenance import Provenance
 from rollpack.envs.inspection import layers_of
 from rollpack.envs.varied_env import VariedEnv
 from rollpack.envs.wrapping import GYMNASIUM_WRAPPERS, WrapperName
-from rollpack.errors import InputError, RefusedError, UnknownEnvironmentError, require
+from rollpack.errors import InputError, RefusedError, UnknownEnvironmentError, abridged, require
 from rollpack.policies.base import TrainingEnv
 from rollpack.recipes.merging import overlay
 from rollpack.recipes.request import as_task
@@ -81,15 +82,22 @@ class RecordedEnvironment:
         """The environment's collector. `record` replaces the recorded table of that name."""
         return self._collector(self.recipe.env, record or self.recipe.record)
 
-    def make_env(self, episode_seed: int | None = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        """With `episode_seed`, the environment is as it was for the episode of that seed."""
+    def make_env(self, episode: Episode | None = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        """With `episode`, the environment is as it was for that episode."""
         env = self.recipe.env
+        if episode is not None:
+            unknown = sorted(episode.variation.keys() - (env.vary.by_name() if env.vary else {}).keys())
+            require(
+                not unknown,
+                f"This episode drew {abridged(unknown)}, but the dataset does not record how, so that cannot be set "
+                "again. Call make_env on the dataset that was collected, or on a selection that was saved from it",
+            )
         has_pixels = self.recipe.record.pixels is not None
         require(has_pixels or not kwargs.get("pixels"), "pixels=True needs a dataset that was made with record.pixels")
         if "max_episode_steps" in kwargs:
             env = overlay(env, as_task({"env.max_episode_steps": kwargs.pop("max_episode_steps")}).env)
         made = self._collector(env, self.recipe.record).make_env(**kwargs)
-        return made if episode_seed is None else _AsInEpisode(made, episode_seed)
+        return made if episode is None or episode.seed is None else _AsInEpisode(made, episode.seed)
 
     def _collector(self, env: registry.EnvSettings, record: RecordSettings) -> Collector:
         with _naming_the_module(str(env.id), [] if self.recipe.imports else self._recorded_imports):

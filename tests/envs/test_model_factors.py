@@ -92,7 +92,8 @@ def test_every_listed_array_exists_and_is_not_recomputed():
             setattr(owner, field, getattr(owner, field) + 0.5)
             before, factors = np.array(getattr(owner, field)), ModelFactors(model, [name])
             factors.scale(model, mujoco.MjData(model), [1.5])
-            assert np.array_equal(np.atleast_1d(getattr(owner, field))[-1], np.atleast_1d(before)[-1] * 1.5), name
+            expected = np.atleast_1d(before)[-1] * (np.float32([1.5, 1.5, 1.5, 1]) if name.endswith("rgba") else 1.5)
+            assert np.array_equal(np.atleast_1d(getattr(owner, field))[-1], expected), name
 
 
 @pytest.mark.current

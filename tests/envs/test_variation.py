@@ -47,8 +47,9 @@ def test_a_draw_follows_from_its_name_and_the_seed_alone():
         ([1, 2.5], "float64"),
         ([True, False], "bool"),
         ([[1, 2], [3, 4]], "int64"),
-        (["ice", "", "1", "true", "grün"], "S6"),
-        ([[1], [1, 2], {"a": [True]}, "x", 3, False], "S13"),
+        (["ice", "", "1", "true", "grün"], "S512"),
+        ([[1], [1, 2], {"a": [True]}, "x", 3, False], "S512"),
+        (["x", "y" * 513], "S4096"),
     ],
 )
 def test_any_choice_comes_back_as_it_was(choices, dtype):
@@ -90,6 +91,11 @@ def test_flags_replace_a_whole_draw_and_keep_the_others(tmp_path):
         ("Pendulum-v1", "kwargs.gravity", RANGE, "unexpected keyword argument 'gravity'"),
         ("Pendulum-v1", "reset_options.xinit", RANGE, "never reads that option. Did you mean x_init"),
         ("Pendulum-v1", "reset_options.x_init", {"choice": [1, 1, "far"]}, "fails with env.vary.reset_.* = 'far'"),
+        ("Pendulum-v1", "kwargs.max_episode_steps", {"choice": [5, 9]}, "cannot vary. Set one time limit"),
+        ("FrozenLake-v1", "reset_options.start", {"choice": [0, 1]}, "never reads that option"),
+        pytest.param(
+            "Hopper-v5", "kwargs.frame_skip", {"uniform": [2, 5]}, "fails with .*frame_skip", marks=pytest.mark.current
+        ),
         ("Pendulum-v1", "model.body_mass", RANGE, "run on MuJoCo"),
         ("FrozenLake-v1", "kwargs.map_name", {"choice": ["4x4", "8x8"]}, "changes the observation space"),
         ("atari_pong", "kwargs.mode", {"choice": [0, 1]}, "env.vary does not apply"),
@@ -114,6 +120,32 @@ def test_bad_keys_are_refused(env, key, draw, message):
 def test_a_key_is_not_both_fixed_and_drawn():
     with pytest.raises(InputError, match=r"env\.kwargs\.g and env\.vary\.kwargs\.g set the same value"):
         resolved_for("random", env__id="Pendulum-v1", env__kwargs__g=3, env__vary__kwargs__g=RANGE)
+
+
+class Picky(gymnasium.Env):
+    """Uses its option in one way, without keeping it, and forbids any action."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, use):
+        self.use = use
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.use(options["level"])
+        return 0, {}
+
+    def step(self, action):
+        raise ValueError("That move is not allowed.")
+
+
+@pytest.mark.parametrize("use", [bool, str, {1: 0}.get, lambda level: level == 1, lambda level: isinstance(level, int)])
+def test_the_trial_accepts_any_use_of_an_option_and_a_ban_on_random_actions(monkeypatch, use):
+    monkeypatch.setitem(
+        gymnasium.registry, "Picky-v0", gymnasium.envs.registration.EnvSpec("Picky-v0", lambda: Picky(use))
+    )
+    resolved = resolved_for("random", env__id="Picky-v0", env__vary__reset_options__level={"choice": [0, 1]})
+    assert "variation/reset_options.level" in resolved.header.layout.columns
 
 
 class Echo(gymnasium.Env):

@@ -220,3 +220,14 @@ def test_a_changed_bit_is_noticed(tmp_path, name):
     content[content.index(arrays[name][1].tobytes())] ^= 1
     path.write_bytes(content)
     assert_refused(path, f"has {name} that cannot be read .*CRC")
+
+
+@pytest.mark.slow
+@pytest.mark.current
+def test_deepmind_controls_sim_state_gives_qpos_and_qvel(tmp_path):
+    settings = {"env.wrappers": ["FlattenObservation"], "record.sim_state": True, "env.max_episode_steps": 3}
+    env = "dm_control/cartpole-swingup-v0"
+    data = rollpack.collect("random", tmp_path / "data", env=env, episodes=1, workers=1, settings=settings)
+    arrays = exported(data, tmp_path / "cartpole.npz")
+    assert_same(arrays["qpos"], data[0].sim_state[:, :2])
+    assert_same(arrays["qvel"], data[0].sim_state[:, 2:])

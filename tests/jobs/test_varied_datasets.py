@@ -1,6 +1,8 @@
 """Datasets with env.vary, through everything that is done with a dataset."""
 
+import copy
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -28,6 +30,7 @@ PENDULUM = {
 }
 HOPPER = {"env.vary.model.body_mass.torso": {"uniform": [0.5, 2]}, "env.max_episode_steps": 3}
 LOOKS = {"env.vary.model.geom_size.torso_geom": {"uniform": [1, 3]}, "env.vary.model.geom_rgba": {"uniform": [0.3, 1]}}
+MAPS = [["SF", "FG"], ["SH", "FG"]]
 PICTURES = {"record.pixels.size": 24}
 
 
@@ -129,14 +132,62 @@ def test_exports_carry_the_draws_there_and_back(data, tmp_path, name):
 @pytest.mark.parametrize("name", ["minari", "d4rl", pytest.param("rlds", marks=pytest.mark.peers)])
 @pytest.mark.slow
 def test_text_lists_and_tables_come_back_from_an_export(tmp_path, name):
-    maps = [["SF", "FG"], ["SH", "FG"]]
-    vary = {"desc": {"choice": maps}, "is_slippery": {"choice": [True, False]}, "map_name": {"choice": ["4x4", "a/b"]}}
+    vary = {"desc": {"choice": MAPS}, "is_slippery": {"choice": [True, False]}, "map_name": {"choice": ["4x4", "a/b"]}}
     data = collect(tmp_path / "data", "FrozenLake-v1", {"env.vary.kwargs": vary}, episodes=6)
-    assert sorted(data.filter(variation={"kwargs.desc": each})[0].variation["kwargs.desc"] for each in maps) == maps
+    assert sorted(data.filter(variation={"kwargs.desc": each})[0].variation["kwargs.desc"] for each in MAPS) == MAPS
     # TensorFlow and torch do not always get along in one process.
     cli("export", data.path, "--to", name, "-o", tmp_path / "lakes-v0")
     cli("import", tmp_path / "lakes-v0", "-o", tmp_path / "again", "--trust")
     assert [each.variation for each in rollpack.load(tmp_path / "again")] == [each.variation for each in data]
+    assert rollpack.load(tmp_path / "again").digest == data.digest
+
+
+@pytest.fixture(scope="module")
+def lakes(tmp_path_factory):
+    vary = {"desc": {"choice": MAPS}, "map_name": {"choice": ["4x4", "wide", "/maps/lake.txt"]}}
+    return collect(tmp_path_factory.mktemp("lakes") / "data", "FrozenLake-v1", {"env.vary.kwargs": vary})
+
+
+@pytest.mark.parametrize("name", ["minari", "d4rl", "ogbench"])
+def test_text_keeps_the_digest_through_an_export(lakes, tmp_path, name):
+    rollpack.export(lakes.path, tmp_path / "lakes-v0", to=name, trust=True)
+    assert rollpack.import_dataset(tmp_path / "lakes-v0", tmp_path / "again", trust=True).digest == lakes.digest
+
+
+def test_filters_by_texts_and_files(lakes):
+    def kept(view, name, wanted):
+        return [episode.variation[name] for episode in view.filter(variation={name: wanted})]
+
+    name = "kwargs.map_name"
+    names, maps = lakes.variation[name].tolist(), [episode.variation["kwargs.desc"] for episode in lakes]
+    for path in ("lake.txt", "/maps/lake.txt", "./maps/lake.txt", "../lake.txt", "~/lake.txt", Path("/maps/lake.txt")):
+        assert kept(lakes, name, path) == ["lake.txt"] * names.count("lake.txt") != []
+    assert kept(lakes, name, ["4x4", "wide"]) == [each for each in names if each != "lake.txt"]
+    assert kept(lakes, "kwargs.desc", MAPS[0]) == [MAPS[0]] * maps.count(MAPS[0])
+    assert kept(lakes, "kwargs.desc", MAPS) == maps
+    assert kept(lakes.filter(variation={name: "wide"}), name, "4x4") == []
+    with pytest.raises(
+        InputError, match=r"No episode has kwargs\.map_name = '4X4'\. They have '4x4', 'lake\.txt', 'wide'"
+    ):
+        lakes.filter(variation={name: ["wide", "4X4"]})
+
+
+def test_select_names_the_columns_that_it_leaves_out(data, tmp_path):
+    plain = collect(tmp_path / "plain", settings={f"env.vary.{G}": {"choice": [20.0]}}, episodes=1)
+    summary = cli("select", plain.path, data.path, "-o", tmp_path / "both").stdout
+    assert f"have them alike: variation/{START}, variation/{SPEED}." in summary
+    assert "left out" not in cli("select", data.path, "-o", tmp_path / "one").stdout
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+@pytest.mark.parametrize(("env_id", "settings"), [("Pendulum-v1", PENDULUM), ("Hopper-v4", HOPPER)])
+def test_a_copy_of_a_varied_environment_gives_the_episodes(tmp_path, duplicate, env_id, settings):
+    data = collect(tmp_path, env_id, settings, episodes=2)
+    held, drawing = duplicate(data.make_env(episode=data[1])), duplicate(data.make_env())
+    held.reset()
+    drawing.reset(seed=data[1].seed)
+    for env in (held, drawing):
+        assert last_observation(env, data[1]) == data[1].observations[-1].tolist()
 
 
 def test_a_varied_task_may_score_below_training(tmp_path):
@@ -146,8 +197,11 @@ def test_a_varied_task_may_score_below_training(tmp_path):
     assert not any("far below" in warning for warning in all_warnings_about(open_dataset(tmp_path)))
 
 
-def test_write_keeps_the_draws(data, tmp_path):
-    assert rollpack.write(data, tmp_path / "written")[5].variation == data[5].variation
+def test_write_keeps_the_draws_and_cannot_set_them_again(data, tmp_path):
+    written = rollpack.write(data, tmp_path / "written", env="Pendulum-v1")
+    assert written[5].variation == data[5].variation
+    with pytest.raises(InputError, match=r"drew kwargs\.g, .* cannot be set again"):
+        written.make_env(episode=written[5])
 
 
 def test_the_report_plots_each_draw_against_the_return(data):
@@ -181,7 +235,7 @@ def test_pictures_show_each_episodes_model():
         env = gymnasium.make("Hopper-v4").unwrapped
         env.model.body("torso").mass[:] *= episode.arrays["variation/model.body_mass.torso"][0]
         env.model.geom("torso_geom").size[:] *= episode.arrays["variation/model.geom_size.torso_geom"][0]
-        env.model.geom_rgba[:] *= episode.arrays["variation/model.geom_rgba"][0]
+        env.model.geom_rgba[:, :3] *= episode.arrays["variation/model.geom_rgba"][0]
         mujoco.mj_setConst(env.model, env.data)
         env.reset(seed=episode.seed)
         stored = next(
@@ -227,3 +281,22 @@ def test_a_choice_of_files_needs_trust_leaks_no_folder_and_shows_in_pictures(tmp
     assert data.make_env(episode=blue[0], trust=True).unwrapped.fullpath == str(tmp_path / "blue.xml")
     cli("verify", data.path, "--replay", "all", "--trust")
     assert "<td>blue.xml</td>" in render_page(open_dataset(data.path), (), False, clips=False)
+
+
+@pytest.mark.slow
+@pytest.mark.current
+@pytest.mark.usefixtures("opengl")
+def test_pictures_of_models_with_other_parts_are_thinned_only_apart(tmp_path):
+    original = Path(gymnasium.make("Hopper-v5").unwrapped.fullpath).read_text()
+    files = [tmp_path / "plain.xml", tmp_path / "ball.xml"]
+    files[0].write_text(original)
+    files[1].write_text(original.replace("<worldbody>", '<worldbody><geom size="0.2" pos="0.6 0 1"/>'))
+    settings = {"env.vary.kwargs.xml_file": {"choice": list(map(str, files))}, "env.max_episode_steps": 2}
+    data = collect(tmp_path / "data", "Hopper-v5", settings | PICTURES, episodes=4)
+    with pytest.raises(InputError, match="different MuJoCo models"):
+        rollpack.export(data.path, tmp_path / "all.thin", to="thin", trust=True)
+    for file in files:
+        alike = data.filter(variation={"kwargs.xml_file": file}).save(tmp_path / file.stem)
+        thin = file.with_suffix(".thin")
+        rollpack.export(alike.path, thin, to="thin", trust=True)
+        assert rollpack.import_dataset(thin, file.with_suffix(".again"), trust=True, workers=1).digest == alike.digest

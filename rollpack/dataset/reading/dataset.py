@@ -174,7 +174,8 @@ class Dataset:
             source: The name of the source to keep, or several names.
             successful: True keeps the episodes that succeeded, and False keeps the others.
             variation: Limits on what `env.vary` drew, as in `{"kwargs.g": (5, 8)}`. For a number, a pair is its lowest
-                and its highest value. Anything else is the one value to keep.
+                and its highest value. For a text or a list, give one value to keep, or several. A file goes by its
+                name or its path.
         """
         returns, lengths = self.returns, self.lengths
         keep = (returns >= min_return) & (returns <= max_return) & (lengths >= min_length) & (lengths <= max_length)
@@ -185,7 +186,9 @@ class Dataset:
             paths = self._column_tree.get(VARIATION, {})
             known = abridged(paths, 8) or "nothing"
             require(name in paths, f"{name} was not varied.{suggestion(name, paths)} These episodes vary {known}")
-            keep &= matching(name, draws_of(self._reader, paths[name], self._rows), wanted_draw)
+            # A value that only this view lacks is no mistake, so the whole dataset is searched.
+            draws = draws_of(self._reader, paths[name], np.arange(len(self._reader.table)))
+            keep &= matching(name, draws, wanted_draw)[self._rows]
         if successful is not None:
             keep &= self._succeeded(among=keep) == bool(successful)
         return self[keep]
@@ -307,7 +310,7 @@ class Dataset:
         if provenance is None:
             raise InputError("The joined datasets have different environments.")
         if episode is not None:
-            kwargs["episode_seed"] = episode.seed
+            kwargs["episode"] = episode
         return self._lookups.make_env(provenance, self._reader.layout, as_list(imports), trust, kwargs)
 
     def normalized_score(self, returns: Any) -> Any:
@@ -438,7 +441,11 @@ class Dataset:
         return stored if is_whole and not self._selected_names else self._as_selection()
 
     def _provenance_of(self, episode: Episode) -> Provenance:
-        """That of the dataset in which an episode was first stored. A join may have renamed its source since."""
+        """The provenance of the dataset in which an episode was first stored.
+
+        Even with one provenance the episode is looked up, since a stranger's seed would give other draws here than its
+        own. Its source cannot identify it, as a join may have renamed that.
+        """
         require(isinstance(episode, Episode), f"episode must be an Episode, such as data[0], not {episode!r:.80}")
         require(episode.seed is not None, "This episode does not say what seed it began with")
         table = self._reader.table

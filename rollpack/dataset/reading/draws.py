@@ -1,5 +1,6 @@
 """Reads what `env.vary` drew for each episode, and picks episodes by it."""
 
+import os
 from numbers import Real
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from rollpack.common import trees
 from rollpack.dataset.reading.column_reader import ColumnReader
-from rollpack.dataset.schema.variation import plain_value
-from rollpack.errors import require
+from rollpack.dataset.schema.variation import plain_value, without_folders
+from rollpack.errors import abridged, require
 
 
 def draws_of(reader: ColumnReader, path: str, rows: np.ndarray) -> np.ndarray:
@@ -17,10 +18,10 @@ def draws_of(reader: ColumnReader, path: str, rows: np.ndarray) -> np.ndarray:
 
 
 def matching(name: str, draws: np.ndarray, wanted: Any) -> np.ndarray:
-    """A mask of the draws that equal `wanted`. If each is one number, `wanted` may also be a pair of limits."""
+    """A mask of the draws that `wanted` asks for, as `Dataset.filter` describes it."""
     wanted = trees.fold(wanted, lambda _keys, leaf: _plain(leaf), on_sequence=list, branches=(dict, list, tuple))
     if draws.ndim > 1 or draws.dtype.kind == "U":
-        return np.array([plain_value(row) == wanted for row in draws], bool)
+        return _among(name, draws, without_folders(wanted))
     limits = wanted if isinstance(wanted, list) else [wanted, wanted]
     require(
         len(limits) == 2 and all(isinstance(limit, Real) for limit in limits) and limits[0] <= limits[1],
@@ -29,5 +30,19 @@ def matching(name: str, draws: np.ndarray, wanted: Any) -> np.ndarray:
     return (draws >= limits[0]) & (draws <= limits[1])
 
 
+def _among(name: str, draws: np.ndarray, wanted: Any) -> np.ndarray:
+    """A mask of the draws that equal one value, or any of several. It refuses a value that was never drawn."""
+    distinct, positions = np.unique(draws, axis=0, return_inverse=True)
+    drawn = [plain_value(row) for row in distinct]
+    # A value may itself be a list.
+    values = wanted if isinstance(wanted, list) and wanted not in drawn else [wanted]
+    for value in values:
+        listed = abridged([f"{each!r:.80}" for each in drawn], 8)
+        require(value in drawn, f"No episode has {name} = {value!r:.80}. They have {listed}")
+    return np.array([each in values for each in drawn], bool)[positions.ravel()]
+
+
 def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value)
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

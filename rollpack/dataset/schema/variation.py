@@ -17,6 +17,8 @@ from rollpack.dataset.schema.spaces import path_part
 VARIATION = "variation"
 # The name of each key begins with one of these tables of `env.vary`.
 TABLES = ("kwargs", "reset_options", "model")
+# A digest covers a column's width, and exports do not keep that. So draws and imports take the same few widths.
+TEXT_WIDTHS = (512, 4096, 2**16)
 
 
 def variation_path(name: str) -> str:
@@ -36,10 +38,11 @@ def stored_choices(choices: Sequence[Any]) -> np.ndarray:
             return np.array(choices, bool if bool in kinds else np.float64 if float in kinds else np.int64)
         except (ValueError, OverflowError):
             pass  # The lists differ in length, or a number is too large.
-    texts = [_as_text(trees.map_document(_without_folder, choice)) for choice in choices]
+    texts = [_as_text(without_folders(choice)) for choice in choices]
     if len(set(texts)) < len(set(map(_as_text, choices))):  # Files in different folders have the same name.
         texts = [f"{position}/{text}" for position, text in enumerate(texts)]
-    return np.array([text.encode() for text in texts], "S")
+    rows = np.array([text.encode() for text in texts], "S")
+    return rows.astype(f"S{next((width for width in TEXT_WIDTHS if width >= rows.itemsize), rows.itemsize)}")
 
 
 def plain_value(row: Any) -> Any:
@@ -59,7 +62,11 @@ def _as_text(value: Any) -> str:
     return value if is_plain_text else json.dumps(value, sort_keys=True)
 
 
-def _without_folder(value: Any) -> Any:
+def without_folders(choice: Any) -> Any:
     """A file goes by its name, so that an episode is the same on any machine and says nothing about its owner's."""
-    is_file = isinstance(value, str) and (value.startswith("./") or local_paths.is_local_path(value))
-    return os.path.basename(value.rstrip("/")) if is_file else value
+
+    def without_folder(value: Any) -> Any:
+        is_file = isinstance(value, str) and (value.startswith(("./", "../", "~/")) or local_paths.is_local_path(value))
+        return os.path.basename(value.rstrip("/")) if is_file else value
+
+    return trees.map_document(without_folder, choice)

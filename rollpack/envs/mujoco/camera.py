@@ -105,7 +105,7 @@ class Camera:
         self.driver = find_driver()
 
     def for_model(self, model: mujoco.MjModel) -> "Camera":
-        """The same camera in another model, as that is now."""
+        """A camera with these settings for another model. It keeps a copy, so later changes to that do not show."""
         camera = copy.copy(self)
         camera._varied = ()
         camera._look_at(model)

@@ -38,17 +38,17 @@ class Target(NamedTuple):
 
     key: str
     array: str
-    rows: Any  # This is a slice or an array of positions, or None for an option that is a single number.
+    part: Any  # This indexes the array. It is None for an option that is a single number.
 
     def read(self, model: mujoco.MjModel) -> Any:
         values = attrgetter(self.array)(model)
-        return values if self.rows is None else values[self.rows].copy()
+        return values if self.part is None else values[self.part].copy()
 
     def write(self, model: mujoco.MjModel, values: Any) -> None:
-        if self.rows is None:
+        if self.part is None:
             setattr(model.opt, self.array.removeprefix("opt."), values)
         else:
-            attrgetter(self.array)(model)[self.rows] = values
+            attrgetter(self.array)(model)[self.part] = values
 
 
 class ModelFactors:
@@ -57,16 +57,17 @@ class ModelFactors:
     def __init__(self, model: mujoco.MjModel, keys: Sequence[str]) -> None:
         self.targets = [_target_of(model, key) for key in keys]
         self._originals = [target.read(model) for target in self.targets]
-        self._shares_an_array = len({target.array for target in self.targets}) < len(self.targets)
+        # An element may have two factors: its own, and that of the whole array.
+        self._may_overlap = len({target.array for target in self.targets}) < len(self.targets)
 
     def scale(self, model: mujoco.MjModel, scratch: mujoco.MjData, factors: Iterable[float]) -> None:
         """Sets a factor for each key. `scratch` is overwritten."""
-        if self._shares_an_array:  # An element may have two factors: its own, and that of the whole array.
+        if self._may_overlap:
             for target, original in zip(self.targets, self._originals, strict=True):
                 target.write(model, original)
             for target, factor in zip(self.targets, factors, strict=True):
                 target.write(model, target.read(model) * factor)
-        else:
+        else:  # This gives the same in one pass, which matters where episodes last only a few steps.
             for target, original, factor in zip(self.targets, self._originals, factors, strict=True):
                 target.write(model, original * factor)
         mujoco.mj_setConst(model, scratch)
@@ -81,6 +82,10 @@ class EnvironmentModel:
         self._scratch = mujoco.MjData(model)
         self._places = {name: getattr(model, name).copy() for name in _PLACES}
         self._as_scaled: list[Any] = []
+
+    def move_to(self, model: mujoco.MjModel) -> None:
+        """Goes on with a copy of the model. Factors still apply to the first one's original values."""
+        self._model = model
 
     def scale(self, factors: Iterable[float]) -> None:
         # Where the last episode has put its goal, say, must not get into what is recomputed.
@@ -129,7 +134,8 @@ def _target_of(model: mujoco.MjModel, key: str) -> Target:
             len(rows) and np.isin(model.geom_type[rows], _SHAPES_WITH_A_SIZE).all(),
             f"{where}: only spheres, capsules, ellipsoids, cylinders and boxes can be resized. Name those to vary",
         )
-    target = Target(key, array, rows)
+    # A colour's fourth number is its opacity, which stays as it is.
+    target = Target(key, array, (rows, slice(3)) if array.endswith("_rgba") else rows)
     require(np.any(target.read(model)), f"{where} has no effect, since the model has only zeros there, or nothing")
     return target
 

@@ -9,11 +9,11 @@ from rollpack.common import trees
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import FRAMES_PER_CHUNK, LARGEST_GROUPED_IMAGE_BYTES, Column, Layout
 from rollpack.dataset.schema.spaces import Space, Spec
+from rollpack.dataset.schema.variation import TEXT_WIDTHS
 from rollpack.errors import abridged
 from rollpack.formats.foreign import rows as foreign_rows
 from rollpack.formats.foreign.checking import CheckedEpisode, RowSpan
 
-_TEXT_WIDTHS = (512, 4096, 2**16)
 _DEEPEST_STACK = 16
 
 
@@ -35,9 +35,9 @@ class NeedsWideningError(ValueError):
 
 
 def text_dtype(width: int, path: str) -> np.dtype:
-    if width > _TEXT_WIDTHS[-1]:
-        raise ValueError(f"has {path} with a text of {width:,} bytes, which is past the limit of {_TEXT_WIDTHS[-1]:,}")
-    return np.dtype(f"S{next(each for each in _TEXT_WIDTHS if each >= width)}")
+    if width > TEXT_WIDTHS[-1]:
+        raise ValueError(f"has {path} with a text of {width:,} bytes, which is past the limit of {TEXT_WIDTHS[-1]:,}")
+    return np.dtype(f"S{next(each for each in TEXT_WIDTHS if each >= width)}")
 
 
 def misfit_of(space: Space, root: str, spans: dict[str, RowSpan]) -> str | None:

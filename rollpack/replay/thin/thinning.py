@@ -17,6 +17,7 @@ from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.card import new_card, updated_card
 from rollpack.dataset.storage.encoding import EncodedEpisode
+from rollpack.dataset.storage.episode_table import seed_of
 from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.mujoco.poses import POSE_PATHS, data_of, pose_probes
@@ -24,7 +25,7 @@ from rollpack.errors import InputError, require
 from rollpack.recipes.schema import RunSettings
 from rollpack.replay.differences import EpisodeColumns
 from rollpack.replay.environment import RecordedEnvironment
-from rollpack.replay.groups import ReplayGroup, replay_groups, require_all_collected
+from rollpack.replay.groups import replay_groups, require_all_collected
 from rollpack.replay.plan import ReplayPlan, is_from_the_simulator
 from rollpack.replay.thin.expanding import resolve_expansion
 from rollpack.replay.thin.file import ThinDataset, ThinWriter, read_thin
@@ -72,7 +73,7 @@ def _add_dataset(
     poses = None
     if any("mujoco" in made_with for made_with in dataset.versions):
         copied = {path: column for path, column in columns.items() if path != "pixels"}
-        poses = _PoseReplay(replay_groups(dataset, reader), imports, trust) if "pixels" in columns else None
+        poses = _PoseReplay(dataset, reader, imports, trust) if "pixels" in columns else None
     else:
         copied = {path: column for path, column in columns.items() if not is_from_the_simulator(path, column)}
         if any(spec.continuous for spec in dataset.layout.observation_specs.values()):
@@ -102,20 +103,31 @@ def _add_dataset(
 class _PoseReplay:
     """Gets the poses that each stored picture shows, by a replay that draws nothing."""
 
-    def __init__(self, groups: list[ReplayGroup], imports: Sequence[str], trust: bool) -> None:
+    def __init__(self, dataset: StoredDataset, reader: ColumnReader, imports: Sequence[str], trust: bool) -> None:
         self._plans: list[tuple[ReplayPlan, list[str]]] = []
         self.columns: dict[str, Column] = {}
-        for group in groups:
+        for group in replay_groups(dataset, reader):
             environment = RecordedEnvironment.of(group.provenance, imports, trust)
             collector = environment.collector()
             require(group.fits(collector), "The environment's spaces are no longer the stored ones")
+            seeds = [0]
+            vary = environment.recipe.env.vary
+            if vary and vary.kwargs:  # Each episode's arguments may give another model.
+                rows = np.concatenate([source.rows for source in group.sources.values()])
+                seeds = [seed_of(episode) or 0 for episode in reader.table[rows]]
             with closing(collector.simulator(1)) as simulator:
-                simulator.reset(0, seed=0)
-                require(data_of(simulator.backend(0)), f"The pictures of {collector.env.id} cannot be drawn again")
-                probes = pose_probes(simulator.backend(0))
-            columns = {path: probe.column for path, probe in probes.items()}
-            require(self.columns in ({}, columns), "These episodes show different MuJoCo models. Thin each by itself")
-            self.columns = columns
+                for seed in seeds:
+                    simulator.reset(0, seed)
+                    backend = simulator.backend(0)
+                    require(data_of(backend), f"The pictures of {collector.env.id} cannot be drawn again")
+                    probes = pose_probes(backend)
+                    columns = {path: probe.column for path, probe in probes.items()}
+                    require(
+                        self.columns in ({}, columns),
+                        "These episodes show different MuJoCo models, with other numbers of parts. Save the episodes "
+                        "of each model as a dataset, and thin each by itself",
+                    )
+                    self.columns = columns
             layout = group.layout_for(collector).without(["pixels", "sim_state"]).with_columns(columns)
             for name, source in group.sources.items():
                 plan = ReplayPlan(environment.recipe, name, layout, with_probes(collector, probes), source)
