@@ -289,7 +289,7 @@ class Job:
     def _discard_fruitless_attempts(self, scrutiny: Scrutiny) -> None:
         """Starts afresh with a source whose attempts have all failed, since its environment may have been mended.
 
-        It has no stored episode by which a check could tell. The attempts stay while other parts have yet to add theirs.
+        It has no stored episode by which a check could tell. The attempts stay until every part has added some.
         """
         self._examine_shards(scrutiny)
         if sum(each.is_at_work for each in announcements_in(self.folder)) == 1:

@@ -124,7 +124,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def _outdated_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The keys that `new` makes untrue: both limits of an old budget, an old teacher's, and an old checkpoint's pins."""
+    """The keys that `new` makes untrue: both limits of an old budget, an old teacher, an old checkpoint's pins."""
     outdated: list[str] = []
     if any(key in new for key in Budget._fields):
         outdated += Budget._fields
