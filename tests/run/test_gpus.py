@@ -66,6 +66,17 @@ def test_the_digest_is_that_of_the_same_runtime_in_process(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", [STAND_IN, GPU])
+def test_a_student_and_its_teacher_share_the_process(tmp_path, monkeypatch, device):
+    if device == STAND_IN:
+        monkeypatch.setattr(gpus, "listed_gpus", lambda _choice: [STAND_IN])
+    settings = {"env.max_episode_steps": 40, "teacher": "demo:hopper", "teacher_share": 0.5, "run.lanes": 2}
+    options = {"checkpoint": "checkpoint_000001020_208896.pth", "episodes": 5, "workers": 2, "device": "cuda"}
+    data = rollpack.collect("demo:hopper", tmp_path, settings=settings, **options)
+    assert stored_digests(data) == digests_in_process(data, device)
+
+
+@pytest.mark.slow
 def test_a_killed_process_is_replaced_and_no_worker_imports_torch(tmp_path, stand_in, caplog):
     policy, options = watched_job(tmp_path, awaited=str(tmp_path / "go"))
     killed = []

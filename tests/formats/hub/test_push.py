@@ -33,6 +33,13 @@ def test_an_interrupted_push_resumes_and_reads_back(hub, hopper, tmp_path):
     assert loaded_digest("hf:lab/data", hub.environment | {"HF_HUB_OFFLINE": "1"}) == hopper.digest
 
 
+def test_a_dataset_with_attempts_and_an_added_source_reads_back(hub):
+    folder = ROOT / "tests/dataset/frozen/v3/made_to_order"
+    cli("push", folder, "lab/ordered", env=hub.environment)
+    assert any("attempts-" in name for name in hub.repositories["lab/ordered"].files)
+    assert loaded_digest("hf:lab/ordered", hub.environment) == rollpack.load(folder).digest
+
+
 def test_nothing_becomes_public_unasked(hub, hopper):
     hub.add("lab/open", {})
     assert "is public" in cli("push", hopper.path, "lab/open", status=2, env=hub.environment).stderr

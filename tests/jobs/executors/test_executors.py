@@ -19,6 +19,7 @@ env.max_episode_steps = 400
 run = { lanes = 2, shard_seconds = 0.2 }
 sources.expert = { steps = "30k" }
 sources.noisy = { episodes = 7, noise = 0.3 }
+sources.picked = { policy = "random", episodes = 5, keep.min_length = 30, teacher = "demo:hopper" }
 """
 
 
