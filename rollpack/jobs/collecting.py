@@ -104,7 +104,7 @@ def _submit(
 
 def _follow(result: TaskResult, job: Job, submission: cluster.Submission, show: ShowProgress) -> None:
     result.dataset = cluster.wait_for(job, submission, show)
-    job.require_attempts_to_suffice(result.dataset)
+    job.holdings().require_attempts_to_suffice(result.dataset, result.folder)
     cluster.require_complete(result.dataset, submission, result.folder)
     result.dataset = job.update_manifest()
     require_expected_digest(job.resolved, result.dataset, result.folder)

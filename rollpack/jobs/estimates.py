@@ -68,7 +68,7 @@ def estimate(recipe: Recipe, folder: Path, access: PolicyAccess) -> tuple[Recipe
         dataset = job.scan(Scrutiny.CHECKSUMS)
         choice = recipe.run.device
         device = gpus.device_standing_in_for_nodes(choice) if recipe.cluster else gpus.devices(choice)[0]
-        missing = job.missing_ids()
+        missing = job.holdings().missing_ids()
         seconds = float(np.clip(_SAMPLE_SECONDS_OF_A_TASK / max(len(missing), 1), *_SAMPLE_SECONDS))
         estimates = {}
         for name, plan in job.resolved.plans.items():

@@ -15,8 +15,6 @@ from rollpack.common.announcements import announcements_in
 from rollpack.common.device import Device
 from rollpack.dataset.schema.local_paths import without_folders
 from rollpack.dataset.storage import files
-from rollpack.dataset.storage.attempts import Attempts
-from rollpack.dataset.storage.episode_table import rows_of_source
 from rollpack.dataset.storage.manifest import read_manifest, write_manifest
 from rollpack.dataset.storage.opening import has_lost_manifest_or_index
 from rollpack.dataset.storage.scanner import Scrutiny, ShardScanner
@@ -26,6 +24,7 @@ from rollpack.dataset.storage.stored_dataset import CheckedIds, StoredDataset
 from rollpack.errors import CollectionError, InputError, RollpackError
 from rollpack.jobs.checks.sequence import CheckSequence
 from rollpack.jobs.folder import claimed, find_earlier_run, require_same_identity
+from rollpack.jobs.holdings import Holdings
 from rollpack.jobs.target_returns import with_targets_met
 from rollpack.recipes import recipe_file
 from rollpack.recipes.audit import recipe_differences
@@ -111,15 +110,16 @@ class Job:
             return
         with self._closing_on_error():
             self._scanner.scan(Scrutiny.TABLES)
-            missing = self.missing_ids(self._part)
+            missing = self.holdings().missing_ids(self._part)
             if missing and not self._checks.have_begun:  # The dataset seemed whole, until a damaged shard was found.
                 self._checks.before_collecting(self._scanner)
             if "pixels" in self.header.layout.columns and any(self._checks.plans[name].limits for name in missing):
                 # Pictures cost far more than steps. So a first pass without them finds the episodes to keep.
-                self._start_turns(runner, self.missing_ids(self._part, outcomes_only=True), outcomes_only=True)
+                undecided = self.holdings().missing_ids(self._part, outcomes_only=True)
+                self._start_turns(runner, undecided, outcomes_only=True)
                 self._wait_for_workers(runner)
                 self._scanner.scan(Scrutiny.TABLES)
-                missing = self.missing_ids(self._part)
+                missing = self.holdings().missing_ids(self._part)
             self._start_turns(runner, missing)
 
     def _start_turns(
@@ -184,7 +184,8 @@ class Job:
     def _finish_collecting(self, runner: Runner) -> StoredDataset:
         self._wait_for_workers(runner)
         is_whole = self._part == WHOLE
-        if not is_whole and self._all_parts_finished(self._part.of):
+        self._scanner.scan(Scrutiny.TABLES)
+        if not is_whole and self.holdings().all_parts_have_ended(self._part.of):
             # Under a budget of steps, or with `keep`, the parts stop at different ids, so the last one fills the gaps.
             self._scanner.check_checksums()
             self.update_manifest()
@@ -195,18 +196,11 @@ class Job:
         self._is_collecting = False
         self._check_new_episodes()
         dataset = self.update_manifest()
-        if self._part == WHOLE:
-            self.require_attempts_to_suffice(dataset)
+        if self._part == WHOLE and not dataset.complete:
+            self.holdings().require_attempts_to_suffice(dataset, self.folder)
         if is_whole and not dataset.complete:
             raise CollectionError(f"Shards in {self.folder} were lost or damaged during the run. Run it again.")
         return dataset
-
-    def require_attempts_to_suffice(self, dataset: StoredDataset) -> None:
-        """Raises CollectionError if a source has tried all that it may, and still lacks episodes."""
-        for name, ids in ({} if dataset.complete else self._ids_by_source(self._tables(), WHOLE)).items():
-            attempts = dataset.attempts_of(name)
-            if attempts and _has_given_up(ids):
-                raise CollectionError(_on_giving_up(dataset, name, attempts, self.folder))
 
     def prepare_for_nodes(self) -> StoredDataset:
         """Refuses a folder that cannot grow before any job is queued. The nodes make their own checks too."""
@@ -259,7 +253,7 @@ class Job:
         was_interrupted = (
             manifest is not None and not manifest.complete and manifest.header.budgets == self.header.budgets
         )
-        if was_interrupted or self.missing_ids():
+        if was_interrupted or self.holdings().missing_ids():
             checks.before_collecting(self._scanner)
 
     def _check_new_episodes(self) -> None:
@@ -293,24 +287,20 @@ class Job:
         """
         self._examine_shards(scrutiny)
         if sum(each.is_at_work for each in announcements_in(self.folder)) == 1:
-            episodes, attempts = self._tables()
-            for source in np.setdiff1d(attempts["source"], episodes["source"]).tolist():
-                own = attempts[rows_of_source(attempts, source)]
-                if not own["passed"].any() and len(np.unique(own["id"] % self._part.of)) == self._part.of:
-                    for name in self._scanner.shards_with_attempts_of(source):
-                        files.shard_path(self.folder, name).unlink(missing_ok=True)
+            for source in self.holdings().fruitless_sources(self._part.of):
+                for name in self._scanner.shards_with_attempts_of(source):
+                    files.shard_path(self.folder, name).unlink(missing_ok=True)
         self._scanner.forget_deleted_attempts()
 
     def _take_over_attempts(self) -> None:
         """Writes the outcomes that a copy takes from its original, unless the folder has them."""
         if not len(self.resolved.attempts):
             return
-        tables = self._tables()
+        holdings = self.holdings()
         for position, name in enumerate(self.header.source_names):
-            known_ids = np.concatenate([table["id"][rows_of_source(table, position)] for table in tables])
             own = self.resolved.attempts[self.resolved.attempts["source"] == position]
             writer = ShardWriter(self.folder, self.header, name, "gzip", {})
-            for _, *outcome in own[~np.isin(own["id"], known_ids)].tolist():
+            for _, *outcome in own[~np.isin(own["id"], holdings.known_ids(position))].tolist():
                 writer.add_attempt(*outcome)
             try:
                 writer.seal()
@@ -348,49 +338,13 @@ class Job:
                 f"Cannot write the manifest in {self.folder}: {error.strerror}. The shards are safe; run it again."
             ) from error
 
-    def missing_ids(self, part: Part = WHOLE, outcomes_only: bool = False) -> dict[str, MissingIds | IdsToTry]:
-        """The ids that each unfinished source lacks, by its name.
-
-        With `outcomes_only`, it gives just those of the sources with `keep` whose outcomes are unknown.
-        """
-        by_source = self._ids_by_source(self._tables(), part, outcomes_only)
-        return {name: ids for name, ids in by_source.items() if not ids.done or _has_given_up(ids)}
-
-    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
-        """The stored episodes and the other attempts, including any that lie past the budget."""
-        episodes = self._scanner.distinct_episodes()
-        return episodes, self._scanner.attempts_apart_from(episodes)
-
-    def _ids_by_source(
-        self, tables: tuple[np.ndarray, np.ndarray], part: Part, outcomes_only: bool = False
-    ) -> dict[str, MissingIds | IdsToTry]:
-        episodes, attempts = (table[table["id"] % part.of == part.number] for table in tables)
-        by_source: dict[str, MissingIds | IdsToTry] = {}
-        for position, name in enumerate(self.header.source_names):
-            plan = self.resolved.plans[name]
-            stored, tried = episodes[rows_of_source(episodes, position)], attempts[rows_of_source(attempts, position)]
-            lengths = dict(zip(stored["id"].tolist(), stored["length"].tolist(), strict=True))
-            if plan.limits or len(tried):  # A copy has no limits of its own, but has its original's attempts.
-                # A reject counts as an episode of length 0.
-                lengths |= zip(tried["id"].tolist(), (tried["length"] * tried["passed"]).tolist(), strict=True)
-                to_store = set() if outcomes_only else set(tried["id"][tried["passed"]].tolist())
-                by_source[name] = IdsToTry(plan.budget, lengths, to_store, plan.source.max_attempts, part)
-            elif not outcomes_only:
-                by_source[name] = MissingIds(plan.budget, lengths, self.recipe.env.max_episode_steps, part)
-        return by_source
+    def holdings(self) -> Holdings:
+        return Holdings(self._scanner, self.resolved.plans)
 
     def _examine_shards(self, scrutiny: Scrutiny) -> None:
         if self._earlier and self._earlier.header and has_lost_manifest_or_index(self.folder, self._manifest):
             scrutiny = Scrutiny.CONTENT
         self._scanner.scan(scrutiny)
-
-    def _all_parts_finished(self, part_count: int) -> bool:
-        """Whether every part has its share. Only shards count, so there are no marker files to go stale."""
-        self._scanner.scan(Scrutiny.TABLES)
-        tables = self._tables()
-        unfinished = [name for name, ids in self._ids_by_source(tables, WHOLE).items() if not ids.done]
-        parts = (self._ids_by_source(tables, Part(number, part_count)) for number in range(part_count))
-        return not unfinished or all(by_source[name].done for by_source in parts for name in unfinished)
 
     def _warn_of_other_versions(self, dataset: StoredDataset) -> None:
         if not dataset.versions or dataset.complete:
@@ -404,21 +358,3 @@ class Job:
                 "Since this dataset began, %s. Its digest may differ from that of an uninterrupted run.",
                 "; ".join(changes),
             )
-
-
-def _has_given_up(ids: MissingIds | IdsToTry) -> bool:
-    return isinstance(ids, IdsToTry) and ids.has_given_up
-
-
-def _on_giving_up(dataset: StoredDataset, name: str, attempts: Attempts, folder: Path) -> str:
-    sentences = [f"Source {name} has run out of attempts: {attempts}."]
-    if "successful" in dataset.provenance.sources[name].keep and attempts.success_rate is None:
-        sentences.append("The environment has not reported `success` or `is_success` in its info.")
-    if attempts.kept:
-        sentences.append(f"The kept episodes are in {folder}.")
-        sentences.append("Raise max_attempts to go on, or lower the budget to finish with them.")
-    elif len(dataset.episodes):
-        sentences.append("Raise max_attempts, or take the other sources' episodes with `rollpack select`.")
-    else:
-        sentences.append("Raise max_attempts, or loosen `keep`.")
-    return " ".join(sentences)
