@@ -101,6 +101,7 @@ def print_summary(
     folder: Path, dataset: "StoredDataset", work: Sequence[tuple[str, str]] = (), expected_digest: str | None = None
 ) -> None:
     from rollpack.dataset.schema.spaces import describe
+    from rollpack.dataset.schema.variation import is_variation
     from rollpack.report.reproducibility import verdict_on
 
     provenance, layout, totals = dataset.provenance, dataset.layout, dataset.totals()
@@ -110,7 +111,7 @@ def print_summary(
     shards = "1 shard" if len(dataset.shards) == 1 else f"{len(dataset.shards)} shards"
     per_step = f", {totals.bytes / totals.steps:,.0f} bytes a step" if totals.steps else ""
     success = dataset.success_rate()
-    varied = [path.removeprefix("variation/") for path in layout.columns if path.startswith("variation/")]
+    varied = [path.partition("/")[2] for path in layout.columns if is_variation(path)]
     rows = [
         ("environment", provenance.env_name + pipeline),
         *([("varies", ", ".join(varied))] if varied else []),

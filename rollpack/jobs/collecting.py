@@ -104,7 +104,8 @@ def _submit(
 
 def _follow(result: TaskResult, job: Job, submission: cluster.Submission, show: ShowProgress) -> None:
     result.dataset = cluster.wait_for(job, submission, show)
-    job.holdings().require_attempts_to_suffice(result.dataset, result.folder)
+    if not result.dataset.complete:
+        job.holdings().require_attempts_to_suffice(result.dataset, result.folder)
     cluster.require_complete(result.dataset, submission, result.folder)
     result.dataset = job.update_manifest()
     require_expected_digest(job.resolved, result.dataset, result.folder)

@@ -274,11 +274,16 @@ class Job:
             return
         log.warning("The dataset is marked as not reproducible. %s", cause)
         cause = without_folders(cause)
+        with self._shard_without_episodes(self.header.source_names[0]) as writer:
+            writer.seal_mark(cause)
+        self.update_manifest()
+
+    @contextmanager
+    def _shard_without_episodes(self, source: str) -> Iterator[ShardWriter]:
         try:
-            ShardWriter(self.folder, self.header, self.header.source_names[0], "gzip", {}).seal_mark(cause)
+            yield ShardWriter(self.folder, self.header, source, "gzip", {})
         except OSError as error:
             raise CollectionError(f"Cannot write in {self.folder}: {error.strerror}.") from error
-        self.update_manifest()
 
     def _discard_fruitless_attempts(self, scrutiny: Scrutiny) -> None:
         """Starts afresh with a source whose attempts have all failed, since its environment may have been mended.
@@ -299,20 +304,18 @@ class Job:
         holdings = self.holdings()
         for position, name in enumerate(self.header.source_names):
             own = self.resolved.attempts[self.resolved.attempts["source"] == position]
-            writer = ShardWriter(self.folder, self.header, name, "gzip", {})
-            for _, *outcome in own[~np.isin(own["id"], holdings.known_ids(position))].tolist():
-                writer.add_attempt(*outcome)
-            try:
+            with self._shard_without_episodes(name) as writer:
+                for _, *outcome in own[~np.isin(own["id"], holdings.known_ids(position))].tolist():
+                    writer.add_attempt(*outcome)
                 writer.seal()
-            except OSError as error:
-                raise CollectionError(f"Cannot write in {self.folder}: {error.strerror}.") from error
 
     def _record_budget(self, scrutiny: Scrutiny) -> StoredDataset:
         """Writes the new budget into the manifest, and sets damaged shards aside."""
         self._examine_shards(scrutiny)
-        before = self._manifest.dataset(self.folder) if self._manifest else None
+        manifest = self._manifest
+        before = manifest.dataset(self.folder) if manifest and manifest.header.budgets != self.header.budgets else None
         dataset = self.update_manifest()
-        if before and before.header.budgets != self.header.budgets and len(dataset.episodes) < len(before.episodes):
+        if before and len(dataset.episodes) < len(before.episodes):
             unread = len(self._scanner.distinct_episodes()) - len(dataset.episodes)
             log.warning("The budget is smaller than before. %d episodes stay on disk, unread until it grows.", unread)
         return dataset

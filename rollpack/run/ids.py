@@ -44,7 +44,36 @@ def parse_part(text: str | None) -> Part | None:
     return Part(int(match[1]), int(match[2]))
 
 
-class MissingIds:
+class _IdsOfABudget:
+    """One part's ids, as they are taken up in order until its share of a budget is met."""
+
+    def __init__(self, budget: Budget, part: Part) -> None:
+        share = part.share(budget)
+        self._max_episodes = math.inf if share.episodes is None else share.episodes
+        self._max_steps = math.inf if share.steps is None else share.steps
+        self._part = part
+        self._lengths: list[int] = []  # Each id that has been taken up has an entry, in order.
+        self._worker_of: dict[int, int] = {}  # It has each id that a worker holds and has not finished.
+        self._returned_ids: list[int] = []  # These are to be handed out again. The list is a heap.
+
+    @property
+    def first_unwanted_id(self) -> int:
+        return self._next_id
+
+    def give_back(self, worker: int, unsaved_ids: Iterable[int]) -> None:
+        """Takes back the ids of a worker that has gone: those that were running, and those finished but not saved."""
+        running_ids = [episode_id for episode_id, owner in self._worker_of.items() if owner == worker]
+        for episode_id in running_ids:
+            del self._worker_of[episode_id]
+        still_wanted = [episode_id for episode_id in unsaved_ids if episode_id < self._next_id]
+        self._returned_ids = sorted([*self._returned_ids, *running_ids, *still_wanted])
+
+    @property
+    def _next_id(self) -> int:
+        return self._part.number + self._part.of * len(self._lengths)
+
+
+class MissingIds(_IdsOfABudget):
     """The ids that one source's budget still lacks, as workers take them up and finish them.
 
     Ids are taken up in order. Under a budget of steps, an id is certainly past the budget once the ids before it have
@@ -54,17 +83,10 @@ class MissingIds:
 
     def __init__(self, budget: Budget, stored: Mapping[int, int], time_limit: int | None, part: Part = WHOLE) -> None:
         """`stored` gives the lengths of the episodes that are on disk, by id."""
-        share = part.share(budget)
-        self._max_episodes = math.inf if share.episodes is None else share.episodes
-        self._max_steps = math.inf if share.steps is None else share.steps
+        super().__init__(budget, part)
         self._stored = stored
         self._time_limit = time_limit
-        self._part = part
-        # Each id that has been taken up has an entry, in order: its length, or the least that its length can be.
-        self._lengths: list[int] = []
-        self.steps = 0  # This is the sum of those lengths.
-        self._worker_of: dict[int, int] = {}  # It has each id that a worker holds and has not finished.
-        self._returned_ids: list[int] = []  # These are to be handed out again. The list is a heap.
+        self.steps = 0  # This is the sum of `_lengths`, where an unfinished id has the least that its length can be.
         self._backlog: dict[int, float] = {}  # Each worker is expected to need this many more steps for its ids.
         self._running_steps: dict[int, int] = {}  # Each worker's unfinished episodes have taken this many steps.
         self._known_episodes = len(stored)  # These two count every episode whose final length is known.
@@ -84,10 +106,6 @@ class MissingIds:
     def has_seen_an_end(self) -> bool:
         """Whether any episode is stored or finished."""
         return self._known_episodes > 0
-
-    @property
-    def first_unwanted_id(self) -> int:
-        return self._next_id
 
     def most_workers(self) -> float:
         """How many workers could be given an id each, if every episode lasted one step."""
@@ -156,22 +174,13 @@ class MissingIds:
         return [episode_id for episode_id in granted if episode_id in self._worker_of]
 
     def give_back(self, worker: int, unsaved_ids: Iterable[int]) -> None:
-        """Takes back the ids of a worker that has gone: those that were running, and those finished but not saved."""
-        running_ids = [episode_id for episode_id, owner in self._worker_of.items() if owner == worker]
-        for episode_id in running_ids:
-            del self._worker_of[episode_id]
-        still_wanted = [episode_id for episode_id in unsaved_ids if episode_id < self._next_id]
-        self._returned_ids = sorted([*self._returned_ids, *running_ids, *still_wanted])
+        super().give_back(worker, unsaved_ids)
         self._backlog.pop(worker, None)
         self._running_steps.pop(worker, None)
 
     @property
     def _has_enough_ids(self) -> bool:
         return len(self._lengths) >= self._max_episodes or self.steps >= self._max_steps
-
-    @property
-    def _next_id(self) -> int:
-        return self._part.number + self._part.of * len(self._lengths)
 
     def _take_up_next_id(self) -> int:
         episode_id = self._next_id
@@ -220,7 +229,7 @@ class MissingIds:
         return len(self._returned_ids) + min(for_episodes, for_steps)
 
 
-class IdsToTry:
+class IdsToTry(_IdsOfABudget):
     """The ids that a source with `keep` has yet to try. Its methods mean what those of `MissingIds` do.
 
     Only a finished episode can count towards the budget, and a reject counts as one of length 0. An id is certainly
@@ -236,21 +245,15 @@ class IdsToTry:
         part: Part = WHOLE,
     ) -> None:
         """`known` has the lengths of earlier attempts, by id. Those in `to_store` are to be made again."""
-        share = part.share(budget)
-        self._max_episodes = math.inf if share.episodes is None else share.episodes
-        self._max_steps = math.inf if share.steps is None else share.steps
+        super().__init__(budget, part)
         self._max_attempts = part.share(Budget(max_attempts)).episodes
         self._known = known
         self._to_store = to_store
-        self._part = part
-        self._lengths: list[int] = []  # Each id that has been taken up has an entry, in order. It is 0 unless kept.
         self._undecided: set[int] = set()  # These have been taken up, and have never ended.
         self._kept = 0
-        self._kept_steps = 0
+        self._kept_steps = 0  # This is the sum of `_lengths`, where an id has 0 unless it is kept.
         self._unstored: dict[int, int] = {}  # Those of `to_store` that count as kept are here, until they are made.
         self._unstored_steps = 0
-        self._worker_of: dict[int, int] = {}
-        self._returned_ids: list[int] = []  # The list is a heap.
         self._skip_known()
 
     @property
@@ -272,10 +275,6 @@ class IdsToTry:
     @property
     def has_seen_an_end(self) -> bool:
         return len(self._undecided) < len(self._lengths)
-
-    @property
-    def first_unwanted_id(self) -> int:
-        return self._next_id
 
     def most_workers(self) -> float:
         return len(self._returned_ids) + self._room()
@@ -310,17 +309,6 @@ class IdsToTry:
             granted.append(heapq.heappop(self._returned_ids) if self._returned_ids else self._take_up_next_id())
             self._worker_of[granted[-1]] = worker
         return granted
-
-    def give_back(self, worker: int, unsaved_ids: Iterable[int]) -> None:
-        running_ids = [episode_id for episode_id, owner in self._worker_of.items() if owner == worker]
-        for episode_id in running_ids:
-            del self._worker_of[episode_id]
-        still_wanted = [episode_id for episode_id in unsaved_ids if episode_id < self._next_id]
-        self._returned_ids = sorted([*self._returned_ids, *running_ids, *still_wanted])
-
-    @property
-    def _next_id(self) -> int:
-        return self._part.number + self._part.of * len(self._lengths)
 
     def _is_enough(self, episodes: int, steps: int) -> bool:
         return episodes >= self._max_episodes or steps >= self._max_steps

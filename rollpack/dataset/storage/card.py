@@ -152,7 +152,7 @@ def origin_passage(provenance: Provenance) -> str:
     return f"{_ORIGIN}\n\n" + _verbatim("\n".join(paragraphs), "text") if paragraphs else ""
 
 
-def sources_passage(dataset: StoredDataset) -> str:
+def _sources_passage(dataset: StoredDataset) -> str:
     """Says how each source's episodes were chosen, labelled or weakened. It is empty if none were."""
     sources = dataset.provenance.sources
     lines = "".join(f"{name}: {label}: {text}\n" for name in sources for label, text in dataset.facts_of(name))
@@ -173,7 +173,7 @@ def _passages_for(dataset: StoredDataset) -> dict[str, str]:
         f"Whole episodes for offline RL and imitation learning, in format version {FORMAT_VERSION}. It is {state}.\n\n"
         f"{_TOTALS_HEADING}\n| {totals.episodes:,} | {totals.steps:,} | {score} | `{dataset.digest}` |"
     )
-    summary = "\n\n".join(filter(None, [summary, sources_passage(dataset)]))
+    summary = "\n\n".join(filter(None, [summary, _sources_passage(dataset)]))
     versions = _verbatim(json.dumps(dataset.versions, indent=1) + "\n", "json")
     making = [origin_passage(dataset.provenance), _promise(dataset), _recipe(dataset), versions]
     texts = {"summary": summary, "columns": _verbatim(columns, "text"), "making": "\n\n".join(filter(None, making))}
