@@ -30,10 +30,11 @@ test-sample-factory: .venv-sf/.dev-sample-factory system-packages
 		--ignore tests/jobs --ignore tests/run --ignore tests/formats --ignore tests/report
 
 test-peers: .venv-peers/.dev-peers
-	.venv-peers/bin/python $(PYTEST) -m peers tests/formats
+	.venv-peers/bin/python $(PYTEST) -m peers tests/formats tests/jobs/test_varied_datasets.py
 
 test-metaworld: .venv-metaworld/.dev-metaworld system-packages
-	.venv-metaworld/bin/python $(PYTEST) -m metaworld tests/collectors/test_metaworld.py tests/project/test_docs.py
+	.venv-metaworld/bin/python $(PYTEST) -m metaworld tests/collectors/test_metaworld.py tests/project/test_docs.py \
+		tests/envs/test_model_factors.py
 
 test-oldest: .venv-oldest/.dev-oldest system-packages
 	.venv-oldest/bin/python $(PYTEST) -m "not slow and not peers" $(OLDEST_TESTS)
