@@ -118,6 +118,7 @@ def load(
     *,
     memory: int | None = None,
     cache: PathLike | None = None,
+    cache_images: bool = False,
     checksums: bool = True,
     partial: bool = False,
 ) -> "Dataset":
@@ -130,6 +131,8 @@ def load(
             images may take 64 MiB. Columns that do not fit are read from disk as needed.
         cache: A folder into which samplers unpack the columns that are not images, once. Those are then mapped from
             there, whatever `memory` is, and all processes share them. See docs/training.md.
+        cache_images: Unpacks images into `cache` too. They are then sampled much faster, but take their full size on
+            disk.
         checksums: If true, each shard's SHA-256 is compared when the shard is first read. If false, only the
             checksums of the chunks that are read are compared.
         partial: Gives every stored episode of an unfinished dataset, although short ones are overrepresented among
@@ -147,12 +150,13 @@ def load(
 
     if memory is not None:
         require(isinstance(memory, Real) and memory >= 0, f"memory is a number of bytes, not {memory!r}")
+    require(cache is not None or not cache_images, "cache_images needs a folder to unpack them into, as cache=FOLDER")
     cache_folder = None
     if cache is not None:
         require(isinstance(cache, str | os.PathLike), f"cache is the path of a folder, not {cache!r}")
         cache_path = user_path(cache).absolute()
         require(not os.path.isfile(cache_path), f"The cache {cache_path} is not a folder")
-        cache_folder = CacheFolder(cache_path)
+        cache_folder = CacheFolder(cache_path, cache_images)
     if os.fspath(path).startswith("hf:"):
         from rollpack.formats.hub.download import download
 
@@ -211,8 +215,8 @@ def write(
     """Stores episodes that you have as arrays. They are taken one at a time, so a generator keeps memory small.
 
     Args:
-        episodes: Dicts or objects with `observations`, `actions`, `rewards`, `terminations` and `truncations`. See
-            docs/sharing.md for what else they may have.
+        episodes: Dicts or objects with `observations`, `actions`, `rewards`, `terminations` and `truncations`.
+            `rewards` is None where there are none. See docs/sharing.md for what else they may have.
         output: The dataset's folder. It must not exist, or be empty.
         observation_space: A Gymnasium space. By default it follows from `env`, or else from the first episode.
         action_space: The same for the actions.
@@ -250,10 +254,11 @@ def import_dataset(
     compression: str | None = None,
     progress: bool = False,
 ) -> Any:
-    """Makes a dataset from a thin file, or from one of Minari, D4RL, RLDS, JAT or OGBench, as `rollpack import` does.
+    """Makes a dataset from a thin file, or from a dataset of another format, as `rollpack import` does.
 
     Args:
-        path: The file or folder. Its content shows which format it has.
+        path: The file or folder, or "hf:OWNER/NAME[/PATH][@REVISION]" on the Hugging Face Hub. Its content shows
+            whether it is thin, or of Minari, D4RL, RLDS, JAT, OGBench, LeRobot or robomimic.
         output: The dataset's folder.
         env: The id of the environment, where the source names none.
         max_episode_steps: The time limit, for a source that does not mark truncations.
@@ -293,15 +298,21 @@ def export(
     *,
     imports: Sequence[str] = (),
     trust: bool = False,
+    codec: str | None = None,
+    crf: int | None = None,
+    fps: float | None = None,
 ) -> None:
     """Writes a dataset in another format, as `rollpack export` does. The export appears whole or not at all.
 
     Args:
         dataset_or_path: A `Dataset`, a view, or the folder of a dataset or a suite.
         output: The file or folder to make. It must not exist.
-        to: "minari", "d4rl", "jat", "rlds", "ogbench" or "thin".
+        to: "minari", "d4rl", "jat", "rlds", "ogbench", "lerobot", "robomimic" or "thin".
         imports: The modules that register a custom environment. A thin file needs them.
         trust: Lets text in the recorded `env.kwargs`, which may name a file, reach the environment.
+        codec: For LeRobot, the codec of the videos: "av1" (the default), "h264" or "lossless".
+        crf: For LeRobot, the constant rate factor. A lower one gives better pictures. The default is 30.
+        fps: For LeRobot, the number of steps in a second. It is needed only where the dataset does not say.
 
     Raises:
         InputError: The format cannot hold this dataset, or the dataset is unfinished.
@@ -315,7 +326,8 @@ def export(
     if isinstance(data, Dataset):
         require(data.complete, f"{data.path} is unfinished. Finish it, or save the episodes that it has")
     source = data._as_stored() if isinstance(data, Dataset) else user_path(data)
-    write_export(source, str(to).lower(), user_path(output).absolute(), _as_list(imports), trust)
+    target = user_path(output).absolute()
+    write_export(source, str(to).lower(), target, _as_list(imports), trust, codec=codec, crf=crf, fps=fps)
 
 
 def _as_list(texts: Sequence[str]) -> list[str]:

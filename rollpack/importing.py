@@ -24,11 +24,24 @@ def import_path(
     path: Path, output: Path, options: ImportOptions, workers: int | None, show: ShowProgress
 ) -> list[TaskResult]:
     """Imports each task at the path. A single dataset is the task "". In a thin file, one failure stops no other."""
+    hub_reference = str(path) if str(path).startswith("hf:") and not path.exists() else ""
+    if hub_reference:
+        path = _downloaded(hub_reference)
     if is_thin(path):
         return _expand_all(path, output, options, workers, show)
-    import_foreign(path, output.absolute(), options)
+    import_foreign(path, output.absolute(), options, hub_reference)
     folders = {member.name: member for member in suite_members(output)} or {"": output}
     return [TaskResult(task, None, folder, open_dataset(folder)) for task, folder in folders.items()]
+
+
+def _downloaded(reference: str) -> Path:
+    from rollpack.formats.hub.download import download  # Its import is slow, and a local dataset does not need it.
+
+    path = download(reference, for_import=True)
+    repository, task, _ = hub.parse(reference)
+    is_whole = not task or not is_thin(path)
+    require(is_whole, f"{repository} holds a thin file, which is imported whole. Leave out /{task}")
+    return path
 
 
 def _expand_all(
@@ -82,7 +95,7 @@ def expanded_in_cache(path: Path, reference: str) -> Path:
     if is_expanded():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    from filelock import FileLock  # Its import is slow, and `rollpack import` does not need it.
+    from filelock import FileLock  # Its import is slow, and only a dataset from the Hub needs it.
 
     # The ranks of a training job all load at once. One of them expands the file, and the others wait.
     with FileLock(folder.parent / ".lock"):

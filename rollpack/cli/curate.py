@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rollpack.dataset.reading.dataset import Dataset
 
 
-@click.command("import", short_help="Make a dataset from a thin file, or from Minari, D4RL, RLDS, JAT or OGBench.")
+@click.command("import", short_help="Make a dataset from a thin file, or from a dataset of another format.")
 @click.argument("path", metavar="PATH")
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to put the dataset in.")
 @click.option("--env", metavar="ID", help="The environment, where the source names none.")
@@ -44,9 +44,10 @@ if TYPE_CHECKING:
 @trust_option
 @help_option
 def import_command(path: str, output: str, workers: int | None, **options: Any) -> None:
-    """Make a dataset from a thin file, or from a dataset of Minari, D4RL, RLDS, JAT or OGBench.
+    """Make a dataset from a thin file, or from a dataset of Minari, D4RL, RLDS, JAT, OGBench, LeRobot or robomimic.
 
-    PATH's content shows which of those it is. A folder that holds several becomes a suite.
+    PATH is a file, a folder, or hf:OWNER/NAME[/PATH][@REVISION] on the Hugging Face Hub.
+    Its content shows which format it has. A folder that holds several datasets becomes a suite.
     A thin file is expanded by replay. If that is interrupted, the same command goes on from where it was.
     """
     started = time.monotonic()
@@ -120,8 +121,10 @@ def _chosen(data: "Dataset", subject: str, best: float | None, sources: tuple[st
     names = [name for wanted in sources for name in _sources_called(wanted, data.sources)]
     view = data.filter(source=names or None, **limits)
     require(len(data), f"{data.path} is unfinished, and lacks its first episodes. Finish it first")
-    returns = f"{data.returns.min():g} to {data.returns.max():g}"
-    require(len(view), f"{subject} would have none of the {len(data):,} episodes, whose returns range from {returns}")
+    if not len(view):
+        has_rewards = "rewards" in data.specs
+        returns = f", whose returns range from {data.returns.min():g} to {data.returns.max():g}" if has_rewards else ""
+        raise InputError(f"{subject} would have none of the {len(data):,} episodes{returns}.")
     return view if best is None else view.best(best)
 
 

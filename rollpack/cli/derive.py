@@ -31,7 +31,7 @@ VIDEO_SIDE = 480
     "settings",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Set record.pixels, record.sim_state, record.infos or a key of [run], as in record.pixels=true.",
+    help="Set record.pixels, record.sim_state, record.infos, env.instruction or a key of [run].",
 )
 @workers_option
 @compression_option
@@ -49,7 +49,7 @@ def replay(
 ) -> None:
     """Copy a dataset, with other columns.
 
-    It can add or drop pixels, simulator state and infos.
+    It can add or drop cameras, simulator state and infos, and set the instruction.
     The stored seeds and actions are run through the simulator again, so the policy is not needed.
     """
     started = time.monotonic()
@@ -72,7 +72,7 @@ def replay(
 @click.option(
     "--clips/--no-clips",
     default=True,
-    help="Show clips of the worst, median and best episodes, which takes most of the time. Default: yes.",
+    help="Show clips of a few episodes, which takes most of the time. Default: yes.",
 )
 @import_option
 @trust_option
@@ -97,7 +97,7 @@ def report(folder: str, output: str, clips: bool, imports: tuple[str, ...], trus
         else:
             page = render_page(open_dataset(path), imports, trust, clips)
     with appearing_whole(target, replace=True) as temporary:
-        temporary.write_text(page, "utf-8")
+        temporary.write_text(page, "utf-8", errors="replace")  # An instruction may hold half of a surrogate pair.
     click.echo(target)
 
 
@@ -118,13 +118,16 @@ def report(folder: str, output: str, clips: bool, imports: tuple[str, ...], trus
 @trust_option
 @help_option
 def video(folder: str, episode: int, output: str, size: int, imports: tuple[str, ...], trust: bool) -> None:
-    """Save one episode as a video, in colour and at full resolution."""
+    """Save one episode as a video, in colour and at full resolution.
+
+    It replays the episode. One that cannot be replayed, as in an import, is filmed from its stored frames.
+    """
     make_video(folder, episode, output, size, imports, trust)
 
 
 def make_video(folder: str, episode: int, output: str, side: int, imports: Sequence[str], trust: bool) -> None:
     from rollpack.dataset.storage.opening import open_single_dataset
-    from rollpack.report.film import write_video
+    from rollpack.report.video import write_video
 
     with results_only_on_stdout():
         write_video(open_single_dataset(user_path(folder)), episode, user_path(output), side, imports, trust)
@@ -135,17 +138,29 @@ def make_video(folder: str, episode: int, output: str, side: int, imports: Seque
 @click.argument("folder", metavar="DIR")
 @click.option("--to", "format_name", required=True, metavar="|".join(FORMATS), help="The format to write.")
 @click.option("-o", "--output", required=True, metavar="PATH", help="The file or folder to make. It must not exist.")
+@click.option("--codec", metavar="av1|h264|lossless", help="LeRobot: the codec of the videos. Default: av1.")
+@click.option("--crf", type=int, metavar="N", help="LeRobot: a lower rate factor gives better pictures. Default: 30.")
+@click.option("--fps", type=float, metavar="RATE", help="LeRobot: the steps in a second. Default: the task's own.")
 @import_option
 @trust_option
 @help_option
-def export(folder: str, format_name: str, output: str, imports: tuple[str, ...], trust: bool) -> None:
+def export(
+    folder: str,
+    format_name: str,
+    output: str,
+    codec: str | None,
+    crf: int | None,
+    fps: float | None,
+    imports: tuple[str, ...],
+    trust: bool,
+) -> None:
     """Write a dataset, or a suite, in another library's format or as a thin file.
 
     A thin file leaves out what a replay can make again, such as Atari's frames. `rollpack import` expands it.
     """
     quieten_tensorflow()
     with results_only_on_stdout():
-        api.export(folder, output, format_name, imports=imports, trust=trust)
+        api.export(folder, output, format_name, imports=imports, trust=trust, codec=codec, crf=crf, fps=fps)
     click.echo(user_path(output))
 
 

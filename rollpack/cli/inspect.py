@@ -59,8 +59,8 @@ def _facts(dataset: "StoredDataset") -> dict[str, Any]:
 
     sources: dict[str, dict[str, Any]] = {}
     for name, source in dataset.provenance.sources.items():
-        episodes = dataset.episodes_of(name)
-        mean = float(episodes["return"].mean()) if len(episodes) else None
+        episodes, returns = dataset.episodes_of(name), dataset.returns(name)
+        mean = float(returns.mean()) if len(returns) else None
         sources[name] = {"episodes": len(episodes), "steps": int(episodes["length"].sum()), "return_mean": mean}
         sources[name]["exploration"] = source.exploration
         attempts = dataset.attempts_of(name)

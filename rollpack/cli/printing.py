@@ -110,6 +110,7 @@ def print_summary(
     expected = "" if provenance.expected_return is None else f" (expected {provenance.expected_return})"
     shards = "1 shard" if len(dataset.shards) == 1 else f"{len(dataset.shards)} shards"
     per_step = f", {totals.bytes / totals.steps:,.0f} bytes a step" if totals.steps else ""
+    score = return_text(dataset.returns()) + expected if layout.has_rewards else "none, since it has no rewards"
     success = dataset.success_rate()
     varied = [path.partition("/")[2] for path in layout.columns if is_variation(path)]
     rows = [
@@ -119,7 +120,7 @@ def print_summary(
         *_source_rows(dataset),
         ("episodes", f"{totals.episodes:,} ({terminated.sum():,} terminated, {(~terminated).sum():,} truncated)"),
         ("steps", f"{totals.steps:,}"),
-        ("return", return_text(dataset.episodes["return"]) + expected),
+        ("return", score),
         *([] if success is None else [("success", f"{success:.1%}")]),
         ("size", f"{size_text(totals.bytes)} in {shards}{per_step}"),
         ("digest", dataset.digest),
@@ -160,8 +161,9 @@ def _source_rows(dataset: "StoredDataset") -> list[tuple[str, str]]:
                 *([("exploration", exploration)] if exploration else []),
                 *dataset.facts_of(name),
             ]
-        episodes = dataset.episodes_of(name)
-        facts = [f"{len(episodes):,} episodes", f"return {return_text(episodes['return'])}"]
+        facts = [f"{len(dataset.rows_of(name)):,} episodes"]
+        if dataset.layout.has_rewards:
+            facts.append(f"return {return_text(dataset.returns(name))}")
         if name in success_rates:
             facts.append(f"success {success_rates[name]:.1%}")
         explores = f" (exploration: {exploration})" if exploration else ""
@@ -209,7 +211,8 @@ def print_suite(tasks: Sequence[TaskRow]) -> None:
         if dataset is None:
             rows.append([name, "-", "-", "-", expected, "-", "-", "-", check, state])
             continue
-        totals, score = dataset.totals(), return_text(dataset.episodes["return"])
+        totals = dataset.totals()
+        score = return_text(dataset.returns()) if dataset.layout.has_rewards else "no rewards"
         counts = f"{totals.episodes:,}", f"{totals.steps:,}"
         rates = _success_cell(dataset), _attempts_cell(dataset)
         rows.append([name, *counts, score, expected, *rates, size_text(totals.bytes), check, state])

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from rollpack.collectors import atari_games
-from rollpack.collectors.base import Collector, GymnasiumSpec, ReferenceScores, TaskFamily, TaskList
+from rollpack.collectors.base import Collector, GymnasiumSpec, Instruction, ReferenceScores, TaskFamily, TaskList
 from rollpack.collectors.gymnasium import GymnasiumFamily
 from rollpack.collectors.settings import EnvKeys, GymnasiumKeys, RecordSettings
 from rollpack.common import versions
@@ -176,7 +176,8 @@ class AtariCollector:
         self._with_infos = bool(record.infos)
         self.libraries = ["ale-py", "opencv-python-headless", "opencv-python"]
         self.assets = {"rom_sha256": sha256_of(rom_path(rules.rom))}
-        self.playback_rate = rules.steps_per_second
+        self.frame_rate = rules.steps_per_second
+        self.instruction: Instruction = None
 
         self.probes: dict[str, Probe] = {}
         if record.sim_state:
@@ -200,7 +201,7 @@ class AtariCollector:
         from rollpack.envs.atari_gym import AtariEnv
 
         env = gymnasium.wrappers.TimeLimit(AtariEnv(self._rules, **kwargs), self.env.max_episode_steps or 0)
-        return PixelsAsStored(env, self.probes["pixels"], attrgetter("unwrapped.ale")) if pixels else env
+        return PixelsAsStored(env, self.probes, attrgetter("unwrapped.ale")) if pixels else env
 
 
 class NewLifeActor:

@@ -1,5 +1,6 @@
 """BabyAI's levels, with minigrid's bot as their expert."""
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,6 +119,7 @@ class BabyAiCollector(GymnasiumCollector):
         from rollpack.envs.babyai_level import BotExpert
 
         super().__init__(factory, env, record)
+        self.instruction = attrgetter("unwrapped.mission")
         # Only the bot ever gives up, but all sources of a dataset must have the same columns.
         self.layout = self.layout.with_columns({GAVE_UP: Column(np.dtype(bool))})
         # The bot expects each of its actions to be taken once. If they are repeated, it loses its way.

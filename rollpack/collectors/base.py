@@ -19,6 +19,8 @@ from rollpack.envs.probes import Probe
 from rollpack.policies.base import Actor, PolicyActor, TrainingEnv
 
 Keys = TypeVar("Keys", bound=EnvKeys)
+# A function gets each episode's environment, after its reset.
+Instruction = str | Callable[[Any], str] | None
 
 
 class Collector(Protocol):
@@ -32,10 +34,11 @@ class Collector(Protocol):
         libraries: The packages whose versions can change an episode.
         assets: Other things that can change an episode, such as the hash of a ROM.
         indifferent_to: The entries of a shard's versions, such as "cpu", that cannot change an episode.
-        playback_rate: How many steps a second a video shows at natural speed.
+        frame_rate: How many steps make a second of the task's own time, or 0 if the task does not say.
         probes: What reads the columns `sim_state` and `pixels`, where those are recorded.
         known_to_repeat: If false, a few episodes are made twice before and after collecting, to see that they repeat.
         expert: What the policy `expert` stands for. It is called as any policy in Python is.
+        instruction: The task as a sentence, unless `env.instruction` gives another.
         has_action_masks: Whether the environments have the method `action_masks`.
         may_report_success: If false, no episode ever says whether it has succeeded.
     """
@@ -45,10 +48,11 @@ class Collector(Protocol):
     libraries: list[str]
     assets: dict[str, str]
     indifferent_to: frozenset[str]
-    playback_rate: float
+    frame_rate: float
     probes: dict[str, Probe]
     known_to_repeat: bool
     expert: Callable[..., Any] | None
+    instruction: Instruction
     has_action_masks: bool
     may_report_success: bool
 
@@ -167,6 +171,10 @@ class TaskFamily(ABC, Generic[Keys]):
     def film_pixels(self, side: int) -> Pixels:
         """The camera and size to film an episode with. `side` is the size that the user would like."""
         return Pixels.model_construct()
+
+    def frame_rate(self, env: Keys) -> float | None:
+        """Its collector's `frame_rate`, if the family knows that without making a simulator."""
+        return None
 
     def jat_name(self, env_id: str) -> str | None:
         """What the JAT dataset calls a task, or None if JAT lacks it or it is of another family."""

@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -77,11 +77,13 @@ class DmControlCollector(GymnasiumCollector):
         from rollpack.envs.mujoco.camera import camera_number
 
         model = example.unwrapped.physics.model.ptr
-        number = camera_number(pixels.camera, [model.camera(index).name for index in range(model.ncam)])
+        names = [model.camera(index).name for index in range(model.ncam)]
         height, width = pixels.size or _DEFAULT_SIZE
-        take = functools.partial(_picture, number, height, width)
-        take(example)  # If nothing can render here, that shows now, and not in a worker.
-        return probes | {"pixels": picture_probe(take, (height, width), None)}
+        for path, camera in pixels.camera_by_path.items():
+            take = functools.partial(_picture, camera_number(cast(str | int, camera), names), height, width)
+            take(example)  # If nothing can render here, that shows now, and not in a worker.
+            probes[path] = picture_probe(take, (height, width), None)
+        return probes
 
 
 def _renderer() -> str:

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from rollpack.collectors.base import Collector, GymnasiumSpec, TaskFamily, in_agent_steps, registered_spec
+from rollpack.collectors.base import Collector, GymnasiumSpec, Instruction, TaskFamily, in_agent_steps, registered_spec
 from rollpack.collectors.settings import EnvKeys, GymnasiumKeys, RecordSettings, WrappingKeys, variation_of, wrapping_of
 from rollpack.common import trees
 from rollpack.common.settings import changed
@@ -39,7 +39,6 @@ AnyKeys = TypeVar("AnyKeys", bound=GymnasiumKeys)
 
 _LANES = 32
 _LANES_WITH_IMAGES = 8
-_DEFAULT_PLAYBACK_RATE = 30
 
 
 class GymnasiumFamily(TaskFamily[GymnasiumKeys]):
@@ -89,6 +88,9 @@ class GymnasiumCollector:
     mends_endings = True  # An environment that resets itself gives its true final observation.
     indifferent_to: frozenset[str] = frozenset()
     expert: Callable[..., Any] | None = None
+    instruction: Instruction = None
+    upside_down_cameras: frozenset[str] = frozenset()
+    updates_its_poses = False  # If true, a step on MuJoCo leaves no poses of an earlier instant. See poses.py.
 
     def __init__(self, factory: Callable[..., gymnasium.Env[Any, Any]], env: EnvKeys, record: RecordSettings) -> None:
         """Makes one environment to learn its spaces. `factory` takes `render_mode`, and is pickled for the workers."""
@@ -108,7 +110,7 @@ class GymnasiumCollector:
                 observation_space = from_gymnasium(example.observation_space)
                 # Actions are float32 whatever `record.float64` says, so that recording never changes an episode.
                 action_space = spaces.as_float32(from_gymnasium(example.action_space), inward=True)
-                self.playback_rate = self._frames_per_second(example) / self._wrapping.frame_skip
+                self.frame_rate = self._frames_per_second(example) / self._wrapping.frame_skip
                 self.has_action_masks = any("action_masks" in dir(layer) for layer in layers_of(example))
                 self._on_mujoco = mujoco_data(example) is not None
                 self.libraries = self._libraries_of(example)
@@ -158,6 +160,10 @@ class GymnasiumCollector:
 
     def simulator(self, lanes: int) -> Simulator:
         simulator = self._unstacked_simulator(lanes)
+        if self._needs_current_poses:
+            from rollpack.envs.mujoco.poses import WithCurrentPoses
+
+            simulator = WithCurrentPoses(simulator)
         if self._variation:
             simulator = VariationColumns(simulator, self._variation, lanes)
         return StackedSimulator(simulator, self.layout, lanes) if self.env.frame_stack else simulator
@@ -168,10 +174,24 @@ class GymnasiumCollector:
     def make_env(self, pixels: bool = False, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         if pixels:
             env = self.make_env(**kwargs | self._arguments_for_pixels())
-            return PixelsAsStored(env, self.probes["pixels"], lambda env: mujoco_data(env) or env)
+            if not self._needs_current_poses:
+                return PixelsAsStored(env, self.probes, lambda env: mujoco_data(env) or env)
+            from rollpack.envs.mujoco.poses import CurrentPoses
+
+            current = CurrentPoses()
+            return PixelsAsStored(env, self.probes, lambda env: current(mujoco_data(env)))
         if self._on_mujoco and renders_off_screen(kwargs):
             choose_mujoco_backend()
         return AsStored(self._with_time_limit(self._make(**kwargs)), self.layout)
+
+    @property
+    def _has_camera_list(self) -> bool:
+        """A list's views are upright and current. One name shows what the environment's own `render` would."""
+        return self.record.pixels is not None and isinstance(self.record.pixels.camera, list)
+
+    @property
+    def _needs_current_poses(self) -> bool:
+        return self._has_camera_list and self._on_mujoco and not self.updates_its_poses
 
     def _layout_for(self, action_space: Space) -> Layout:
         layout = Layout.of_spaces(self._frame_space, action_space, self.record.float_dtype)
@@ -231,7 +251,11 @@ class GymnasiumCollector:
         return {"render_mode": "rgb_array"} if self.record.pixels and not self._on_mujoco else {}
 
     def _frames_per_second(self, example: gymnasium.Env[Any, Any]) -> float:
-        return float(example.metadata.get("render_fps") or _DEFAULT_PLAYBACK_RATE)
+        # `render_fps` is rounded in MuJoCo's tasks, and is only a pleasant speed in some others, such as Pendulum.
+        seconds = getattr(example.unwrapped, "dt", None)
+        if isinstance(seconds, float) and seconds > 0:
+            return 1 / seconds
+        return float(example.metadata.get("render_fps") or 0)
 
     def _libraries_of(self, example: gymnasium.Env[Any, Any]) -> list[str]:
         return packages_behind(layers_of(example))
@@ -251,18 +275,22 @@ class GymnasiumCollector:
         return gymnasium.wrappers.TimeLimit(env, limit)
 
     def _mujoco_probes(self, example: gymnasium.Env[Any, Any]) -> dict[str, Probe]:
-        from rollpack.envs.mujoco.camera import Camera, CameraForEachModel, joint_state
+        from rollpack.envs.mujoco.camera import Camera, CameraForEachModel, View, joint_state
         from rollpack.envs.mujoco.model_factors import visible_targets
 
         probes = {}
         if self.record.sim_state:
             column = Column(np.dtype(np.float64), joint_state(mujoco_data(example)).shape, extra_row=True)
             probes["sim_state"] = Probe(column, joint_state)
-        if self.record.pixels:
+        if pixels := self.record.pixels:
             varied = visible_targets(mujoco_model(example), self._variation.names_in("model"))
-            camera = Camera(example.unwrapped, self.record.pixels.size, self.record.pixels.camera, varied)
+            camera = Camera(example.unwrapped, pixels.size, varied)
             take = CameraForEachModel(camera) if self._variation.names_in("kwargs") else camera
-            probes["pixels"] = picture_probe(take, camera.size, None)
+            for path, wanted in pixels.camera_by_path.items():
+                number = camera.number_of(wanted)
+                is_upside_down = number is not None and camera.names[number] in self.upside_down_cameras
+                view = View(take, wanted, is_turned=is_upside_down and self._has_camera_list)
+                probes[path] = picture_probe(view, camera.size, None)
             self.assets["renderer"] = camera.driver.description
         return probes
 

@@ -9,7 +9,7 @@ from rollpack.collectors.settings import RecordSettings
 from rollpack.common import trees
 from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays, path_part
-from rollpack.dataset.storage import episode_metadata
+from rollpack.dataset.storage.episode_metadata import RESET_INFO
 from rollpack.envs.rounding import BLURRED, float32_would_blur
 
 INFO_REMEDY = "List the keys to store in record.infos"
@@ -41,7 +41,7 @@ class InfoLog:
         self._rules = rules
         # The reset's info is kept apart from the columns, so it is no part of the episode's digest.
         kept = self._wanted(reset_info) if isinstance(reset_info, dict) else None
-        self.metadata = episode_metadata.encode({episode_metadata.RESET_INFO: kept} if kept else {})
+        self.metadata = {RESET_INFO: kept} if kept else {}
         self._steps = 0
         self._values: dict[trees.Keys, dict[int, Any]] = {}  # Each nested key has its values here, by step.
 

@@ -10,6 +10,7 @@ from rollpack.collectors.infos import InfoLog, InfoRules
 from rollpack.collectors.seeds import EpisodeStart
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Arrays
+from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.encoding import EncodedEpisode, ImageEncoder, encode_episode
 from rollpack.dataset.storage.episode_table import UNKNOWN
 from rollpack.dataset.storage.spool import Spool, SpooledRows
@@ -35,6 +36,7 @@ class _OpenEpisode:
     spooled: dict[str, SpooledRows]  # Once the episode is large, the pieces of its wide columns move on to here.
     images: dict[str, ImageEncoder]
     infos: InfoLog | None
+    metadata: bytes
     held_bytes: int = 0
 
 
@@ -82,7 +84,9 @@ class Recorder:
         self._next_row = 0
         self._episodes: dict[int, _OpenEpisode] = {}
 
-    def begin(self, lane: int, start: EpisodeStart, first_rows: Arrays, reset_info: Any = None) -> None:
+    def begin(
+        self, lane: int, start: EpisodeStart, first_rows: Arrays, reset_info: Any = None, instruction: str | None = None
+    ) -> None:
         """Opens an episode. `first_rows` is what the reset gave: a row for each column that has T+1 rows."""
         pieces = {path: [first_rows[path][None]] if path in first_rows else [] for path in self._buffers}
         spool = Spool(self._bytes_per_lane, self._spool_folder)
@@ -90,7 +94,9 @@ class Recorder:
         for path, encoder in images.items():
             encoder.append(first_rows[path])
         infos = InfoLog(self._info_rules, reset_info) if self._info_rules else None
-        self._episodes[lane] = _OpenEpisode(start, self._next_row, pieces, spool, {}, images, infos)
+        facts = (infos.metadata if infos else {}) | ({episode_metadata.INSTRUCTION: instruction} if instruction else {})
+        metadata = episode_metadata.encode(facts)
+        self._episodes[lane] = _OpenEpisode(start, self._next_row, pieces, spool, {}, images, infos, metadata)
 
     def record(self, lanes: np.ndarray, columns: Arrays, infos: list[dict[str, Any]] | None) -> None:
         """Adds one step to the episodes of these lanes. `columns` and `infos` have a row for each."""
@@ -135,7 +141,7 @@ class Recorder:
         start, images = episode.start, episode.images
         encoded = encode_episode(start.id, start.env_seed, arrays, episode.spooled, images, self._columns, info_columns)
         encoded.success = success
-        encoded.metadata = episode.infos.metadata if episode.infos else b""
+        encoded.metadata = episode.metadata
         return encoded
 
     def _empty_buffers(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rollpack.collectors.base import Instruction
 from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.seeds import EpisodeStart
 from rollpack.collectors.trace import IDLE, Trace
@@ -36,6 +37,7 @@ class Rollout:
         max_steps: int | None,
         trace: Trace,
         chunk: int = 1,
+        instruction: Instruction = None,
     ) -> None:
         self._simulator = simulator
         self._actor = actor
@@ -43,6 +45,7 @@ class Rollout:
         self._max_steps = max_steps or _NO_LIMIT
         self._trace = trace
         self._chunk = chunk
+        self._instruction = instruction
         simulator.current_lane = trace.current_lane
         self._clock = _StepClock(len(trace.episode_ids))
         self._generator_watch = global_generators.Watch()
@@ -134,7 +137,10 @@ class Rollout:
         self._trace.current_lane[0] = lane
         self._clock.begin(lane)
         first_rows = self._simulator.reset(lane, episode.env_seed)
-        self._recorder.begin(lane, episode, first_rows, reset_info(self._simulator))
+        instruction = self._instruction
+        if callable(instruction):
+            instruction = instruction(self._simulator.environment(lane))
+        self._recorder.begin(lane, episode, first_rows, reset_info(self._simulator), instruction)
         self._actor.begin(lane, episode.id, episode.noise_seed)
 
     def _finish(self, lanes: np.ndarray, outcome: Outcome, ended_rows: np.ndarray) -> list[EncodedEpisode]:

@@ -3,10 +3,11 @@
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator
 
 from rollpack.collectors.vary_settings import Vary
 from rollpack.common.settings import Arguments, Count, Settings
+from rollpack.dataset.schema.layout import camera_path
 from rollpack.envs.variation import Variation
 from rollpack.envs.wrapping import WrapperName, Wrapping
 from rollpack.errors import require
@@ -42,6 +43,11 @@ class EnvKeys(Settings):
         le=64,
         description="The number of frames in one observation. Default: no stack, but for Atari as in training, or "
         "else 4.",
+    )
+    instruction: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)] | None = Field(
+        None,
+        description="The task as a sentence, which each episode stores. Default: rollpack's own for Meta-World, the "
+        "mission for BabyAI, and otherwise none.",
     )
 
 
@@ -120,7 +126,7 @@ def _as_pair(size: Any) -> Any:
 
 
 class Pixels(Settings):
-    """The size and the camera of the pictures to store."""
+    """The size and the cameras of the pictures to store."""
 
     size: Annotated[
         Annotated[list[Side], Field(min_length=2, max_length=2)] | None,
@@ -130,11 +136,26 @@ class Pixels(Settings):
         description="The pictures' height and width in pixels, or one number for both. Default: the screen's, or 64 "
         "for MuJoCo.",
     )
-    camera: str | int | None = Field(
+    camera: str | int | list[str | int] | None = Field(
         None,
-        description="MuJoCo: the name or number of one of the model's cameras. Default: `track`. Shadows and "
-        "reflections are drawn only in DeepMind Control.",
+        description="MuJoCo: the name or number of one of the model's cameras, or a list of them. A list makes "
+        "`pixels` a dict by camera, and turns Meta-World's `corner` cameras upright. Default: `track`, or "
+        "`behindGripper` for Meta-World. Shadows and reflections are drawn only in DeepMind Control.",
     )
+
+    @field_validator("camera")
+    @classmethod
+    def _require_distinct(cls, camera: Any) -> Any:
+        if isinstance(camera, list) and not 0 < len(camera) == len(set(map(str, camera))):
+            raise ValueError("should list at least one camera, and each only once")
+        return camera
+
+    @property
+    def camera_by_path(self) -> dict[str, str | int | None]:
+        """The camera that fills each column."""
+        if isinstance(self.camera, list):
+            return {camera_path(camera): camera for camera in self.camera}
+        return {"pixels": self.camera}
 
 
 def _pixels_as_table(pixels: Any) -> Any:

@@ -19,14 +19,17 @@ _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _WAITS = (1, 2, 4, 8, 16)
 _TRIES_WITHOUT_AN_ANSWER = 2
 _LONGEST_WAIT_SECONDS = 900
-_REFERENCE = re.compile(r"(?:hf:)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<task>\w[\w.-]*))?(?:@(?P<revision>\S+))?")
+_NAME = r"\w[\w.-]*"
+_REFERENCE = re.compile(
+    rf"(?:hf:)?(?P<repository>{_NAME}/{_NAME})(?:/(?P<task>{_NAME}(?:/{_NAME})*))?(?:@(?P<revision>\S+))?"
+)
 
 
 class HubReference(NamedTuple):
     """The parts of a reference such as hf:OWNER/NAME/TASK@REVISION."""
 
     repository: str
-    task: str  # It is empty unless the reference names one task of a suite.
+    task: str  # It is empty unless the reference names one task of a suite, or the path of something to import.
     revision: str
 
 

@@ -52,6 +52,17 @@ def leaves_by_keys(tree: Any, branches: Branches = _DICTS_AND_TUPLES) -> dict[Ke
     return found
 
 
+def nested(leaves: dict[Keys, Any]) -> dict[Any, Any]:
+    """The dicts within dicts that have these leaves. It undoes `leaves_by_keys`."""
+    tree: dict[Any, Any] = {}
+    for (*parents, last), leaf in leaves.items():
+        branch = tree
+        for key in parents:
+            branch = branch.setdefault(key, {})
+        branch[last] = leaf
+    return tree
+
+
 def leaves(tree: Any, branches: Branches = _DICTS_AND_TUPLES) -> list[Any]:
     return list(leaves_by_keys(tree, branches).values())
 

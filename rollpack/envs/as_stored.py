@@ -1,14 +1,16 @@
 """Wrappers for evaluating a model on observations like those that a dataset holds."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 import gymnasium
 import numpy as np
 
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
-from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.layout import Layout, is_pixels
 from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.envs.base import ONLY_LANE
 from rollpack.envs.probes import Probe
@@ -53,13 +55,17 @@ class AsStored(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class PixelsAsStored(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Observes the picture that `record.pixels` would store. The usual observation moves to info["observation"]."""
+    """Observes the pictures that `record.pixels` would store. The usual observation moves to info["observation"]."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], camera: Probe, backend_of: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], probes: Mapping[str, Probe], backend_of: Callable[[Any], Any]
+    ) -> None:
         super().__init__(env)
-        self._camera = camera
-        self._backend_of = backend_of  # This gives the part of an environment that the camera looks at.
-        self.observation_space = gymnasium.spaces.Box(0, 255, camera.column.shape, np.uint8)
+        self._cameras = {path: probe for path, probe in probes.items() if is_pixels(path)}
+        self._backend_of = backend_of  # This gives the part of an environment that the cameras look at.
+        box = gymnasium.spaces.Box(0, 255, next(iter(self._cameras.values())).column.shape, np.uint8)
+        space = _as_observed({path: copy.deepcopy(box) for path in self._cameras})
+        self.observation_space = gymnasium.spaces.Dict(space) if isinstance(space, dict) else space
 
     @property
     def render_mode(self) -> str:  # type: ignore[override]
@@ -67,11 +73,23 @@ class PixelsAsStored(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return self.render(), {**info, "observation": observation}
+        return _as_observed(self._pictures()), {**info, "observation": observation}
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return self.render(), reward, terminated, truncated, {**info, "observation": observation}
+        return _as_observed(self._pictures()), reward, terminated, truncated, {**info, "observation": observation}
 
     def render(self) -> Any:
-        return np.array(self._camera.read(self._backend_of(self.env)), np.uint8)
+        """One picture, as video recorders expect. Those of several cameras stand side by side."""
+        return np.hstack(list(self._pictures().values()))
+
+    def _pictures(self) -> Arrays:
+        backend = self._backend_of(self.env)
+        return {path: np.array(camera.read(backend), np.uint8) for path, camera in self._cameras.items()}
+
+
+def _as_observed(by_path: dict[str, Any]) -> Any:
+    """The one camera's value, or for a list of cameras a dict by name, as an episode's `pixels` are."""
+    if "pixels" in by_path:
+        return by_path["pixels"]
+    return {unquote(path.removeprefix("pixels/")): value for path, value in by_path.items()}

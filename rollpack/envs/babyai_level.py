@@ -13,7 +13,7 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 from rollpack.envs.success import EVER_KEY
 from rollpack.errors import GaveUp
 
-# On some levels the bot plans for ever. It gives up after consulting its plan this often for one action.
+# Before minigrid 3.4, the bot may plan for ever. It gives up after consulting its plan this often for one action.
 _MOST_PLANNING_STEPS = 200
 
 

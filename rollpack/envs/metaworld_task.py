@@ -8,9 +8,12 @@ import warnings
 from typing import Any
 
 import gymnasium
+import mujoco
 import numpy as np
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from metaworld.policies import ENV_POLICY_MAP
+
+_WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 
 
 def make_task(task: str, **kwargs: Any) -> "SeededTask":
@@ -35,10 +38,14 @@ class SeededTask(gymnasium.Wrapper[Any, Any, Any, Any]):
         env.seeded_rand_vec = True
         env.max_path_length = sys.maxsize  # The time limit is left to a wrapper, so that a recipe can change it.
         self.latest_observation = np.zeros(0)
+        self._state_as_built = np.empty(mujoco.mj_stateSize(env.model, _WHOLE_STATE))
+        mujoco.mj_getState(env.model, env.data, self._state_as_built, _WHOLE_STATE)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self.env.seed(seed)
+        # Some tasks place their goal's marker by where an object lies, which must not depend on the episode before.
+        mujoco.mj_setState(self.env.model, self.env.data, self._state_as_built, _WHOLE_STATE)
         # A reset places the objects twice, and some tasks need the same goal both times. So the goal is drawn first,
         # and then held, as in Meta-World's own benchmarks.
         self.env._freeze_rand_vec = False

@@ -17,19 +17,24 @@ from rollpack.formats.foreign.layouts import text_dtype
 from rollpack.formats.foreign.rows import as_rows
 
 _NAME = "what was given to write"
-_KEYS = [field.name for field in fields(ForeignEpisode) if field.name != "name"] + ["next_observations"]
-_REQUIRED = ("observations", "actions", "rewards")
+_KEYS = [field.name for field in fields(ForeignEpisode) if field.name != "name"] + ["next_observations", "instruction"]
+_REQUIRED = ("observations", "actions")
 # Episodes of rollpack and of Minari have these too. They follow from the rest.
 _IGNORED = ("id", "length", "score")
 
 
 def given_dataset(episodes: Iterable[Any], observation_space: Any, action_space: Any) -> ForeignDataset:
-    is_one_episode = isinstance(episodes, Mapping) or hasattr(episodes, "rewards")
+    is_one_episode = isinstance(episodes, Mapping) or hasattr(episodes, "actions")
     can_be_iterated = hasattr(episodes, "__iter__") or hasattr(episodes, "__getitem__")
     require(can_be_iterated and not is_one_episode, "write takes an iterable of episodes, such as a list of dicts")
     observation_space = _space(observation_space, "observation_space")
     action_space = _space(action_space, "action_space")
-    spaces = {"observations": observation_space, "next_observations": observation_space, "actions": action_space}
+    spaces = {
+        "observations": observation_space,
+        "next_observations": observation_space,
+        "actions": action_space,
+        "pixels": None,
+    }
 
     def read(_context: ReadContext) -> Iterator[ForeignEpisode]:
         for position, given in enumerate(episodes):
@@ -75,15 +80,24 @@ def _episode(name: str, given: Any, spaces: dict[str, Space | None]) -> ForeignE
     for key in _REQUIRED:
         if values[key] is None:
             raise ValueError(f"lacks {key}")
+    # An object may have any other attributes, so a misspelt one would pass for no rewards.
+    if not isinstance(given, Mapping) and not hasattr(given, "rewards"):
+        raise ValueError("lacks rewards. If it has none, set that attribute to None")
     if values["terminations"] is None and values["truncations"] is None:
         raise ValueError("lacks terminations and truncations. It needs one of them, to say how it ended")
-    if isinstance(values["rewards"], tuple):  # `zip(*steps)` gives every column as a tuple of its steps.
+    numbers = next(values[key] for key in ("rewards", "terminations", "truncations") if values[key] is not None)
+    if isinstance(numbers, tuple):  # `zip(*steps)` gives every column as a tuple of its steps.
         values = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
     values |= {key: _as_columns(values[key], space, key) for key, space in spaces.items()}
     values["infos"] = _as_info_columns(values["infos"])
     for key in ("infos", "metadata", "variation"):
         if not isinstance(values[key], dict | None):
             raise ValueError(f"has {key} that are not a dict")
+    instruction = values.pop("instruction")
+    if instruction is not None:
+        if not isinstance(instruction, str):
+            raise ValueError(f"has the instruction {instruction!r:.80}, which is not text")
+        values["metadata"] = (values["metadata"] or {}) | {episode_metadata.INSTRUCTION: instruction}
     episode_metadata.require_storable(values["metadata"])
     next_observations = values.pop("next_observations")
     if next_observations is not None:

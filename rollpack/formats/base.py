@@ -15,6 +15,9 @@ class DatasetFormat(ABC):
     is_single_file = False  # If false, an export is a folder.
     task_suffix = ""  # In the export of a suite, each task's file or folder has this after the task's name.
     suite_is_single_file = False
+    needs_rewards = False  # If true, a dataset without rewards is refused.
+    options: tuple[str, ...] = ()  # Its constructor takes these options of `export` too.
+    hub_tag = ""  # Its readers ask the Hub for the revision of this name, so `push` gives it to the last commit.
 
     def __init__(self, imports: Sequence[str] = (), trust: bool = False) -> None:
         """Keeps the user's `--import` and `--trust`, for an export that looks at the dataset's environment."""
@@ -33,6 +36,11 @@ class DatasetFormat(ABC):
     def check(self, dataset: StoredDataset, name: str) -> None:
         """Raises InputError if the dataset cannot be exported. It is called before anything is written."""
         return None
+
+    def check_suite(self, datasets: dict[str, StoredDataset], name: str) -> None:
+        """The same as `check`, for a suite, whose `datasets` go by task."""
+        for task, dataset in datasets.items():
+            self.check(dataset, self.name_of_task(name, task))
 
     def name_of(self, target: Path) -> str:
         return target.name

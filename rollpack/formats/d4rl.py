@@ -41,8 +41,6 @@ _FACTS_PER_BLOCK = 2**10
 _D4RL_NAMES = {
     "terminations": "terminals",
     "log_probs": "infos/action_log_probs",
-    "sim_state": "infos/sim_state",
-    "pixels": "infos/pixels",
 }
 
 
@@ -52,6 +50,7 @@ class D4rlFormat(DatasetFormat):
     file_pattern = r"[^/]+\.(hdf5|h5)"
     is_single_file = True
     task_suffix = ".hdf5"
+    needs_rewards = True
 
     @staticmethod
     def find(path: Path) -> ForeignDataset | None:
@@ -95,7 +94,7 @@ class D4rlFormat(DatasetFormat):
                     timeouts = (truncated & ~terminated for truncated, terminated in flags)
                     write_blocks(file, "timeouts", column, total_steps, timeouts)
                     continue
-                write_blocks(file, _D4RL_NAMES.get(column_path, column_path), column, total_steps, blocks(column_path))
+                write_blocks(file, _name_in_d4rl(column_path), column, total_steps, blocks(column_path))
                 if column_path.startswith("observations") and has_next:
                     write_blocks(file, f"next_{column_path}", column, total_steps, blocks(column_path, first_step=1))
                 elif column.extra_row:
@@ -113,6 +112,10 @@ class D4rlFormat(DatasetFormat):
                 file["metadata/env"] = dataset.provenance.env_id
             file[f"metadata/{OWN_KEY}"] = description_for(dataset.provenance)
             file["metadata/rollpack_digest"] = dataset.digest
+
+
+def _name_in_d4rl(path: str) -> str:
+    return f"infos/{path}" if path.partition("/")[0] in STATE_COLUMNS else _D4RL_NAMES.get(path, path)
 
 
 def _episodes(path: Path, is_own_export: bool, context: ReadContext) -> Iterator[ForeignEpisode]:
@@ -210,10 +213,11 @@ def _add_own_extras(episode: ForeignEpisode, extras: dict[str, Any], own_row: sl
     take_variation(episode, episode.infos)
     finals = trees.map_leaves(lambda values: values[own_row], extras.get(FINAL_STATES, {}))
     if "observations" in finals:
-        episode.observations = trees.fold(
-            episode.observations,
-            lambda keys, values: rows.followed_by(values, trees.value_at(finals["observations"], keys)),
-        )
+        episode.observations = _followed_by(episode.observations, finals["observations"])
     for name in STATE_COLUMNS:
         if name in finals and name in episode.infos:
-            setattr(episode, name, rows.followed_by(episode.infos.pop(name), finals[name]))
+            setattr(episode, name, _followed_by(episode.infos.pop(name), finals[name]))
+
+
+def _followed_by(tree: Any, finals: Any) -> Any:
+    return trees.fold(tree, lambda keys, values: rows.followed_by(values, trees.value_at(finals, keys)))

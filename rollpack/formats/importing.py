@@ -32,11 +32,7 @@ class ImportOptions:
     compression: str | None = None
 
 
-def import_foreign(path: Path, target: Path, options: ImportOptions) -> None:
-    require(
-        path.exists() or not str(path).startswith("hf:"),
-        f"Only files on this machine can be imported. Fetch {path} first, with `hf download --repo-type dataset`",
-    )
+def import_foreign(path: Path, target: Path, options: ImportOptions, hub_reference: str = "") -> None:
     require(path.exists(), f"{path} does not exist")
     require(not is_dataset(path), f"{path} is a rollpack dataset already. `rollpack select` can copy it")
     found = _find_all(path, depth=0)
@@ -45,6 +41,10 @@ def import_foreign(path: Path, target: Path, options: ImportOptions) -> None:
             refuse_lfs_pointer(file.read(100), path)
     others = ", ".join(name for name in FORMATS if name != "thin")
     require(found, f"{path} is neither a thin file nor a dataset of a format that rollpack knows ({others})")
+    if hub_reference:
+        for dataset in found.values():
+            description = f"{dataset.origin.description} It was downloaded from {hub_reference}."
+            dataset.origin = replace(dataset.origin, description=description)
     if len(found) == 1:
         write_foreign(next(iter(found.values())), target, options)
         return

@@ -14,7 +14,6 @@ import numpy as np
 from PIL import Image
 
 from rollpack.collectors.registry import jat_name, task_called_by_jat
-from rollpack.common.documents import read_bytes
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.origin import Origin
@@ -27,6 +26,7 @@ from rollpack.errors import InputError, import_extra, require
 from rollpack.formats.base import DatasetFormat
 from rollpack.formats.blocks import read_episode_blocks
 from rollpack.formats.foreign import rows
+from rollpack.formats.foreign.cards import license_in
 from rollpack.formats.foreign.episodes import ForeignDataset, ForeignEpisode, ReadContext, naming_faults
 from rollpack.formats.own_exports import OWN_KEY, description_for, origin_of_own_export
 
@@ -61,6 +61,7 @@ class JatFormat(DatasetFormat):
     """A folder of Parquet files for each config. An import takes one config at a time."""
 
     file_pattern = r"([^/]+/)?[^/]+\.parquet"
+    needs_rewards = True
 
     @staticmethod
     def find(path: Path) -> ForeignDataset | None:
@@ -135,10 +136,7 @@ def _license_for(folder: Path) -> str:
     """The licence in the card of the repository that a config lies in."""
     for card in (folder / files.CARD, folder.parent / files.CARD):
         if card.is_file():
-            text = read_bytes(card, 2**24).decode("utf-8-sig", "replace")
-            front_matter = text.partition("\n---")[0] if text.startswith("---") else ""
-            stated = re.search(r"""^license:\s*(?:- |\[)?["']?([\w.-]+)""", front_matter, re.MULTILINE)
-            return stated[1] if stated else ""
+            return license_in(card)
     return ""
 
 
@@ -189,29 +187,16 @@ def _episode(name: str, row: Any) -> ForeignEpisode:
     for column, cell in cells.items():
         kind, _, root = column.partition("_")
         if root in by_kind:
-            by_kind[root][kind] = _pictures(cell, column) if kind == "image" else _array(cell, column)
+            by_kind[root][kind] = _pictures(cell, column) if kind == "image" else rows.from_arrow(cell, column)
     if "rewards" not in cells:
         raise ValueError("lacks rewards")
-    rewards = _array(cells["rewards"], "rewards")
+    rewards = rows.from_arrow(cells["rewards"], "rewards")
     observations, actions = (_unless_single(by_kind[root]) for root in ("observations", "actions"))
     return ForeignEpisode(name, _as_minigrid(observations), actions, rewards)
 
 
 def _unless_single(arrays: dict[str, Any]) -> Any:
     return next(iter(arrays.values())) if len(arrays) == 1 else arrays
-
-
-def _array(cell: Any, column: str) -> np.ndarray:
-    shape = [len(cell)]
-    while hasattr(cell, "value_lengths") and not cell.null_count:
-        sizes = np.unique(cell.value_lengths().to_numpy())
-        if len(sizes) > 1:
-            raise ValueError(f"has {column} whose shape changes from step to step")
-        shape.append(int(sizes.sum()))
-        cell = cell.flatten()
-    if cell.null_count:
-        raise ValueError(f"has {column} with missing values")
-    return cell.to_numpy(zero_copy_only=False).reshape(shape)
 
 
 def _pictures(cell: Any, column: str) -> Any:

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from rollpack.common import trees
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.origin import Origin
 from rollpack.dataset.schema.provenance import with_shared_environment
-from rollpack.dataset.schema.spaces import Spec, describe
+from rollpack.dataset.schema.spaces import Spec, column_keys, describe
 from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.inspection import mujoco_model
@@ -35,7 +36,6 @@ from rollpack.formats.own_exports import (
     origin_of_own_export,
     restore_facts,
     take_variation,
-    with_keys_as_given,
 )
 from rollpack.replay.environment import RecordedEnvironment
 
@@ -50,12 +50,6 @@ _WRITE_IT = "Load it with NumPy, and give its episodes to rollpack.write"
 _OWN = f"{OWN_KEY}/"
 _DESCRIPTION, _EPISODE_FACTS = f"{_OWN}description.json", f"{_OWN}episodes.jsonl"
 
-# An episode has this in its metadata, as false, if its rewards only fill the place.
-HAS_REWARDS = "has_rewards"
-_NO_REWARDS = (
-    "The source has no rewards for EPISODES. Zeros fill their place, and neither they nor the returns mean anything. "
-    f"In the metadata of these episodes, {HAS_REWARDS} is false."
-)
 _LAST_ROWS = (
     "OGBench does not say how an episode ended, so all count as truncated. The last row of each gives its final "
     "observation. The action in that row has no outcome in the file, and is left out."
@@ -200,8 +194,6 @@ def _episodes(path: Path, is_own_export: bool, context: ReadContext) -> Iterator
             with naming_faults(path, name):
                 own = {key: rows.sliced(values, start, stop) for key, values in arrays.items()}
                 episode = _exported_episode(name, own, facts.readline()) if facts else _episode(name, own, context)
-            if episode.metadata.get(HAS_REWARDS) is False:
-                context.notes.add(_NO_REWARDS)
             yield episode
         with naming_faults(path, "the file"):
             for values in arrays.values():
@@ -250,30 +242,19 @@ def _episode(name: str, arrays: dict[str, Any], context: ReadContext) -> Foreign
     observations, actions = arrays.pop("observations"), arrays.pop("actions")
     length = len(observations) - 1
     context.notes.add(_LAST_ROWS)
-    return ForeignEpisode(
-        name,
-        observations,
-        rows.sliced(actions, 0, length),
-        np.zeros(length, np.float32),
-        truncations=np.arange(length) == length - 1,
-        infos=arrays,
-        metadata={HAS_REWARDS: False},
-    )
+    truncations = np.arange(length) == length - 1
+    return ForeignEpisode(name, observations, rows.sliced(actions, 0, length), truncations=truncations, infos=arrays)
 
 
 def _exported_episode(name: str, arrays: dict[str, Any], facts_text: bytes) -> ForeignEpisode:
     """An episode that rollpack has exported, with all of its columns."""
     facts = json.loads(facts_text)
     length = len(arrays["observations"]) - facts.get(HAS_FINAL, True)
-    columns: dict[str, Any] = {}
+    by_keys = {}
     for array_name, values in arrays.items():
-        path = array_name.removeprefix(_OWN)
-        *parents, key = path.split("/")
-        group = columns
-        for parent in parents:
-            group = group.setdefault(parent, {})
-        group[key] = values if path in ("observations", *STATE_COLUMNS) else rows.sliced(values, 0, length)
-    columns = with_keys_as_given(columns)
+        keys = column_keys(array_name.removeprefix(_OWN))
+        by_keys[keys] = values if keys[0] in ("observations", *STATE_COLUMNS) else rows.sliced(values, 0, length)
+    columns = trees.nested(by_keys)
     known = {key: columns.pop(key, None) for key in ("observations", "actions", "rewards", "log_probs", *STATE_COLUMNS)}
     episode = ForeignEpisode(name, **known, infos=columns.pop("infos", {}) | columns)
     episode.terminations = (np.arange(length) == length - 1) & facts["terminated"]

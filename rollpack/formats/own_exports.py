@@ -31,11 +31,13 @@ def description_for(provenance: Provenance, **more: Any) -> str:
     root = with_shared_environment(provenance.roots)
     scores = reference_scores_of(provenance)
     has_stated_scores = any(origin.reference_scores for origin in provenance.origins)
+    rates = {each.origin.frame_rate if each.origin else 0 for each in provenance.roots}
     known = Origin(
         authors=authors_of(provenance),
         license=license_of(provenance),
         citation="\n".join(dict.fromkeys(origin.citation for origin in provenance.origins if origin.citation)),
         reference_scores=[scores.low, scores.high] if scores and has_stated_scores else [],
+        frame_rate=rates.pop() if len(rates) == 1 else 0,
         environment=root.env_table if root else {},
         imports=[module_name(split_reference(reference)[0]) for reference in root.imports] if root else [],
     )

@@ -16,6 +16,8 @@ FORMATS = {
     "rlds": "rollpack.formats.rlds:RldsFormat",
     "jat": "rollpack.formats.jat:JatFormat",
     "ogbench": "rollpack.formats.ogbench:OgbenchFormat",
+    "lerobot": "rollpack.formats.lerobot:LerobotFormat",
+    "robomimic": "rollpack.formats.robomimic:RobomimicFormat",
     "thin": "rollpack.formats.thin:ThinFormat",
 }
 

@@ -27,7 +27,7 @@ from rollpack.dataset.schema.provenance import DEFAULT_SOURCE
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.dataset.schema.variation import is_variation
 from rollpack.dataset.storage import files
-from rollpack.dataset.storage.episode_metadata import FINAL_INFO
+from rollpack.dataset.storage.episode_metadata import FINAL_INFO, INSTRUCTION
 from rollpack.dataset.storage.episode_table import is_open_ended
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import RefusedError, import_extra, require
@@ -48,7 +48,6 @@ from rollpack.formats.own_exports import (
 )
 
 _INFO, _FEATURES = "dataset_info.json", "features.json"
-_NO_REWARDS = "The source has no rewards, so all are 0."
 _EARLY_TERMINAL = "In EPISODES, is_terminal is set before the last step. Every step is kept, and the last terminates."
 # This many episodes show whether a set's last steps have real actions.
 _SAMPLE = 16
@@ -196,15 +195,12 @@ def _episode(
     if not count:
         raise ValueError("has no steps")
     terminated = _terminated(steps, count, notes)
-    if "reward" not in steps:
-        if "rewards" in steps:
-            raise ValueError("has rewards, where RLDS calls for reward. Pass its episodes to rollpack.write")
-        notes.add(_NO_REWARDS)
-        steps["reward"] = np.zeros(count, np.float32)
+    if "reward" not in steps and "rewards" in steps:
+        raise ValueError("has rewards, where RLDS calls for reward. Pass its episodes to rollpack.write")
     states = {}
     if is_own_export:
         del steps["discount"]
-        states = {name: steps.pop(name) for name in STATE_COLUMNS if name in steps}
+        states = {name: with_keys_as_given(steps.pop(name)) for name in STATE_COLUMNS if name in steps}
 
     if is_own_export:
         is_open_ended = not terminated and not json.loads(facts.get(OWN_KEY, "{}")).get(HAS_FINAL, True)
@@ -218,13 +214,23 @@ def _episode(
 
     steps = trees.map_leaves(lambda values: rows.sliced(values, 0, length), steps)
     is_last = np.arange(length) == length - 1
-    actions, rewards = steps.pop("action"), steps.pop("reward")
+    actions, rewards = steps.pop("action"), steps.pop("reward", None)
     terminations, truncations = is_last & terminated, is_last & (not terminated)
     episode = ForeignEpisode(name, observations, actions, rewards, terminations, truncations, **states)
     episode.infos, episode.metadata = steps, facts
     if is_own_export:
         _undo_export(episode)
+    elif instruction := _instruction_in(steps):
+        facts[INSTRUCTION] = instruction
     return episode
+
+
+def _instruction_in(steps: dict[str, Any]) -> str:
+    """The sets of Open X-Embodiment repeat the task's sentence at every step."""
+    texts = steps.get("language_instruction")
+    if isinstance(texts, rows.LazyRows) and texts.dtype.kind == "S" and len(texts.shape) == 1:
+        return texts[:1][0].decode()
+    return ""
 
 
 def _acts_at_last(steps: dict[str, Any]) -> bool:
@@ -338,7 +344,7 @@ def _features(tfds: Any, layout: Layout) -> Any:
     step = {
         "observation": _map_columns_to_dicts(layout.observation_space, "observations", tensor),
         "action": _map_columns_to_dicts(layout.action_space, "actions", tensor),
-        "reward": tensor("rewards"),
+        **({"reward": tensor("rewards")} if layout.has_rewards else {}),
         "discount": np.float32,
         "is_first": np.bool_,
         "is_last": np.bool_,
@@ -369,7 +375,7 @@ def _steps(reader: ColumnReader, row: int) -> dict[str, Any]:
     return {
         "observation": _map_columns_to_dicts(layout.observation_space, "observations", read),
         "action": _map_columns_to_dicts(layout.action_space, "actions", read),
-        "reward": read("rewards"),
+        **({"reward": read("rewards")} if layout.has_rewards else {}),
         "discount": with_zero_row((~reader.episode("terminations", row)).astype(np.float32)),
         "is_first": steps == 0,
         "is_last": is_last,

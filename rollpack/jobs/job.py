@@ -113,7 +113,7 @@ class Job:
             missing = self.holdings().missing_ids(self._part)
             if missing and not self._checks.have_begun:  # The dataset seemed whole, until a damaged shard was found.
                 self._checks.before_collecting(self._scanner)
-            if "pixels" in self.header.layout.columns and any(self._checks.plans[name].limits for name in missing):
+            if self.header.layout.pixel_paths and any(self._checks.plans[name].limits for name in missing):
                 # Pictures cost far more than steps. So a first pass without them finds the episodes to keep.
                 undecided = self.holdings().missing_ids(self._part, outcomes_only=True)
                 self._start_turns(runner, undecided, outcomes_only=True)

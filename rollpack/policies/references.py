@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rollpack.common import hub
-from rollpack.errors import InputError, abridged, suggestion
+from rollpack.errors import InputError, abridged, require, suggestion
 from rollpack.policies.base import LocalPolicy
 from rollpack.policies.formats import FORMATS, unrecognised, what_a_policy_can_be
 
@@ -111,6 +111,7 @@ class HubLocation:
         self.name = reference
         self._client = hub.client()
         parsed = hub.parse(reference)
+        require(not parsed.task, f"{reference} is not of the form hf:OWNER/NAME. A policy is a whole repository")
         self._repository = parsed.repository
         self.revision: str | None = revision or parsed.revision
         self._files: list[str] | None = None

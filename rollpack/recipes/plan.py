@@ -71,7 +71,7 @@ class Plan(ABC):
 
     def without_pictures(self) -> "Plan":
         """A plan of the same episodes that draws nothing, for where only their outcomes matter."""
-        return replace(self, layout=self.layout.without(["pixels"]))
+        return replace(self, layout=self.layout.without(self.layout.pixel_paths))
 
     @property
     def is_known_to_repeat(self) -> bool:
@@ -138,7 +138,8 @@ class Plan(ABC):
         is_replay = not isinstance(self, PolicyPlan)
         recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules, spool_folder, is_replay)
         chunk = 1 if is_replay else self.source.chunk or 1
-        return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace, chunk)
+        instruction = self.recipe.env.instruction or self.collector.instruction
+        return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace, chunk, instruction)
 
     def make_here(self, episode_ids: Sequence[int]) -> Iterator[EncodedEpisode]:
         """Makes episodes in this process, and yields them as they finish.

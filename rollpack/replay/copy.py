@@ -23,14 +23,15 @@ from rollpack.replay.environment import RecordedEnvironment
 from rollpack.replay.groups import Replay, ReplayGroup, replay_groups, require_all_collected
 from rollpack.replay.plan import ReplayPlan
 
-_CHANGEABLE = ("record.pixels", "record.sim_state", "record.infos", "run.")
+_CHANGEABLE = ("record.pixels", "record.sim_state", "record.infos", "env.instruction", "run.")
 
 
 def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str], trust: bool) -> Replay:
     """The replay that makes the copy. It gives the digest that collecting with those columns would have given."""
     for key in overrides:
         require(
-            key.startswith(_CHANGEABLE), f"A replay can change record.pixels, .sim_state, .infos and run.*, not {key}"
+            key.startswith(_CHANGEABLE),
+            f"A replay can change record.pixels, .sim_state, .infos, env.instruction and run.*, not {key}",
         )
     changes = as_task(overrides)
     require(changes.run.executor == "local" and changes.run.device == "cpu", "A replay runs on this machine's CPUs")
@@ -51,7 +52,7 @@ def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[s
     ]
     provenance = original.provenance
     ancestors = [
-        ancestor._replace(provenance=_with_record_of(each, ancestor.provenance))
+        ancestor._replace(provenance=_with_changes_of(each, ancestor.provenance))
         for ancestor, each in zip(provenance.ancestors, resolved, strict=False)
     ]
     layout = _with_columns_of(resolved[0].collector, original.layout)
@@ -61,11 +62,13 @@ def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[s
 def _resolve(group: ReplayGroup, changes: Task, folder: Path, imports: Sequence[str], trust: bool) -> ResolvedRecipe:
     environment = RecordedEnvironment.of(group.provenance, imports, trust)
     record = overlay(environment.recipe.record, changes.record)
-    recipe = changed(environment.recipe, record=record, run=changes.run)
+    recipe = changed(
+        environment.recipe, env=overlay(environment.recipe.env, changes.env), record=record, run=changes.run
+    )
     collector = environment.collector(record)
     require(group.fits(collector), "The environment's spaces are no longer the stored ones")
     layout = _with_columns_of(collector, group.layout_for(collector))
-    redrawn = ("pixels",) if record.pixels != environment.recipe.record.pixels else ()
+    redrawn = tuple(layout.pixel_paths) if record.pixels != environment.recipe.record.pixels else ()
     plans: dict[str, Plan] = {
         name: ReplayPlan(recipe, name, layout, collector, source, may_differ=redrawn)
         for name, source in group.sources.items()
@@ -81,5 +84,7 @@ def _with_columns_of(collector: Collector, layout: Layout) -> Layout:
     return layout.without_probes_and_info_keys().with_columns(probed)
 
 
-def _with_record_of(resolved: ResolvedRecipe, provenance: Provenance) -> Provenance:
-    return Provenance.from_recipe({**(provenance.recipe or {}), "record": resolved.recipe.document()["record"]})
+def _with_changes_of(resolved: ResolvedRecipe, provenance: Provenance) -> Provenance:
+    recipe, instruction = provenance.recipe or {}, resolved.recipe.env.instruction
+    env = recipe["env"] | ({"instruction": instruction} if instruction else {})
+    return Provenance.from_recipe(recipe | {"env": env, "record": resolved.recipe.document()["record"]})

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema import compatibility
-from rollpack.dataset.schema.layout import Column, Layout
+from rollpack.dataset.schema.layout import Column, Layout, is_pixels
 from rollpack.dataset.storage.encoding import EncodedEpisode
 
 # Two numbers that are closer than this share of their column's size differ by rounding.
@@ -165,7 +165,7 @@ def _rows_that_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _rows_further_apart(path: str, first: np.ndarray, second: np.ndarray, share: float) -> np.ndarray:
     """The rows with an entry that differs by more than this share of how large that entry gets."""
-    if path == "pixels":  # Two graphics drivers shade the edges of the same scene a little differently.
+    if is_pixels(path):  # Two graphics drivers shade the edges of the same scene a little differently.
         return np.abs(first.astype(np.int16) - second).reshape(len(first), -1).mean(axis=1) > 1
     if first.dtype.kind != "f":
         return np.ones(len(first), bool)

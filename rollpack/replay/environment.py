@@ -82,6 +82,11 @@ class RecordedEnvironment:
         """The environment's collector. `record` replaces the recorded table of that name."""
         return self._collector(self.recipe.env, record or self.recipe.record)
 
+    def frame_rate(self) -> float:
+        """How many steps make a second of the task's own time, or 0 if the task does not say."""
+        known = self.family.frame_rate(self.recipe.env)
+        return known or self.collector(RecordSettings.model_construct()).frame_rate
+
     def make_env(self, episode: Episode | None = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """With `episode`, the environment is as it was for that episode."""
         env = self.recipe.env
@@ -136,6 +141,18 @@ def make_env(
             f"{spaces.describe(layout.observation_space)}. Its authors must have changed the observations."
         )
     return env
+
+
+def frame_rate_of(root: Provenance, imports: Sequence[str], trust: bool) -> float:
+    """How many steps of a collected or an imported dataset make a second, or 0 if that is not known."""
+    if root.origin and root.origin.frame_rate:
+        return root.origin.frame_rate
+    # A wrapper may take any number of the environment's steps for one of its own.
+    if root.env_table.get("wrappers") or not root.env_table.get("id"):
+        return 0
+    if root.origin:
+        return RecordedEnvironment.of_origin(root.origin, imports, trust).frame_rate()
+    return RecordedEnvironment.of(root, imports, trust).frame_rate()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from rollpack.collectors.base import Collector
 from rollpack.common import versions
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.budget import Budget
-from rollpack.dataset.schema.layout import Layout
+from rollpack.dataset.schema.layout import Layout, camera_path
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import InputError
@@ -48,7 +48,8 @@ class ReplayGroup:
     def layout_for(self, collector: Collector) -> Layout:
         """The stored columns, in the dtypes that collecting gave them. A join may have widened those since."""
         own = collector.layout.columns
-        columns = self.layout.columns
+        # A join may also have left out the rewards, which a replay always records.
+        columns = {"rewards": own["rewards"]} | self.layout.columns
         return self.layout.with_columns(
             {path: own[path] for path in columns if columns[path].widened_for(own.get(path))}
         )
@@ -90,6 +91,8 @@ def require_all_collected(dataset: StoredDataset) -> None:
         if ancestor.provenance.recipe is None:
             source = next(iter(ancestor.sources))
             raise InputError(f"This needs a recipe, and source {source} has none: rollpack did not collect it.")
+    if dataset.provenance.ancestors and not dataset.layout.has_rewards:
+        raise InputError("This needs rewards, which a join has left out. Select from the dataset that was collected.")
 
 
 def _recipe_of_just(sources: dict[str, StoredSource], layout: Layout, recipe: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +102,14 @@ def _recipe_of_just(sources: dict[str, StoredSource], layout: Layout, recipe: di
         table = {key: value for key, value in recipe["sources"][name].items() if key not in Budget._fields}
         tables[name] = table | {"episodes": len(source.rows)}
     record = dict(recipe.get("record", {}))
-    for key in ("pixels", "sim_state", "distribution", "values", "rnn_state"):
+    cameras = record.get("pixels", {}).get("camera")
+    if isinstance(cameras, list):
+        record["pixels"] = record["pixels"] | {
+            "camera": [each for each in cameras if camera_path(each) in layout.columns]
+        }
+    if not layout.pixel_paths:
+        record.pop("pixels", None)
+    for key in ("sim_state", "distribution", "values", "rnn_state"):
         if key not in layout.columns and f"infos/{key}" not in layout.columns:
             record.pop(key, None)
     info_paths = [path for path, column in layout.columns.items() if column.is_info_key and column.is_masked(path)]

@@ -37,5 +37,5 @@ def note(text: str) -> str:
     return f'<p class="note">{escape(text)}</p>'
 
 
-def grid(figures: Sequence[str]) -> str:
-    return f'<div class="grid">{"".join(figures)}</div>'
+def grid(figures: Sequence[str], style: str = "grid") -> str:
+    return f'<div class="{style}">{"".join(figures)}</div>' if figures else ""

@@ -1,8 +1,6 @@
 """Replays an episode to film it in colour and at full size."""
 
-import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,21 +9,29 @@ from rollpack.common import global_generators
 from rollpack.common.settings import changed
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.spaces import Arrays
-from rollpack.dataset.storage import publishing
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.envs.base import Outcome, Simulator, SimulatorWrapper
-from rollpack.errors import RollpackError, import_extra, require
+from rollpack.errors import InputError, RollpackError, require
 from rollpack.recipes.plan import Plan
-from rollpack.replay.environment import RecordedEnvironment
+from rollpack.replay.environment import RecordedEnvironment, frame_rate_of
 from rollpack.replay.groups import replay_groups
 from rollpack.replay.plan import ReplayPlan
 from rollpack.run.ids import ListedIds
-from rollpack.run.runner import Runner
 from rollpack.run.sinks import Sink
 from rollpack.run.work import Work
 
-_MOST_FRAMES_PER_SECOND = 50
+
+def was_collected(dataset: StoredDataset, source: str) -> bool:
+    return dataset.provenance.root_of(source)[0].recipe is not None
+
+
+def playback_rate_of(dataset: StoredDataset, source: str, imports: Sequence[str], trust: bool) -> float:
+    """A source's steps in a second, or 0 if that is not known or if the environment cannot be made here."""
+    try:
+        return frame_rate_of(dataset.provenance.root_of(source)[0], imports, trust)
+    except InputError:
+        return 0
 
 
 class Film:
@@ -37,8 +43,9 @@ class Film:
         self.length = int(dataset.episodes["length"][position])
         source_name = dataset.header.source_names[dataset.episodes["source"][position]]
         require(
-            dataset.provenance.root_of(source_name)[0].recipe is not None,
-            f"Episode {position} cannot be replayed, since rollpack did not collect its source, {source_name}",
+            was_collected(dataset, source_name),
+            f"Episode {position} has no stored pictures. It cannot be replayed either, since rollpack did not collect "
+            f"its source, {source_name}",
         )
         [(group, name, source)] = [
             (group, name, source)
@@ -56,7 +63,7 @@ class Film:
         recipe = changed(environment.recipe, record=record)
         self.plan = ReplayPlan(recipe, name, layout, collector, source, may_differ=unseen)
         self._ids = source.ids[source.rows == position].tolist()
-        self.playback_rate = collector.playback_rate
+        self.playback_rate = collector.frame_rate
 
     def work_for(self, sink: "FilmSink") -> Work:
         return Work(self.plan, ListedIds(self._ids), sink)
@@ -114,41 +121,3 @@ class _Counted(SimulatorWrapper):
         self._steps_taken += 1
         self._on_step(self._steps_taken)
         return outcome
-
-
-class _VideoSink(FilmSink):
-    """Encodes an MP4 file as the pictures come."""
-
-    def __init__(self, film: Film, path: Path) -> None:
-        every = math.ceil(film.playback_rate / _MOST_FRAMES_PER_SECOND)
-        super().__init__(film, every)
-        self._path = path
-        self._frames_per_second = film.playback_rate / every
-        self._encoder: Any = None
-
-    def add_frame(self, frame: np.ndarray) -> None:
-        if self._encoder is None:
-            height, width, _ = frame.shape
-            options = {"fps": self._frames_per_second, "quality": 8, "macro_block_size": 2, "ffmpeg_log_level": "error"}
-            self._encoder = _ffmpeg().write_frames(str(self._path), (width, height), **options)
-            self._encoder.send(None)  # The encoder is a generator, and this starts it.
-        self._encoder.send(np.ascontiguousarray(frame))
-
-    def end_film(self) -> None:
-        self._encoder.close()
-
-
-def _ffmpeg() -> Any:
-    return import_extra("imageio_ffmpeg", "video", "Video")
-
-
-def write_video(
-    dataset: StoredDataset, position: int, target: Path, side: int, imports: Sequence[str], trust: bool
-) -> None:
-    count = len(dataset.episodes)
-    require(-count <= position < count, f"There is no episode {position}; the dataset has {count:,}, from 0")
-    require(target.suffix.lower() == ".mp4", f"A video is written as MP4, so {target} must end in .mp4")
-    _ffmpeg()  # A missing extra is reported before any work is done.
-    film = Film(dataset, position % count, side, imports, trust)
-    with publishing.appearing_whole(target, replace=True) as temporary, Runner(workers=1) as runner:
-        runner.run_all([film.work_for(_VideoSink(film, temporary))])

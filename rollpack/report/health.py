@@ -73,7 +73,8 @@ def _given_up(reader: ColumnReader, rows: np.ndarray) -> str | None:
         return None
     finding = f"The expert gave up in {len(given_up):,} of {len(rows):,} episodes, which {GAVE_UP} marks."
     others = reader.table["return"][np.setdiff1d(rows, given_up)]
-    return f"{finding} The mean return of the others is {others.mean():,.3f}." if len(others) else finding
+    is_known = len(others) and reader.layout.has_rewards
+    return f"{finding} The mean return of the others is {others.mean():,.3f}." if is_known else finding
 
 
 def _identical_episodes(reader: ColumnReader, rows: np.ndarray, recipe: Recipe | None, name: str) -> str | None:
@@ -108,7 +109,7 @@ def _advice_on_starts(reader: ColumnReader, rows: np.ndarray) -> str:
 
 
 def _stalled_games(reader: ColumnReader, rows: np.ndarray) -> str | None:
-    if "infos/lives" not in reader.layout.columns:
+    if "infos/lives" not in reader.layout.columns or not reader.layout.has_rewards:
         return None
     timed_out = rows[~reader.table["terminated"][rows] & (reader.lengths[rows] >= _STALL_STEPS)]
     sample = evenly_spaced(timed_out, _SAMPLED_EPISODES)

@@ -1,5 +1,6 @@
 """The page about one dataset."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from html import escape
@@ -15,7 +16,7 @@ from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import require
 from rollpack.report import charts
 from rollpack.report.charts import number
-from rollpack.report.clips import clips_of, worst_first
+from rollpack.report.clips import Clips
 from rollpack.report.document import document, grid, note
 from rollpack.report.health import warnings_about
 from rollpack.report.reproducibility import verdict_on
@@ -23,6 +24,7 @@ from rollpack.report.variation import variation_section
 
 _SAMPLED_STEPS = 200_000
 _SAMPLED_IMAGE_STEPS = 5000
+_SAMPLED_NUMBERS = _SAMPLED_IMAGE_STEPS * 4 * 84 * 84  # Larger images than Atari's get fewer steps.
 _MOST_ACTION_CHARTS = 24
 _MOST_OBSERVATION_ROWS = 400
 _MOST_TEXT_EPISODES = 1000
@@ -35,6 +37,7 @@ def render_page(dataset: StoredDataset, imports: Sequence[str], trust: bool, cli
     reader = ColumnReader.of(dataset)
     sections = {
         "Sources": _sources(dataset),
+        "Episodes": _episodes(dataset),
         "Variation": variation_section(reader),
         "Clips": _clips(dataset, imports, trust) if clips else "",
         "Actions": _actions(reader),
@@ -70,11 +73,12 @@ def source_rows(dataset: StoredDataset) -> dict[str, dict[str, str]]:
         cells = {
             "Source": name,
             "Episodes": f"{len(episodes):,}",
-            "Return": _mean_and_deviation(returns),
-            "Range": f"{number(returns.min())} to {number(returns.max())}",
         }
-        if reference:
-            cells[reference.name] = f"{reference.normalise(returns.mean()):,.1f}"
+        if dataset.layout.has_rewards:
+            cells["Return"] = _mean_and_deviation(returns)
+            cells["Range"] = f"{number(returns.min())} to {number(returns.max())}"
+            if reference:
+                cells[reference.name] = f"{reference.normalise(returns.mean()):,.1f}"
         if success_rates:
             cells["Success"] = f"{success_rates[name]:.1%}" if name in success_rates else "unknown"
         if attempts := dataset.attempts_of(name):
@@ -91,26 +95,63 @@ def source_rows(dataset: StoredDataset) -> dict[str, dict[str, str]]:
     return rows
 
 
+def _measures(dataset: StoredDataset) -> list[str]:
+    """The fields of the episode table that get charts."""
+    return ["return", "length"] if dataset.layout.has_rewards else ["length"]
+
+
+def histogram_of(name: str, field: str, episodes: np.ndarray, among: np.ndarray) -> str:
+    """A histogram of these episodes' return or length, which covers the range of `among`."""
+    label = field.capitalize()
+    return charts.histogram(f"{label}s of {name}", episodes[field], (label, "Episodes"), among)
+
+
+def charts_by_episode(dataset: StoredDataset, field: str, title: str, is_large: bool) -> list[str]:
+    """The chart of the return or the length by episode. There are several if the sources outnumber the colours."""
+    sources = [(name, rows) for name in dataset.provenance.sources if len(rows := dataset.rows_of(name))]
+    groups = [dict(sources[start : start + charts.COLOURS]) for start in range(0, len(sources), charts.COLOURS)]
+    return [charts.by_episode(title, dataset.episodes[field], field.capitalize(), group, is_large) for group in groups]
+
+
 def _sources(dataset: StoredDataset) -> str:
     rows, reference = source_rows(dataset), reference_scores_of(dataset.provenance)
     figures = [
-        charts.histogram(f"{label} of {name}", dataset.episodes_of(name)[field], dataset.episodes[field])
-        for label, field in (("Returns", "return"), ("Lengths", "length"))
+        histogram_of(name, field, dataset.episodes_of(name), dataset.episodes[field])
+        for field in _measures(dataset)
         for name in rows
     ]
-    explanation = note(f"{reference.name}: {reference.explanation}") if reference else ""
+    if dataset.layout.has_rewards:
+        explanation = note(f"{reference.name}: {reference.explanation}") if reference else ""
+    else:
+        explanation = note("The dataset has no rewards, so its episodes have no returns.")
     return charts.table_of(list(rows.values())) + explanation + grid(figures)
 
 
+def _episodes(dataset: StoredDataset) -> str:
+    figures = []
+    for field in _measures(dataset):
+        figures += charts_by_episode(dataset, field, f"{field.capitalize()} by episode", is_large=True)
+    return grid(figures, "grid large")
+
+
 def _clips(dataset: StoredDataset, imports: Sequence[str], trust: bool) -> str:
-    order = worst_first(dataset)
-    positions = {"Worst": order[0], "Median": order[len(order) // 2], "Best": order[-1]}
-    figures, reason = clips_of(dataset, positions, imports, trust)
+    clips = Clips(dataset, imports, trust)
+    least, most = ("Worst", "Best") if dataset.layout.has_rewards else ("Shortest", "Longest")
+    extremes = {least: int(clips.order[0]), most: int(clips.order[-1])}
+    outcomes = clips.success_and_failure()
+    if outcomes:
+        positions = outcomes | {label: each for label, each in extremes.items() if each not in outcomes.values()}
+    else:
+        positions = {least: extremes[least], "Median": clips.median(), most: extremes[most]}
+    figures, reason = clips.figures(positions)
     if not figures:
         return note(f"There are none. {reason}")
-    if len(order) < len(dataset.episodes):
-        return note("Imported episodes cannot be filmed, and do not count.") + grid(figures)
-    return grid(figures)
+    remarks = []
+    if len(clips.order) < len(dataset.episodes):
+        remarks.append("Imported episodes cannot be filmed without stored pictures, and do not count.")
+    if len(outcomes) == 1:
+        remarks.append(f"No episode is known to have {'failed' if 'Success' in outcomes else 'succeeded'}.")
+    return "".join(map(note, remarks)) + grid(figures, "clips")
 
 
 def _sample(reader: ColumnReader, steps: int) -> tuple[np.ndarray, str]:
@@ -127,23 +168,26 @@ def _entry_names(path: str, shape: tuple[int, ...]) -> list[str]:
 
 def _actions(reader: ColumnReader) -> str:
     rows, remark = _sample(reader, _SAMPLED_STEPS)
-    figures = []
+    figures, labels = [], ("Value", "Steps")
     for path, spec in reader.layout.action_specs.items():
         actions = np.concatenate([reader.as_stored(path, row) for row in rows])
         by_entry = actions.reshape(len(actions), -1).T
         low, high = (bound.ravel() for bound in spec.bounds())
         for entry, name in enumerate(_entry_names(path, spec.shape)[:_MOST_ACTION_CHARTS]):
             if spec.continuous:
-                figures.append(charts.histogram(name, by_entry[entry]))
+                figures.append(charts.histogram(name, by_entry[entry], labels))
             else:
-                figures.append(charts.categories(name, by_entry[entry], int(low[entry]), int(high[entry])))
+                figures.append(charts.categories(name, by_entry[entry], labels, int(low[entry]), int(high[entry])))
     return remark + grid(figures)
 
 
 def _observations(reader: ColumnReader) -> str:
     specs = {path: spec for path, spec in reader.layout.observation_specs.items() if spec.kind != "Text"}
     has_images = any(reader.layout.columns[path].holds_images for path in specs)
-    rows, remark = _sample(reader, _SAMPLED_IMAGE_STEPS if has_images else _SAMPLED_STEPS)
+    steps = _SAMPLED_STEPS
+    if has_images:
+        steps = min(_SAMPLED_IMAGE_STEPS, _SAMPLED_NUMBERS // sum(math.prod(spec.shape) for spec in specs.values()))
+    rows, remark = _sample(reader, steps)
     lines = []
     for path, spec in specs.items():
         mean, std, low, high = (np.ravel(statistic) for statistic in column_statistics(reader, path, rows))

@@ -10,9 +10,9 @@ from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import RollpackError, require
 from rollpack.report import charts
-from rollpack.report.clips import clips_of, worst_first
+from rollpack.report.clips import Clips
 from rollpack.report.document import document, grid, note
-from rollpack.report.page import all_warnings_about, source_rows
+from rollpack.report.page import all_warnings_about, charts_by_episode, histogram_of, source_rows
 from rollpack.report.reproducibility import verdict_on
 
 
@@ -29,11 +29,13 @@ def render_suite_page(folder: Path, imports: Sequence[str], trust: bool, clips: 
         except RollpackError as error:
             warnings.append(f"{member.name} is left out. {error}")
     require(datasets, f"No task of {folder} has episodes yet")
+    rewarded = {task: dataset for task, dataset in datasets.items() if dataset.layout.has_rewards}
     sections = {
         "Tasks": _tasks(datasets),
-        "Returns": _histograms(datasets, "return", "Returns"),
-        "Lengths": _histograms(datasets, "length", "Lengths"),
-        "Clips": _median_clips(datasets, imports, trust) if clips else "",
+        "Returns": _histograms(rewarded, "return"),
+        "Return by episode": _returns_by_episode(rewarded),
+        "Lengths": _histograms(datasets, "length"),
+        "Clips": _clips(datasets, imports, trust) if clips else "",
         "Provenance": _provenance(datasets),
     }
     return document(folder.name, "suite", list(datasets.values()), warnings, sections)
@@ -48,12 +50,14 @@ def _tasks(datasets: dict[str, StoredDataset]) -> str:
             row = {"Task": task, **cells, "Steps": f"{dataset.episodes_of(source)['length'].sum():,}"}
             rows.append(row if expected is None else row | {"Expected return": charts.number(expected)})
         reference = reference_scores_of(dataset.provenance)
-        if reference:
+        if reference and dataset.layout.has_rewards:
             scale = f"{reference.name}: {reference.explanation}"
             normalised.setdefault(scale, []).append(reference.normalise(dataset.episodes["return"].mean()))
     if len({row["Source"] for row in rows}) == 1:
         rows = [{heading: cell for heading, cell in row.items() if heading != "Source"} for row in rows]
     remarks = [f"{scale} {_averages(scores)}".strip() for scale, scores in normalised.items()]
+    if unrewarded := [task for task, dataset in datasets.items() if not dataset.layout.has_rewards]:
+        remarks.append(f"There are no rewards, and so no returns, in {', '.join(unrewarded)}.")
     return charts.table_of(rows) + "".join(map(note, remarks))
 
 
@@ -63,27 +67,36 @@ def _averages(scores: list[float]) -> str:
     return f"Over its {len(scores)} tasks, the median is {np.median(scores):,.1f} and the mean {np.mean(scores):,.1f}."
 
 
-def _histograms(datasets: dict[str, StoredDataset], field: str, label: str) -> str:
+def _histograms(datasets: dict[str, StoredDataset], field: str) -> str:
     """Datasets of one environment share an axis, so that they can be compared."""
     by_env: dict[str, list[np.ndarray]] = {}
-    for dataset in datasets.values():
-        by_env.setdefault(dataset.provenance.env_name, []).append(dataset.episodes[field])
+    for task, dataset in datasets.items():
+        by_env.setdefault(dataset.provenance.env_id or task, []).append(dataset.episodes[field])
     axes = {env: np.concatenate(values) for env, values in by_env.items()}
     figures = [
-        charts.histogram(f"{label} of {task}", dataset.episodes[field], axes[dataset.provenance.env_name])
+        histogram_of(task, field, dataset.episodes, axes[dataset.provenance.env_id or task])
         for task, dataset in datasets.items()
     ]
     return grid(figures)
 
 
-def _median_clips(datasets: dict[str, StoredDataset], imports: Sequence[str], trust: bool) -> str:
+def _returns_by_episode(datasets: dict[str, StoredDataset]) -> str:
+    figures = []
+    for task, dataset in datasets.items():
+        figures += charts_by_episode(dataset, "return", f"Return by episode in {task}", is_large=False)
+    return grid(figures)
+
+
+def _clips(datasets: dict[str, StoredDataset], imports: Sequence[str], trust: bool) -> str:
     figures, reasons = [], []
     for task, dataset in datasets.items():
-        order = worst_first(dataset)
-        own, reason = clips_of(dataset, {task: order[len(order) // 2]}, imports, trust)
+        clips = Clips(dataset, imports, trust)
+        outcomes = {f"{task}, {label.lower()}": position for label, position in clips.success_and_failure().items()}
+        own, reason = clips.figures(outcomes or {task: clips.median()})
         figures += own
         reasons += [f"There is none of {task}. {reason}"] if reason else []
-    return note("Each shows the episode with its task's median return.") + grid(figures) + "".join(map(note, reasons))
+    explanation = note("Each shows the median episode of its task, or of the task's successes or failures.")
+    return explanation + grid(figures, "clips") + "".join(map(note, reasons))
 
 
 def _provenance(datasets: dict[str, StoredDataset]) -> str:

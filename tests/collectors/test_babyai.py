@@ -14,6 +14,9 @@ from rollpack.report.health import warnings_about
 
 pytestmark = [pytest.mark.current, pytest.mark.filterwarnings("ignore")]
 
+# The bot is stuck once a random action has opened a box.
+WITH_BOXES = "babyai_move_two_across_s8n9"
+
 
 def test_the_shipped_recipe_has_every_level():
     recipes = read_request(ROOT / "configs/jat-babyai.toml", {}).recipes
@@ -52,11 +55,12 @@ def test_an_episode_is_what_minigrid_and_its_bot_give(capsys):
 
 
 @pytest.mark.slow
-def test_a_bot_that_plans_for_ever_is_truncated_and_marked_and_replays(tmp_path):
+def test_a_bot_that_is_stuck_is_truncated_and_marked_and_replays(tmp_path):
+    bot = 'policy = "expert", epsilon = 0.5'
     (tmp_path / "mixed.toml").write_text(
-        '[sources]\nbot = { policy = "expert", keep = "all" }\nrandom = { policy = "random", episodes = 1 }'
+        f'[sources]\nbot = {{ {bot}, keep = "all" }}\nrandom = {{ policy = "random", episodes = 1 }}'
     )
-    data = rollpack.collect(tmp_path / "mixed.toml", tmp_path / "d", env="babyai_unlock_to_unlock", workers=1)
+    data = rollpack.collect(tmp_path / "mixed.toml", tmp_path / "d", env=WITH_BOXES, workers=1)
     gave_up = [episode for episode in data if episode.infos["gave_up"].any()]
     assert 0 < len(gave_up) < 10
     for episode in gave_up:
@@ -69,9 +73,15 @@ def test_a_bot_that_plans_for_ever_is_truncated_and_marked_and_replays(tmp_path)
 
     # By default those episodes are left out, since they are no demonstrations.
     finished = data.filter(source="bot", successful=True)
-    (tmp_path / "default.toml").write_text(f'sources.bot = {{ policy = "expert", episodes = {len(finished)} }}')
-    kept = rollpack.collect(tmp_path / "default.toml", tmp_path / "k", env="babyai_unlock_to_unlock", workers=1)
+    (tmp_path / "default.toml").write_text(f"sources.bot = {{ {bot}, episodes = {len(finished)} }}")
+    kept = rollpack.collect(tmp_path / "default.toml", tmp_path / "k", env=WITH_BOXES, workers=1)
     assert kept.digest == finished.digest and kept.recipe["sources"]["bot"]["keep"] == {"gave_up": False}
+
+
+def test_a_bot_that_plans_for_too_long_gives_up(monkeypatch):
+    monkeypatch.setattr("rollpack.envs.babyai_level._MOST_PLANNING_STEPS", 0)
+    [episode] = first_episodes(resolved_for("expert", env__id="babyai_go_to_obj"), 1)
+    assert episode.arrays["infos/gave_up"].tolist() == [True]
 
 
 def test_a_recorded_recipe_without_keep_still_gives_every_episode():
@@ -81,8 +91,8 @@ def test_a_recorded_recipe_without_keep_still_gives_every_episode():
 
 def test_the_bot_labels_a_students_steps_until_it_gives_up():
     short = {"env__max_episode_steps": 60}
-    episodes = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock", teacher="expert", **short), 6)
-    alone = first_episodes(resolved_for("random", env__id="babyai_unlock_to_unlock", **short), 6)
+    episodes = first_episodes(resolved_for("random", env__id="babyai_pickup_loc", teacher="expert", **short), 6)
+    alone = first_episodes(resolved_for("random", env__id="babyai_pickup_loc", **short), 6)
     assert [each.arrays["actions"].tolist() for each in episodes] == [each.arrays["actions"].tolist() for each in alone]
     masks = [episode.arrays["infos/_teacher_actions"].tolist() for episode in episodes]
     assert all(mask == sorted(mask, reverse=True) for mask in masks) and set().union(*masks) == {True, False}
@@ -98,7 +108,7 @@ def test_the_bot_mends_its_plan_after_a_random_action():
 
 
 def test_exploration_leaves_the_last_step_of_a_stuck_bot_alone():
-    episodes = first_episodes(resolved_for("expert", env__id="babyai_unlock_to_unlock", epsilon=0.5), 12)
+    episodes = first_episodes(resolved_for("expert", env__id=WITH_BOXES, epsilon=0.5), 12)
     last_actions = [episode.arrays["actions"][-1] for episode in episodes if episode.arrays["infos/gave_up"][-1]]
     assert len(last_actions) > 2 and set(last_actions) == {6}
 
@@ -113,3 +123,12 @@ def test_repeated_actions_are_refused_for_the_bot_alone():
 def test_the_missions_of_any_minigrid_task_are_text():
     columns = first_columns("random", env__id="minigrid:MiniGrid-Empty-5x5-v0")
     assert set(columns["observations/mission"]) == {b"get to the green goal square"}
+
+
+@pytest.mark.parametrize("wrappers", [[], ["minigrid.wrappers:ImgObsWrapper"]])
+def test_an_episodes_instruction_is_its_mission(tmp_path, wrappers):
+    options = {"env": "babyai_go_to_obj", "episodes": 6, "workers": 1, "settings": {"env.wrappers": wrappers}}
+    data = rollpack.collect("expert", tmp_path, **options)
+    level = gymnasium.make("BabyAI-GoToObj-v0")
+    missions = [level.reset(seed=episode.seed)[0]["mission"] for episode in data]
+    assert data.instructions.tolist() == missions and len(set(missions)) > 1

@@ -36,6 +36,14 @@ shaped |= {"env.frame_skip": 2, "env.max_episode_steps": 3}
 from_pixels = rollpack.collect("random", "seeing", env="dm_control/reacher-easy-v0", episodes=1, settings=shaped)
 assert np.array_equal(from_pixels[0].observations[:, -1], data[0].pixels)
 
+settings["record.pixels"] = {"camera": ["hand", 0], "size": [24, 32]}
+both = rollpack.collect("random", "both", env="dm_control/reacher-easy-v0", episodes=1, workers=1, settings=settings)
+assert np.array_equal(both[0].pixels["hand"], data[0].pixels)
+views, _ = both.make_env(pixels=True).reset(seed=both[0].seed)
+assert np.array_equal(views["0"], both[0].pixels["0"][0]) and not np.array_equal(views["0"], views["hand"])
+rollpack.export(both, "both.thin", "thin")
+assert rollpack.import_dataset("both.thin", "expanded", workers=1).digest == both.digest
+
 settings["record.pixels"] = {"camera": 2}
 with pytest.raises(rollpack.InputError, match=r"no camera 2. It has: fixed .0., hand .1."):
     rollpack.collect("random", "other", env="dm_control/reacher-easy-v0", settings=settings)

@@ -5,21 +5,23 @@ import json
 import gymnasium
 import numpy as np
 import pytest
-from helpers import ROOT, assert_replays, first_episodes, resolved_for
+from helpers import ROOT, assert_replays, cli, first_episodes, resolved_for
 
 import rollpack
-from rollpack.collectors.metaworld import TASKS
+from rollpack.collectors.metaworld import INSTRUCTIONS, TASKS, MetaWorldCollector
 from rollpack.formats.export import export
 from rollpack.recipes.request import read_request
 
 pytestmark = [pytest.mark.metaworld, pytest.mark.filterwarnings("ignore")]
 
 
-def test_the_shipped_recipe_has_the_tasks_of_mt50():
-    from metaworld.env_dict import MT50_V3
+def test_the_shipped_recipes_have_the_tasks_of_mt10_and_mt50():
+    from metaworld.env_dict import MT10_V3, MT50_V3
 
-    recipes = read_request(ROOT / "configs/metaworld-mt50.toml", {}).recipes
-    assert sorted(TASKS[name] for name in recipes) == sorted(MT50_V3)
+    for file, tasks in (("metaworld-mt10.toml", MT10_V3), ("metaworld-mt50.toml", MT50_V3)):
+        recipes = read_request(ROOT / "configs" / file, {}).recipes
+        assert sorted(TASKS[name] for name in recipes) == sorted(tasks)
+    assert len(set(INSTRUCTIONS.values())) == 50
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -27,6 +29,7 @@ def test_every_task_is_solved_and_replays_with_a_goal_for_each_seed(name):
     resolved = resolved_for("expert", env__id=name, env__stop_on="success")
     first, second = first_episodes(resolved, 2, lanes=2)
     assert first.success == 1 or second.success == 1
+    assert json.loads(first.metadata) == {"instruction": INSTRUCTIONS[TASKS[name].removesuffix("-v3")]}
     assert not np.array_equal(first.arrays["observations"][0], second.arrays["observations"][0])
     assert_replays(resolved, min(first, second, key=lambda episode: episode.length))
 
@@ -65,3 +68,37 @@ def test_one_digest_with_one_and_two_workers_and_the_exports(tmp_path):
     spec = json.loads((tmp_path / "reach-v0/data/metadata.json").read_text())["env_spec"]
     env = gymnasium.make(gymnasium.envs.registration.EnvSpec.from_json(spec))
     np.testing.assert_allclose(env.reset(seed=one[1].seed)[0], one[1].observations[0], atol=1e-6)
+
+
+def test_a_reused_task_begins_with_the_poses_of_a_new_one():
+    collector = resolved_for("expert", env__id="metaworld_push").collector
+    new, reused = collector.make_env(), collector.make_env()
+    reused.reset(seed=1)
+    for _ in range(20):
+        reused.step(np.ones(4, np.float32))
+    for env in (new, reused):
+        env.reset(seed=2)
+    for poses in ("site_xpos", "geom_xpos"):
+        np.testing.assert_array_equal(getattr(reused.unwrapped.data, poses), getattr(new.unwrapped.data, poses))
+
+
+def test_a_list_of_cameras_is_upright_and_one_name_is_as_it_was_stored(tmp_path, opengl):
+    names = ["topview", "corner", "corner2", "corner3", "corner4", "behindGripper", "gripperPOV"]
+    single = rollpack.load(ROOT / "tests/dataset/frozen/v1/upside_down")
+    picture, _ = single.make_env(pixels=True).reset(seed=single[0].seed)
+    assert np.abs(picture.astype(int) - single[0].pixels[0]).mean() < 1
+
+    cli("replay", single.path, "-o", tmp_path / "data", "--workers", 1, "--set", f"record.pixels.camera={names}")
+    data = rollpack.load(tmp_path / "data")
+    assert data[0].instruction == "Move the gripper to the goal."
+    np.testing.assert_array_equal(data[0].pixels["corner2"][0], np.rot90(picture, 2))
+    env = data.make_env(pixels=True)
+    views, _ = env.reset(seed=data[0].seed)
+    assert env.unwrapped.model.ncam == len(names)
+    for name, pictures in data[0].pixels.items():
+        # The second axis of a camera points to the top of its picture, and the third of the world to the sky.
+        top_points_down = env.unwrapped.data.camera(name).xmat.reshape(3, 3)[2, 1] < -0.01
+        assert top_points_down == (name in MetaWorldCollector.upside_down_cameras)
+        np.testing.assert_array_equal(pictures[0], views[name])
+    rollpack.export(data, tmp_path / "data.thin", "thin")
+    assert rollpack.import_dataset(tmp_path / "data.thin", tmp_path / "expanded", workers=1).digest == data.digest

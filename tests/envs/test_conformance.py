@@ -8,7 +8,7 @@ import pytest
 import toy_envs  # noqa: F401 - registers them
 from helpers import assert_same, classes_with_methods, resolved_for
 
-from rollpack.envs.mujoco.poses import pose_probes
+from rollpack.envs.mujoco.poses import WithCurrentPoses, pose_probes
 from rollpack.envs.probes import ProbedSimulator
 from rollpack.policies.acting.randomness import RandomActions
 from rollpack.replay.plan import StoredSource
@@ -24,6 +24,7 @@ CASES = {
     "ProbedSimulator": {"env__id": "Walker2d-v4", "record__sim_state": True},
     "VariationColumns on the fast path": {"env__id": "Hopper-v4", "env__vary__model__body_mass": {"uniform": [1, 2]}},
     "VariationColumns with arguments": {"env__id": "Hopper-v4", "env__vary__kwargs__healthy_reward__uniform": [1, 9]},
+    "WithCurrentPoses": {"env__id": "Hopper-v4"},
     "StoredSimulator": {"env__id": "Hopper-v4"},
 }
 ALL_LANES = np.arange(3)
@@ -57,7 +58,8 @@ def stored_simulator(collector):
 
 @pytest.fixture
 def simulator(collector, request):
-    make = stored_simulator if request.node.callspec.id == "StoredSimulator" else make_simulator
+    own_ways = {"StoredSimulator": stored_simulator, "WithCurrentPoses": lambda c: WithCurrentPoses(make_simulator(c))}
+    make = own_ways.get(request.node.callspec.id, make_simulator)
     with closing(make(collector)) as simulator:
         yield simulator
 

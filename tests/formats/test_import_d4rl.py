@@ -275,7 +275,6 @@ def test_what_is_of_no_known_format(tmp_path, hopper):
         (tmp_path / "pointer.hdf5", "Git LFS pointer"),
         (tmp_path / "half.hdf5", "truncated file"),
         (tmp_path / "nothing", "does not exist"),
-        ("hf:lab/data", "Fetch hf:lab/data first"),
         (hopper.path, "a rollpack dataset already"),
     ]:
         with pytest.raises(rollpack.InputError, match=message):

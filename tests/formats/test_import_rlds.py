@@ -84,6 +84,9 @@ features = F.FeaturesDict({"steps": F.Dataset({"observation": np.float32, "actio
 for name, last_actions in {"acting": [0, 2], "filled": [0, 0]}.items():
     steps = [{"observation": [1.0, 2.0], "action": [1, last], "reward": [1.0, 0.0]} for last in last_actions]
     write(f"{sys.argv[1]}/{name}", {"train": [{"steps": each} for each in steps]})
+
+features = F.FeaturesDict({"steps": F.Dataset({"observation": np.float32, "action": np.float32})})
+write(sys.argv[1] + "/no_rewards", {"train": [{"steps": {"observation": [1.0, 2.0, 3.0], "action": [0.5, 0.25, 0.0]}}]})
 """
 
 
@@ -111,6 +114,16 @@ def imported(written, tmp_path_factory):
 def test_a_last_action_of_0_is_real_if_other_episodes_act_there(written, tmp_path, name, lengths):
     cli("import", written / name, "-o", tmp_path)
     assert rollpack.load(tmp_path).lengths.tolist() == lengths
+
+
+def test_a_source_without_rewards_gains_none_by_an_import_or_an_export(written, tmp_path):
+    cli("import", written / "no_rewards", "-o", tmp_path / "data")
+    data = rollpack.load(tmp_path / "data")
+    assert (data[0].rewards, data[0].actions.tolist()) == (None, [0.5, 0.25])
+    cli("export", data.path, "--to", "rlds", "-o", tmp_path / "rlds")
+    assert '"reward"' not in (tmp_path / "rlds/features.json").read_text()
+    cli("import", tmp_path / "rlds", "-o", tmp_path / "again")
+    assert rollpack.load(tmp_path / "again").digest == data.digest
 
 
 def test_cameras_text_and_metadata(written, imported, tmp_path):
@@ -141,6 +154,7 @@ def test_cameras_text_and_metadata(written, imported, tmp_path):
         )
         assert episode.metadata["episode_metadata"]["file_path"] == f"run_{count}.npy"
     assert data[1].metadata["final_info"] == {"discount": 1, "language_instruction": "püt down"}
+    assert data.instructions[:2].tolist() == ["pick up", "püt down"] and data[5].instruction is None
     assert data.filter(successful=True).lengths.tolist() == [4, 3]
     card = (data.path / "README.md").read_text()
     assert "license: CC-BY-4.0" in card and "citation: @misc{robot}" in card

@@ -59,16 +59,13 @@ def test_a_file_is_imported_and_exported_again(tmp_path, kind, save):
     assert_same(exported(data, tmp_path / "again.npz"), given)
 
 
-@pytest.mark.parametrize("to", ["ogbench", "d4rl", "minari"])
-def test_the_dataset_says_that_it_has_no_rewards_and_its_exports_do_too(tmp_path, caplog, to):
+def test_an_import_has_no_rewards_and_gains_none_by_an_export(tmp_path):
     np.savez(tmp_path / "given.npz", **arrays_like("puzzle"))
-    note = "The source has no rewards for 3 episodes"
-    rollpack.import_dataset(tmp_path / "given.npz", tmp_path / "data")
-    assert note in caplog.text and note in (tmp_path / "data/README.md").read_text()
-    rollpack.export(tmp_path / "data", tmp_path / "export-v0", to)
-    again = rollpack.import_dataset(tmp_path / "export-v0", tmp_path / "again")
-    assert [(each.metadata["has_rewards"], each.rewards.any()) for each in again] == [(False, False)] * 3
-    assert to != "ogbench" or note in (tmp_path / "again/README.md").read_text()
+    data = rollpack.import_dataset(tmp_path / "given.npz", tmp_path / "data")
+    rollpack.export(data, tmp_path / "export.npz", "ogbench")
+    again = rollpack.import_dataset(tmp_path / "export.npz", tmp_path / "again")
+    assert [each.rewards for each in (*data, *again)] == [None] * 6
+    assert again.digest == data.digest
 
 
 def test_other_arrays_become_infos_or_are_named_as_left_out(tmp_path, caplog):

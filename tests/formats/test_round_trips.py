@@ -48,6 +48,23 @@ def test_every_kind_of_column_and_of_ending(tmp_path, to):
     assert again.digest == data.digest
 
 
+@pytest.mark.parametrize("to", [*FORMATS, "ogbench"])
+def test_several_cameras_and_instructions(tmp_path, to):
+    episodes = [episode_of_every_kind_of_column(length, "arm") for length in (3, 5)]
+    for each in episodes:
+        each["observations"] = each["observations"]["arm"]
+        each["pixels"] = {"front": each["pixels"], "arm" if to == "minari" else "arm/5%": each["pixels"][:, ::2]}
+        each["instruction"] = f"Wave {len(each['rewards'])} times, Zoë."
+    data = rollpack.write(episodes, tmp_path / "data")
+    assert_same(data[1].pixels, episodes[1]["pixels"])
+    target = tmp_path / ("export.npz" if to == "ogbench" else "export-v0")
+    cli("export", data.path, "--to", to, "-o", target)
+    cli("import", target, "-o", tmp_path / "again")
+    again = rollpack.load(tmp_path / "again")
+    assert again.digest == data.digest
+    assert again.instructions.tolist() == ["Wave 3 times, Zoë.", "Wave 5 times, Zoë."]
+
+
 @pytest.mark.parametrize("to", FORMATS[1:])
 def test_a_collected_dataset_keeps_its_digest_and_its_specs(tmp_path, to):
     settings = {"env.max_episode_steps": 30, "record.infos": True, "record.sim_state": True}

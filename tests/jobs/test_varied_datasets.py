@@ -241,7 +241,7 @@ def test_pictures_show_each_episodes_model():
         stored = next(
             episode.blocks("pixels", resolved.header.layout.columns["pixels"], resolved.recipe.run.compression)
         )[0]
-        assert np.array_equal(stored, Camera(env, [24, 24], None)(env.data))
+        assert np.array_equal(stored, Camera(env, [24, 24])(env.data, None))
 
 
 @pytest.mark.slow

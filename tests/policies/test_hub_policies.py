@@ -46,6 +46,7 @@ def test_a_revision_is_pinned(hub, tmp_path, hopper):
         ("hf:lab/gated", 2, "is gated"),
         ("hf:lab/gated@v9", 2, "no such revision"),
         ("hf:lab", 2, "not of the form"),
+        ("hf:lab/gated/runs/3", 2, "not of the form"),
         ("hf:lab/unreachable", 1, "Cannot reach the Hub"),
     ],
 )

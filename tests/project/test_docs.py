@@ -20,8 +20,8 @@ from rollpack.recipes.schema import json_schema
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(<!-- Not run by the tests: .+ -->\n)?```(\w+)\n((?s:.*?))^```", re.MULTILINE)
-# Only this page is quick enough for `make test`.
-MARKS = {"training.md": pytest.mark.current}
+# Only the first is quick enough for `make test`.
+MARKS = {"training.md": pytest.mark.current, "robots.md": pytest.mark.lerobot}
 
 
 class Block(NamedTuple):
@@ -39,7 +39,7 @@ def as_script(page, for_metaworld):
     lines = ["import pathlib, subprocess"]
     for is_exempt, language, text in blocks(page):
         file_name = re.match(r"# (\S+\.(?:toml|py))\n", text)
-        if ("metaworld" in text) != for_metaworld:
+        if page.name != "robots.md" and ("metaworld" in text) != for_metaworld:
             continue
         if file_name:
             lines.append(f"pathlib.Path({file_name[1]!r}).write_text({text!r})")
@@ -93,6 +93,9 @@ def test_the_examples_run(page, tmp_path, demo_dataset, hub, request):
     if page.name == "dagger.md":
         assert int(re.findall(r"With noise 0, student5 scores (\d+)", done.stdout)[0]) > 1500
         assert len(rollpack.load(clone / "datasets/dagger").sources) == 5
+    if page.name == "robots.md":
+        assert (clone / "runs/act/checkpoints/000003/pretrained_model/model.safetensors").is_file()
+        assert int(re.findall(r"It succeeds in (\d+) of 20", done.stdout)[0]) >= 14
     if page.name == "tutorial.md":
         scores = [int(score) for score in re.findall(r"The model scores (\d+)", done.stdout)]
         assert len(scores) == 5 and sum(scores) / 5 > 2000

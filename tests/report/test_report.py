@@ -11,6 +11,7 @@ from rollpack.collectors.registry import reference_scores
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.report.health import warnings_about
+from rollpack.report.page import render_page
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\">```"
 
@@ -34,6 +35,12 @@ def browser():
         yield driver
 
 
+def y_labels(browser):
+    return browser.execute_script(
+        "return [...document.querySelectorAll('svg')].map(svg => svg.querySelector('.y-axis g text').textContent)"
+    )
+
+
 @pytest.mark.current
 @pytest.mark.slow
 def test_the_page(browser, opengl, tmp_path):
@@ -47,7 +54,8 @@ def test_the_page(browser, opengl, tmp_path):
     assert f"\t{normalised:.1f}\t" in text and "v2 tasks" in text and "observations[10]" in text
     assert f"Best: episode {data.returns.argmax()}," in text and f"Worst: episode {data.returns.argmin()}," in text
     assert browser.execute_script("return [...document.images].map(image => image.naturalWidth)") == [240] * 3
-    assert browser.execute_script("return document.querySelectorAll('svg').length") == 2 + 3
+    assert browser.execute_script("return document.querySelectorAll('svg').length") == 2 + 2 + 3
+    assert y_labels(browser) == ["Episodes", "Episodes", "Return", "Length", "Steps", "Steps", "Steps"]
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert not browser.get_log("browser")
     card = (data.path / "README.md").read_text()
@@ -78,6 +86,21 @@ def test_the_page_of_a_suite(browser, opengl, hopper, breakout, tmp_path):
     assert f"Over its 2 tasks, the median is {scores.mean():.1f}" in text
     assert [table["hopper", name]["Exploration"] for name in "ab"] == ["noise 0.5", "the policy's own"]
     assert browser.execute_script("return [...document.images].filter(image => image.naturalWidth).length") == 3
+    assert y_labels(browser) == ["Episodes"] * 3 + ["Return"] * 3 + ["Episodes"] * 3
+    assert not browser.get_log("browser")
+
+
+@pytest.mark.current
+@pytest.mark.slow
+def test_the_page_of_an_import(browser, tmp_path):
+    steps = {"observations": np.zeros((3, 2)), "actions": np.zeros((2, 1)), "rewards": [0, 1], "terminations": [0, 1]}
+    pixels = {name: np.zeros((3, 480, 640, 3), np.uint8) for name in ("front", HOSTILE)}
+    rollpack.write([steps | {"pixels": pixels, "instruction": f"{HOSTILE} \ud800"}], tmp_path / "data")
+    cli("report", tmp_path / "data", "-o", tmp_path / "page.html")
+    browser.get((tmp_path / "page.html").as_uri())
+    assert browser.execute_script("return [...document.images].map(image => image.naturalWidth)") == [480] * 3
+    assert browser.execute_script("return document.querySelector('.instruction').textContent") == f"{HOSTILE} ?"
+    assert browser.execute_script("return document.querySelector('.views').textContent") == f"{HOSTILE}front"
     assert not browser.get_log("browser")
 
 
@@ -184,11 +207,32 @@ def test_video(breakout, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_clips_of_a_mixture_are_of_its_collected_episodes(breakout, tmp_path):
-    mixed = rollpack.write(breakout[:2], tmp_path / "written").join(breakout[2:]).save(tmp_path / "mixed")
+def test_the_clips_of_a_mixture_are_of_its_collected_episodes(opengl, hopper, tmp_path):
+    mixed = rollpack.write(hopper[:2], tmp_path / "written").join(hopper[2:3]).save(tmp_path / "mixed")
     cli("report", mixed.path, "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert "Best: episode 2" in page and "Imported episodes cannot be filmed" in page
+    assert "Best: episode 2" in page and "Worst: episode 2" in page and "Imported episodes cannot be filmed" in page
+
+
+@pytest.mark.slow
+def test_a_mixture_with_pictures_shows_its_imported_episodes_too(breakout, tmp_path):
+    mixed = rollpack.write(breakout[:1], tmp_path / "written").join(breakout[:1], allow_repeats=True)
+    mixed = mixed.save(tmp_path / "mixed")
+    cli("report", mixed.path, "-o", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert page.count('<figure class="stored"') == 1 and page.count("<img") == 3
+    assert "Worst: episode 0" in page and "Best: episode 1" in page
+
+
+@pytest.mark.current
+@pytest.mark.slow
+def test_a_selection_with_two_cameras(opengl, tmp_path):
+    settings = {"record.pixels": {"camera": ["track", 1], "size": 32}, "env.max_episode_steps": 8}
+    data = rollpack.collect("random", tmp_path / "data", env="Humanoid-v4", episodes=2, workers=1, settings=settings)
+    selection = data[1:].save(tmp_path / "selection")
+    page = render_page(open_dataset(selection.path), [], trust=False)
+    assert page.count(">track</span>") == 3 and "1.0&times; speed" in page
+    assert not cli("video", selection.path, "--size", 32, "-o", tmp_path / "replayed.mp4").stderr
 
 
 NOISY = """

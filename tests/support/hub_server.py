@@ -22,6 +22,7 @@ class Repository:
     private: bool = False
     gated: bool = False
     commits: dict = field(default_factory=dict)  # the files of each, by hash
+    tags: dict = field(default_factory=dict)  # the commit of each, by name
 
     def commit(self, files):
         sha = hashlib.sha1(f"{id(self)} {len(self.commits)}".encode()).hexdigest()
@@ -117,7 +118,7 @@ class Handler(BaseHTTPRequestHandler):
             hub.blobs[path.removeprefix("/blobs/")] = body
             return self.reply({})
         match = re.fullmatch(
-            r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/(\w+)/([^/]+)/?(.*))?", path
+            r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/(\w+)(?:/([^/]+))?/?(.*))?", path
         )
         if not match or match[1] not in hub.repositories:
             return self.refuse(404, "RepoNotFound")
@@ -128,12 +129,12 @@ class Handler(BaseHTTPRequestHandler):
             if hub.quota_bytes is not None and wanted + sum(map(len, hub.blobs.values())) > hub.quota_bytes:
                 return self.reply({"error": FULL_QUOTA}, 403, X_Error_Message=FULL_QUOTA)
             return self.reply({"objects": [self.upload_action(each) for each in json.loads(body)["objects"]]})
-        sha = list(repository.commits)[-1] if revision in (None, "main") else revision
+        sha = list(repository.commits)[-1] if revision in (None, "main") else repository.tags.get(revision, revision)
         if sha not in repository.commits:
             return self.refuse(404, "RevisionNotFound")
         return getattr(self, f"on_{action or 'revision'}")(name, repository, sha, rest, body)
 
-    do_GET = do_HEAD = do_POST = do_PUT = route
+    do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = route
 
     def upload_action(self, blob):
         upload = {"actions": {"upload": {"href": f"{self.server.url}/blobs/{blob['oid']}"}}}
@@ -142,6 +143,20 @@ class Handler(BaseHTTPRequestHandler):
     def on_revision(self, name, repository, sha, *_):
         siblings = [{"rfilename": path} for path in repository.commits[sha]]
         self.reply({"id": name, "sha": sha, "private": repository.private, "siblings": siblings})
+
+    def on_refs(self, _name, repository, sha, *_):
+        tags = [{"name": tag, "ref": f"refs/tags/{tag}", "targetCommit": to} for tag, to in repository.tags.items()]
+        main = {"name": "main", "ref": "refs/heads/main", "targetCommit": sha}
+        self.reply({"branches": [main], "tags": tags, "converts": []})
+
+    def on_tag(self, _name, repository, sha, _rest, body):
+        if self.command == "DELETE":
+            del repository.tags[unquote(self.path.rpartition("/")[2])]
+        elif json.loads(body)["tag"] in repository.tags:
+            return self.refuse(409, "Conflict")
+        else:
+            repository.tags[json.loads(body)["tag"]] = sha
+        return self.reply({})
 
     def on_tree(self, _name, repository, sha, *_):
         files = repository.commits[sha]

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import deflate
 import numpy as np
@@ -65,8 +65,9 @@ class CacheFolder:
     The object holds no open file, so it may be pickled and forked.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, takes_images: bool = False) -> None:
         self._path = path
+        self.takes_images = takes_images
         # A pickle keeps these, so that spawned workers do not read through the files that their parent has checked.
         self._checked_files: set[tuple[str, int, int]] = set()
 
@@ -175,6 +176,8 @@ class ColumnCache:
     def stored(self, path: str) -> HeldColumn:
         """A stored column. Its file has each shard's rows in turn, up to the last that is needed."""
         column = self._layout.columns[path]
+        if column.holds_images:
+            return self._images(path, column)
         starts_in_shards = first_rows(column, self._table)
         row_counts = np.zeros(len(self._shards), np.int64)
         np.maximum.at(row_counts, self._shard_of_episodes, starts_in_shards + column.row_count(self._table["length"]))
@@ -190,16 +193,29 @@ class ColumnCache:
     def derived(self, column: DerivedColumn) -> HeldColumn:
         """A derived column. Its file has the episodes in the order of the table."""
         lengths = self._table["length"]
-        places = np.stack([self._shard_of_episodes, self._table["step_offset"], lengths])
-        episodes = hashlib.sha256(places.tobytes()).hexdigest()
 
         def blocks() -> Iterator[np.ndarray]:
             for row in range(len(lengths)):
                 yield column.compute(row).astype(column.dtype)
 
-        facts = {"formula": column.formula, "episodes": episodes, "from": self._layout.columns_json()}
+        facts = {"formula": column.formula, "episodes": self._episodes_hash(), "from": self._layout.columns_json()}
         values = self._mapped(facts, Column(column.dtype), int(lengths.sum()), blocks)
         return HeldColumn(values, np.cumsum(lengths) - lengths)
+
+    def _images(self, path: str, column: Column) -> HeldColumn:
+        """Its file has the episodes in the order of the table, without the gaps that shards have between them."""
+        row_counts = column.row_count(self._table["length"])
+
+        def blocks() -> Iterator[np.ndarray]:
+            for shard, entry in zip(self._shard_of_episodes, self._table, strict=True):
+                yield from self._shards[shard].read_episode_blocks(path, column, entry)
+
+        values = self._mapped({"path": path, "episodes": self._episodes_hash()}, column, int(row_counts.sum()), blocks)
+        return HeldColumn(values, np.cumsum(row_counts) - row_counts)
+
+    def _episodes_hash(self) -> str:
+        places = np.stack([self._shard_of_episodes, self._table["step_offset"], self._table["length"]])
+        return hashlib.sha256(places.tobytes()).hexdigest()
 
     def _mapped(
         self, facts: dict[str, Any], column: Column, row_count: int, blocks: Callable[[], Iterable[np.ndarray]]
@@ -208,4 +224,6 @@ class ColumnCache:
         description = {**facts, "revision": _REVISION, "column": column.to_json(), "shards": shards}
         key = hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
         mapped = self._folder.mapped(key, row_count * column.row_bytes, blocks)
+        if column.holds_images:  # An image spans many pages, which should not come from the disk one by one.
+            cast(mmap.mmap, mapped.obj).madvise(mmap.MADV_NORMAL)
         return np.frombuffer(mapped, column.dtype).reshape(row_count, *column.shape)

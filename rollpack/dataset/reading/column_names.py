@@ -21,13 +21,8 @@ def as_list(names: str | Sequence[str]) -> list[str]:
 
 
 def column_tree(layout: Layout) -> dict[str, Any]:
-    tree: dict[str, Any] = {"infos": {}}
-    for path in sorted(layout.columns):
-        *parents, last = map(unquote, path.split("/"))
-        branch = tree
-        for key in parents:
-            branch = branch.setdefault(key, {})
-        branch[last] = path
+    tree = trees.nested({spaces.column_keys(path): path for path in sorted(layout.columns)})
+    tree.setdefault("infos", {})
     # A path cannot tell a tuple from a dict, so these two are taken from their spaces.
     tree["observations"] = spaces.map_columns(layout.observation_space, "observations", lambda path, _spec: path)
     tree["actions"] = spaces.map_columns(layout.action_space, "actions", lambda path, _spec: path)

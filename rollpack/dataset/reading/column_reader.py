@@ -176,7 +176,7 @@ class ColumnReader:
         return held.values[start : start + column.row_count(self.lengths[row])]
 
     def _belongs_in_cache(self, path: str) -> bool:
-        return self.cache is not None and not self.layout.columns[path].holds_images
+        return self.cache is not None and (self.cache.takes_images or not self.layout.columns[path].holds_images)
 
     @cached_property
     def _column_cache(self) -> ColumnCache:

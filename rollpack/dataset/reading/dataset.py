@@ -67,6 +67,7 @@ class Dataset:
         self._column_tree = column_names.column_tree(stored.layout)
         self._selected_names: list[str] = []
         self._digest: str | None = stored.digest
+        self._instructions: np.ndarray | None = None
         # A join has several provenances, and needs to know where each source lies to keep namesakes apart.
         self._provenances = stored.provenance.roots
         real_folder = folder.resolve()
@@ -114,7 +115,10 @@ class Dataset:
 
     @property
     def returns(self) -> np.ndarray:
-        """The sum of the rewards of each episode."""
+        """The sum of the rewards of each episode. It raises `InputError` if the dataset has no rewards."""
+        # A join has rewards only if all of its datasets do.
+        for parent in self._parents:
+            require(parent.dataset.layout.has_rewards, f"There are no returns, since {parent.folder} has no rewards")
         return self._reader.table["return"][self._rows]
 
     @property
@@ -122,6 +126,14 @@ class Dataset:
         """For each key of `env.vary`, such as "kwargs.g", an array of the value that each episode drew."""
         paths = self._column_tree.get(VARIATION, {})
         return {name: draws_of(self._reader, path, self._rows) for name, path in paths.items()}
+
+    @property
+    def instructions(self) -> np.ndarray:
+        """An array of each episode's `instruction`. `data.instructions[batch["episode_index"]]` are a batch's."""
+        if self._instructions is None:
+            self._instructions = np.array([episode.instruction for episode in self], object)
+            self._instructions.flags.writeable = False
+        return self._instructions
 
     @property
     def total_steps(self) -> int:
@@ -177,8 +189,9 @@ class Dataset:
                 and its highest value. For a text or a list, give one value to keep, or several. A file goes by its
                 name or its path.
         """
-        returns, lengths = self.returns, self.lengths
-        keep = (returns >= min_return) & (returns <= max_return) & (lengths >= min_length) & (lengths <= max_length)
+        keep = (self.lengths >= min_length) & (self.lengths <= max_length)
+        if (min_return, max_return) != (-math.inf, math.inf):
+            keep &= (self.returns >= min_return) & (self.returns <= max_return)
         if source is not None:
             wanted = [self._source_position(name) for name in as_list(source)]
             keep &= np.isin(self._reader.table["source"][self._rows], wanted)
@@ -273,7 +286,7 @@ class Dataset:
         """
         specs = self.specs
         for name, values in arrays.items():
-            if name not in batch_columns.DERIVED and name not in batch_columns.ADDED_BY_SAMPLERS:
+            if name not in (*batch_columns.DERIVED, *batch_columns.ADDED_BY_SAMPLERS, *batch_columns.SPAN_MASKS):
                 _, stored_name = batch_columns.split_prefix(name)
                 expected = column_names.subtree(specs, stored_name)
                 if name.startswith("previous_"):  # At the start of an episode it is zero, whatever its bounds.
@@ -304,7 +317,8 @@ class Dataset:
             trust: Lets text in the recorded `env.kwargs`, which may name a file, reach the environment.
             **kwargs: Arguments for the environment, such as `render_mode` or another `max_episode_steps`. With
                 `pixels=True`, each observation and `render()` give the very picture that `record.pixels` would
-                store, and the usual observation is in `info["observation"]`.
+                store, and the usual observation is in `info["observation"]`. With a list of cameras, an observation
+                is a dict by camera, and `render()` puts them side by side.
         """
         provenance = with_shared_environment(self._provenances) if episode is None else self._provenance_of(episode)
         if provenance is None:
@@ -322,6 +336,8 @@ class Dataset:
         Raises:
             InputError: The task has no reference scores.
         """
+        # NumPy would turn None into NaN.
+        require(None not in np.ravel(returns).tolist(), "An episode that has no rewards has no score to normalise")
         names = abridged(dict.fromkeys(provenance.env_name for provenance in self._provenances))
         known = list(filter(None, map(self._lookups.reference_scores, self._provenances)))
         require(known, f"There are no reference scores for {names}")
@@ -344,6 +360,8 @@ class Dataset:
         n_step: int = 1,
         goals: str | None = None,
         random_goals: float = 0.0,
+        action_horizon: int | None = None,
+        history: int | None = None,
         **options: Unpack[SamplerOptions],
     ) -> TransitionSampler:
         """Returns an iterator over batches of random transitions. It has no end unless `batches` is given.
@@ -360,21 +378,28 @@ class Dataset:
             goals: Adds a later observation of the same episode to each transition. With "uniform" all are equally
                 likely, and with "geometric" each is `gamma` times as likely as the one before.
             random_goals: This share of the goals is drawn from all episodes instead.
+            action_horizon: Gives this many actions from each step on, along a new second axis. Past the end of the
+                episode, the last action is repeated and `action_mask` is false.
+            history: Gives this many earlier `observations`, `pixels` and `sim_state` and then the step's own, along a
+                new second axis. Before step 0, the first is repeated and `history_mask` is false.
             **options: Any of `SamplerOptions`, such as `seed`, `batches` and `columns`.
         """
         steps = selected_steps(where, self.lengths, self.__getitem__)
+        span = batch_columns.Span(action_horizon, history)
+        states = [name for name in self._selected_names if name.startswith(("observations", "pixels", "sim_state"))]
         also_wanted = []
-        if "observations" in self._selected_names:
+        if action_horizon is not None:
+            also_wanted += [f"next_{name}" for name in states if span.has_next_states(n_step)]
+        elif "observations" in states:
             also_wanted.append("next_observations")
         if n_step != 1:
             also_wanted.append("discounts")
         goal_rule = GoalRule.checked(goals, random_goals, options.get("gamma", DEFAULT_GAMMA))
         if goal_rule:
-            states = [name for name in self._selected_names if name.startswith(("observations", "pixels", "sim_state"))]
             also_wanted += [f"goal_{name}" for name in (*states, *batch_columns.POSITION)]
         options = self._with_selected_columns(options, also_wanted)
         return TransitionSampler(
-            self._reader, self._rows, batch_size, by, steps, priorities, alpha, beta, n_step, goal_rule, options
+            self._reader, self._rows, batch_size, by, steps, priorities, alpha, beta, n_step, goal_rule, span, options
         )
 
     def windows(
@@ -428,7 +453,7 @@ class Dataset:
     def _view(self, rows: np.ndarray) -> "Dataset":
         view = copy.copy(self)
         view._rows = rows
-        view._digest = None
+        view._digest = view._instructions = None
         return view
 
     def _as_selection(self) -> StoredDataset:
@@ -449,9 +474,13 @@ class Dataset:
         require(isinstance(episode, Episode), f"episode must be an Episode, such as data[0], not {episode!r:.80}")
         require(episode.seed is not None, "This episode does not say what seed it began with")
         table = self._reader.table
-        alike = np.flatnonzero((table["length"] == episode.length) & (table["return"] == episode.score))
-        for row in sorted(alike.tolist(), key=lambda row: self._facts(row)["source"] != episode.source):
-            if self._facts(row)["seed"] == episode.seed and self._has_draws(row, episode.variation):
+        alike = table["length"] == episode.length
+        has_score = self._reader.layout.has_rewards and episode.score is not None
+        if has_score:
+            alike &= table["return"] == episode.score
+        for row in sorted(np.flatnonzero(alike).tolist(), key=lambda row: self._facts(row)["source"] != episode.source):
+            began_alike = self._facts(row)["seed"] == episode.seed and self._has_draws(row, episode.variation)
+            if began_alike and (has_score or self._has_actions(row, episode.actions)):
                 parent = self._parents[table["source"][row]]
                 return parent.dataset.provenance.root_of(parent.name)[0]
         raise InputError(f"{episode} is not an episode of this dataset.")
@@ -460,12 +489,21 @@ class Dataset:
         stored = self._read(VARIATION, row) or {}
         return all(stored[name] == draws[name] for name in stored.keys() & draws.keys())
 
+    def _has_actions(self, row: int, actions: Any) -> bool:
+        """Whether an episode has these actions, as far as both were selected."""
+        stored = self._read("actions", row)
+        if stored is None or actions is None:
+            return True
+        ours, theirs = trees.leaves_by_keys(stored), trees.leaves_by_keys(actions)
+        return all(np.array_equal(ours[keys], theirs[keys]) for keys in ours.keys() & theirs.keys())
+
     def _succeeded(self, among: np.ndarray) -> np.ndarray:
         """Whether each episode succeeded. It refuses unless that is known for those in the mask `among`."""
         success = self._reader.table["success"][self._rows]
         reported = np.isin(self._reader.table["success"], [episode_table.SUCCEEDED, episode_table.FAILED]).any()
         is_known = reported and not (success[among] == episode_table.UNKNOWN).any()
-        require(is_known, "These episodes do not say whether they succeeded. Filter them by their return instead")
+        advice = ". Filter them by their return instead" if self._reader.layout.has_rewards else ""
+        require(is_known, f"These episodes do not say whether they succeeded{advice}")
         return success == episode_table.SUCCEEDED
 
     def _facts(self, row: int) -> dict[str, Any]:
@@ -476,7 +514,7 @@ class Dataset:
             "id": int(entry["id"]),
             "seed": episode_table.seed_of(entry),
             "length": int(entry["length"]),
-            "score": float(entry["return"]),
+            "score": float(entry["return"]) if self._reader.layout.has_rewards else None,
             "has_final_observation": not entry["lacks_final_observation"],
         }
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rollpack.dataset.storage.episode_metadata import INSTRUCTION
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Episode:
@@ -20,14 +22,14 @@ class Episode:
         id: Its number within that source, from 0.
         seed: The seed that the environment was reset with, or None if that is not known.
         length: Its number of steps, T.
-        score: The sum of its rewards.
+        score: The sum of its rewards, or None if the dataset has no rewards.
         observations: T+1 rows. The last is the true final observation, if `has_final_observation`.
         actions: T rows, as they were passed to the environment.
-        rewards: T rewards, neither clipped nor scaled.
+        rewards: T rewards, neither clipped nor scaled. An import may have none.
         terminations: T flags. The last is true if the task ended.
         truncations: T flags. The last is true if a time limit cut the episode short.
         log_probs: The log-probability of each action under the policy, exploration included.
-        pixels: T+1 RGB pictures, if the recipe set `record.pixels`.
+        pixels: T+1 RGB pictures, if the recipe set `record.pixels`. With a list of cameras, it is a dict by camera.
         sim_state: T+1 states of the simulator, if the recipe set `record.sim_state`.
         infos: A dict of further columns with T rows, such as `lives` or `raw_actions`.
         metadata: A dict of facts about the whole episode, such as `reset_info`, which has the info of its reset if
@@ -42,25 +44,32 @@ class Episode:
     id: int
     seed: int | None
     length: int
-    score: float
+    score: float | None
     observations: Any = None
     actions: Any = None
     rewards: np.ndarray | None = None
     terminations: np.ndarray | None = None
     truncations: np.ndarray | None = None
     log_probs: np.ndarray | None = None
-    pixels: np.ndarray | None = None
+    pixels: Any = None
     sim_state: np.ndarray | None = None
     infos: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     has_final_observation: bool = True
     variation: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def instruction(self) -> str | None:
+        """Its task as a sentence, or None if it has none."""
+        instruction = self.metadata.get(INSTRUCTION)
+        return instruction if isinstance(instruction, str) else None
+
     def __len__(self) -> int:
         return self.length
 
     def __repr__(self) -> str:
-        return f"Episode(source={self.source!r}, id={self.id}, length={self.length}, score={self.score:g})"
+        score = "None" if self.score is None else f"{self.score:g}"
+        return f"Episode(source={self.source!r}, id={self.id}, length={self.length}, score={score})"
 
 
 class _ReadOnFirstUse:

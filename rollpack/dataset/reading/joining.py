@@ -50,8 +50,11 @@ def joined_reader(parts: Sequence[JoinedPart]) -> ColumnReader:
         table["shard"] += len(shards)
         shards += part.reader.shards
         tables.append(table)
+    table = np.concatenate(tables)
+    if not layout.has_rewards:
+        table["return"] = np.nan
     cache = next((part.reader.cache for part in parts if part.reader.cache), None)
-    joined = ColumnReader(layout, shards, np.concatenate(tables), source_names, first.memory, cache)
+    joined = ColumnReader(layout, shards, table, source_names, first.memory, cache)
     joined.has_warned = any(part.reader.has_warned for part in parts)
     return joined
 
@@ -78,7 +81,7 @@ def refuse_repeats(joined: ColumnReader, parts: Sequence[JoinedPart]) -> None:
     digests = table["digest"].copy()
     if any(part.reader.layout.columns != joined.layout.columns for part in parts):
         # Stored digests cover columns that the join leaves out, so likely repeats are hashed again without those.
-        alike = _in_several_parts(table[["seed", "length", "return"]], part_of) & (table["seed"] != NO_SEED)
+        alike = _likely_repeats(joined, part_of)
         reader = ColumnReader(joined.layout, joined.shards, table[alike], joined.source_names, FRUGAL_MEMORY)
         digests[alike] = episode_digests(reader)
     repeats = list(_repeats(digests, table["seed"], part_of))
@@ -93,6 +96,17 @@ def refuse_repeats(joined: ColumnReader, parts: Sequence[JoinedPart]) -> None:
         "The same seed gives the same episodes, so collect one of the two with another --seed. "
         "To have them twice, pass --allow-repeats, or allow_repeats=True to join."
     )
+
+
+def _likely_repeats(joined: ColumnReader, part_of: np.ndarray) -> np.ndarray:
+    """A mask of the episodes that resemble one of another part. It is found without reading their observations."""
+    table, layout = joined.table, joined.layout
+    if layout.has_rewards:
+        return _in_several_parts(table[["seed", "length", "return"]], part_of) & (table["seed"] != NO_SEED)
+    # Such data seldom has seeds either, so only its actions tell its episodes apart.
+    only_actions = layout.without(layout.columns.keys() - layout.action_specs.keys())
+    reader = ColumnReader(only_actions, joined.shards, table, joined.source_names, FRUGAL_MEMORY)
+    return _in_several_parts(np.array(episode_digests(reader)), part_of)
 
 
 def _repeats(digests: np.ndarray, seeds: np.ndarray, part_of: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -85,7 +85,7 @@ def _ancestors(parents: dict[str, ParentSource]) -> list[Ancestor]:
 
 
 def _with_only(layout: Layout, paths: set[str]) -> Layout:
-    """The layout with only these columns, their masks, and what no dataset can do without."""
+    """The layout with only these columns, their masks, and those that a selection always keeps."""
     observation_space = _pruned(layout.observation_space, "observations", paths) or layout.observation_space
     kept = {*_ALWAYS_KEPT, *layout.action_specs, *spaces.specs_by_path(observation_space, "observations")}
     for path, column in layout.columns.items():
@@ -121,7 +121,7 @@ def save(selection: StoredDataset, target: Path) -> None:
     """Writes a selection as a dataset of its own. The folder appears whole or not at all."""
     publishing.require_vacant(target)
     reader = ColumnReader.of(selection)
-    compression = _codec_of(reader, "rewards", 0).compression
+    compression = _codec_of(reader, "terminations", 0).compression
     with publishing.appearing_whole(target) as folder:
         writer = OrderedWriter(folder, selection.header, compression)
         for row, source in enumerate(reader.table["source"].tolist()):

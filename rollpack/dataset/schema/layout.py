@@ -23,6 +23,16 @@ _SMALLEST_IMAGE_BYTES = 1024
 LARGEST_GROUPED_IMAGE_BYTES = 2**15
 
 
+def is_pixels(path: str) -> bool:
+    """Whether this column has the pictures of `record.pixels`. A list of cameras has a column for each."""
+    return path.partition("/")[0] == "pixels"
+
+
+def camera_path(camera: str | int) -> str:
+    """The column of one of a list of cameras."""
+    return f"pixels/{spaces.path_part(str(camera))}"
+
+
 @dataclass(frozen=True)
 class Column:
     """The form of one column, and how it lies in a shard. The names of the fields are part of the file format."""
@@ -107,7 +117,7 @@ class Layout:
 
     @classmethod
     def of_spaces(cls, observation_space: Space, action_space: Space, float_dtype: np.dtype) -> "Layout":
-        """A layout with just the columns that every dataset has. `float_dtype` is that of rewards and log_probs."""
+        """A layout with the columns of every collected dataset. `float_dtype` is that of rewards and log_probs."""
         columns = _observation_columns(observation_space)
         for path, spec in spaces.specs_by_path(action_space, "actions").items():
             columns[path] = Column(spec.dtype, spec.shape)
@@ -123,13 +133,22 @@ class Layout:
     def action_specs(self) -> dict[str, Spec]:
         return spaces.specs_by_path(self.action_space, "actions")
 
+    @property
+    def pixel_paths(self) -> list[str]:
+        return sorted(filter(is_pixels, self.columns))
+
+    @property
+    def has_rewards(self) -> bool:
+        """An import may have none. Its episodes then have NaN as their return."""
+        return "rewards" in self.columns
+
     def has_spaces_of(self, other: "Layout") -> bool:
         return self.spaces_json() == other.spaces_json()
 
     def without_probes_and_info_keys(self) -> "Layout":
         """The layout without `pixels`, `sim_state` and the environment's info keys, which a replay may choose anew."""
         info_keys = [path for path, column in self.columns.items() if column.is_info_key]
-        return self.without(["pixels", "sim_state", *info_keys])
+        return self.without([*self.pixel_paths, "sim_state", *info_keys])
 
     def without(self, paths: Collection[str]) -> "Layout":
         return replace(self, columns={path: column for path, column in self.columns.items() if path not in paths})

@@ -23,7 +23,10 @@ class Origin:
     reference_scores: list[float] = field(default_factory=list)  # The two returns normalise to 0 and to 100.
     actions_in_bounds: bool = False  # If true, no action lies outside its space.
     lacks_final_observations: bool = False  # If true, some episodes do. The episode table says which.
+    frame_rate: float = 0  # This is the number of steps in a second of the task, or 0 if that is not known.
     minari_env_spec: str = ""  # It is kept for an export back to Minari.
+    # It is kept for an export back to LeRobot: the `robot_type`, and under `features` each column's `key` and `names`.
+    lerobot: dict[str, Any] = field(default_factory=dict)
     taken_from: list[dict[str, str]] = field(default_factory=list)  # Each dataset has its `name` and `digest` here.
 
     def to_json(self) -> dict[str, Any]:
@@ -45,6 +48,8 @@ class Origin:
         parents = [{key: str(entry[key]) for key in ("name", "digest")} for entry in document.get("taken_from", ())]
         fields: dict[str, Any] = {**texts, **lists, "environment": dict(document.get("environment", {}))}
         fields |= {key: document.get(key) is True for key in ("actions_in_bounds", "lacks_final_observations")}
+        fields["frame_rate"] = float(document.get("frame_rate", 0))
+        fields["lerobot"] = dict(document.get("lerobot", {}))
         return cls(**fields, reference_scores=scores if len(scores) == 2 else [], taken_from=parents)
 
     def facts(self) -> list[tuple[str, str]]:

@@ -244,7 +244,8 @@ class Provenance:
         if self.recipe is None or other.recipe is None:
             # An import knows less than a recipe does, so only what it states can disagree.
             ours, theirs = self.env_table, other.env_table
-            return self.env_id == other.env_id and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
+            keys = (ours.keys() & theirs.keys()) - {"instruction"}
+            return self.env_id == other.env_id and all(ours[key] == theirs[key] for key in keys)
         return _comparable_env(self.recipe) == _comparable_env(other.recipe)
 
     @property
@@ -273,7 +274,7 @@ def with_shared_environment(roots: Sequence[Provenance]) -> Provenance | None:
 
 def _comparable_env(recipe: dict[str, Any]) -> dict[str, Any]:
     env = local_paths.comparable(recipe, recipe.get("paths", {}))["env"]
-    return {**without_retired_keys(env), "reuse": None}
+    return {**without_retired_keys(env), "reuse": None, "instruction": None}
 
 
 def _read_sources(tables: Mapping[str, Any]) -> dict[str, SourceProvenance]:

@@ -7,7 +7,7 @@ root such as "observations" followed by the keys that lead to the leaf, as in "o
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import numpy as np
 
@@ -74,6 +74,11 @@ def path_part(key: str) -> str:
     if key == ".":
         return "%2E"
     return "".join(quote(letter, safe="") if letter in "/%\0" else letter for letter in key)
+
+
+def column_keys(path: str) -> tuple[str, ...]:
+    """The root and the keys that `column_path` has made this path of."""
+    return tuple(map(unquote, path.split("/")))
 
 
 def column_path(root: str, keys: trees.Keys) -> str:

@@ -91,7 +91,7 @@ def write_card(folder: Path, dataset: StoredDataset, owners_card: str | None = N
 
 
 def new_card(dataset: StoredDataset) -> str:
-    return with_hub_metadata(_whole_text(_passages_for(dataset)), [dataset.provenance])
+    return with_hub_metadata(_whole_text(dataset, _passages_for(dataset)), [dataset.provenance])
 
 
 def updated_card(card: str, dataset: StoredDataset) -> str:
@@ -102,7 +102,7 @@ def updated_card(card: str, dataset: StoredDataset) -> str:
     if not _PASSAGE.search(card):
         card = with_marked_passages(card, passages)
     if not _PASSAGE.search(card):
-        return f"{card.rstrip()}\n\n{_whole_text(passages)}"
+        return f"{card.rstrip()}\n\n{_whole_text(dataset, passages)}"
     for name, passage in passages.items():
         unedited = [found[0] for found in _PASSAGE.finditer(card) if found[0] == _marked(name, found["text"])]
         before, start_of_edited, rest = card.partition(f"<!-- rollpack {name} ")
@@ -164,7 +164,10 @@ def _passages_for(dataset: StoredDataset) -> dict[str, str]:
     """The parts of a card that can change, by name."""
     totals = dataset.totals()
     state = "complete" if dataset.complete else "**unfinished**"
-    score = f"{totals.return_mean:,.1f} ± {totals.return_std:,.1f}" if totals.episodes else "none yet"
+    if totals.return_mean is None:
+        score = "none yet" if dataset.layout.has_rewards else "no rewards"
+    else:
+        score = f"{totals.return_mean:,.1f} ± {totals.return_std:,.1f}"
     columns = "".join(
         f"{path}: {'T+1' if column.extra_row else 'T'} rows of {column.dtype}{list(column.shape)}\n"
         for path, column in sorted(dataset.layout.columns.items())
@@ -206,7 +209,8 @@ def _recipe(dataset: StoredDataset) -> str:
     return f"{_RUNS_CODE}\n\n{code}\n\n{recipe}"
 
 
-def _whole_text(passages: dict[str, str]) -> str:
+def _whole_text(dataset: StoredDataset, passages: dict[str, str]) -> str:
+    reward = " `rewards[t]` and" if dataset.layout.has_rewards else ""
     return f"""\
 # A rollpack dataset
 
@@ -214,7 +218,7 @@ def _whole_text(passages: dict[str, str]) -> str:
 
 ## Columns
 
-In an episode of T steps, `actions[t]` is taken at `observations[t]` and leads to `rewards[t]` and
+In an episode of T steps, `actions[t]` is taken at `observations[t]` and leads to{reward}
 `observations[t + 1]`.
 
 {passages["columns"]}

@@ -4,7 +4,6 @@ A broken rule is a ValueError whose text completes a sentence about the shard or
 """
 
 import hashlib
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from rollpack.dataset.schema import digests
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Arrays
+from rollpack.dataset.storage.encoding import return_of
 from rollpack.dataset.storage.episode_table import first_rows
 from rollpack.dataset.storage.shard import DamagedShardError, Shard, ShardMetadata
 
@@ -82,7 +82,7 @@ def check_steps(arrays: Arrays) -> None:
     """The rules for one episode's flags and rewards."""
     ends = arrays["terminations"] | arrays["truncations"]
     _require(ends[-1] and np.count_nonzero(ends) == 1, "does not end on its last step alone")
-    _require(np.isfinite(arrays["rewards"]).all(), "has a reward that is NaN or infinite")
+    _require(np.isfinite(arrays.get("rewards", 0)).all(), "has a reward that is NaN or infinite")
 
 
 def _require(condition: object, fault: str) -> None:
@@ -91,10 +91,11 @@ def _require(condition: object, fault: str) -> None:
 
 
 def _check_columns(layout: Layout, was_collected: bool) -> None:
-    _require("rewards" in layout.columns and layout.columns["rewards"].dtype.kind == "f", "has no rewards")
-    expected = Layout.of_spaces(layout.observation_space, layout.action_space, layout.columns["rewards"].dtype)
+    float_dtype = layout.columns["rewards"].dtype if layout.has_rewards else np.dtype(float)
+    _require(float_dtype.kind == "f", "has rewards that are not floats")
+    expected = Layout.of_spaces(layout.observation_space, layout.action_space, float_dtype)
     if not was_collected:
-        expected = expected.without(["log_probs"])
+        expected = expected.without(["log_probs"] if layout.has_rewards else ["log_probs", "rewards"])
     for path, wanted in expected.columns.items():
         _require(path in layout.columns, f"has no column {path}")
         column = layout.columns[path]
@@ -132,5 +133,5 @@ def _check_episode(arrays: Arrays, streamed_lines: dict[str, bytes], episode: np
     check_steps(arrays)
     ending = arrays["terminations"][-1], arrays["truncations"][-1]
     _require(ending == (episode["terminated"], episode["truncated"]), "ends otherwise than the episode table says")
-    score = math.fsum(arrays["rewards"].tolist())
-    _require(score == episode["return"], "has rewards that do not sum to its return")
+    is_their_sum = return_of(arrays) == episode["return"] if layout.has_rewards else np.isnan(episode["return"])
+    _require(is_their_sum, "has rewards that do not sum to its return")

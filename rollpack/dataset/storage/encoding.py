@@ -24,7 +24,7 @@ class EncodedEpisode:
     length: int
     score: float
     digest: str
-    arrays: Arrays  # These are the packed columns that are in memory. The rewards and the flags always are.
+    arrays: Arrays  # These are the packed columns that are in memory. The flags and any rewards always are.
     spooled: dict[str, SpooledRows]  # These are the other packed columns. Only a large episode has any.
     images: dict[str, SpooledBytes]  # These are the image columns, as compressed chunks.
     info_columns: dict[str, Column]  # These describe the arrays that hold info keys, which the layout may lack.
@@ -79,6 +79,10 @@ def _decoded_images(chunks: SpooledBytes, column: Column, compression: str, rows
         yield np.frombuffer(raw, column.dtype).reshape(-1, *column.shape)[: rows - number * column.image_chunk]
 
 
+def return_of(arrays: Arrays) -> float:
+    return math.fsum(arrays["rewards"].tolist()) if "rewards" in arrays else math.nan
+
+
 def encode_episode(
     episode_id: int,
     seed: int,
@@ -89,7 +93,7 @@ def encode_episode(
     info_columns: dict[str, Column],
 ) -> EncodedEpisode:
     """Hashes an episode. `arrays` and `spooled` are its packed columns, which the last two arguments describe."""
-    length = len(arrays["rewards"])
+    length = len(arrays["terminations"])
     lines = digests.column_lines(arrays, columns | info_columns if info_columns else columns)
     for path, rows in spooled.items():
         lines[path] = digests.column_line(path, columns[path], rows.row_count, rows.sha256)
@@ -97,6 +101,6 @@ def encode_episode(
     for path, encoder in images.items():
         chunks[path], sha256 = encoder.finish()
         lines[path] = digests.column_line(path, columns[path], length + 1, sha256)
-    score = math.fsum(arrays["rewards"].tolist())
+    score = return_of(arrays)
     digest = digests.episode_digest(lines)
     return EncodedEpisode(episode_id, seed, length, score, digest, arrays, spooled, chunks, info_columns)

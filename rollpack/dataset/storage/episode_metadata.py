@@ -11,6 +11,8 @@ from rollpack.common.documents import parse_json
 from rollpack.dataset.storage import hdf5
 
 RESET_INFO = "reset_info"
+# This has the episode's task as a sentence.
+INSTRUCTION = "instruction"
 # This has the other fields of an imported row that only gave the final observation.
 FINAL_INFO = "final_info"
 # The first array holds the JSON of a shard's episodes, one after the other. The second says where each one's ends.

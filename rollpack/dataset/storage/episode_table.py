@@ -24,7 +24,7 @@ EPISODE = np.dtype(
         ("length", "<i8"),
         ("step_offset", "<i8"),
         ("obs_offset", "<i8"),
-        ("return", "<f8"),
+        ("return", "<f8"),  # It is NaN in a dataset that has no rewards.
         ("terminated", "?"),
         ("truncated", "?"),
         ("success", "i1"),

@@ -106,7 +106,10 @@ def require_header(folder: Path) -> tuple[Header, Manifest | None]:
         raise DatasetError(f"{folder} has no readable manifest and no readable shard. Collect it again.")
     if not files.visible_names(folder):
         raise InputError(f"{folder} is empty: nothing has been collected there yet.")
-    raise InputError(f"{folder} is not a rollpack dataset: it has neither {files.MANIFEST} nor shards.")
+    raise InputError(
+        f"{folder} is not a rollpack dataset: it has neither {files.MANIFEST} nor shards. "
+        "If it is of another format, `rollpack import` makes a dataset of it."
+    )
 
 
 def find_header(folder: Path, manifest: Manifest | None) -> Header | None:

@@ -115,10 +115,15 @@ class StoredDataset:
         rates = {name: _share_succeeded(self.episodes_of(name)) for name in names}
         return {name: rate for name, rate in rates.items() if rate is not None}
 
+    def returns(self, source: str | None = None) -> np.ndarray:
+        """The returns of all episodes, or of one source's. A dataset without rewards has none."""
+        episodes = self.episodes if source is None else self.episodes_of(source)
+        return episodes["return"] if self.layout.has_rewards else np.zeros(0)
+
     def totals(self) -> Totals:
-        returns = self.episodes["return"]
+        returns = self.returns()
         return Totals(
-            episodes=len(returns),
+            episodes=len(self.episodes),
             steps=int(self.episodes["length"].sum()),
             return_mean=float(returns.mean()) if len(returns) else None,
             return_std=float(returns.std()) if len(returns) else None,

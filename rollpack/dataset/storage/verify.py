@@ -60,8 +60,9 @@ def _disagreements(listed: StoredDataset, found: StoredDataset) -> list[str]:
         if listed.not_reproducible != found.not_reproducible:
             return [f"{files.MANIFEST} does not say that the dataset is not reproducible; delete it"]
         same_summary = (listed.digest, listed.complete, listed.layout) == (found.digest, found.complete, found.layout)
-        same_tables = np.array_equal(listed.episodes, found.episodes) and np.array_equal(listed.rejects, found.rejects)
-        if not same_summary or not same_tables:
+        # Without rewards the returns are NaN, which does not equal itself, so the bytes are compared.
+        same_episodes = listed.episodes.tobytes() == found.episodes.tobytes()
+        if not same_summary or not same_episodes or not np.array_equal(listed.rejects, found.rejects):
             return [f"{files.MANIFEST} and {files.INDEX} do not describe the shards; delete them"]
     elif listed.complete and listed.digest != found.digest:
         return [f"there are shards that {files.MANIFEST} does not list, and they change the digest"]

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mujoco
@@ -86,19 +87,18 @@ class _Renderer(NamedTuple):
     window: Any
     context: mujoco.MjrContext
     scene: mujoco.MjvScene
-    view: mujoco.MjvCamera
 
 
 class Camera:
-    """Takes a picture of an MjData. Shadows and reflections are left out, as in software they take most of the time."""
+    """Takes pictures of an MjData, from any of its model's cameras, which share one copy of the meshes and textures.
 
-    def __init__(
-        self, env: Any, size: Sequence[int] | None, name: str | int | None, varied: Sequence[Target] = ()
-    ) -> None:
+    Shadows and reflections are left out, as in software they take most of the time.
+    """
+
+    def __init__(self, env: Any, size: Sequence[int] | None, varied: Sequence[Target] = ()) -> None:
         """`varied` are the parts of the model that differ by episode. Each picture takes them from its data's model."""
-        self._name = name
         self._varied = varied
-        # A model without that camera is seen from where Gymnasium's own viewer starts.
+        # A model without the default camera is seen from where Gymnasium's own viewer starts.
         self._free_view = getattr(getattr(env, "mujoco_renderer", None), "default_cam_config", None) or {}
         self.size = tuple(size or _DEFAULT_SIZE)
         self._look_at(env.model)
@@ -111,11 +111,14 @@ class Camera:
         camera._look_at(model)
         return camera
 
+    def number_of(self, wanted: str | int | None) -> int | None:
+        """The number of one of the model's cameras, or None for the free one."""
+        wanted = _DEFAULT_CAMERA if wanted is None and _DEFAULT_CAMERA in self.names else wanted
+        return None if wanted is None else camera_number(wanted, self.names)
+
     def _look_at(self, original: mujoco.MjModel) -> None:
         self._model = model = copy.copy(original)
-        names = [model.camera(index).name for index in range(model.ncam)]
-        name = _DEFAULT_CAMERA if self._name is None and _DEFAULT_CAMERA in names else self._name
-        self._camera_id = None if name is None else camera_number(name, names)
+        self.names = [model.camera(index).name for index in range(model.ncam)]
         model.vis.global_.offheight, model.vis.global_.offwidth = self.size
         model.vis.quality.shadowsize = 0
         self._renderer: _Renderer | None = None
@@ -124,14 +127,15 @@ class Camera:
         # OpenGL's objects belong to one process, so each worker makes its own.
         return {**self.__dict__, "_renderer": None}
 
-    def __call__(self, data: mujoco.MjData) -> np.ndarray:
+    def __call__(self, data: mujoco.MjData, wanted: str | int | None) -> np.ndarray:
         if self._renderer is None:
             self._renderer = self._make_renderer()
-        window, context, scene, view = self._renderer
+        window, context, scene = self._renderer
         window.make_current()
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)  # Another camera may have drawn since.
         for target in self._varied:
             target.write(self._model, target.read(data.model))
+        view = self._view(wanted)
         mujoco.mjv_updateScene(self._model, data, mujoco.MjvOption(), None, view, mujoco.mjtCatBit.mjCAT_ALL, scene)
         height, width = self.size
         area = mujoco.MjrRect(0, 0, width, height)
@@ -148,15 +152,19 @@ class Camera:
         scene = mujoco.MjvScene(self._model, _MOST_GEOMS)
         scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
         scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        return _Renderer(window, context, scene)
+
+    def _view(self, wanted: str | int | None) -> mujoco.MjvCamera:
         view = mujoco.MjvCamera()
         mujoco.mjv_defaultFreeCamera(self._model, view)
-        if self._camera_id is None:
+        number = self.number_of(wanted)
+        if number is None:
             for key, value in self._free_view.items():
                 setattr(view, key, value)
         else:
             view.type = mujoco.mjtCamera.mjCAMERA_FIXED
-            view.fixedcamid = self._camera_id
-        return _Renderer(window, context, scene, view)
+            view.fixedcamid = number
+        return view
 
 
 class CameraForEachModel:
@@ -169,10 +177,23 @@ class CameraForEachModel:
     def __reduce__(self) -> tuple[Any, ...]:
         return CameraForEachModel, (self._camera,)
 
-    def __call__(self, data: mujoco.MjData) -> np.ndarray:
+    def __call__(self, data: mujoco.MjData, wanted: str | int | None) -> np.ndarray:
         if data not in self._by_data:
             self._by_data[data] = self._camera.for_model(data.model)
-        return self._by_data[data](data)
+        return self._by_data[data](data, wanted)
+
+
+@dataclass(frozen=True)
+class View:
+    """Takes the pictures of one column."""
+
+    camera: Camera | CameraForEachModel
+    name: str | int | None
+    is_turned: bool
+
+    def __call__(self, data: mujoco.MjData) -> np.ndarray:
+        picture = self.camera(data, self.name)
+        return picture[::-1, ::-1] if self.is_turned else picture
 
 
 @functools.cache

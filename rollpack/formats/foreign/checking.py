@@ -45,36 +45,55 @@ class CheckedEpisode:
     has_final_observation: bool
 
 
+class _Length(NamedTuple):
+    """An episode's number of steps, and the column that it was counted in."""
+
+    steps: int
+    counted: str
+
+    def require_rows(self, arrays: dict[str, Rows], extra_rows: int = 0) -> None:
+        count = self.steps + extra_rows
+        for path, rows in arrays.items():
+            if len(rows) != count:
+                raise ValueError(
+                    f"has {len(rows):,} rows of {path}, where its {self.steps:,} {self.counted} call for {count:,}"
+                )
+
+
 def checked_episode(episode: ForeignEpisode, notes: Notes) -> CheckedEpisode:
     """Checks an episode. A fault is a ValueError, with the rest of a sentence about the episode."""
-    rewards = _numbers(episode.rewards, "rewards", None)
-    length = len(rewards)
+    per_step = _by_path(episode.actions, "actions")
+    if episode.rewards is not None:
+        per_step["rewards"] = _finite_rewards(episode.rewards)
+    counted = "rewards" if "rewards" in per_step else next(iter(per_step))
+    length = len(per_step[counted])
     if not length:
         raise ValueError("has no steps")
-    if not np.isfinite(rewards).all():
-        raise ValueError(f"has rewards that are NaN or infinite, first at step {np.isfinite(rewards).argmin()}")
-    terminated = _last_flag(episode.terminations, "terminations", length)
-    truncated = _last_flag(episode.truncations, "truncations", length)
+    expected = _Length(length, counted)
+    terminated = _last_flag(episode.terminations, "terminations", expected)
+    truncated = _last_flag(episode.truncations, "truncations", expected)
     if not terminated and not truncated:
         notes.add(_UNFLAGGED)
         truncated = True
 
     states = _by_path(episode.observations, "observations")
-    for name, values in (("pixels", episode.pixels), ("sim_state", episode.sim_state)):
-        if values is not None:
-            states[name] = as_rows(values, name)
+    if isinstance(episode.pixels, dict):
+        states |= _by_path(episode.pixels, "pixels")
+    elif episode.pixels is not None:
+        states["pixels"] = as_rows(episode.pixels, "pixels")
+    if episode.sim_state is not None:
+        states["sim_state"] = as_rows(episode.sim_state, "sim_state")
     has_extra_row = len(next(iter(states.values()))) != length
-    _require_rows(states, length + 1 if has_extra_row else length, length)
+    expected.require_rows(states, int(has_extra_row))
     has_final = has_extra_row and bool(episode.has_final_observation)
     if not has_final:
         notes.add(_NO_FINAL)
-    per_step = {**_by_path(episode.actions, "actions"), "rewards": rewards}
     if episode.log_probs is not None:
-        per_step["log_probs"] = _numbers(episode.log_probs, "log_probs", length)
+        per_step["log_probs"] = _numbers(episode.log_probs, "log_probs")
     for name, value in episode.variation.items():
         row = np.asarray(value)[None] if isinstance(value, np.ndarray | np.generic) else stored_choices([value])
         per_step[variation_path(name)] = as_rows(np.repeat(row, length, axis=0), variation_path(name))
-    _require_rows(per_step, length, length)
+    expected.require_rows(per_step)
     is_last = np.arange(length) == length - 1
     per_step |= {"terminations": is_last & terminated, "truncations": is_last & truncated}
 
@@ -87,7 +106,7 @@ def checked_episode(episode: ForeignEpisode, notes: Notes) -> CheckedEpisode:
         dict(episode.metadata),
         has_final,
     )
-    reset_info = _add_infos(steps, episode.infos, "infos")
+    reset_info = _add_infos(steps, episode.infos, "infos", expected)
     if reset_info:
         steps.metadata[RESET_INFO] = reset_info | steps.metadata.get(RESET_INFO, {})
     return steps
@@ -112,34 +131,34 @@ def _by_path(tree: Any, root: str) -> dict[str, Rows]:
     return found
 
 
-def _require_rows(arrays: dict[str, Rows], count: int, steps: int) -> None:
-    for path, rows in arrays.items():
-        if len(rows) != count:
-            raise ValueError(f"has {len(rows):,} rows of {path}, where its {steps:,} rewards call for {count:,}")
-
-
-def _numbers(values: Any, name: str, count: int | None) -> np.ndarray:
+def _numbers(values: Any, name: str) -> np.ndarray:
     """One number for each step. Many libraries give each in a row of its own."""
     rows = as_rows(values, name)
     if rows.shape[1:] not in ((), (1,)) or rows.dtype.kind == "S":
         raise ValueError(f"has {name} as {rows.dtype}{list(rows.shape)}, and not as one number for each step")
-    if count is not None:
-        _require_rows({name: rows}, count, count)
     return foreign_rows.read(rows, 0, len(rows), name).ravel()
 
 
-def _last_flag(values: Any, name: str, count: int) -> bool:
+def _finite_rewards(values: Any) -> np.ndarray:
+    rewards = _numbers(values, "rewards")
+    if not np.isfinite(rewards).all():
+        raise ValueError(f"has rewards that are NaN or infinite, first at step {np.isfinite(rewards).argmin()}")
+    return rewards
+
+
+def _last_flag(values: Any, name: str, expected: _Length) -> bool:
     if values is None:
         return False
-    flags = _numbers(values, name, count)
+    flags = _numbers(values, name)
+    expected.require_rows({name: flags})
     if not np.isin(flags, (0, 1)).all():
         raise ValueError(f"has {name} that are neither true nor false")
     if flags[:-1].any():
-        raise ValueError(f"has {name} set at step {flags.argmax()}, but goes on until step {count - 1}")
+        raise ValueError(f"has {name} set at step {flags.argmax()}, but goes on until step {len(flags) - 1}")
     return bool(flags[-1])
 
 
-def _add_infos(steps: CheckedEpisode, infos: dict[str, Any], parent: str) -> dict[str, Any]:
+def _add_infos(steps: CheckedEpisode, infos: dict[str, Any], parent: str, expected: _Length) -> dict[str, Any]:
     """Adds an episode's infos to its columns, and returns what they say of the reset."""
     reset_info: dict[str, Any] = {}
     for key, values in infos.items():
@@ -148,18 +167,19 @@ def _add_infos(steps: CheckedEpisode, infos: dict[str, Any], parent: str) -> dic
         name = spaces.path_part(str(key))
         path = f"{parent}/env_{name}" if not name or name.startswith("_") else f"{parent}/{name}"
         if isinstance(values, dict):
-            inner = _add_infos(steps, values, path)
+            inner = _add_infos(steps, values, path, expected)
             reset_info |= {key: inner} if inner else {}
             continue
         rows = as_rows(values, path)
         start = 1 if len(rows) == steps.length + 1 else 0
-        _require_rows({path: rows}, steps.length + start, steps.length)
+        expected.require_rows({path: rows}, start)
         if 0 in rows.shape:  # It holds no values.
             continue
         steps.infos[path] = RowSpan(rows, start, start + steps.length)
         present = np.ones(len(rows), bool)
         if f"_{key}" in infos:
-            present = _numbers(infos[f"_{key}"], f"{parent}/_{name}", len(rows)).astype(bool)
+            present = _numbers(infos[f"_{key}"], f"{parent}/_{name}").astype(bool)
+            expected.require_rows({f"{parent}/_{name}": present}, start)
             steps.masks[path] = present[start : start + steps.length]
         if start and present[0]:
             reset_info[key] = foreign_rows.read(rows, 0, 1, path)[0]

@@ -19,11 +19,11 @@ class ForeignEpisode:
     name: str  # Errors call it this, as in "episode 3".
     observations: Any  # They are nested as their space is. Each array has T+1 rows, or T if the final one is lost.
     actions: Any
-    rewards: Any
+    rewards: Any = None  # It is None if the source has none.
     terminations: Any = None
     truncations: Any = None
     log_probs: Any = None
-    pixels: Any = None  # This and `sim_state` have as many rows as the observations.
+    pixels: Any = None  # It may be a dict by camera. This and `sim_state` have as many rows as the observations.
     sim_state: Any = None
     infos: dict[str, Any] = field(default_factory=dict)  # Each array has T rows, or T+1 if it begins at the reset.
     source: str = DEFAULT_SOURCE

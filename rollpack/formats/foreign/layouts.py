@@ -7,7 +7,7 @@ import numpy as np
 
 from rollpack.common import trees
 from rollpack.dataset.schema import spaces
-from rollpack.dataset.schema.layout import FRAMES_PER_CHUNK, LARGEST_GROUPED_IMAGE_BYTES, Column, Layout
+from rollpack.dataset.schema.layout import FRAMES_PER_CHUNK, LARGEST_GROUPED_IMAGE_BYTES, Column, Layout, is_pixels
 from rollpack.dataset.schema.spaces import Space, Spec
 from rollpack.dataset.schema.variation import TEXT_WIDTHS
 from rollpack.errors import abridged
@@ -105,7 +105,8 @@ def with_discrete_sizes(layout: Layout, ranges: dict[str, tuple[int, int]]) -> L
 def layout_for(observation_space: Space, action_space: Space, steps: CheckedEpisode, widening: Widening) -> Layout:
     if any(spec.kind == "Text" for spec in trees.leaves(action_space)):
         raise ValueError("has text as its actions, and rollpack stores text in observations and infos only")
-    layout = Layout.of_spaces(observation_space, action_space, np.dtype(np.float32)).without(["log_probs"])
+    layout = Layout.of_spaces(observation_space, action_space, np.dtype(np.float32))
+    layout = layout.without(["log_probs"] if "rewards" in steps.per_step else ["log_probs", "rewards"])
     columns = {}
     for path, span in {**steps.states, **steps.per_step, **plain_infos(steps, widening)}.items():
         if path in layout.columns and path != "rewards":
@@ -115,7 +116,7 @@ def layout_for(observation_space: Space, action_space: Space, steps: CheckedEpis
             dtype = text_dtype(dtype.itemsize, path)
         elif path in ("rewards", "log_probs") and dtype != np.float32:
             dtype = np.dtype(np.float64)
-        image_chunk = 1 if path == "pixels" and dtype == np.uint8 else 0
+        image_chunk = 1 if is_pixels(path) and dtype == np.uint8 else 0
         columns[path] = Column(widening.dtypes.get(path, dtype), shape, path in steps.states, image_chunk)
     if "observations" in steps.states and not widening.whole_stacks:
         columns["observations"] = _as_single_frames(layout.columns["observations"], steps.states["observations"])

@@ -116,6 +116,20 @@ def decoded(items: Any, decode: Callable[[Any], np.ndarray], name: str) -> Rows:
     return LazyRows((len(items), *first.shape[1:]), first.dtype, read_slice)
 
 
+def from_arrow(values: Any, name: str) -> np.ndarray:
+    """An Arrow array, which may be of lists within lists, as one NumPy array."""
+    shape = [len(values)]
+    while hasattr(values, "value_lengths") and not values.null_count:
+        sizes = np.unique(values.value_lengths().to_numpy())
+        if len(sizes) > 1:
+            raise ValueError(f"has {name} whose shape changes from step to step")
+        shape.append(int(sizes.sum()))
+        values = values.flatten()
+    if values.null_count:
+        raise ValueError(f"has {name} with missing values")
+    return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
 def decode_picture(content: Any) -> np.ndarray:
     with Image.open(io.BytesIO(bytes(content)), formats=["JPEG", "PNG"]) as picture:
         return np.asarray(picture)

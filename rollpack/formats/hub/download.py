@@ -1,4 +1,4 @@
-"""Downloads a dataset for `rollpack.load("hf:...")`."""
+"""Downloads a dataset for `rollpack.load("hf:...")` or `rollpack import hf:...`."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ from filelock import FileLock
 from rollpack.common import hub
 from rollpack.dataset.storage import files
 from rollpack.errors import InputError, RollpackError, abridged, require
+from rollpack.formats.lerobot import listing as lerobot
 
 log = logging.getLogger(__name__)
 
@@ -20,20 +21,26 @@ _TIMEOUT_SECONDS = 30
 _CLIENT_NOTES, _NOTE_SUFFIX = ".cache/huggingface/download", ".metadata"
 
 
-def download(reference: str) -> Path:
-    """Returns the dataset's folder, or its thin file. The folder has plain files, so it can be moved or grown."""
+def download(reference: str, for_import: bool = False) -> Path:
+    """Returns the dataset's folder, or its thin file. The folder has plain files, so it can be moved or grown.
+
+    An import that names no revision gets a LeRobot dataset as LeRobot does, at the tag of its format's version.
+    """
     repository, task, revision = hub.parse(reference)
     client = hub.client()
-    folder = Path(client.constants.HF_HOME, "rollpack", f"{repository}@{revision}".replace("/", "--"))
+    follows_tags = for_import and "@" not in reference
+    name = repository if follows_tags else f"{repository}@{revision}"
+    folder = Path(client.constants.HF_HOME, "rollpack", name.replace("/", "--"))
     try:
         with hub.explaining_errors(reference):
-            commit = hub.with_retries(
-                lambda: client.dataset_info(repository, revision=revision, expand=["sha"], timeout=_TIMEOUT_SECONDS).sha
-            )
+            commit = _commit_of(repository, revision)
+            if follows_tags:
+                commit = _commit_for_lerobot(repository, task, commit) or commit
     except InputError:  # The Hub has answered, and what was asked for is not there.
         raise
     except RollpackError as error:
-        if not (folder / task / files.MANIFEST).is_file() and not (folder / THIN_FILE).is_file():
+        signs_of_a_copy = [folder / task / files.MANIFEST, folder / task / lerobot.INFO, folder / THIN_FILE]
+        if not any(path.is_file() for path in signs_of_a_copy):
             raise
         if not client.constants.HF_HUB_OFFLINE:
             log.warning("%s The copy that was downloaded earlier is used, and may be out of date.", error)
@@ -44,15 +51,33 @@ def download(reference: str) -> Path:
             _update(folder, repository, task, commit)
     if (folder / THIN_FILE).is_file():
         return folder / THIN_FILE
-    require((folder / task).is_dir(), f"{repository} has no task {task}")
+    require((folder / task).exists(), f"{repository} has no {'path' if for_import else 'task'} {task}")
     return folder / task
+
+
+def _commit_of(repository: str, revision: str) -> str:
+    client = hub.client()
+    return hub.with_retries(
+        lambda: client.dataset_info(repository, revision=revision, expand=["sha"], timeout=_TIMEOUT_SECONDS).sha
+    )
+
+
+def _commit_for_lerobot(repository: str, task: str, latest: str) -> str | None:
+    """The commit of the newest version tag, if the repository has a LeRobot dataset and any such tag."""
+    client = hub.client()
+    info = f"{task}/{lerobot.INFO}".lstrip("/")
+    if hub.with_retries(lambda: client.file_exists(repository, info, repo_type="dataset", revision=latest)):
+        for version in lerobot.VERSIONS:
+            with suppress(client.errors.RevisionNotFoundError):
+                return _commit_of(repository, version)
+    return None
 
 
 def _update(folder: Path, repository: str, task: str, commit: str) -> None:
     """Gives the folder this commit's files of the task, or of the whole repository, and no other commit's."""
 
     def is_wanted(name: str) -> bool:
-        return not task or name == THIN_FILE or name.startswith(f"{task}/")
+        return not task or name in (THIN_FILE, task) or name.startswith(f"{task}/")
 
     client = hub.client()
     listed = hub.with_retries(lambda: client.list_repo_files(repository, repo_type="dataset", revision=commit))
@@ -62,7 +87,7 @@ def _update(folder: Path, repository: str, task: str, commit: str) -> None:
     for name, its_commit in _downloaded(folder).items():
         if is_wanted(name) and its_commit != commit and name not in shards:
             _remove(folder, name)
-    patterns = [f"{task}/*", THIN_FILE] if task else None
+    patterns = [task, f"{task}/*", THIN_FILE] if task else None
     hub.with_retries(
         lambda: client.snapshot_download(
             repository, repo_type="dataset", revision=commit, local_dir=folder, allow_patterns=patterns

@@ -18,6 +18,7 @@ from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.shard import Shard
 from rollpack.errors import InputError, abridged, require
 from rollpack.formats.hub.download import THIN_FILE
+from rollpack.formats.lerobot import listing as lerobot
 from rollpack.formats.registry import all_formats
 from rollpack.replay.thin.file import ThinDataset, check_checksums, is_thin, read_thin
 
@@ -43,6 +44,7 @@ class Upload:
     # These describe the data. They are uploaded after it, so that a manifest never lists a shard that is not there.
     descriptions: dict[str, Path] = field(default_factory=dict)
     card: str | None = None  # It is the text of the README.md, where the folder has none that the Hub can use.
+    tag: str = ""  # The last commit gets this tag.
 
     def names(self) -> set[str]:
         added = {files.CARD} if self.card else set()
@@ -81,6 +83,8 @@ def push(path: Path, repository: str, public: bool) -> str:
             _upload(api, repository, dict(missing[start : start + _FILES_PER_COMMIT]), card=None)
         if upload.descriptions or upload.card:
             _upload(api, repository, upload.descriptions, upload.card)
+        if upload.tag:
+            hub.with_retries(lambda: _move_tag(api, repository, upload.tag))
     return str(address)
 
 
@@ -131,6 +135,13 @@ def _upload(api: Any, repository: str, paths: dict[str, Path], card: str | None)
         )
 
 
+def _move_tag(api: Any, repository: str, tag: str) -> None:
+    """Gives the tag to the newest commit. Until then, those who read by the tag see the whole of the earlier push."""
+    if any(each.name == tag for each in api.list_repo_refs(repository, repo_type="dataset").tags):
+        api.delete_tag(repository, tag=tag, repo_type="dataset")
+    api.create_tag(repository, tag=tag, repo_type="dataset")
+
+
 def _conflicts(api: Any, repository: str, remote_names: list[str], upload: Upload) -> list[str]:
     """The repository's files that a push would wrongly replace or be mixed with."""
     our_names = upload.names() | {".gitattributes"}
@@ -146,15 +157,25 @@ def _conflicts(api: Any, repository: str, remote_names: list[str], upload: Uploa
 
     conflicts = [name for name in remote_names if name not in our_names and not may_stay(name)]
     with tempfile.TemporaryDirectory() as scratch:
+
+        def theirs(name: str) -> Path:
+            return Path(api.hf_hub_download(repository, name, repo_type="dataset", local_dir=scratch))
+
         for name in sorted(manifests.keys() & remote_names):
-            theirs = Path(api.hf_hub_download(repository, name, repo_type="dataset", local_dir=scratch))
-            if _identity_in(theirs) != _identity_in(manifests[name]):
+            if _identity_in(theirs(name)) != _identity_in(manifests[name]):
                 conflicts.append(name)
-        if THIN_FILE in upload.data and THIN_FILE in remote_names:
-            theirs = Path(api.hf_hub_download(repository, THIN_FILE, repo_type="dataset", local_dir=scratch))
-            if not _episodes_in_thin(theirs) <= _episodes_in_thin(upload.data[THIN_FILE]):
-                conflicts.append(THIN_FILE)
+        replaced = upload.data.keys() & remote_names
+        if THIN_FILE in replaced and _episodes_in_thin(theirs(THIN_FILE)) - _episodes_in_thin(upload.data[THIN_FILE]):
+            conflicts.append(THIN_FILE)
+        own = lerobot.DESCRIPTION
+        if lerobot.INFO in replaced and (own not in replaced or _firsts_in(theirs(own)) - _firsts_in(upload.data[own])):
+            conflicts.append(lerobot.INFO)
     return conflicts
+
+
+def _firsts_in(description: Path) -> set[str]:
+    """The digest of the first episode of each task in a LeRobot export."""
+    return set(read_json(description, MAX_MANIFEST_BYTES)["first_episodes"])
 
 
 def _identity_in(manifest: Path) -> Any:
@@ -189,6 +210,7 @@ def _select_files(path: Path) -> Upload:
         upload.card = _card_of_thin(read_thin(path))
     else:
         upload.data = _files_of_export(path)
+        upload.tag = _tag_for(upload.data.keys() - {files.CARD})
         if files.CARD not in upload.data:
             upload.card = _card("Made with `rollpack export`.", [])
     return upload
@@ -222,6 +244,12 @@ def _files_of_export(path: Path) -> dict[str, Path]:
     require(not strays, f"{path} is neither a dataset nor an export: it has {abridged(strays, 2)}")
     require(found.keys() - {files.CARD}, f"{path} is neither a dataset nor an export")
     return found
+
+
+def _tag_for(names: set[str]) -> str:
+    """The tag that the format of an export with these files asks for, if any."""
+    matching = [each for each in all_formats() if all(re.fullmatch(each.file_pattern, name) for name in names)]
+    return matching[0].hub_tag if matching else ""
 
 
 def _card(text: str, provenances: list[Provenance]) -> str:

@@ -18,6 +18,7 @@ class MinariFormat(DatasetFormat):
 
     file_pattern = r"namespace_metadata\.json|([^/]+/)?data/(main_data\.hdf5|metadata\.json)"
     task_suffix = "-v0"
+    needs_rewards = True
 
     @staticmethod
     def find(path: Path) -> ForeignDataset | None:

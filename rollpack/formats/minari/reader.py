@@ -198,13 +198,7 @@ def _from_hdf5(file: h5py.File, number: int, space_of: dict[str, Space | None]) 
     group = hdf5_files.member(file, f"episode_{number}")
     fields = {name: _with_tuples(hdf5_files.tree(group, name)) for name in ("observations", *_STEP_FIELDS)}
     fields["infos"] = hdf5_files.tree(group, "infos") if "infos" in group else {}
-    attributes: dict[str, Any] = {}
-    for name, value in group.attrs.items():
-        *parents, last = name.split("/")
-        branch = attributes
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[last] = value
+    attributes = trees.nested({tuple(name.split("/")): value for name, value in group.attrs.items()})
     return _with_frames_decoded(fields, attributes, space_of)
 
 

@@ -116,7 +116,7 @@ def _metadata(dataset: StoredDataset, name: str, size: int) -> dict[str, Any]:
         "minari_version": _STORAGE_VERSION,
         OWN_KEY: description_for(provenance),
     }
-    known = {"author": authors_of(provenance), "license": license_of(provenance), "env_spec": _env_spec(provenance)}
+    known = {"author": authors_of(provenance), "license": license_of(provenance), "env_spec": env_spec_of(provenance)}
     metadata |= {key: value for key, value in known.items() if value}
     if not known["env_spec"]:
         remedy = " Use rollpack.make_env." if provenance.env_id else ""
@@ -133,7 +133,8 @@ def _metadata(dataset: StoredDataset, name: str, size: int) -> dict[str, Any]:
     return metadata
 
 
-def _env_spec(provenance: Provenance) -> str | None:
+def env_spec_of(provenance: Provenance) -> str | None:
+    """The environment as the JSON of a Gymnasium spec, or None if `gymnasium.make` cannot make it as it was."""
     root = with_shared_environment(provenance.roots)
     if root is None or not root.env_table.get("id"):
         return None

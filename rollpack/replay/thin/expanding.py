@@ -10,6 +10,7 @@ from rollpack.collectors.base import Collector, with_probes
 from rollpack.collectors.gymnasium import GymnasiumCollector
 from rollpack.common.settings import changed
 from rollpack.dataset.schema import compatibility
+from rollpack.dataset.schema.layout import is_pixels
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
 from rollpack.envs.resizing import resize_in_floats
@@ -38,7 +39,7 @@ class ExpansionPlan(ReplayPlan):
     def simulator(self, lanes: int) -> Simulator:
         if not self.has_states:
             return super().simulator(lanes)
-        scene = super().simulator(lanes) if "pixels" in self.layout.columns else None
+        scene = super().simulator(lanes) if self.layout.pixel_paths else None
         return StoredSimulator(self.original, lanes, scene)
 
     def versions(self) -> dict[str, str]:
@@ -88,9 +89,7 @@ def _resolve(
     layout = group.layout_for(collector)
     if thin.has_states:  # The infos and `sim_state` come from the file, and only pictures from the simulator.
         for_plans = changed(recipe, record=changed(recipe.record, infos=False))
-        collector = with_probes(
-            collector, {path: probe for path, probe in collector.probes.items() if path == "pixels"}
-        )
+        collector = with_probes(collector, {path: probe for path, probe in collector.probes.items() if is_pixels(path)})
         layout = group.layout
     plans: dict[str, Plan] = {}
     for name, source in group.sources.items():

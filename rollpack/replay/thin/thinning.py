@@ -12,7 +12,7 @@ import numpy as np
 
 from rollpack.collectors.base import with_probes
 from rollpack.dataset.reading.column_reader import ColumnReader
-from rollpack.dataset.schema.layout import Column
+from rollpack.dataset.schema.layout import Column, is_pixels
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.card import new_card, updated_card
@@ -72,8 +72,8 @@ def _add_dataset(
     reader, columns = ColumnReader.of(dataset), dataset.layout.columns
     poses = None
     if any("mujoco" in made_with for made_with in dataset.versions):
-        copied = {path: column for path, column in columns.items() if path != "pixels"}
-        poses = _PoseReplay(dataset, reader, imports, trust) if "pixels" in columns else None
+        copied = {path: column for path, column in columns.items() if not is_pixels(path)}
+        poses = _PoseReplay(dataset, reader, imports, trust) if dataset.layout.pixel_paths else None
     else:
         copied = {path: column for path, column in columns.items() if not is_from_the_simulator(path, column)}
         if any(spec.continuous for spec in dataset.layout.observation_specs.values()):
@@ -128,7 +128,9 @@ class _PoseReplay:
                         "of each model as a dataset, and thin each by itself",
                     )
                     self.columns = columns
-            layout = group.layout_for(collector).without(["pixels", "sim_state"]).with_columns(columns)
+            layout = (
+                group.layout_for(collector).without([*dataset.layout.pixel_paths, "sim_state"]).with_columns(columns)
+            )
             for name, source in group.sources.items():
                 plan = ReplayPlan(environment.recipe, name, layout, with_probes(collector, probes), source)
                 self._plans.append((plan, group.changes(collector)))

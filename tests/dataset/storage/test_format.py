@@ -100,7 +100,7 @@ def test_frozen_datasets_open_whole(folder):
         arrays = [array for episode in data for array in trees.leaves(getattr(episode, name))]
         assert hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest() == sha256
     assert open_dataset(folder).success_rate() == expected.get("success_rate")
-    if data.recipe and folder.parent.name == "v1":
+    if folder.name in ("hopper", "pong"):
         assert data.make_env().reset(seed=data[0].seed)[0].shape == data[0].observations[0].shape
 
 
@@ -136,6 +136,13 @@ def test_the_frozen_import_of_version_3_knows_which_final_observations_it_lacks(
     assert set(next(data[1:2].sampler(64))["timestep"].tolist()) == {0, 1, 2}
 
 
+def test_the_frozen_demonstrations_have_cameras_and_instructions_but_no_rewards():
+    data = rollpack.load(FROZEN / "v3/demonstrations")
+    assert data.instructions.tolist() == ["Open the drawer.", "Schließ die Tür."]
+    assert {name: each.shape for name, each in data[1].pixels.items()} == {"front": (3, 6, 8, 3), "wrist": (3, 4, 4, 3)}
+    assert [(each.rewards, each.score) for each in data] == [(None, None)] * 2
+
+
 def test_the_frozen_dataset_that_was_made_to_order_has_its_attempts_labels_and_draws(tmp_path):
     folder = FROZEN / "v3/made_to_order"
     data = rollpack.load(folder)
@@ -151,4 +158,4 @@ def test_each_format_version_is_frozen():
     for version in range(1, FORMAT_VERSION + 1):
         manifests = [json.loads(path.read_text()) for path in FROZEN.glob(f"v{version}/*/manifest.json")]
         assert {manifest["format_version"] for manifest in manifests} == {version}
-    assert {path.name for path in FROZEN.glob("v1/*")} == {"hopper", "pong"}
+    assert {path.name for path in FROZEN.glob("v1/*")} == {"hopper", "pong", "upside_down"}

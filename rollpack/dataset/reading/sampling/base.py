@@ -11,7 +11,7 @@ import numpy as np
 from rollpack.common import trees
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.sampling import data_loader
-from rollpack.dataset.reading.sampling.batch_columns import BatchColumns, RewardOptions
+from rollpack.dataset.reading.sampling.batch_columns import ONE_STEP, BatchColumns, RewardOptions, Span
 from rollpack.dataset.reading.sampling.choice import SourceWeights
 from rollpack.errors import InputError, import_extra, require, suggestion
 
@@ -39,7 +39,8 @@ class SamplerOptions(TypedDict, total=False):
         columns: The columns of a batch. Besides stored ones, such as "infos/lives" or "variation/kwargs.g", they can
             be "source", "episode_index", "timestep", "discounts", "returns_to_go" and "tail_discounts". With
             `previous_` in front, a stored column is read at the step before. "observations", "pixels" and "sim_state"
-            also take `next_`, `final_` and `goal_`.
+            also take `next_`, `final_` and `goal_`. With several cameras, "pixels" is a dict by camera, and
+            "pixels/NAME" is one of them.
         device: Gives torch tensors on this device, in place of NumPy arrays.
         gamma: The discount. The default is 0.99.
         clip_rewards: Clips each reward to between -1 and 1.
@@ -91,6 +92,7 @@ class Sampler(ABC):
         default_columns: Sequence[str],
         options: SamplerOptions,
         has_goals: bool = False,
+        span: Span = ONE_STEP,
     ) -> None:
         for key in options:
             if key not in SamplerOptions.__annotations__:
@@ -113,7 +115,10 @@ class Sampler(ABC):
             clip_rewards=options.get("clip_rewards", False),
             life_loss_terminal=options.get("life_loss_terminal", False),
         )
-        self._columns = BatchColumns(reader, rows, options.get("columns") or default_columns, reward_options, has_goals)
+        names = options.get("columns")
+        if not names:
+            names = [name for name in default_columns if name != "rewards" or reader.layout.has_rewards]
+        self._columns = BatchColumns(reader, rows, names, reward_options, has_goals, span)
         weights = options.get("source_weights")
         self._source_weights: SourceWeights | None = None
         if weights is not None:

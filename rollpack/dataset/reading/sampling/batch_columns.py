@@ -14,18 +14,24 @@ from rollpack.dataset.storage.episode_table import is_open_ended
 from rollpack.errors import require
 
 TRANSITION = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+STEP = tuple(name for name in TRANSITION if name != "next_observations")
 POSITION = ("episode_index", "timestep")
 _GOAL_POSITION = ("goal_episode_index", "goal_timestep")
 GOAL = ("goal_observations", *_GOAL_POSITION)
 DERIVED = (*POSITION, *_GOAL_POSITION, "source", "discounts", "returns_to_go", "tail_discounts")
 # The samplers that have these columns always add them, whether they are asked for or not.
 ADDED_BY_SAMPLERS = ("mask", "index", "weights")
+# The same goes for the masks of a `Span`. A history's mask has the prefix of the columns that it describes.
+SPAN_MASKS = ("action_mask", "history_mask", "previous_history_mask", "next_history_mask", "final_history_mask")
 
 # These depend on `n_step` and on the reward options, so they are not simply read.
 _OUTCOME = ("rewards", "terminations", "truncations", "discounts")
+_FROM_REWARDS = ("rewards", "previous_rewards", "returns_to_go")
 _FROM_WHOLE_EPISODES = ("returns_to_go", "tail_discounts")
 # A prefix says when a column is read: at the step, before or after it, at the end of the episode, or at the goal.
 _AT_STEP, _PREVIOUS, _NEXT, _FINAL, _AT_GOAL = "", "previous_", "next_", "final_", "goal_"
+# A policy may be trained on these infos in place of the actions, so they come in the same chunks.
+_INFOS_OF_ACTIONS = ("raw_actions", "teacher_actions", "teacher_acted")
 _FLAG, _NUMBER = np.dtype(bool), np.dtype(np.float32)
 
 
@@ -37,10 +43,37 @@ class RewardOptions(NamedTuple):
     life_loss_terminal: bool
 
 
+class Span(NamedTuple):
+    """How far around its step an item of a batch reaches. None stands for the step alone, without an axis of time.
+
+    Outside the episode, the nearest row is repeated and the mask is false.
+    """
+
+    action_horizon: int | None = None
+    history: int | None = None
+
+    def has_next_states(self, n_step: int) -> bool:
+        """Whether a default batch has them. Imitation needs none, and imports often lack one for their last step."""
+        return self.action_horizon is None or n_step != 1
+
+
+ONE_STEP = Span()
+
+
 def split_prefix(name: str) -> tuple[str, str]:
     """When a column of a batch is read, and the name of the stored column that it is read from."""
     prefix = next((prefix for prefix in (_PREVIOUS, _NEXT, _FINAL, _AT_GOAL) if name.startswith(prefix)), _AT_STEP)
     return prefix, name.removeprefix(prefix)
+
+
+def require_rewards(reader: ColumnReader, what: str) -> None:
+    require(reader.layout.has_rewards, f"{what} needs rewards, and this dataset has no rewards")
+
+
+def _holds_actions(path: str) -> bool:
+    """Whether `action_horizon` applies to a column. The mask of an info goes with that info."""
+    root, *keys = path.split("/")
+    return root == "actions" or (root == "infos" and keys[0].removeprefix("_") in _INFOS_OF_ACTIONS)
 
 
 class BatchColumns:
@@ -52,28 +85,49 @@ class BatchColumns:
     """
 
     def __init__(
-        self, reader: ColumnReader, rows: np.ndarray, names: Sequence[str], options: RewardOptions, has_goals: bool
+        self,
+        reader: ColumnReader,
+        rows: np.ndarray,
+        names: Sequence[str],
+        options: RewardOptions,
+        has_goals: bool,
+        span: Span,
     ) -> None:
         """Plans how to fill the columns `names`, for the reader's episodes `rows`."""
         require(0 <= options.gamma <= 1, f"gamma must be from 0 to 1, not {options.gamma}")
         if options.life_loss_terminal:
             require("infos/lives" in reader.layout.columns, "life_loss_terminal needs infos/lives")
+        if options.clip_rewards:
+            require_rewards(reader, "clip_rewards")
         self._reader = reader
         self._rows = rows
         self._options = options
-        self._names = [name for name in column_names.as_list(names) if name not in ADDED_BY_SAMPLERS]
+        self._span = span
+        names = column_names.as_list(names)
+        self._names = [name for name in names if name not in ADDED_BY_SAMPLERS and name not in SPAN_MASKS]
         self._stored: dict[str, tuple[str, Any]] = {}  # Each name that is simply read has a prefix and a column tree.
         self._prefixes_by_path: dict[str, list[str]] = {}
         tree = column_names.column_tree(reader.layout)
         for name in self._names:
             require(has_goals or not name.startswith(_AT_GOAL), f"{name} needs a sampler of transitions with goals=")
+            if name in _FROM_REWARDS:
+                require_rewards(reader, f"The column {name}")
             if name not in DERIVED and name not in _OUTCOME:
                 self._plan_reading(name, tree)
+        self._prefixes = {prefix for prefix, _ in self._stored.values()}
+        states = {path for path in self._prefixes_by_path if reader.layout.columns[path].extra_row}
+        self._paths_with_history = states if span.history is not None else set()
+        self._paths_in_chunks = set(filter(_holds_actions, self._prefixes_by_path)) if span.action_horizon else set()
+        self._masks = self._masks_of_span()
+        for name in set(names).intersection(SPAN_MASKS):
+            needs = "action_horizon=" if name == "action_mask" else "history=, and a column that it describes"
+            require(name in self._masks, f"{name} needs a sampler of transitions with {needs}")
         self.lengths = reader.lengths[rows] - self._lacks_what_is_read(has_goals)
         require(self.lengths.any(), "No step of these episodes has a next observation. Leave it out of the columns")
 
         # Columns are held now, not on first use, so that a DataLoader's workers share them and need not warn.
-        paths = [*self._prefixes_by_path, "rewards", "terminations", "truncations"]
+        outcomes = [path for path in ("rewards", "terminations", "truncations") if path in reader.layout.columns]
+        paths = [*self._prefixes_by_path, *outcomes]
         computed = [name for name in self._names if name in _FROM_WHOLE_EPISODES]
         if options.life_loss_terminal:
             paths.append("infos/lives")
@@ -91,18 +145,22 @@ class BatchColumns:
             if prefix not in prefixes:
                 prefixes.append(prefix)
 
+    def _masks_of_span(self) -> list[str]:
+        prefixes = {prefix for path in self._paths_with_history for prefix in self._prefixes_by_path[path]}
+        masks = [f"{prefix}history_mask" for prefix in sorted(prefixes - {_AT_GOAL})]
+        return ["action_mask", *masks] if self._span.action_horizon else masks
+
     def _lacks_what_is_read(self, has_goals: bool) -> np.ndarray:
         """For each episode, whether its last step must stay out of batches."""
         episodes = self._reader.table[["lacks_final_observation", "terminated"]][self._rows]
-        prefixes = {prefix for prefix, _ in self._stored.values()}
         require(
-            _FINAL not in prefixes or not is_open_ended(episodes).any(),
+            _FINAL not in self._prefixes or not is_open_ended(episodes).any(),
             "Some of these episodes were truncated and have no final observation. Leave out the columns that begin "
             "with final_, or sample from data[[episode.has_final_observation for episode in data]]",
         )
         if has_goals:  # Under another goal, a terminal step is bootstrapped from too.
             return episodes["lacks_final_observation"]
-        return is_open_ended(episodes) & (_NEXT in prefixes)
+        return is_open_ended(episodes) & (_NEXT in self._prefixes)
 
     def fill(
         self, episodes: np.ndarray, steps: np.ndarray, n_step: int = 1, goals: tuple[np.ndarray, ...] | None = None
@@ -121,30 +179,47 @@ class BatchColumns:
         if goals:
             values |= dict(zip(_GOAL_POSITION, goals, strict=True))
         values |= self._read_stored(rows, steps, next_steps, goals)
-        return {name: values[name] if name in values else self._derived(name, episodes, steps) for name in self._names}
+        names = self._names + self._masks
+        return {name: values[name] if name in values else self._derived(name, episodes, steps) for name in names}
 
     def _read_stored(
         self, rows: np.ndarray, steps: np.ndarray, next_steps: np.ndarray, goals: tuple[np.ndarray, ...] | None
     ) -> dict[str, Any]:
+        """The columns that are simply read, and the masks of their span."""
         steps_for = {_AT_STEP: steps, _NEXT: next_steps}
+        if _FINAL in self._prefixes:
+            steps_for[_FINAL] = np.broadcast_to(self._reader.lengths[rows], steps.shape)
+        if _PREVIOUS in self._prefixes:
+            steps_for[_PREVIOUS] = steps - 1
+        masks = {}
+        if self._span.action_horizon:
+            ahead = steps[:, None] + np.arange(self._span.action_horizon)
+            # These are the reader's lengths, since a last action is real even where the final observation is missing.
+            chunk_steps = np.minimum(ahead, self._reader.lengths[rows, None] - 1)
+            masks["action_mask"] = ahead == chunk_steps
+        if self._span.history is not None:
+            history_for = {key: at[:, None] + np.arange(-self._span.history, 1) for key, at in steps_for.items()}
+            masks |= {f"{prefix}history_mask": history >= 0 for prefix, history in history_for.items()}
+
         arrays: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         for path, prefixes in self._prefixes_by_path.items():
-            if _FINAL in prefixes:
-                steps_for[_FINAL] = np.broadcast_to(self._reader.lengths[rows], steps.shape)
-            if _PREVIOUS in prefixes:
-                steps_for[_PREVIOUS] = np.maximum(steps - 1, 0)
             if goals and _AT_GOAL in prefixes:
                 arrays[_AT_GOAL][path] = self._reader.gather(path, self._rows[goals[0]], goals[1])
-            # One call reads these, because the rows before and after a step mostly share a chunk.
-            nearby = [prefix for prefix in prefixes if prefix != _AT_GOAL]
-            if nearby:
-                gathered = self._reader.gather(path, rows, np.stack([steps_for[prefix] for prefix in nearby]))
-                for prefix, array in zip(nearby, gathered, strict=True):
-                    arrays[prefix][path] = array
+            if path in self._paths_in_chunks and _AT_STEP in prefixes:
+                arrays[_AT_STEP][path] = self._reader.gather(path, rows[:, None], chunk_steps)
+            # One call reads the others, so that rows which they share are decoded once.
+            nearby = [prefix for prefix in prefixes if path not in arrays[prefix]]
+            if not nearby:
+                continue
+            its_rows, wanted = (rows[:, None], history_for) if path in self._paths_with_history else (rows, steps_for)
+            gathered = self._reader.gather(path, its_rows, np.maximum([wanted[prefix] for prefix in nearby], 0))
+            for prefix, array in zip(nearby, gathered, strict=True):
+                arrays[prefix][path] = array
         for path, array in arrays[_PREVIOUS].items():
             array[steps == 0] = np.zeros((), array.dtype)
             arrays[_PREVIOUS][path] = self._clipped(array) if path == "rewards" else array
-        return {name: trees.map_leaves(arrays[prefix].get, branch) for name, (prefix, branch) in self._stored.items()}
+        stored = {name: trees.map_leaves(arrays[prefix].get, branch) for name, (prefix, branch) in self._stored.items()}
+        return stored | masks
 
     def _outcome_of_one_step(self, rows: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
         values: dict[str, Any] = {}

@@ -8,8 +8,9 @@ from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.numbering import Numbering
 from rollpack.dataset.reading.sampling import data_loader
 from rollpack.dataset.reading.sampling.base import Batch, Sampler, SamplerOptions, require_integer
-from rollpack.dataset.reading.sampling.batch_columns import GOAL, POSITION, TRANSITION
+from rollpack.dataset.reading.sampling.batch_columns import GOAL, POSITION, STEP, TRANSITION, Span, require_rewards
 from rollpack.dataset.reading.sampling.choice import ItemChooser, integers_below
+from rollpack.dataset.schema.layout import Layout
 from rollpack.errors import InputError, require
 
 UNIFORMS_PER_GOAL = 2
@@ -59,7 +60,9 @@ class TransitionSampler(Sampler):
 
     By default a batch has `observations`, `actions`, `rewards`, `next_observations`, `terminations`, `truncations`,
     `episode_index` and `timestep`. `n_step` adds `discounts`. `goals` adds `goal_observations`, `goal_episode_index`
-    and `goal_timestep`. Priorities add `index` and the importance `weights`.
+    and `goal_timestep`. Priorities add `index` and the importance `weights`. `history` adds `history_mask`.
+    `action_horizon` adds `action_mask` and any `pixels`, and leaves out `next_observations` unless there is an
+    `n_step`. A dataset without rewards gives no `rewards`.
 
     Attributes:
         beta: The exponent of the importance weights. It may be raised as training goes on.
@@ -77,14 +80,19 @@ class TransitionSampler(Sampler):
         beta: float,
         n_step: int,
         goals: GoalRule | None,
+        span: Span,
         options: SamplerOptions,
     ) -> None:
         """Numbers the steps through the whole view. A "candidate" is a position among the allowed steps."""
         require_integer("n_step", n_step)
-        default_columns = [*TRANSITION, "discounts", *POSITION] if n_step > 1 else [*TRANSITION, *POSITION]
-        if goals:
-            default_columns += GOAL
-        super().__init__(reader, rows, batch_size, default_columns, options, has_goals=goals is not None)
+        if n_step > 1:
+            require_rewards(reader, "n_step")
+        if span.action_horizon is not None:
+            require_integer("action_horizon", span.action_horizon)
+        if span.history is not None:
+            require_integer("history", span.history, least=0)
+        default_columns = _default_columns(reader.layout, n_step, goals is not None, span)
+        super().__init__(reader, rows, batch_size, default_columns, options, goals is not None, span)
         self._goals = goals
         self._n_step = n_step
         self._steps = Numbering(reader.lengths[rows])
@@ -172,6 +180,18 @@ class TransitionSampler(Sampler):
             require(self._tree.total > 0, "All priorities are zero")
             return self._tree.draw(uniforms[0])
         return self._chooser.draw(uniforms)
+
+
+def _default_columns(layout: Layout, n_step: int, has_goals: bool, span: Span) -> list[str]:
+    names = list(TRANSITION if span.has_next_states(n_step) else STEP)
+    if n_step > 1:
+        names.append("discounts")
+    names += POSITION
+    if has_goals:
+        names += GOAL
+    if span.action_horizon and layout.pixel_paths:
+        names += [name.replace("observations", "pixels") for name in names if name.endswith("observations")]
+    return names
 
 
 def _as_array(values: Any) -> np.ndarray:

@@ -9,11 +9,11 @@ from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.numbering import Numbering
 from rollpack.dataset.reading.sampling.base import Batch, Sampler, SamplerOptions, require_integer
-from rollpack.dataset.reading.sampling.batch_columns import POSITION, TRANSITION, BatchColumns
+from rollpack.dataset.reading.sampling.batch_columns import POSITION, STEP, BatchColumns
 from rollpack.dataset.reading.sampling.choice import ItemChooser
 from rollpack.errors import require
 
-_DEFAULT_COLUMNS = [name for name in (*TRANSITION, *POSITION) if name != "next_observations"]
+_DEFAULT_COLUMNS = (*STEP, *POSITION)
 
 
 class WindowShape(NamedTuple):
