@@ -168,17 +168,18 @@ def export(
 @click.argument("folder", metavar="DIR")
 @click.argument("repository", metavar="OWNER/NAME")
 @click.option("--public", is_flag=True, help="Make the repository public. Default: private.")
+@click.option("--replace", is_flag=True, help="Let an export overwrite the one in the repository.")
 @help_option
-def push(folder: str, repository: str, public: bool) -> None:
+def push(folder: str, repository: str, public: bool, replace: bool) -> None:
     """Upload a dataset to the Hugging Face Hub.
 
     DIR may also be a suite, a thin file or an export.
     If the upload is interrupted, run it again: it sends only what the Hub lacks.
     """
-    upload(folder, repository, public)
+    upload(folder, repository, public, replace)
 
 
-def upload(folder: str, repository: str, public: bool) -> None:
+def upload(folder: str, repository: str, public: bool, replace: bool = False) -> None:
     from rollpack.formats.hub.push import push as push_files
 
-    click.echo(push_files(user_path(folder), repository, public))
+    click.echo(push_files(user_path(folder), repository, public, replace))

@@ -48,6 +48,12 @@ def is_large(name):
     return name.endswith((".h5", ".hdf5", ".parquet", ".thin"))
 
 
+def tree_entry(name, content):
+    entry = {"type": "file", "path": name, "size": len(content), "oid": git_hash(content)}
+    lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    return entry | {"lfs": lfs} if is_large(name) else entry
+
+
 def crowded_folders(names, hub):
     entries = {tuple(parts[:end]) for parts in (name.split("/") for name in names) for end in range(1, len(parts) + 1)}
     counts = Counter("/".join(entry[:-1]) for entry in entries)
@@ -159,10 +165,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({})
 
     def on_tree(self, _name, repository, sha, *_):
-        files = repository.commits[sha]
-        self.reply(
-            [{"type": "file", "path": path, "size": len(files[path]), "oid": git_hash(files[path])} for path in files]
-        )
+        self.reply([tree_entry(path, content) for path, content in repository.commits[sha].items()])
 
     def on_resolve(self, _name, repository, sha, path, _body):
         if repository.gated:

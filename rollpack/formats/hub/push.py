@@ -5,6 +5,8 @@ import posixpath
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,6 @@ from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.shard import Shard
 from rollpack.errors import InputError, abridged, require
 from rollpack.formats.hub.download import THIN_FILE
-from rollpack.formats.lerobot import listing as lerobot
 from rollpack.formats.registry import all_formats
 from rollpack.replay.thin.file import ThinDataset, check_checksums, is_thin, read_thin
 
@@ -45,6 +46,7 @@ class Upload:
     descriptions: dict[str, Path] = field(default_factory=dict)
     card: str | None = None  # It is the text of the README.md, where the folder has none that the Hub can use.
     tag: str = ""  # The last commit gets this tag.
+    is_export: bool = False
 
     def names(self) -> set[str]:
         added = {files.CARD} if self.card else set()
@@ -59,10 +61,11 @@ def check_repository(repository: str) -> str:
     return reference.repository
 
 
-def push(path: Path, repository: str, public: bool) -> str:
+def push(path: Path, repository: str, public: bool, replace: bool = False) -> str:
     """Uploads what the Hub lacks, and returns the repository's address."""
     repository = check_repository(repository)
     upload = _select_files(path)
+    require(upload.is_export or not replace, "--replace is for exports. A dataset or a thin file may grow without it")
     _refuse_local_paths(path, upload)
     with hub.explaining_errors(repository):
         api = hub.client().HfApi()
@@ -78,6 +81,8 @@ def push(path: Path, repository: str, public: bool) -> str:
         conflicts = hub.with_retries(lambda: _conflicts(api, repository, remote_names, upload))
         if conflicts:
             raise InputError(f"{repository} holds other data ({abridged(conflicts, 2)}). Choose another name.")
+        if upload.is_export and not replace:
+            hub.with_retries(lambda: _refuse_changed_files(api, repository, upload.data))
         missing = list(_still_to_send(upload.data, remote_names).items())
         for start in range(0, len(missing), _FILES_PER_COMMIT):
             _upload(api, repository, dict(missing[start : start + _FILES_PER_COMMIT]), card=None)
@@ -156,26 +161,33 @@ def _conflicts(api: Any, repository: str, remote_names: list[str], upload: Uploa
         return False
 
     conflicts = [name for name in remote_names if name not in our_names and not may_stay(name)]
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def theirs(name: str) -> Path:
-            return Path(api.hf_hub_download(repository, name, repo_type="dataset", local_dir=scratch))
-
+    with _downloading(api, repository) as theirs:
         for name in sorted(manifests.keys() & remote_names):
             if _identity_in(theirs(name)) != _identity_in(manifests[name]):
                 conflicts.append(name)
         replaced = upload.data.keys() & remote_names
         if THIN_FILE in replaced and _episodes_in_thin(theirs(THIN_FILE)) - _episodes_in_thin(upload.data[THIN_FILE]):
             conflicts.append(THIN_FILE)
-        own = lerobot.DESCRIPTION
-        if lerobot.INFO in replaced and (own not in replaced or _firsts_in(theirs(own)) - _firsts_in(upload.data[own])):
-            conflicts.append(lerobot.INFO)
     return conflicts
 
 
-def _firsts_in(description: Path) -> set[str]:
-    """The digest of the first episode of each task in a LeRobot export."""
-    return set(read_json(description, MAX_MANIFEST_BYTES)["first_episodes"])
+def _refuse_changed_files(api: Any, repository: str, data: dict[str, Path]) -> None:
+    """Any two exports of a format have the same file names, so only their content tells them apart."""
+    with _downloading(api, repository) as theirs:
+        for remote in api.list_repo_tree(repository, repo_type="dataset", recursive=True):
+            if remote.path not in data or remote.path == files.CARD:
+                continue
+            # The Hub states the checksum only of a large file.
+            checksum = remote.lfs.sha256 if remote.lfs else files.sha256_of(theirs(remote.path))
+            if checksum != files.sha256_of(data[remote.path]):
+                raise InputError(f"{repository} holds another {remote.path}. Pass --replace, or choose another name.")
+
+
+@contextmanager
+def _downloading(api: Any, repository: str) -> Iterator[Callable[[str], Path]]:
+    """Yields a function that downloads a file of the repository into a temporary folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        yield lambda name: Path(api.hf_hub_download(repository, name, repo_type="dataset", local_dir=scratch))
 
 
 def _identity_in(manifest: Path) -> Any:
@@ -209,7 +221,7 @@ def _select_files(path: Path) -> Upload:
         upload.data = {THIN_FILE: path}
         upload.card = _card_of_thin(read_thin(path))
     else:
-        upload.data = _files_of_export(path)
+        upload = Upload(data=_files_of_export(path), is_export=True)
         upload.tag = _tag_for(upload.data.keys() - {files.CARD})
         if files.CARD not in upload.data:
             upload.card = _card("Made with `rollpack export`.", [])

@@ -231,8 +231,6 @@ def _description(datasets: dict[str, StoredDataset], features: Features, rate: F
         Provenance({}, ancestors=ancestors),
         columns=columns | dict.fromkeys(features.repeats, ""),
         frame_rate=float(rate),
-        # A dataset keeps these as it grows, so they tell `push` whether a repository has an earlier export of it.
-        first_episodes=[digest.decode() for dataset in datasets.values() for digest in dataset.episodes["digest"][:1]],
     )
 
 

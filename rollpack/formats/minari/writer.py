@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,27 +11,21 @@ from urllib.parse import unquote
 import numpy as np
 
 from rollpack.collectors import registry
-from rollpack.collectors.base import GymnasiumSpec, spec_through_module
-from rollpack.collectors.settings import variation_of, wrapping_of
 from rollpack.common import trees
-from rollpack.common.settings import changed, validate
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.draws import draws_of
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.layout import Column, Layout
-from rollpack.dataset.schema.provenance import Provenance, with_shared_environment
 from rollpack.dataset.schema.spaces import Arrays, decoded
 from rollpack.dataset.schema.variation import is_variation
 from rollpack.dataset.storage import episode_metadata, hdf5
 from rollpack.dataset.storage.episode_table import seed_of
 from rollpack.dataset.storage.stored_dataset import StoredDataset
-from rollpack.envs.wrapping import Wrapping
-from rollpack.errors import InputError
 from rollpack.formats.blocks import read_episode_blocks, write_blocks
+from rollpack.formats.env_spec import env_spec_of
 from rollpack.formats.minari import spaces as minari_spaces
 from rollpack.formats.minari.reader import HAS_RESET_ROW
 from rollpack.formats.own_exports import HAS_FINAL, OWN_KEY, authors_of, description_for, license_of, summary_of
-from rollpack.replay.environment import RecordedEnvironment
 
 log = logging.getLogger(__name__)
 
@@ -131,44 +124,6 @@ def _metadata(dataset: StoredDataset, name: str, size: int) -> dict[str, Any]:
     if scores:
         metadata |= {"ref_min_score": scores.low, "ref_max_score": scores.high}
     return metadata
-
-
-def env_spec_of(provenance: Provenance) -> str | None:
-    """The environment as the JSON of a Gymnasium spec, or None if `gymnasium.make` cannot make it as it was."""
-    root = with_shared_environment(provenance.roots)
-    if root is None or not root.env_table.get("id"):
-        return None
-    if root.origin and root.origin.minari_env_spec:
-        return root.origin.minari_env_spec
-    env = validate(registry.EnvSettings, root.env_table, "the dataset's environment")
-    if variation_of(env):
-        return None
-    if root.origin:
-        try:
-            env = changed(env, **dict(RecordedEnvironment.of_origin(root.origin, (), trust=False).collector().env))
-        except InputError:
-            return None
-    family = registry.family_of_dataset(env)
-    how_to_make = family.gymnasium_spec(env) or _through_its_module(root, env)
-    is_reshaped = env.frame_stack or wrapping_of(env) != Wrapping()
-    if how_to_make is None or (is_reshaped and not family.spec_covers_frames):
-        return None
-    spec: dict[str, Any] = {
-        "id": how_to_make.id,
-        "entry_point": how_to_make.entry_point,
-        "max_episode_steps": env.max_episode_steps,
-        "kwargs": how_to_make.kwargs,
-        "additional_wrappers": [],
-    }
-    return json.dumps(spec)
-
-
-def _through_its_module(root: Provenance, env: registry.EnvSettings) -> GymnasiumSpec | None:
-    """The spec of an environment that another package registers. Gymnasium imports that, given MODULE:ID."""
-    modules = [module for module in root.imports if re.fullmatch(r"[\w.]+", module) and not module.endswith(".py")]
-    if len(modules) != 1 or len(root.imports) != 1:
-        return None
-    return spec_through_module(modules[0], env)
 
 
 def _reset_rows(reset_info: dict[str, Any], layout: Layout) -> Arrays:

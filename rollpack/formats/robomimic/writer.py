@@ -24,7 +24,7 @@ from rollpack.dataset.storage.codec import Codec
 from rollpack.dataset.storage.stored_dataset import StoredDataset
 from rollpack.errors import blaming_input, require
 from rollpack.formats.blocks import read_blocks, write_blocks
-from rollpack.formats.minari.writer import env_spec_of
+from rollpack.formats.env_spec import env_spec_of
 from rollpack.formats.own_exports import OWN_KEY, description_for, facts_of_episode
 from rollpack.formats.robomimic.demos import (
     DEMO,

@@ -59,6 +59,20 @@ def test_a_suite_and_an_export(hub, hopper, breakout, tmp_path):
     assert hub.repositories["lab/flat"].files.keys() == {"hopper.hdf5", "breakout.hdf5", "README.md"}
 
 
+def test_an_export_replaces_another_only_when_asked(hub, hopper, tmp_path):
+    first, second = tmp_path / "first-v0", tmp_path / "second-v0"
+    rollpack.export(hopper[:1], first, "minari")
+    rollpack.export(hopper[1:2], second, "minari")
+    for _ in range(2):
+        cli("push", first, "lab/data", env=hub.environment)
+    assert not any(name.endswith(".hdf5") for name in hub.downloads)
+    pushed = hub.repositories["lab/data"].files
+    assert "Pass --replace" in cli("push", second, "lab/data", status=2, env=hub.environment).stderr
+    assert hub.repositories["lab/data"].files == pushed
+    cli("push", second, "lab/data", "--replace", env=hub.environment)
+    assert files_of(second).items() <= hub.repositories["lab/data"].files.items()
+
+
 def test_a_folder_with_anything_else_in_it_is_not_pushed(hub, hopper, tmp_path):
     shutil.copytree(hopper.path, tmp_path / "project/datasets/mine")
     (tmp_path / "project/notes.txt").write_text("private")

@@ -259,12 +259,10 @@ def test_a_push_has_lerobots_card_and_moves_its_tag(hub, tmp_path):
     data = numbered(tmp_path / "data", [3, 4])
     for count in (1, 2):
         folder = exported(data[:count], tmp_path / str(count), fps=10)
-        cli("push", folder, "lab/robot", env=hub.environment)
+        cli("push", folder, "lab/robot", "--replace", env=hub.environment)
         repository = hub.repositories["lab/robot"]
         assert repository.commits[repository.tags["v3.0"]] == files_of(folder)
     card = repository.files["README.md"].decode()
-    hub.add("lab/recorded", {name: data for name, data in files_of(folder).items() if name != "meta/rollpack.json"})
     other = exported(data[1:], tmp_path / "other", fps=10)
-    for export, name in [(other, "lab/robot"), (folder, "lab/recorded")]:
-        assert "holds other data" in cli("push", export, name, "--public", status=2, env=hub.environment).stderr
+    assert "Pass --replace" in cli("push", other, "lab/robot", status=2, env=hub.environment).stderr
     assert 'tags: ["LeRobot"' in card and '"data_files": "data/*/*.parquet"' in card
