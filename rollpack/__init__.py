@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rollpack.api import collect, export, import_dataset, load, make_env, write
+from rollpack.api import collect, export, import_dataset, load, load_policy, make_env, record, write
 from rollpack.errors import CollectionError, DatasetError, InputError, RollpackError
 from rollpack.version import __version__
 
@@ -25,7 +25,9 @@ __all__ = [
     "export",
     "import_dataset",
     "load",
+    "load_policy",
     "make_env",
+    "record",
     "write",
 ]
 

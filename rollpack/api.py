@@ -240,6 +240,20 @@ def write(
     return _with_notes_logged(load(folder))
 
 
+def record(env: Any, output: PathLike, **options: Any) -> Any:
+    """Stores the episodes that pass through an environment."""
+    from rollpack.formats.recording import record as start_recording
+
+    return start_recording(env, user_path(output).absolute(), **options)
+
+
+def load_policy(reference: Any, **options: Any) -> Any:
+    """Gives a policy as a plain function."""
+    from rollpack.recipes.standalone import load_policy as load_as_function
+
+    return load_as_function(reference, **options)
+
+
 def import_dataset(
     path: PathLike,
     output: PathLike,

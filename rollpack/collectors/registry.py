@@ -10,6 +10,7 @@ from rollpack.collectors.atari import AtariFamily, PlainAtariFamily
 from rollpack.collectors.babyai import BabyAiFamily
 from rollpack.collectors.base import Collector, ReferenceScores, TaskFamily
 from rollpack.collectors.dm_control import DmControlFamily
+from rollpack.collectors.doom import DoomFamily
 from rollpack.collectors.gymnasium import GymnasiumCollector, GymnasiumFamily
 from rollpack.collectors.metaworld import MetaWorldFamily
 from rollpack.collectors.mujoco import MujocoFamily
@@ -30,6 +31,7 @@ FAMILIES: list[TaskFamily[Any]] = [
     MetaWorldFamily(),
     BabyAiFamily(),
     DmControlFamily(),
+    DoomFamily(),
 ]
 # Gymnasium's family claims every task, so it is asked last.
 _ALL_FAMILIES = [*FAMILIES, GymnasiumFamily()]
