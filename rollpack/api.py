@@ -27,7 +27,7 @@ def collect(
     *,
     episodes: int | str | None = None,
     steps: int | str | None = None,
-    env: str | None = None,
+    env: str | Callable[..., Any] | None = None,
     deterministic: bool | None = None,
     keep: str | Mapping[str, Any] | None = None,
     seed: int | None = None,
@@ -55,7 +55,8 @@ def collect(
         output: The dataset's folder.
         episodes: The number of episodes to collect, such as 100 or "10k". It is 10 if no budget is given.
         steps: Collects whole episodes until they have at least this many steps.
-        env: A Sample Factory name or a Gymnasium id. By default it is the one that the policy was trained on.
+        env: A task's name, a Gymnasium id, or a function that makes an environment or a vector of them. By default
+            it is the one that the policy was trained on. See docs/factories.md.
         deterministic: Takes the likeliest action, or the mean, instead of sampling.
         keep: Stores and counts only some episodes: "success", or limits such as {"min_return": 100}.
         seed: The seed that every episode's own seeds follow from. It is 0 by default.

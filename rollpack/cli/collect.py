@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to put the dataset in.")
 @click.option("--episodes", metavar="N", help="Collect N episodes. N may be written as 500k, 1M or 1e6. Default: 10.")
 @click.option("--steps", metavar="N", help="Collect whole episodes until they have at least N steps in all.")
-@click.option("--env", metavar="ID", help="A task's name or a Gymnasium id. Default: what the policy was trained on.")
+@click.option(
+    "--env",
+    metavar="ID",
+    help="A task's name, a Gymnasium id, or a function as py:FILE.py:NAME. Default: what the policy was trained on.",
+)
 @click.option("--deterministic", is_flag=True, default=None, help="Take the likeliest action instead of sampling one.")
 @click.option(
     "--keep",

@@ -14,7 +14,15 @@ import numpy as np
 from pydantic import Field
 
 from rollpack.collectors import atari_games
-from rollpack.collectors.base import Collector, GymnasiumSpec, Instruction, ReferenceScores, TaskFamily, TaskList
+from rollpack.collectors.base import (
+    Collector,
+    GymnasiumSpec,
+    Instruction,
+    ReferenceScores,
+    TaskFamily,
+    TaskList,
+    VectorFacts,
+)
 from rollpack.collectors.gymnasium import GymnasiumFamily
 from rollpack.collectors.settings import EnvKeys, GymnasiumKeys, RecordSettings
 from rollpack.common import versions
@@ -167,6 +175,7 @@ class AtariCollector:
     expert: Callable[..., Any] | None = None
     has_action_masks = False
     may_report_success = False
+    vector: VectorFacts | None = None
 
     def __init__(self, env: AtariKeys, record: RecordSettings) -> None:
         from rollpack.envs.atari import RAM_COLUMN, GameRules, game_facts, layout_of, rom_path

@@ -23,6 +23,13 @@ Keys = TypeVar("Keys", bound=EnvKeys)
 Instruction = str | Callable[[Any], str] | None
 
 
+class VectorFacts(NamedTuple):
+    """What is known of a vector environment, whose lanes can only be stepped together."""
+
+    size: int
+    seeds_each_episode: bool  # If false, it can only be reset as a whole, and no episode can be made again.
+
+
 class Collector(Protocol):
     """One task with its settings, which supplies the rollout loop's simulator and the dataset's columns.
 
@@ -41,6 +48,7 @@ class Collector(Protocol):
         instruction: The task as a sentence, unless `env.instruction` gives another.
         has_action_masks: Whether the environments have the method `action_masks`.
         may_report_success: If false, no episode ever says whether it has succeeded.
+        vector: Only a vector environment has this.
     """
 
     layout: Layout
@@ -55,6 +63,7 @@ class Collector(Protocol):
     instruction: Instruction
     has_action_masks: bool
     may_report_success: bool
+    vector: VectorFacts | None
 
     @property
     def env(self) -> EnvKeys:
@@ -186,6 +195,10 @@ class TaskFamily(ABC, Generic[Keys]):
         This must not make an environment itself, since the dataset may come from a stranger.
         """
         return None
+
+
+def goes_in_rounds(collector: Collector) -> bool:
+    return collector.vector is not None and not collector.vector.seeds_each_episode
 
 
 def with_probes(collector: Collector, probes: dict[str, Probe]) -> Collector:

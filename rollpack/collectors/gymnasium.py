@@ -11,7 +11,15 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from rollpack.collectors.base import Collector, GymnasiumSpec, Instruction, TaskFamily, in_agent_steps, registered_spec
+from rollpack.collectors.base import (
+    Collector,
+    GymnasiumSpec,
+    Instruction,
+    TaskFamily,
+    VectorFacts,
+    in_agent_steps,
+    registered_spec,
+)
 from rollpack.collectors.settings import EnvKeys, GymnasiumKeys, RecordSettings, WrappingKeys, variation_of, wrapping_of
 from rollpack.common import trees
 from rollpack.common.settings import changed
@@ -89,6 +97,7 @@ class GymnasiumCollector:
     indifferent_to: frozenset[str] = frozenset()
     expert: Callable[..., Any] | None = None
     instruction: Instruction = None
+    vector: VectorFacts | None = None
     upside_down_cameras: frozenset[str] = frozenset()
     updates_its_poses = False  # If true, a step on MuJoCo leaves no poses of an earlier instant. See poses.py.
 
@@ -139,20 +148,7 @@ class GymnasiumCollector:
             try_variation(functools.partial(self._make_varied, held=True), self._variation, self.record.sim_state)
         if self.known_to_repeat:
             return
-        wrapper = self._finding_of(carried_state.learning_wrapper)
-        require(
-            wrapper is None,
-            f"The wrapper {wrapper} learns from one episode to the next, and here each episode would start it from "
-            "nothing. Remove it, or use one that holds what it has learnt fixed. A trained agent's statistics can also "
-            "go into its network",
-        )
-        unseeded = self._finding_of(carried_state.what_ignores_the_seed)
-        require(
-            unseeded is None,
-            f"{self.env.id} seeds itself: {unseeded} ignores the seed that reset is given, so it would be the same in "
-            "every episode. In its reset, call super().reset(seed=seed) and draw from self.np_random, or pass the seed "
-            "on with a wrapper in env.wrappers",
-        )
+        self._vet_what_is_carried_over()
         if self._narrows_observations:
             is_blurred = self._finding_of(rounding.is_blurred_from_the_start)
             require(not is_blurred, f"An observation of {self.env.id} {rounding.BLURRED}")
@@ -204,6 +200,16 @@ class GymnasiumCollector:
         layout = layout.with_columns(self._variation.columns)
         return layout.with_columns({path: probe.column for path, probe in self.probes.items()})
 
+    def _vet_what_is_carried_over(self) -> None:
+        carried_state.refuse_learning(self._finding_of(carried_state.learning_wrapper))
+        unseeded = self._finding_of(carried_state.what_ignores_the_seed)
+        require(
+            unseeded is None,
+            f"{self.env.id} seeds itself: {unseeded} ignores the seed that reset is given, so it would be the same in "
+            "every episode. In its reset, call super().reset(seed=seed) and draw from self.np_random, or pass the seed "
+            "on with a wrapper in env.wrappers",
+        )
+
     def _finding_of(self, test: Callable[[Callable[[], gymnasium.Env[Any, Any]]], Any]) -> Any:
         draws = self._variation.draws(0)  # They are held, since draws that follow the seed would hide what ignores it.
         try:
@@ -226,7 +232,7 @@ class GymnasiumCollector:
         """The environment with its wrappers, for one set of drawn arguments. The caller's `kwargs` override those."""
         if drawn:
             # A drawn name with dots changes one entry of a table, which keeps its other entries.
-            fixed = self.factory.arguments if isinstance(self.factory, GymnasiumFactory) else {}
+            fixed = getattr(self.factory, "arguments", {})
             tables = {name.partition(".")[0] for name in drawn if "." in name}
             kwargs = with_drawn({name: fixed.get(name) or {} for name in tables}, drawn) | kwargs
         env = self._wrapping.apply(self.factory(**kwargs))

@@ -11,6 +11,8 @@ from rollpack.collectors.babyai import BabyAiFamily
 from rollpack.collectors.base import Collector, ReferenceScores, TaskFamily
 from rollpack.collectors.dm_control import DmControlFamily
 from rollpack.collectors.doom import DoomFamily
+from rollpack.collectors.envpool import EnvPoolFamily
+from rollpack.collectors.functions import FunctionFamily
 from rollpack.collectors.gymnasium import GymnasiumCollector, GymnasiumFamily
 from rollpack.collectors.metaworld import MetaWorldFamily
 from rollpack.collectors.mujoco import MujocoFamily
@@ -24,6 +26,8 @@ from rollpack.policies.base import TrainingEnv
 
 # To add a family, list it here. The first that claims a task gets it.
 FAMILIES: list[TaskFamily[Any]] = [
+    FunctionFamily(),
+    EnvPoolFamily(),
     SampleFactoryFamily(),
     MujocoFamily(),
     PlainAtariFamily(),

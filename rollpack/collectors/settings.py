@@ -24,8 +24,9 @@ class EnvKeys(Settings):
 
     id: str | None = Field(
         None,
-        description="A task's name, as `rollpack list` shows it, or a Gymnasium id. Default: what the policy was "
-        "trained on, or in a suite the task's name.",
+        description="A task's name, as `rollpack list` shows it, a Gymnasium id, `envpool/ID`, or a function that "
+        "makes the environment, as `py:FILE.py:NAME`. Default: what the policy was trained on, or in a suite the "
+        "task's name.",
     )
     max_episode_steps: Count | None = Field(
         None, description="Truncate episodes after this many agent steps. Default: the task's own limit."
@@ -99,8 +100,8 @@ class GymnasiumKeys(WrappingKeys):
 
     kwargs: dict[str, Any] | None = Field(
         None,
-        description="A table of arguments for `gymnasium.make`. Its numbers must be finite. Not for preprocessed "
-        "Atari or a custom Sample Factory environment.",
+        description="A table of arguments for `gymnasium.make`, for EnvPool or for your function. Its numbers must be "
+        "finite. Not for preprocessed Atari or a custom Sample Factory environment.",
     )
 
 

@@ -12,23 +12,29 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from types import ModuleType
+from typing import Any
 
 from rollpack.common import sample_factory
-from rollpack.errors import InputError, install_hint, one_line
+from rollpack.errors import InputError, UnknownEnvironmentError, install_hint, one_line, require, suggestion
 
 _NEVER_LOCAL = {"rollpack", "__main__", *sys.stdlib_module_names}
 _ENTRY_POINT = re.compile(r"([\w.]+):[\w.]+")
 _FALSE_ON_IMPORT = {"__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING"}
 
 
+# An environment's function comes only from these two, which the caller fills. So a dataset cannot name any other.
+_named_modules: dict[str, ModuleType] = {}
+given_functions: dict[str, Callable[..., Any]] = {}  # These were passed in Python, and go by their ids.
+
+
 def import_modules(references: Iterable[str]) -> None:
     """Imports each MODULE or FILE.py. If :FUNCTION follows, that function is called after the import."""
     for reference in references:
         target, function = split_reference(reference)
-        module = import_module(target)
+        module = _named_modules[module_name(target)] = import_module(target)
         if not function and hasattr(module, sample_factory.REGISTERING_FUNCTION):
             function = sample_factory.REGISTERING_FUNCTION
         if function:
@@ -36,6 +42,40 @@ def import_modules(references: Iterable[str]) -> None:
                 getattr(module, function)()
             except Exception as error:
                 raise InputError(f"Cannot import {reference}: {one_line(error)}.") from error
+
+
+def names_a_function(env_id: str) -> bool:
+    return env_id.startswith(("py:", "object:"))
+
+
+def split_env_id(text: str) -> tuple[str, str]:
+    """The module or file that an environment's name has in it, if any, and the id that a dataset records."""
+    if text.startswith("object:"):
+        return "", text
+    if text.startswith("py:"):
+        target, function = split_reference(text.removeprefix("py:"))
+        require(function, f"{text:.200} is not of the form py:FILE.py:NAME or py:MODULE:NAME")
+        return target, f"py:{module_name(target)}:{function}"
+    module, _, env_id = text.rpartition(":")
+    return module, env_id
+
+
+def function_called(env_id: str) -> Callable[..., Any]:
+    """The function behind an id that `names_a_function`. It imports nothing."""
+    if env_id.startswith("object:"):
+        require(
+            env_id in given_functions,
+            f"{env_id} was a function in Python. Pass it to rollpack.collect again, which leaves a finished dataset as "
+            "it is. To use it from any process, collect with py:FILE.py:NAME",
+        )
+        return given_functions[env_id]
+    module, name = split_reference(env_id.removeprefix("py:"))
+    if module not in _named_modules:
+        raise UnknownEnvironmentError(f"Unknown environment {env_id}.")
+    function = getattr(_named_modules[module], name, None)
+    if not callable(function):
+        raise InputError(f"{module} has no function {name}.{suggestion(name, dir(_named_modules[module]))}")
+    return function
 
 
 def import_module(target: str) -> ModuleType:

@@ -18,6 +18,7 @@ import numpy as np
 
 from rollpack.common import global_generators, trees
 from rollpack.envs.inspection import active_layers_of, layers_of, random_steps
+from rollpack.errors import require
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -30,7 +31,8 @@ _STEPS_FOR_WRAPPERS = 50
 _ATTRIBUTE_DEPTH = 3
 _MOST_ITEMS = 100
 _START = "its first observation"
-_NORMALISERS = (gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward)
+_NORMALISERS = {"NormalizeObservation", "NormalizeReward"}
+_LIBRARIES = ("gymnasium.", "stable_baselines3.")
 
 
 def what_ignores_the_seed(make: Callable[[], Env]) -> str | None:
@@ -57,10 +59,8 @@ def learning_wrapper(make: Callable[[], Env]) -> str | None:
     """Names a wrapper whose results depend on the episodes that it has seen before."""
     with closing(make()) as env:
         wrappers = active_layers_of(env)[:-1]
-    # These are known by name, since a short episode may have no reward to show what they do.
-    for wrapper in wrappers:
-        if isinstance(wrapper, _NORMALISERS) and not _is_frozen(wrapper):
-            return type(wrapper).__name__
+    if normaliser := learning_normaliser(wrappers):
+        return normaliser
     for depth, wrapper in enumerate(wrappers):
         if type(wrapper).__module__.startswith("rollpack."):
             continue
@@ -75,9 +75,24 @@ def learning_wrapper(make: Callable[[], Env]) -> str | None:
     return None
 
 
-def _is_frozen(normaliser: Any) -> bool:
-    """Whether a normaliser has stopped learning. Those of Gymnasium 0.29 never do."""
-    return hasattr(type(normaliser), "update_running_mean") and not normaliser.update_running_mean
+def learning_normaliser(layers: list[Any]) -> str | None:
+    """Names a normaliser that still learns. It goes by name, as a short episode may have no reward to show that."""
+    for layer in layers:
+        names = {kind.__name__ for kind in type(layer).__mro__ if kind.__module__.startswith(_LIBRARIES)}
+        # Those of Gymnasium 0.29 have no switch, and never stop.
+        is_frozen = hasattr(type(layer), "update_running_mean") and not layer.update_running_mean
+        if (names & _NORMALISERS and not is_frozen) or ("VecNormalize" in names and layer.training):
+            return type(layer).__name__
+    return None
+
+
+def refuse_learning(wrapper: str | None) -> None:
+    require(
+        wrapper is None,
+        f"The wrapper {wrapper} learns from one episode to the next, and here it would start from nothing again and "
+        "again. Remove it, or use one that holds what it has learnt fixed. A trained agent's statistics can also go "
+        "into its network",
+    )
 
 
 def _same_episode_twice(make: Callable[[], Env], depth: int) -> tuple[bytes, bytes]:

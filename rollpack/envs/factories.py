@@ -1,10 +1,13 @@
-"""Makes single environments from Gymnasium's registry or Sample Factory's, also on a machine without a screen."""
+"""Makes environments from Gymnasium's registry, Sample Factory's or a function, also on a machine without a screen."""
 
+import copy
 import importlib
+import inspect
 import os
 import sys
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
@@ -13,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from rollpack.common import sample_factory
 from rollpack.common.documents import parse_json
 from rollpack.common.user_modules import import_modules
-from rollpack.errors import InputError, UnknownEnvironmentError
+from rollpack.errors import InputError, UnknownEnvironmentError, require
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,9 @@ class GymnasiumFactory:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, **extra: Any) -> gymnasium.Env[Any, Any]:
-        if "mujoco" in sys.modules or "mujoco" in str(self.spec.entry_point):
-            from rollpack.envs.mujoco.stability import silence_mujoco
-
-            silence_mujoco()
+        if "mujoco" in str(self.spec.entry_point):
+            importlib.import_module("mujoco")
+        _silence_any_mujoco()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Gymnasium warns whenever a newer version of the task exists.
             return gymnasium.make(
@@ -64,6 +66,47 @@ class SampleFactoryFactory:
             if getattr(env, "is_multiagent", False) or getattr(env, "num_agents", 1) > 1:
                 raise InputError(f"{self.name} has several agents or is vectorised. rollpack needs a single agent.")
         return env
+
+
+@dataclass(frozen=True)
+class FunctionFactory:
+    """Makes an environment with a function of the user's, and can be pickled for workers."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+
+    def __call__(self, **extra: Any) -> Any:
+        arguments = copy.deepcopy(self.arguments | extra)
+        if "seed" in self._parameters and self._parameters["seed"].default is inspect.Parameter.empty:
+            arguments.setdefault("seed", 0)
+        # A function that takes no render mode may have chosen the wanted one itself.
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
+        is_unheard = "render_mode" in extra and not (takes_any or "render_mode" in self._parameters)
+        render_mode = arguments.pop("render_mode") if is_unheard else None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Gymnasium warns whenever a newer version of the task exists.
+            env = self.function(**arguments)
+        require(
+            render_mode is None or env.render_mode == render_mode,
+            "To draw pictures, the function that makes the environment needs an argument `render_mode`",
+        )
+        _silence_any_mujoco()
+        return env
+
+    def with_seed(self, seed: int) -> "FunctionFactory":
+        """The same factory, but its function gets this seed if it takes one that the recipe leaves open."""
+        return replace(self, arguments={"seed": seed} | self.arguments) if "seed" in self._parameters else self
+
+    @property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+
+def _silence_any_mujoco() -> None:
+    if "mujoco" in sys.modules:
+        from rollpack.envs.mujoco.stability import silence_mujoco
+
+        silence_mujoco()
 
 
 def newer_versions(env_id: str) -> list[str]:

@@ -1,6 +1,5 @@
 """The simulator for any Gymnasium environment. Each lane has an environment object of its own."""
 
-import copy
 import gc
 import time
 import weakref
@@ -17,9 +16,8 @@ from rollpack.dataset.storage.episode_table import UNREPORTED
 from rollpack.envs import true_endings
 from rollpack.envs.base import Outcome
 from rollpack.envs.inspection import mujoco_data
-from rollpack.envs.rounding import RoundingWatch
+from rollpack.envs.observations import LaneObservations, copy_of_info
 from rollpack.envs.success import success_after
-from rollpack.errors import LaneError
 
 # The pause after collecting garbage is this many times as long as the collecting took.
 _GARBAGE_PAUSE_FACTOR = 20
@@ -43,17 +41,8 @@ class GymnasiumSimulator:
         self._envs = LaneEnvs(factory, reuse, factory_takes_seed)
         self._generator_states = global_generators.LaneStates()
         self._with_infos = with_infos
-        self._rounding = RoundingWatch() if watch_rounding else None
         self._action_space = action_space
-        self._observation_keys = spaces.keys_by_path(observation_space, "observations")
-        self._observations = {
-            path: np.zeros((lanes, *spec.shape), spec.dtype)
-            for path, spec in spaces.specs_by_path(observation_space, "observations").items()
-        }
-        # An array of this dtype and shape needs no further check.
-        self._usual_forms = {
-            path: (kept.dtype, kept.shape[1:]) for path, kept in self._observations.items() if kept.dtype.kind != "S"
-        }
+        self._observations = LaneObservations(observation_space, lanes, watch_rounding)
         self._stability_checks: dict[int, Any] = {}  # This stays empty unless the environment runs on MuJoCo.
         self._success = np.zeros(lanes, np.int8)
         self.reset_info: Any = None
@@ -68,19 +57,17 @@ class GymnasiumSimulator:
         self._generator_states.begin(lane, seed, "an environment")
         observation, self.reset_info = env.reset(seed=seed)
         self._generator_states.save(lane)
-        if self._rounding:
-            self._rounding.begin(lane)
-        self._keep_observation(lane, observation)
+        first_rows = self._observations.begin(lane, observation)
         self._success[lane] = UNREPORTED
         data = mujoco_data(env)
         if data is not None:
             from rollpack.envs.mujoco.stability import StabilityCheck
 
             self._stability_checks[lane] = StabilityCheck(data)
-        return {path: np.array(values[lane]) for path, values in self._observations.items()}
+        return first_rows
 
     def observe(self, lanes: np.ndarray) -> Arrays:
-        return {path: values.take(lanes, axis=0) for path, values in self._observations.items()}
+        return self._observations.of(lanes)
 
     def step(self, lanes: np.ndarray, actions: Arrays) -> Outcome:
         rewards = np.empty(len(lanes))
@@ -91,7 +78,7 @@ class GymnasiumSimulator:
         # This loop runs once for each lane and step, so it uses local names, and a memoryview of the array.
         envs, current_lane = self._envs.by_lane, self.current_lane.data
         swaps_generators = global_generators.count_in_use()
-        dtype, shape = self._usual_forms.get("observations", (None, None))
+        dtype, shape = self._observations.usual_forms.get("observations", (None, None))
         for row, lane in enumerate(lanes.tolist()):
             current_lane[0] = lane
             if swaps_generators:
@@ -103,16 +90,14 @@ class GymnasiumSimulator:
             if self._stability_checks:
                 self._stability_checks[lane].raise_if_unstable(lane)
             if type(observation) is np.ndarray and observation.shape == shape and observation.dtype == dtype:
-                self._observations["observations"][lane] = observation
+                self._observations.arrays["observations"][lane] = observation
             else:
-                self._keep_observation(lane, observation)
+                self._observations.keep(lane, observation)
             if info:
                 self._success[lane] = success_after(info, self._success[lane])
             if self._with_infos:
-                infos.append(trees.map_leaves(_copy_if_mutable, info, branches=(dict,)))
-        if self._rounding:
-            for lane in lanes[terminated | truncated].tolist():
-                self._rounding.check(lane)
+                infos.append(copy_of_info(info))
+        self._observations.end(lanes, terminated, truncated)
         columns = {**self.observe(lanes), "rewards": rewards}
         return Outcome(columns, terminated, truncated, infos if self._with_infos else None, self._success[lanes])
 
@@ -135,29 +120,6 @@ class GymnasiumSimulator:
             return [np.array(row) for row in actions[path]]
 
         return trees.unzip(spaces.map_columns(self._action_space, "actions", rows_of), count)
-
-    def _keep_observation(self, lane: int, observation: Any) -> None:
-        """Copies the observation at once, since an environment may reuse its buffers."""
-        for path, keys in self._observation_keys.items():
-            value, kept = trees.value_at(observation, keys) if keys else observation, self._observations[path]
-            if type(value) is np.ndarray and (value.dtype, value.shape) == self._usual_forms.get(path):
-                kept[lane] = value
-                continue
-            if kept.dtype.kind == "S":
-                kept[lane] = _encoded(value, kept.itemsize, lane, path)
-                continue
-            given = np.asarray(value)
-            if given.shape != kept.shape[1:]:
-                raise LaneError(lane, f"{path} has shape {given.shape}, but its space says {kept.shape[1:]}")
-            try:
-                with np.errstate(over="raise"):
-                    kept[lane] = given
-            except FloatingPointError:
-                raise LaneError(lane, f"{path} has values too large for {kept.dtype}. Set record.float64") from None
-            if self._rounding and given.dtype == np.float64 and kept.dtype == np.float32:
-                self._rounding.note(lane, path, given)
-            if kept.dtype.kind != "f" and given.dtype != kept.dtype and (kept[lane] != given).any():
-                raise LaneError(lane, f"{path} has values that its space's dtype, {kept.dtype}, cannot hold")
 
 
 class LaneEnvs:
@@ -209,19 +171,3 @@ class LaneEnvs:
         if innermost() is not None and started >= self._next_garbage_at:
             gc.collect()
             self._next_garbage_at = started + _GARBAGE_PAUSE_FACTOR * (time.perf_counter() - started)
-
-
-def _encoded(text: Any, most_bytes: int, lane: int, path: str) -> bytes:
-    if not isinstance(text, str):
-        raise LaneError(lane, f"{path} is {text!r:.80}, but its space says text")
-    content = text.encode()
-    if len(content) > most_bytes:
-        raise LaneError(lane, f"{path} has a text of {len(content):,} bytes, and there is room for {most_bytes:,}")
-    if content.endswith(b"\0"):
-        raise LaneError(lane, f"{path} has a text that ends in a zero byte, which cannot be stored")
-    return content
-
-
-def _copy_if_mutable(value: Any) -> Any:
-    """Copies an info value that the environment could change at its next step."""
-    return copy.deepcopy(value) if isinstance(value, np.ndarray | list | tuple) else value

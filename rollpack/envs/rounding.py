@@ -36,14 +36,14 @@ def is_blurred_from_the_start(make: Callable[[], gymnasium.Env[Any, Any]]) -> bo
     with global_generators.seeded(0), closing(make()) as env:
         start = copy.deepcopy(env.reset(seed=0)[0])
         leaves = {keys: np.asarray(leaf) for keys, leaf in trees.leaves_by_keys(start).items()}
-        large = [keys for keys, leaf in leaves.items() if leaf.dtype == np.float64 and _is_large(leaf)]
+        large = [keys for keys, leaf in leaves.items() if leaf.dtype == np.float64 and is_large(leaf)]
         if not large:
             return False
         observations = [start, *(copy.deepcopy(observation) for observation, _ in random_steps(env, _ROWS_AT_ONCE))]
     return any(float32_would_blur(np.array([trees.value_at(each, keys) for each in observations])) for keys in large)
 
 
-def _is_large(values: np.ndarray) -> bool:
+def is_large(values: np.ndarray) -> bool:
     # This runs at every step, and the sum of squares is quicker to find than the largest value.
     return bool(np.vdot(values, values) >= _LARGE**2)
 
@@ -58,7 +58,7 @@ class RoundingWatch:
         self._rows.pop(lane, None)
 
     def note(self, lane: int, path: str, exact: np.ndarray) -> None:
-        if not _is_large(exact):
+        if not is_large(exact):
             return
         rows = self._rows.setdefault(lane, {}).setdefault(path, [])
         if len(rows) == 2 * _ROWS_AT_ONCE:

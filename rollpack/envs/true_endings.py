@@ -15,8 +15,8 @@ from rollpack.common import trees
 from rollpack.envs.inspection import active_layers_of, layers_of
 
 # These are the names that Gymnasium 1.x, Gymnasium 0.29 and Stable-Baselines3 give it in the step's info.
-_FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
-_FINAL_INFO_KEY = "final_info"
+FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
+FINAL_INFO_KEY = "final_info"
 _METHODS = ("step", "reset")
 
 
@@ -81,7 +81,7 @@ class _Endings:
 
     def _true_ending(self, observation: Any, info: Any) -> tuple[Any, Any]:
         next_start, self._next_start = self._next_start, None
-        keys = [key for key in _FINAL_OBSERVATION_KEYS if isinstance(info, dict) and info.get(key) is not None]
+        keys = [key for key in FINAL_OBSERVATION_KEYS if isinstance(info, dict) and info.get(key) is not None]
         if not keys:
             if next_start is not None and _are_equal(observation, next_start):
                 raise ValueError(
@@ -95,9 +95,9 @@ class _Endings:
                 "the environment resets itself as an episode ends, so its last picture or state would be the next "
                 "episode's. Take that reset out, or do without record.pixels and record.sim_state"
             )
-        if isinstance(info.get(_FINAL_INFO_KEY), dict):  # The rest of the info is then that of the reset.
-            info = info[_FINAL_INFO_KEY]
-        return final_observation, {key: value for key, value in info.items() if key not in _FINAL_OBSERVATION_KEYS}
+        if isinstance(info.get(FINAL_INFO_KEY), dict):  # The rest of the info is then that of the reset.
+            info = info[FINAL_INFO_KEY]
+        return final_observation, {key: value for key, value in info.items() if key not in FINAL_OBSERVATION_KEYS}
 
 
 def _are_equal(first: Any, second: Any) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollpack.common.documents import refuse_lfs_pointer
+from rollpack.common.user_modules import split_env_id
 from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.codec import COMPRESSION_FILTERS
 from rollpack.dataset.storage.opening import is_dataset
@@ -93,7 +94,7 @@ def _prepared(dataset: ForeignDataset, options: ImportOptions) -> Importer:
     origin = dataset.origin
     origin = replace(origin, authors=list(options.authors) or origin.authors, license=options.license or origin.license)
 
-    module, _, given_id = (options.env or "").rpartition(":")
+    module, given_id = split_env_id(options.env or "")
     imports = [*options.imports, module] if module else list(options.imports)
     is_another_env = bool(given_id) and given_id != dataset.env_id
     env_id = given_id or dataset.env_id

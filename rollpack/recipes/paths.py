@@ -72,7 +72,8 @@ class _PathRewriter(NamedTuple):
 
     def env(self, env: EnvSettings) -> EnvSettings:
         if env.id:
-            env = changed(env, id=self.named(env.id))
+            env_id = self.named(env.id)
+            env = changed(env, id=self.located(env_id, references.normalise) if env_id.startswith("py:") else env_id)
         for key in ("kwargs", "reset_options"):
             if getattr(env, key):
                 env = changed(env, **{key: self._arguments(getattr(env, key))})

@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from rollpack.collectors.base import Collector
+from rollpack.collectors.base import Collector, goes_in_rounds
 from rollpack.collectors.infos import InfoRules
 from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.rollout import Rollout
+from rollpack.collectors.rounds import RolloutInRounds
 from rollpack.collectors.seeds import EpisodeStart, Seeds
 from rollpack.collectors.settings import RecordSettings
 from rollpack.collectors.teaching import TaughtActor
@@ -111,7 +112,8 @@ class Plan(ABC):
 
     @property
     def lanes(self) -> int:
-        return self.recipe.run.lanes or self.collector.lanes
+        vector = self.collector.vector
+        return vector.size if vector else self.recipe.run.lanes or self.collector.lanes
 
     def simulator(self, lanes: int) -> Simulator:
         return self.collector.simulator(lanes)
@@ -139,7 +141,8 @@ class Plan(ABC):
         recorder = Recorder(self.layout, lanes, self.recipe.run.compression, info_rules, spool_folder, is_replay)
         chunk = 1 if is_replay else self.source.chunk or 1
         instruction = self.recipe.env.instruction or self.collector.instruction
-        return Rollout(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace, chunk, instruction)
+        loop = RolloutInRounds if goes_in_rounds(self.collector) else Rollout
+        return loop(simulator, actor, recorder, self.recipe.env.max_episode_steps, trace, chunk, instruction)
 
     def make_here(self, episode_ids: Sequence[int]) -> Iterator[EncodedEpisode]:
         """Makes episodes in this process, and yields them as they finish.

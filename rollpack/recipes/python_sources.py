@@ -194,7 +194,7 @@ def _object_sha256(policy_object: Any) -> str:
     buffer = io.BytesIO()
     try:
         cloudpickle.dumps(policy_object)
-        _StablePickler(buffer).dump(policy_object)
+        StablePickler(buffer).dump(policy_object)
     except Exception as error:
         raise InputError(f"The policy cannot be sent to workers: {one_line(error)}. Use py:MODULE:FACTORY.") from error
     has_version = getattr(policy_object, "version", None) is not None
@@ -221,7 +221,7 @@ def _with_version(content: bytes, owner: Any) -> str:
     return hashlib.sha256(content + str(getattr(owner, "version", None)).encode()).hexdigest()
 
 
-class _StablePickler(cloudpickle.CloudPickler):
+class StablePickler(cloudpickle.CloudPickler):
     """Pickles without what differs between processes: addresses, random class ids and the order of sets."""
 
     def persistent_id(self, value: Any) -> Any:

@@ -20,6 +20,7 @@ from rollpack.common.settings import validate
 from rollpack.dataset.schema import local_paths
 from rollpack.errors import InputError, abridged, require, suggestion
 from rollpack.policies.python.network import Network
+from rollpack.recipes.env_functions import id_of_function
 from rollpack.recipes.merging import keeping_digest_if_it_applies, merge_recipe, narrowed, overlay
 from rollpack.recipes.paths import with_absolute_paths
 from rollpack.recipes.policy_files import PolicyAccess
@@ -168,6 +169,8 @@ def overrides_of(
     overrides = {key: _plain(value) for key, value in (settings or {}).items()}
     modules = _plain(imports)
     flags["imports"] = [modules] if isinstance(modules, str) else modules or None
+    if not isinstance(flags.get("env"), str | None):
+        flags["env"] = id_of_function(flags["env"])
     for flag, given in flags.items():
         if given is None:
             continue

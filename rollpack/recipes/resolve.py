@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rollpack.collectors.base import Collector
+from rollpack.collectors.base import Collector, goes_in_rounds
 from rollpack.collectors.teaching import teacher_columns
 from rollpack.common.settings import changed, validate
-from rollpack.common.user_modules import import_modules
+from rollpack.common.user_modules import import_modules, module_name, split_env_id, split_reference
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.header import Header
 from rollpack.dataset.schema.layout import GAVE_UP
@@ -40,7 +40,7 @@ class ResolvedRecipe:
     collector: Collector
     plans: dict[str, Plan]  # There is one for each source, in order of name.
     policy_files: KeptFiles
-    not_reproducible: str | None = None  # A copy of a dataset that is marked so has the original's cause here.
+    not_reproducible: str | None = None  # The cause may be known from the start, or from the original of a copy.
     checks_every_episode: bool = False  # If its plans hold each episode to a known digest, no other check is needed.
     checked: CheckedIds = field(default_factory=dict)  # A copy has those of the original.
     attempts: np.ndarray = field(default_factory=no_attempts)  # A copy has the original's, as it replays no rejects.
@@ -75,7 +75,9 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
         plans[name] = PolicyPlan(own_recipe, name, taught_layout if source.teacher else layout, collector, policies)
     header = recipe.header(taught_layout if any(source.teacher for source in sources.values()) else layout)
     policy_files = {parts: content for entry in loaded.values() for parts, content in entry.files_to_keep.items()}
-    return ResolvedRecipe(recipe, header, collector, plans, policy_files | kept_code)
+    cause = f"{recipe.env.id} is a vector environment that cannot seed each episode."
+    not_reproducible = cause if goes_in_rounds(collector) else None
+    return ResolvedRecipe(recipe, header, collector, plans, policy_files | kept_code, not_reproducible)
 
 
 def _if_recorded(source: Source | None) -> Source | None:
@@ -100,9 +102,10 @@ def _with_default_keep(source: Source, collector: Collector, recorded: Source | 
 
 
 def _with_env_module_in_imports(recipe: Recipe) -> Recipe:
-    """Moves the module of Gymnasium's MODULE:ID to `imports`, since a dataset records the ID alone."""
-    module, _, name = (recipe.env.id or "").rpartition(":")
-    if not module:
+    """Adds the module of MODULE:ID or py:FILE.py:NAME to `imports`, which is where a dataset records its place."""
+    module, name = split_env_id(recipe.env.id or "")
+    is_listed = module in [module_name(split_reference(each)[0]) for each in recipe.imports]
+    if not module or (is_listed and name == recipe.env.id):
         return recipe
     imports = list(dict.fromkeys([*recipe.imports, module]))
     return changed(recipe, imports=imports, env=changed(recipe.env, id=name))

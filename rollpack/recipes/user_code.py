@@ -83,7 +83,7 @@ def with_code_as_pinned(recipe: Recipe, datasets: Iterable[Path]) -> Recipe:
 
 def pin_code(recipe: Recipe, policy_object: Any) -> tuple[Recipe, KeptFiles]:
     """The recipe with its `code` filled in, and the copy to keep. Its environment must be registered by now."""
-    modules, script = _code_behind([policy_object])
+    modules, script = _code_behind([policy_object, user_modules.given_functions.get(str(recipe.env.id))])
     modules |= {*_modules_named_in(recipe), *map(user_modules.module_of, _modules_among(recipe.code))}
     code = user_modules.files_run_by(modules)
     spec = gymnasium.registry.get(str(recipe.env.id))

@@ -12,7 +12,7 @@ from rollpack.collectors.base import Collector, TaskFamily
 from rollpack.collectors.settings import RecordSettings, Wrapper
 from rollpack.common import trees
 from rollpack.common.settings import changed, validate
-from rollpack.common.user_modules import import_modules, module_name, split_reference
+from rollpack.common.user_modules import import_modules, module_name, split_env_id, split_reference
 from rollpack.dataset.reading.episode import Episode
 from rollpack.dataset.schema import local_paths, spaces
 from rollpack.dataset.schema.gym_spaces import from_gymnasium
@@ -42,7 +42,7 @@ class RecordedEnvironment:
         if not trust:
             _refuse_text_in(recorded.env)
         import_modules(imports)
-        module, _, env_id = (recorded.env.id or "").rpartition(":")
+        module, env_id = split_env_id(recorded.env.id or "")
         self._recorded_imports = [*recorded.imports, module] if module else recorded.imports
         env = changed(recorded.env, id=env_id)
         if env.wrappers:
@@ -65,7 +65,7 @@ class RecordedEnvironment:
         document = {"env": origin.environment, "imports": origin.imports, "record": {"float64": float64}}
         recipe = validate(Recipe, document, "the environment that the dataset names")
         import_modules(imports)
-        env = changed(recipe.env, id=str(recipe.env.id).rpartition(":")[2])
+        env = changed(recipe.env, id=split_env_id(str(recipe.env.id))[1])
         family = registry.family_for(env, TrainingEnv())
         with _naming_the_module(str(env.id), [] if imports else origin.imports):
             registry.require_known(family, env)

@@ -6,6 +6,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
+from rollpack.collectors.base import goes_in_rounds
 from rollpack.collectors.seeds import EpisodeStart
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.schema.budget import Budget
@@ -13,6 +14,7 @@ from rollpack.dataset.schema.layout import Column, Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.envs.base import Simulator
+from rollpack.errors import require
 from rollpack.recipes.plan import Plan
 from rollpack.replay.differences import EpisodeColumns, compare
 
@@ -110,6 +112,12 @@ class ReplayPlan(Plan):
 
     original: StoredSource
     may_differ: tuple[str, ...] = field(default=(), kw_only=True)  # These columns are not held to the stored ones.
+
+    def __post_init__(self) -> None:
+        require(
+            not goes_in_rounds(self.collector),
+            f"Episodes of {self.recipe.env.id} cannot be replayed, since that vector environment cannot seed each one",
+        )
 
     @property
     def budget(self) -> Budget:

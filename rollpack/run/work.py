@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 
 from rollpack.common.device import Device
+from rollpack.common.user_modules import names_a_function
 from rollpack.errors import CollectionError, RollpackError
 from rollpack.recipes.plan import Plan, PolicyPlan, policy_code
 from rollpack.run.ids import Ids, ListedIds
@@ -161,6 +162,7 @@ def _users_code(plan: Plan) -> str:
     """
     recipe = plan.recipe
     policy = policy_code(plan.source.policies) if isinstance(plan, PolicyPlan) else ""  # A replay runs no policy.
-    if not recipe.imports and not policy and not getattr(recipe.env, "wrappers", None):
+    env_is_the_users = getattr(recipe.env, "wrappers", None) or names_a_function(str(recipe.env.id))
+    if not recipe.imports and not policy and not env_is_the_users:
         return ""
     return repr((recipe.imports, recipe.env, policy))

@@ -110,18 +110,22 @@ class Worker:
         if not self._awaits_reply and (time.monotonic() >= self._update_at or self._needs_ids()):
             self._send_update()
             patience = _REPLY_MILLISECONDS
-        if self._awaits_reply and (self._is_idle() or self._replies.poll(patience)):
+        if self._awaits_reply and (self._would_start_short() or self._replies.poll(patience)):
             return not self._take_reply().stop
         return True
 
     def _is_idle(self) -> bool:
         return not self._waiting_ids and self._rollout.is_idle
 
+    def _would_start_short(self) -> bool:
+        """Whether no episode runs, and too few ids wait to fill the lanes. A round could not take more later."""
+        return self._rollout.is_idle and len(self._waiting_ids) < self._rollout.free_lanes
+
     def _needs_ids(self) -> bool:
         """Whether to ask for ids. Once the pool has run short, a worker that has work does not ask at every step."""
-        if self._waiting_ids or not self._rollout.free_lanes:
-            return False
-        return self._rollout.is_idle or not self._pool_ran_short
+        if self._would_start_short():
+            return True
+        return not self._waiting_ids and self._rollout.free_lanes > 0 and not self._pool_ran_short
 
     def _send_update(self) -> None:
         # Where episodes are short, ids are asked for ahead of need, to save round trips.

@@ -234,7 +234,8 @@ class Provenance:
     def code(self) -> list[str]:
         """The modules and functions that collecting its recipe would import and run."""
         policies = [str(each.policy) for source in self.sources.values() for each in (source, source.teacher) if each]
-        module_of_env = self.env_name.rpartition(":")[0]
+        is_a_function = self.env_name.startswith(("py:", "object:"))
+        module_of_env = self.env_name if is_a_function else self.env_name.rpartition(":")[0]
         factories = [policy for policy in policies if policy.lower().startswith("py:")]
         named = [*self.imports, module_of_env, *self.wrappers, *factories]
         return list(dict.fromkeys(filter(None, named)))

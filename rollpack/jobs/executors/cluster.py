@@ -67,6 +67,8 @@ class Executor(Protocol):
 def prepare(job: Job, access: PolicyAccess) -> StoredDataset:
     """Checks that the cluster can be used, and then readies the folder."""
     require(access.policy_object is None, "A cluster cannot be sent an object. Use py:MODULE:FACTORY")
+    env_is_an_object = str(job.recipe.env.id).startswith("object:")
+    require(not env_is_an_object, "A cluster cannot be sent a function as `env`. Use py:FILE.py:NAME")
     _executor(job).check(job.recipe, job.folder)
     settings = job.recipe.cluster
     if settings and settings.gpus and job.recipe.run.device == "cpu":
