@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that the tests use. Without root it names them, and the tests that need them skip.
 set -euo pipefail
-wanted=(chromium chromium-driver gcc iproute2 libc6-dev libgl1 libglib2.0-0 libosmesa6 munge qemu-user
-    slurm-client slurmctld slurmd)
+wanted=(chromium chromium-driver gcc iproute2 libc6-dev libegl1 libgl1 libglib2.0-0 libosmesa6 munge
+    qemu-user slurm-client slurmctld slurmd)
 missing=()
 for package in "${wanted[@]}"; do
     dpkg-query -W -f='${Status}' "$package" 2> /dev/null | grep -q 'ok installed' || missing+=("$package")

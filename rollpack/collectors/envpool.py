@@ -11,8 +11,9 @@ from rollpack.collectors.base import Collector, GymnasiumSpec, TaskFamily
 from rollpack.collectors.gymnasium import GymnasiumCollector, factory_for, settled_by
 from rollpack.collectors.settings import GymnasiumKeys, RecordSettings, variation_of
 from rollpack.common.settings import changed
+from rollpack.envs.envpool_task import import_envpool, suite_of
 from rollpack.envs.factories import GymnasiumFactory
-from rollpack.errors import UnknownEnvironmentError, blaming_input, import_extra, require
+from rollpack.errors import UnknownEnvironmentError, blaming_input, require
 from rollpack.policies.base import TrainingEnv
 
 _PREFIX = "envpool/"
@@ -73,7 +74,7 @@ class EnvPoolCollector(GymnasiumCollector):
 
 def _task_of(env: GymnasiumKeys) -> str:
     """EnvPool's own spelling of the id. Some of its ids differ in letter case alone, so an exact one goes first."""
-    tasks = import_extra("envpool", "envpool", "EnvPool's tasks").list_all_envs()
+    tasks = import_envpool().list_all_envs()
     name = str(env.id)[len(_PREFIX) :]
     matches = [name] if name in tasks else [task for task in tasks if task.lower() == name.lower()]
     if not matches:
@@ -83,8 +84,10 @@ def _task_of(env: GymnasiumKeys) -> str:
 
 def _factory(env: GymnasiumKeys) -> GymnasiumFactory:
     task = _task_of(env)
+    # Some of these crash, and all start game processes that rollpack could not answer for.
+    require(suite_of(task) != "vizdoom", f"For ViZDoom, use a task such as doom_basic in the place of {env.id}")
     with blaming_input(f"Cannot make {env.id}"):
-        own_limit = sys.modules["envpool"].make_spec(task, **env.kwargs or {}).config.max_episode_steps
+        own_limit = import_envpool().make_spec(task, **env.kwargs or {}).config.max_episode_steps
     spec = EnvSpec(_SPEC_ID, _ENTRY_POINT, max_episode_steps=None if own_limit == _NO_TIME_LIMIT else own_limit)
     factory = factory_for(spec, env)
     return replace(factory, spec=replace(spec, kwargs={"task": task, "frame_limit": factory.max_episode_steps}))

@@ -3,14 +3,17 @@
 Stored Minari exports name `EnvPoolTask` by its path.
 """
 
+import ctypes
+import functools
 import sys
+import warnings
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rollpack.common import trees
-from rollpack.errors import require
+from rollpack.errors import import_extra, require
 
 _SEED_COUNT = 2**31
 # These say which row of a batch belongs to which environment.
@@ -24,13 +27,17 @@ class EnvPoolTask(gymnasium.Env[Any, Any]):
 
     def __init__(self, task: str, render_mode: str | None = None, frame_limit: int | None = None, **config: Any):
         """`frame_limit` may lengthen the task's own time limit. `config` has EnvPool's settings for the task."""
-        import envpool
-
         self._task = task
         self._config = config | {"num_envs": 1, "num_threads": 1, "render_mode": render_mode}
         self._pool: Any = None
-        spec: Any = envpool.make_spec(task, **self._config)
+        spec = import_envpool().make_spec(task, **self._config)
         require_single_agent(spec)
+        draws_with_mujoco = (render_mode or config.get("from_pixels")) and suite_of(task).startswith("mujoco")
+        require(
+            not draws_with_mujoco or _mujoco_can_draw(),
+            "EnvPool's MuJoCo can draw only with EGL (Debian and Ubuntu: apt-get install libegl1), and only if you "
+            "leave it to rollpack to import envpool",
+        )
         # A shorter limit is the caller's to apply, as a pool hides a termination in the step that reaches its own.
         if frame_limit and frame_limit > spec.config.max_episode_steps:
             self._config["max_episode_steps"] = frame_limit
@@ -40,15 +47,15 @@ class EnvPoolTask(gymnasium.Env[Any, Any]):
         self.dt = getattr(spec.config, "ctrl_dt", None)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        import envpool
-
         require(not options, "EnvPool's tasks take no reset options")
         super().reset(seed=seed)
         if seed is not None or self._pool is None:
             self.close()
             seed = int(self.np_random.integers(_SEED_COUNT)) if seed is None else seed % _SEED_COUNT
-            self._pool = envpool.make(self._task, "gymnasium", seed=seed, **self._config)
-        observations, infos = self._pool.reset()
+            self._pool = import_envpool().make(self._task, "gymnasium", seed=seed, **self._config)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # A pool now makes its spaces, and Gymnasium warns of their dtypes.
+            observations, infos = self._pool.reset()
         return _only_row(observations), _only_info(infos)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -61,6 +68,31 @@ class EnvPoolTask(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self._pool = None  # A pool ends its threads and frees its model as soon as nothing refers to it.
+
+
+def import_envpool() -> Any:
+    _mujoco_can_draw()
+    return import_extra("envpool", "envpool", "EnvPool's tasks")
+
+
+@functools.cache
+def _mujoco_can_draw() -> bool:
+    """Readies EnvPool's MuJoCo for drawing, and says whether that has worked. A failed drawing ends the process.
+
+    EnvPool brings a copy of libEGL, while its MuJoCo looks for the system's. Both use the system's if that comes first.
+    """
+    if sys.platform != "linux":
+        return True
+    try:
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    except OSError:
+        return False
+    return "envpool" not in sys.modules
+
+
+def suite_of(task: str) -> str:
+    """The part of EnvPool that a task is from, such as "atari" or "mujoco.playground"."""
+    return str(sys.modules["envpool.registration"].registry.specs[task][0]).removeprefix("envpool.")
 
 
 def is_pool(env: Any) -> bool:

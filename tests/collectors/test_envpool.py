@@ -47,6 +47,7 @@ def test_the_time_limit_is_the_tasks_own_and_can_be_raised():
     ("settings", "message"),
     [
         ({"env__id": "envpool/Go1JoystickFlatTerain-v1"}, f"Did you mean {GO1}"),
+        ({"env__id": "envpool/D1Basic-v1"}, "use a task such as doom_basic"),
         ({"env__id": "envpool/TicTacToe-v1"}, "several players"),
         ({"env__id": "envpool/CartPole-v1", "env__kwargs": {"seed": 1}}, "env.kwargs.seed is rollpack's to set"),
         ({"env__id": "envpool/CartPole-v1", "env__kwargs": {"colour": 1}}, "Cannot make .*colour"),
@@ -65,6 +66,26 @@ def test_a_pool_that_a_function_makes_gets_a_new_seed_each_time():
     assert len({episode.arrays["observations"][0].tobytes() for episode in episodes}) == 16
     assert all(abs(episode.arrays["rewards"][-1]) == 100 or episode.length == 1000 for episode in episodes)
     assert all(recipe.header.layout.observation_space.in_bounds(each.arrays["observations"]) for each in episodes)
+
+
+@pytest.mark.slow
+def test_pictures_of_a_mujoco_task_follow_its_motion(tmp_path):
+    flags = ["--set", "record.pixels.size=32", "--set", "env.max_episode_steps=3", "--episodes", 1, "--workers", 1]
+    done = cli("collect", "random", "--env", "envpool/HalfCheetah-v4", *flags, "-o", tmp_path)
+    pixels = rollpack.load(tmp_path)[0].pixels
+    assert pixels.std() > 10 and (pixels[0] != pixels[-1]).any() and "WARN" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.current
+def test_minari_makes_the_environment_of_an_export(tmp_path):
+    import minari
+
+    data = rollpack.collect("random", tmp_path / "data", env="envpool/Pendulum-v1", episodes=1, workers=1)
+    rollpack.export(data, tmp_path / "swing-v0")
+    env = minari.MinariDataset(tmp_path / "swing-v0/data").recover_environment()
+    np.testing.assert_array_equal(env.reset(seed=data[0].seed)[0], data[0].observations[0])
+    np.testing.assert_array_equal(env.step(data[0].actions[0])[0], data[0].observations[1])
 
 
 @pytest.mark.slow
