@@ -40,6 +40,14 @@ STREAMS = {
     "episodes": lambda data: data.episode_sampler(3, seed=7, batches=4),
     "episodes by step": lambda data: data.episode_sampler(3, by="step", seed=8, batches=4),
 }
+LATER_STREAMS = {
+    "shuffled steps": lambda data: data.sampler(16, seed=9, shuffled_pass=True, start=1000, batches=4),
+    "shuffled windows": lambda data: data.windows(4, length=3, stride=3, end="pad", shuffled_pass=True, batches=2),
+    "shuffled episodes": lambda data: data.episode_sampler(2, shuffled_pass=True, batches=2),
+    "frame stride": lambda data: data.windows(4, length=3, frame_stride=2, history=1, end="pad", batches=2),
+    "across episodes": lambda data: data.windows(2, length=20, across_episodes=True, seed=10, batches=4),
+    "final rows": lambda data: data.windows(2, length=20, stride=15, end="pad", across_episodes=True, final_rows=True),
+}
 
 
 def fingerprint(value):
@@ -59,3 +67,13 @@ def test_streams(golden, nested, frozen, dataset, memory):
     data = rollpack.load(nested.path if dataset == "nested" else frozen / dataset, memory=memory)
     found = {name: fingerprint(tuple(make(data))) for name, make in STREAMS.items()}
     assert found == golden["streams"][dataset]
+    found = {name: fingerprint(tuple(make(data))) for name, make in LATER_STREAMS.items()}
+    assert found == golden["later streams"][dataset]
+
+
+def test_a_long_shuffled_pass(golden, tmp_path):
+    """Beyond 65,536 steps, the order is computed in another way."""
+    steps = np.arange(70_000)
+    episode = {"observations": np.zeros(70_001, "f4"), "actions": steps.astype("f4"), "truncations": steps == 69_999}
+    sampler = rollpack.write([episode], tmp_path / "data").sampler(8, shuffled_pass=True, seed=11, start=10_000)
+    assert next(sampler)["timestep"].tolist() == golden["later streams"]["long pass"]

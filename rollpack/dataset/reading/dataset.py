@@ -22,6 +22,7 @@ from rollpack.dataset.reading.episode import Episode, stored_episode
 from rollpack.dataset.reading.sampling import batch_columns
 from rollpack.dataset.reading.sampling.base import DEFAULT_GAMMA, SamplerOptions
 from rollpack.dataset.reading.sampling.choice import is_mask_of_integers, selected_steps
+from rollpack.dataset.reading.sampling.streams import StreamSampler
 from rollpack.dataset.reading.sampling.transitions import GoalRule, TransitionSampler
 from rollpack.dataset.reading.sampling.windows import EpisodeSampler, WindowSampler, WindowShape
 from rollpack.dataset.reading.statistics import Statistics, column_statistics
@@ -286,7 +287,7 @@ class Dataset:
         """
         specs = self.specs
         for name, values in arrays.items():
-            if name not in (*batch_columns.DERIVED, *batch_columns.ADDED_BY_SAMPLERS, *batch_columns.SPAN_MASKS):
+            if name not in batch_columns.NOT_STORED:
                 _, stored_name = batch_columns.split_prefix(name)
                 expected = column_names.subtree(specs, stored_name)
                 if name.startswith("previous_"):  # At the start of an episode it is zero, whatever its bounds.
@@ -364,7 +365,7 @@ class Dataset:
         history: int | None = None,
         **options: Unpack[SamplerOptions],
     ) -> TransitionSampler:
-        """Returns an iterator over batches of random transitions. It has no end unless `batches` is given.
+        """Returns an iterator over batches of random transitions. Only `batches` or `shuffled_pass` ends it.
 
         Args:
             batch_size: The number of transitions in a batch.
@@ -386,7 +387,7 @@ class Dataset:
         """
         steps = selected_steps(where, self.lengths, self.__getitem__)
         span = batch_columns.Span(action_horizon, history)
-        states = [name for name in self._selected_names if name.startswith(("observations", "pixels", "sim_state"))]
+        states = [name for name in self._selected_names if name.startswith(batch_columns.STATES)]
         also_wanted = []
         if action_horizon is not None:
             also_wanted += [f"next_{name}" for name in states if span.has_next_states(n_step)]
@@ -411,11 +412,14 @@ class Dataset:
         end: str = "drop",
         pad: str = "right",
         history: int = 0,
+        frame_stride: int = 1,
+        across_episodes: bool | str = False,
+        final_rows: bool = False,
         by: str = "step",
         where: Callable[[Any], Any] | Sequence[int] | np.ndarray | str | None = None,
         **options: Unpack[SamplerOptions],
     ) -> WindowSampler:
-        """Returns an iterator over batches of windows. A window is a run of consecutive steps of one episode.
+        """Returns an iterator over batches of windows. A window is a run of steps, by default of one episode.
 
         Args:
             batch_size: The number of windows in a batch.
@@ -427,16 +431,22 @@ class Dataset:
                 is false past the end.
             pad: "left" moves the steps of a window that passes the end to the right, so that the padding comes first.
             history: This many of a window's steps lie before its start. Before step 0 they are padding.
+            frame_stride: A window takes only every so many steps. `length` and `history` count those that it takes.
+            across_episodes: Lays the episodes end to end, in their order, and takes windows from that stream. Batches
+                gain `is_first` and `next_observations`, and `end` and `history` apply to the stream's own ends. With
+                "within_source", each source is a stream of its own.
+            final_rows: In a stream, gives each final observation a row of its own, as Dreamer and RLDS do. Batches
+                then have `is_last` and `is_terminal` in the place of `next_observations`.
             by: "step" draws all windows equally often. "episode" draws an episode, and then a window in it.
             where: Limits the steps at which a window may start. It takes what `sampler` takes.
             **options: Any of `SamplerOptions`.
         """
-        options = self._with_selected_columns(options)
-        shape, steps = (
-            WindowShape(length, stride, end, pad, history),
-            selected_steps(where, self.lengths, self.__getitem__),
-        )
-        return WindowSampler(self._reader, self._rows, batch_size, shape, by, steps, options)
+        shape = WindowShape(length, stride, end, pad, history, frame_stride, across_episodes, final_rows)
+        steps = selected_steps(where, self.lengths, self.__getitem__)
+        next_states = [f"next_{name}" for name in self._selected_names if name.startswith(batch_columns.STATES)]
+        options = self._with_selected_columns(options, next_states if across_episodes and not final_rows else ())
+        sampler_class = StreamSampler if across_episodes else WindowSampler
+        return sampler_class(self._reader, self._rows, batch_size, shape, by, steps, options)
 
     def episode_sampler(
         self, batch_size: int, *, by: str = "episode", **options: Unpack[SamplerOptions]

@@ -14,6 +14,9 @@ SAMPLERS = {
     "random": lambda data: data.sampler(8, batches=3, start=2, rank=1, world_size=2),
     "resumed pass": lambda data: data.windows(8, length=2, stride=1, start=3),
     "pass in pieces": lambda data: data.windows(8, length=2, stride=1, batches=4),
+    "shuffled stream": lambda data: data.windows(
+        8, length=9, across_episodes=True, shuffled_pass=True, start=1, rank=1, world_size=4
+    ),
 }
 
 

@@ -9,10 +9,12 @@ from typing import Any, Self, TypeAlias, TypedDict
 import numpy as np
 
 from rollpack.common import trees
+from rollpack.common.counting import divide_rounding_up
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.sampling import data_loader
 from rollpack.dataset.reading.sampling.batch_columns import ONE_STEP, BatchColumns, RewardOptions, Span
 from rollpack.dataset.reading.sampling.choice import SourceWeights
+from rollpack.dataset.reading.sampling.shuffling import shuffled_items
 from rollpack.errors import InputError, import_extra, require, suggestion
 
 Batch: TypeAlias = dict[str, Any]
@@ -34,25 +36,29 @@ class SamplerOptions(TypedDict, total=False):
         start: The number of the first batch. To resume training, pass an earlier sampler's `position`.
         batches: A loop over the sampler ends after this many batches, and the next loop goes on from there. By
             default a random sampler has no end.
+        shuffled_pass: Gives each step, window or episode once, in a random order, and then ends the loop. The last
+            batch may be smaller. Each further loop is a pass in a new order. With `batches`, a loop runs on from one
+            pass into the next.
         rank: For distributed training. Rank r gets the batches r, r + `world_size` and so on. The default is 0.
         world_size: The number of ranks. The default is 1.
         columns: The columns of a batch. Besides stored ones, such as "infos/lives" or "variation/kwargs.g", they can
-            be "source", "episode_index", "timestep", "discounts", "returns_to_go" and "tail_discounts". With
-            `previous_` in front, a stored column is read at the step before. "observations", "pixels" and "sim_state"
-            also take `next_`, `final_` and `goal_`. With several cameras, "pixels" is a dict by camera, and
-            "pixels/NAME" is one of them.
+            be "source", "episode_index", "timestep", "is_first", "discounts", "returns_to_go" and "tail_discounts".
+            With `previous_` in front, a stored column is read at the step before. "observations", "pixels" and
+            "sim_state" also take `next_`, `final_` and `goal_`. With several cameras, "pixels" is a dict by camera,
+            and "pixels/NAME" is one of them.
         device: Gives torch tensors on this device, in place of NumPy arrays.
         gamma: The discount. The default is 0.99.
         clip_rewards: Clips each reward to between -1 and 1.
         life_loss_terminal: Treats a lost Atari life as a termination, which also cuts returns short there.
         source_weights: A weight for each source, as in {"expert": 1, "medium": 3}. An item comes from a source with
             a chance in proportion to its weight, however large the source is. It cannot be combined with
-            priorities or a `stride`.
+            priorities, a `stride` or `shuffled_pass`.
     """
 
     seed: int
     start: int
     batches: int | None
+    shuffled_pass: bool
     rank: int
     world_size: int
     columns: Sequence[str] | None
@@ -101,6 +107,7 @@ class Sampler(ABC):
         self._seed = options.get("seed", 0)
         start = options.get("start", 0)
         self._batches_per_loop = options.get("batches")
+        self._is_shuffled = options.get("shuffled_pass", False)
         self._rank = options.get("rank", 0)
         self._world_size = options.get("world_size", 1)
         require_integer("batch_size", batch_size)
@@ -109,6 +116,7 @@ class Sampler(ABC):
         require_integer("start", start, least=0)
         require_integer("rank", self._rank, least=0)
         require_integer("batches", self._batches_per_loop or 0, least=0)
+        require(self._is_shuffled in (True, False), f"shuffled_pass takes True or False, not {self._is_shuffled!r}")
         require(self._rank < self._world_size, f"rank must be below world_size, {self._world_size}")
         reward_options = RewardOptions(
             gamma=options.get("gamma", DEFAULT_GAMMA),
@@ -134,6 +142,8 @@ class Sampler(ABC):
         self._drawn_ahead: dict[int, Batch] = {}
         self._batches_per_draw = 1
         self._loop_has_ended = False
+        # These count for all ranks together. They stay 0 for a random stream, which has no end.
+        self._items_in_a_pass = self._batches_in_a_pass = 0
 
     @property
     def position(self) -> int:
@@ -153,9 +163,27 @@ class Sampler(ABC):
     def _draw(self, numbers: range) -> Batch:
         """These batches of the shared stream, one after the other in each array."""
 
-    def _batches_in_a_pass(self) -> int | None:
-        """The number of batches for all ranks together, or None for a random stream, which has no end."""
-        return None
+    def _make_passes_over(self, item: str, item_count: int, is_weighted: bool) -> None:
+        """Has each loop give every item once. `is_weighted` says whether the sampler's own arguments favour some."""
+        option = "shuffled_pass" if self._is_shuffled else "a stride"
+        require(
+            not (is_weighted or self._source_weights),
+            f"With {option} each {item} comes once, so by, priorities and source_weights cannot make any likelier",
+        )
+        self._items_in_a_pass = item_count
+        self._batches_in_a_pass = batches = divide_rounding_up(item_count, self.batch_size)
+        require(
+            not self._is_shuffled or batches >= self._world_size,
+            f"A pass has too few batches for {self._world_size} ranks: {batches}. Use a smaller batch_size",
+        )
+
+    def _items_of_pass(self, numbers: range) -> np.ndarray:
+        """The items of these batches, which all lie in one pass."""
+        pass_number = numbers.start // self._batches_in_a_pass
+        numbers_in_pass = np.array(numbers) % self._batches_in_a_pass
+        places = (numbers_in_pass[:, None] * self.batch_size + np.arange(self.batch_size)).ravel()
+        places = places[places < self._items_in_a_pass]
+        return shuffled_items(places, self._items_in_a_pass, self._seed, pass_number) if self._is_shuffled else places
 
     def _uniforms(self, numbers: range, per_item: int, stream: int = 0) -> np.ndarray:
         """The uniform numbers in [0, 1) for these batches, in an array of shape (per_item, items).
@@ -177,16 +205,21 @@ class Sampler(ABC):
         top_53_bits = raw >> np.uint64(11)
         return (top_53_bits * 2.0**-53).reshape(-1, per_item).T
 
-    @property
-    def _end_of_pass(self) -> int:
-        total = self._batches_in_a_pass()
-        return sys.maxsize if total is None else len(range(self._rank, total, self._world_size))
+    def _end_of_pass(self, position: int) -> int:
+        """Where this position's pass ends. Shuffled passes differ, so positions count on through all of them."""
+        batches = self._batches_in_a_pass
+        if not batches:
+            return sys.maxsize
+        earlier_passes = (position * self._world_size + self._rank) // batches if self._is_shuffled else 0
+        return len(range(self._rank, (earlier_passes + 1) * batches, self._world_size))
 
     @property
     def _end_of_loop(self) -> int:
+        start = self._start
         if self._batches_per_loop is None:
-            return self._end_of_pass
-        return min(self._end_of_pass, self._start + self._batches_per_loop)
+            return self._end_of_pass(start)
+        end = start + self._batches_per_loop
+        return end if self._is_shuffled else min(end, self._end_of_pass(start))
 
     def _draw_from(self, position: int, count: int) -> Batch:
         """This rank's next `count` batches as one, on the device if there is one."""
@@ -204,7 +237,7 @@ class Sampler(ABC):
 
     def _begin_loop(self) -> None:
         """Begins a loop, which goes on with new batches or starts another pass."""
-        if self.position >= self._end_of_pass:
+        if self.position >= self._end_of_pass(self.position):
             self.position = 0
         self._cursor[0] = self.position
 
@@ -220,7 +253,7 @@ class Sampler(ABC):
             self._loop_has_ended = True
             raise StopIteration
         if position not in self._drawn_ahead:
-            count = min(self._batches_per_draw, end - position)
+            count = min(self._batches_per_draw, end - position, self._end_of_pass(position) - position)
             batches = _split(self._draw_from(position, count), count, self.batch_size)
             self._drawn_ahead = dict(enumerate(batches, position))
         self.position = position + 1

@@ -18,11 +18,14 @@ STEP = tuple(name for name in TRANSITION if name != "next_observations")
 POSITION = ("episode_index", "timestep")
 _GOAL_POSITION = ("goal_episode_index", "goal_timestep")
 GOAL = ("goal_observations", *_GOAL_POSITION)
-DERIVED = (*POSITION, *_GOAL_POSITION, "source", "discounts", "returns_to_go", "tail_discounts")
+STATES = ("observations", "pixels", "sim_state")
+DERIVED = (*POSITION, *_GOAL_POSITION, "source", "is_first", "discounts", "returns_to_go", "tail_discounts")
 # The samplers that have these columns always add them, whether they are asked for or not.
 ADDED_BY_SAMPLERS = ("mask", "index", "weights")
 # The same goes for the masks of a `Span`. A history's mask has the prefix of the columns that it describes.
 SPAN_MASKS = ("action_mask", "history_mask", "previous_history_mask", "next_history_mask", "final_history_mask")
+END_MARKS = ("is_last", "is_terminal")  # Windows with `final_rows` have these.
+NOT_STORED = (*DERIVED, *ADDED_BY_SAMPLERS, *SPAN_MASKS, *END_MARKS)
 
 # These depend on `n_step` and on the reward options, so they are not simply read.
 _OUTCOME = ("rewards", "terminations", "truncations", "discounts")
@@ -133,6 +136,10 @@ class BatchColumns:
             paths.append("infos/lives")
             computed.append("terminations")
         reader.prepare_for_sampling(paths, [self._from_whole_episodes(name) for name in computed])
+
+    def only(self, names: Sequence[str]) -> "BatchColumns":
+        """Fills other columns of the same episodes, under the same options."""
+        return BatchColumns(self._reader, self._rows, names, self._options, False, self._span)
 
     def _plan_reading(self, name: str, tree: dict[str, Any]) -> None:
         prefix, stored_name = split_prefix(name)
@@ -259,6 +266,8 @@ class BatchColumns:
         rows = self._rows[episodes]
         if name in _FROM_WHOLE_EPISODES:
             return self._reader.gather_derived(self._from_whole_episodes(name), rows, steps)
+        if name == "is_first":
+            return steps == 0
         if name == "episode_index":
             values = episodes
         elif name == "timestep":

@@ -97,22 +97,27 @@ class TransitionSampler(Sampler):
         self._n_step = n_step
         self._steps = Numbering(reader.lengths[rows])
         self._usable_steps = Numbering(self._columns.lengths)
-        unusable = self._steps.ends[self._usable_steps.counts < self._steps.counts] - 1
+        has_priorities = priorities is not False and priorities is not None
+        # Steps are listed only for `where` and priorities, since a list of them all may be very large.
+        self._numbering = self._usable_steps if allowed_steps is None and not has_priorities else self._steps
+        unusable = self._steps.ends[self._usable_steps.counts < self._numbering.counts] - 1
         if len(unusable):
             wanted = np.arange(self._steps.total) if allowed_steps is None else allowed_steps
             allowed_steps = np.setdiff1d(wanted, unusable, assume_unique=True)
             require(len(allowed_steps), "where leaves no steps that have a next observation")
         self._allowed_steps = allowed_steps
-        self._candidate_count = self._steps.total if allowed_steps is None else len(allowed_steps)
+        self._candidate_count = self._numbering.total if allowed_steps is None else len(allowed_steps)
         require(self._candidate_count, "where leaves no steps to sample")
 
-        counts = self._steps.counts if allowed_steps is None else self._steps.tally(allowed_steps)
+        counts = self._numbering.counts if allowed_steps is None else self._steps.tally(allowed_steps)
         self._chooser = ItemChooser(counts, by, self._source_weights)
+        if self._is_shuffled:
+            self._make_passes_over("step", self._candidate_count, is_weighted=by == "episode" or has_priorities)
 
         self.beta = beta
         self._alpha = alpha
         self._tree: WeightTree | None = None
-        if priorities is not False and priorities is not None:
+        if has_priorities:
             require(by == "step", "priorities cannot be combined with by='episode'")
             require(not self._source_weights, "priorities cannot be combined with source_weights")
             require(alpha >= 0 and beta >= 0, "alpha and beta cannot be negative")
@@ -163,10 +168,10 @@ class TransitionSampler(Sampler):
     def _draw(self, numbers: range) -> Batch:
         candidates = self._draw_candidates(numbers)
         steps = self._steps_of(candidates)
-        episodes, timesteps = self._steps.locate(steps)
+        episodes, timesteps = self._numbering.locate(steps)
         goals = None
         if self._goals:  # They have a stream of their own, so that asking for goals does not change the transitions.
-            uniforms = self._uniforms(numbers, UNIFORMS_PER_GOAL, stream=1)
+            uniforms = self._uniforms(numbers, UNIFORMS_PER_GOAL, stream=1)[:, : len(steps)]
             goals = self._goals.draw(self._usable_steps, episodes, timesteps, uniforms)
         batch = self._columns.fill(episodes, timesteps, self._n_step, goals)
         if self._tree:
@@ -175,6 +180,8 @@ class TransitionSampler(Sampler):
         return batch
 
     def _draw_candidates(self, numbers: range) -> np.ndarray:
+        if self._is_shuffled:
+            return self._items_of_pass(numbers)
         uniforms = self._uniforms(numbers, self._chooser.uniforms_per_item)
         if self._tree:
             require(self._tree.total > 0, "All priorities are zero")
