@@ -168,6 +168,18 @@ class LaneStates:
             generator.seed(derived_seed(seed, purpose))
             states[generator] = generator.get_state()
 
+    def states_of(self, lane: int) -> dict[str, Any]:
+        """A lane's states, by module, for `resume`."""
+        return {module: self._states[lane][each] for module, each in _BY_MODULE.items() if each in self._states[lane]}
+
+    def resume(self, lane: int, states: dict[str, Any], seed: int, purpose: str) -> None:
+        """Gives a lane these states, and seeds any generator that they lack, whether or not it is in use."""
+        self._states[lane] = {_BY_MODULE[module]: state for module, state in states.items()}
+        for generator in _imported():
+            if generator not in self._states[lane]:
+                generator.seed(derived_seed(seed, purpose))
+                self._states[lane][generator] = generator.get_state()
+
     def load(self, lane: int) -> None:
         for generator, state in self._states[lane].items():
             generator.set_state(state)

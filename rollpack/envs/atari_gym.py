@@ -50,6 +50,11 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
         return self._simulator.observe(ONLY_LANE)["observations"][0], info
 
     @property
+    def simulator(self) -> AtariSimulator:
+        """What a loaded policy asks whether a life was lost."""
+        return self._simulator
+
+    @property
     def ale(self) -> Any:
         """The emulator, under the name that ale-py's own environment gives it."""
         return self._simulator.backend(0)

@@ -103,6 +103,15 @@ class PolicyActor(Actor, Protocol):
     def forget(self, lanes: np.ndarray) -> None:
         """Clears these lanes' recurrent state, and drops what is left of their chunks, in the middle of an episode."""
 
+    def memories(self, lanes: np.ndarray) -> list[Any]:
+        """What each lane remembers of its episode, or None if nothing. Later steps leave that as it is."""
+
+    def resume(self, lanes: np.ndarray, memories: list[Any], rng: np.random.Generator) -> None:
+        """Readies lanes for one step, in the place of `begin`. That step's random numbers come from `rng`.
+
+        A memory of None begins an episode.
+        """
+
 
 class Policy(Protocol):
     """A way of acting, which makes an actor for each worker. It is loaded once, and then pickled for them."""

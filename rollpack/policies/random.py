@@ -1,5 +1,7 @@
 """The policy `random`."""
 
+from typing import Any
+
 import numpy as np
 
 from rollpack.dataset.schema.layout import Column
@@ -27,6 +29,12 @@ class RandomActor:
 
     def forget(self, lanes: np.ndarray) -> None:
         """Does nothing, as there is no memory to clear."""
+
+    def memories(self, lanes: np.ndarray) -> list[Any]:
+        return [None] * len(lanes)
+
+    def resume(self, lanes: np.ndarray, memories: list[Any], rng: np.random.Generator) -> None:
+        self._random_numbers.take_next_from(rng, lanes)
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         normals, uniforms = self._random_numbers.draw(lanes)

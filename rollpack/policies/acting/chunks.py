@@ -1,6 +1,7 @@
 """The recipe key `chunk`: a policy gives several steps' actions in one call, and they are taken one after another."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,13 @@ def too_few_actions(count: int, chunk: int) -> str:
     return f"chunk is {chunk}, but the policy gives only {count} at once. Set chunk to {count} or less"
 
 
+class OpenChunk(NamedTuple):
+    """A chunk that has steps left."""
+
+    steps_taken: int
+    arrays: Arrays  # Their first axis counts steps.
+
+
 class Chunks:
     """Keeps what a policy has given for each lane's coming steps, and calls it again when that is used up."""
 
@@ -27,6 +35,18 @@ class Chunks:
         """Has these lanes begin a new chunk at their next step."""
         self._steps_taken[lanes] = self._length
 
+    def open_chunk(self, lane: int) -> OpenChunk | None:
+        """A copy of a lane's chunk, or None if that is used up."""
+        steps_taken = self._steps_taken.item(lane)
+        if steps_taken == self._length:
+            return None
+        return OpenChunk(steps_taken, {name: array[lane].copy() for name, array in self._arrays.items()})
+
+    def resume(self, lane: int, chunk: OpenChunk | None) -> None:
+        self._steps_taken[lane] = chunk.steps_taken if chunk else self._length
+        if chunk:
+            self._store(np.array([lane]), {name: array[None] for name, array in chunk.arrays.items()})
+
     def next_step(
         self, lanes: np.ndarray, observations: Arrays, policy: Callable[[np.ndarray, Arrays], Arrays]
     ) -> Arrays:
@@ -37,11 +57,14 @@ class Chunks:
         rows = np.flatnonzero(self._steps_taken[lanes] == self._length)
         if len(rows):
             due = lanes[rows]
-            for name, values in policy(due, {path: array[rows] for path, array in observations.items()}).items():
-                if name not in self._arrays:
-                    self._arrays[name] = np.empty((len(self._steps_taken), *values.shape[1:]), values.dtype)
-                self._arrays[name][due] = values
+            self._store(due, policy(due, {path: array[rows] for path, array in observations.items()}))
             self._steps_taken[due] = 0
         steps = self._steps_taken[lanes]
         self._steps_taken[lanes] = steps + 1
         return {name: array[lanes, steps] for name, array in self._arrays.items()}
+
+    def _store(self, lanes: np.ndarray, chunks: Arrays) -> None:
+        for name, values in chunks.items():
+            if name not in self._arrays:
+                self._arrays[name] = np.empty((len(self._steps_taken), *values.shape[1:]), values.dtype)
+            self._arrays[name][lanes] = values

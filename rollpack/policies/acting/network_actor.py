@@ -9,7 +9,7 @@ from rollpack.common import trees
 from rollpack.dataset.schema.layout import Column
 from rollpack.dataset.schema.spaces import Arrays, describe
 from rollpack.errors import InputError, LaneError, require
-from rollpack.policies.acting.chunks import GIVES_ONE_ACTION, Chunks
+from rollpack.policies.acting.chunks import GIVES_ONE_ACTION, Chunks, OpenChunk
 from rollpack.policies.acting.distributions import ActionChooser
 from rollpack.policies.acting.maths import maths_for
 from rollpack.policies.acting.randomness import EpisodeRandomNumbers
@@ -32,6 +32,13 @@ class ActorOptions(NamedTuple):
     squashed: bool  # Continuous actions go through tanh, as those of SAC do.
     outputs: OutputKind | None  # It is set for a network whose files do not say what it gives.
     masks: ActionMasks | None
+
+
+class NetworkMemory(NamedTuple):
+    """What a network remembers of one episode."""
+
+    state: np.ndarray
+    chunk: OpenChunk | None
 
 
 class NetworkActor:
@@ -91,6 +98,23 @@ class NetworkActor:
         self._state[lanes] = 0
         if self._chunks:
             self._chunks.discard(lanes)
+
+    def memories(self, lanes: np.ndarray) -> list[NetworkMemory | None]:
+        if not self._state.size and not self._chunks:
+            return [None] * len(lanes)
+        return [
+            NetworkMemory(self._state[lane].copy(), self._chunks.open_chunk(lane) if self._chunks else None)
+            for lane in lanes.tolist()
+        ]
+
+    def resume(self, lanes: np.ndarray, memories: list[NetworkMemory | None], rng: np.random.Generator) -> None:
+        self._random_numbers.take_next_from(rng, lanes)
+        self.forget(lanes)
+        for lane, memory in zip(lanes.tolist(), memories, strict=True):
+            if memory:
+                self._state[lane] = memory.state
+                if self._chunks:
+                    self._chunks.resume(lane, memory.chunk)
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         state = self._state.take(lanes, axis=0) if "rnn_state" in self._extras else None

@@ -1,15 +1,60 @@
 """Each episode's own random numbers, and the random actions that `random` and `epsilon` make of them."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
+from rollpack.common.global_generators import derived_seed
 from rollpack.dataset.schema import spaces
 from rollpack.dataset.schema.spaces import Arrays, Space, Spec
 from rollpack.policies.acting.maths import LOG_SQRT_2PI, NATIVE, Maths
 
 # Numbers are drawn for this many steps at a time. That decides their order, so changing it changes every dataset.
 _BLOCK_STEPS = 64
+
+
+class EpisodeGenerator(np.random.Generator):
+    """An episode's own generator, with which a loaded policy draws the very numbers that a collection would.
+
+    It gives what `np.random.default_rng(noise_seed)` does. But it also holds what a collection keeps in a lane.
+
+    Attributes:
+        noise_seed: The episode's seed.
+        drawn_ahead: The unused rows of the latest block, for each count of normal and of uniform numbers in a step.
+        has_begun: Whether a function's episode has taken that seed. Any further episode gets another.
+        for_exploration: The generator of `epsilon` and `noise`, for a policy that is a function.
+    """
+
+    noise_seed: int
+    drawn_ahead: dict[tuple[int, int], np.ndarray]
+    has_begun = False
+
+    @classmethod
+    def of(cls, noise_seed: int) -> "EpisodeGenerator":
+        generator = cls(np.random.PCG64(noise_seed))
+        generator.noise_seed, generator.drawn_ahead = noise_seed, {}
+        return generator
+
+    @functools.cached_property
+    def for_exploration(self) -> "EpisodeGenerator":
+        return self.of(exploration_seed(self.noise_seed))
+
+    def spawn(self, n_children: int) -> list[np.random.Generator]:
+        """Gives plain generators, since they are not the episode's own."""
+        return np.random.Generator(self.bit_generator).spawn(n_children)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Keeps the class and the attributes, which NumPy's own pickle would drop."""
+        return EpisodeGenerator, (self.bit_generator,), vars(self)
+
+    def __setstate__(self, attributes: Any) -> None:
+        vars(self).update(attributes)
+
+
+def exploration_seed(noise_seed: int) -> int:
+    """With a function's own seed, exploration would draw the very numbers that the function draws."""
+    return derived_seed(noise_seed, "exploration")
 
 
 class EpisodeRandomNumbers:
@@ -46,14 +91,31 @@ class EpisodeRandomNumbers:
             self._refill(lane)
         return rows[:, : self._normal_count], rows[:, self._normal_count :]
 
+    def take_next_from(self, rng: np.random.Generator, lanes: np.ndarray) -> None:
+        """Has the next `draw` for these lanes give numbers from `rng`. They need not have begun."""
+        width = self._rows.shape[1]
+        if isinstance(rng, EpisodeGenerator):
+            counts = self._normal_count, width - self._normal_count
+            rows = rng.drawn_ahead.get(counts, np.empty((0, width)))
+            while len(rows) < len(lanes):
+                rows = np.concatenate([rows, self._filled(np.empty((_BLOCK_STEPS, width)), rng)])
+            rng.drawn_ahead[counts] = rows[len(lanes) :]
+        else:
+            rows = self._filled(np.empty((len(lanes), width)), rng)
+        self._next_rows[lanes] = first_rows = lanes * _BLOCK_STEPS
+        self._rows[first_rows] = rows[: len(lanes)]
+
     def _refill(self, lane: int) -> None:
-        generator, block = self._generators[lane], self._blocks[lane]
+        self._filled(self._blocks[lane], self._generators[lane])
+        self._next_rows[lane] = lane * _BLOCK_STEPS
+
+    def _filled(self, block: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         normals, uniforms = block[:, : self._normal_count], block[:, self._normal_count :]
         if normals.size:
             normals[:] = self._maths.standard_normal(generator, normals.shape)
         if uniforms.size:
             uniforms[:] = generator.random(uniforms.shape)
-        self._next_rows[lane] = lane * _BLOCK_STEPS
+        return block
 
 
 def joint_log_prob(log_probs: list[np.ndarray]) -> np.ndarray:

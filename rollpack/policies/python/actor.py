@@ -19,12 +19,14 @@ from rollpack.dataset.schema.spaces import Arrays, Spec
 from rollpack.errors import GaveUp, InputError, LaneError, one_line
 from rollpack.policies.acting.chunks import GIVES_ONE_ACTION, SET_CHUNK, Chunks, too_few_actions
 from rollpack.policies.acting.distributions import ActionChooser, parameters_of_actions
-from rollpack.policies.acting.randomness import EpisodeRandomNumbers
+from rollpack.policies.acting.randomness import EpisodeGenerator, EpisodeRandomNumbers, exploration_seed
 from rollpack.policies.base import ActorRequest, NoDistributionError, PolicyActor
+from rollpack.policies.python.memory import FunctionMemory
 
 PolicyFunction: TypeAlias = Callable[[Any, Any, np.random.Generator], Any]
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_PURPOSE = "a policy"  # The seeds of the global generators follow from this word.
 
 
 def actor_of_function(function_for_seed: Callable[[int], PolicyFunction], request: ActorRequest) -> PolicyActor:
@@ -64,16 +66,43 @@ class PythonActor:
         self._chunks = Chunks(request.lanes, request.chunk) if request.chunk else None
         self._states: dict[int, Any] = {}
         self._generators: dict[int, np.random.Generator] = {}
+        self._is_copied = request.copy_for_each_episode
+        self._resumed_from: dict[int, FunctionMemory] = {}
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
         self._functions[lane] = self._function_for_seed(noise_seed)
-        self._generators[lane] = np.random.default_rng(noise_seed)
-        self._global_states.begin(lane, noise_seed, "a policy")
+        self._generators[lane] = EpisodeGenerator.of(noise_seed)
+        self._global_states.begin(lane, noise_seed, _PURPOSE)
         self._reset_state(lane)
 
     def forget(self, lanes: np.ndarray) -> None:
         for lane in lanes.tolist():
             self._reset_state(lane)
+
+    def memories(self, lanes: np.ndarray) -> list[FunctionMemory]:
+        return [
+            self._resumed_from[lane].followed_by(
+                self._states[lane],
+                self._chunks.open_chunk(lane) if self._chunks else None,
+                self._global_states.states_of(lane),
+            )
+            for lane in lanes.tolist()
+        ]
+
+    def resume(self, lanes: np.ndarray, memories: list[FunctionMemory | None], rng: np.random.Generator) -> None:
+        for lane, given in zip(lanes.tolist(), memories, strict=True):
+            if given is None:
+                seed = _seed_of_new_episode(rng)
+                memory = FunctionMemory(self._function_for_seed(seed), seed)
+            else:
+                memory = given.for_one_step(self._is_copied)
+            self._resumed_from[lane] = memory
+            self._functions[lane], self._states[lane], self._generators[lane] = memory.function, memory.state, rng
+            self._global_states.resume(lane, memory.global_states, memory.seed, _PURPOSE)
+            if given is None:
+                self._reset_state(lane)
+            elif self._chunks:
+                self._chunks.resume(lane, memory.chunk)
 
     def _reset_state(self, lane: int) -> None:
         self._states[lane] = None
@@ -139,11 +168,17 @@ class ExploringActor:
 
     def begin(self, lane: int, episode_id: int, noise_seed: int) -> None:
         self._policy.begin(lane, episode_id, noise_seed)
-        # With the policy's own seed, exploration would draw the very numbers that the policy draws.
-        self._random_numbers.begin(lane, global_generators.derived_seed(noise_seed, "exploration"))
+        self._random_numbers.begin(lane, exploration_seed(noise_seed))
 
     def forget(self, lanes: np.ndarray) -> None:
         self._policy.forget(lanes)
+
+    def memories(self, lanes: np.ndarray) -> list[FunctionMemory]:
+        return self._policy.memories(lanes)
+
+    def resume(self, lanes: np.ndarray, memories: list[FunctionMemory | None], rng: np.random.Generator) -> None:
+        self._policy.resume(lanes, memories, rng)
+        self._random_numbers.take_next_from(rng.for_exploration if isinstance(rng, EpisodeGenerator) else rng, lanes)
 
     def act(self, lanes: np.ndarray, observations: Arrays) -> Arrays:
         own = self._policy.act(lanes, observations)
@@ -156,6 +191,14 @@ class ExploringActor:
             for path, values in explored.items():
                 values[own[GAVE_UP]] = own[path][own[GAVE_UP]]
         return own | explored
+
+
+def _seed_of_new_episode(rng: np.random.Generator) -> int:
+    """A seed that takes no number from `rng`, so that the function still gets all of those."""
+    if isinstance(rng, EpisodeGenerator) and not rng.has_begun:
+        rng.has_begun = True
+        return rng.noise_seed
+    return int(rng.spawn(1)[0].integers(2**63))
 
 
 def _readable(values: np.ndarray) -> Any:

@@ -23,27 +23,37 @@ from rollpack.common.global_generators import derived_seed
 
 # A policy whose pickle is no larger than this takes about as long to copy as to call a few times.
 _SMALL_BYTES = 2**16
+# A snapshot is taken at every step, and one of this size takes about a millisecond.
+_SNAPSHOT_BYTES = 2**22
 
 # It takes a seed, and gives what stands for some object of the original in one copy.
 _StandInMaker: TypeAlias = Callable[[int], Any]
 
 
+class NeedsNoCopy:
+    """A base for a policy that is known to keep nothing in itself, so that all episodes may share it."""
+
+
 class _TooLargeError(Exception):
-    """A pickle has outgrown `_SMALL_BYTES`."""
+    """A pickle has outgrown its `_SmallFile`."""
 
 
 class _SmallFile(io.BytesIO):
     """A buffer that stops the pickling of a large policy early."""
 
+    def __init__(self, most_bytes: int) -> None:
+        super().__init__()
+        self._most_bytes = most_bytes
+
     def write(self, content: Any) -> int:
-        if self.tell() + memoryview(content).nbytes > _SMALL_BYTES:
+        if self.tell() + memoryview(content).nbytes > self._most_bytes:
             raise _TooLargeError
         return super().write(content)
 
 
 def is_cheap_to_copy(policy: Any) -> bool:
     try:
-        _SharingPickler(_SmallFile(), policy).dump(policy)
+        _SharingPickler(_SmallFile(_SMALL_BYTES), policy).dump(policy)
     except Exception:  # It is too large, or holds something that cannot be pickled.
         return False
     return True
@@ -65,21 +75,45 @@ class PolicyCopier:
         return _SharingUnpickler(self._pickled, stand_ins).load()
 
 
+def snapshot_of(policy: Any, state: Any, copies_policy: bool) -> Callable[[], tuple[Any, Any]] | None:
+    """A function that gives both as they are now, generators and all, or None if they have no small pickle."""
+    file = _SmallFile(_SNAPSHOT_BYTES)
+    pickler = _SharingPickler(file, policy, reseeds=False)
+    if not copies_policy:
+        pickler.share(policy)
+    try:
+        pickler.dump((policy, state))
+    except Exception:
+        return None
+    pickled, makers = file.getvalue(), pickler.stand_in_makers
+    return lambda: _SharingUnpickler(pickled, [make(0) for make in makers]).load()
+
+
 class _SharingPickler(cloudpickle.CloudPickler):
     """Pickles a policy, with a number in the place of each object that is shared or seeded anew."""
 
-    def __init__(self, file: io.BytesIO, policy: Any) -> None:
+    def __init__(self, file: io.BytesIO, policy: Any, reseeds: bool = True) -> None:
         super().__init__(file)
+        self._reseeds = reseeds
         self.stand_in_makers: list[_StandInMaker] = []
         self._policy = policy
         self._numbers: dict[int, int] = {}
         self._shared: dict[int, Any] = {}  # It goes by id.
 
+    def share(self, policy: Any) -> None:
+        """Leaves the policy itself out of the pickle, and all that it names."""
+        self._policy = None
+        self._shared.update({id(each): each for each in [policy, *getattr(policy, "__dict__", {}).values()]})
+        self._share_what_its_code_can_see(type(policy))
+
     def persistent_id(self, value: Any) -> int | None:
         if id(value) not in self._numbers:
             self._share_what_its_code_can_see(value)
             is_shared = isinstance(value, type | ModuleType | CodeType) or id(value) in self._shared
-            make = (lambda _seed: value) if is_shared and value is not self._policy else _generator_maker(value)
+            is_shared = (is_shared and value is not self._policy) or isinstance(value, NeedsNoCopy)
+            if not is_shared and not self._reseeds:
+                return None
+            make = (lambda _seed: value) if is_shared else _generator_maker(value)
             if make is None:
                 return None
             self._numbers[id(value)] = len(self.stand_in_makers)

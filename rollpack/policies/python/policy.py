@@ -9,23 +9,31 @@ from rollpack.common.versions import packages_behind
 from rollpack.dataset.schema.gym_spaces import to_gymnasium
 from rollpack.errors import InputError, require
 from rollpack.policies.acting.chunks import GIVES_ONE_ACTION
-from rollpack.policies.base import ActorRequest, PolicyActor
+from rollpack.policies.base import ActorRequest, Policy, PolicyActor, TrainingEnv
 from rollpack.policies.python.actor import PolicyFunction, actor_of_function
-from rollpack.policies.python.copies import PolicyCopier, is_cheap_to_copy
+from rollpack.policies.python.copies import NeedsNoCopy, PolicyCopier, is_cheap_to_copy
 from rollpack.policies.python.factory import Factory
 from rollpack.policies.python.network import Network, actor_of_network, is_torch_module
+
+
+class StandsForPolicy(NeedsNoCopy):
+    """A base for the function that `rollpack.load_policy` makes of another policy."""
+
+    _original: Policy
 
 
 class PythonPolicy:
     """A policy that is the user's code: a callable, a `Network`, or a factory that makes either."""
 
-    training_env = None
     training_return = None
 
     def __init__(self, origin: Factory | Network | PolicyFunction) -> None:
         self._origin = origin
         self._latest_function: PolicyFunction | None = None
         self._libraries = packages_behind([origin.function() if isinstance(origin, Factory) else origin])
+        self.training_env: TrainingEnv | None = None
+        if isinstance(origin, StandsForPolicy):
+            self.training_env, self._libraries = origin._original.training_env, origin._original.libraries("cpu")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_latest_function": None}

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from rollpack.policies.acting.network_actor import NetworkActor, mask_from_the_environment
-from rollpack.policies.base import ActorRequest, BatchFunction
+from rollpack.policies.base import ActorRequest, BatchFunction, TrainingEnv
 from rollpack.policies.runtime import engines
 from rollpack.policies.runtime.graph import Graph
 
@@ -45,7 +45,7 @@ class AgentAsGraph:
 
     graph: Graph
     way_of_acting: WayOfActing
-    training_env = None
+    training_env: TrainingEnv | None = None
     training_return = None
 
     def actor(self, request: ActorRequest) -> NetworkActor:

@@ -68,7 +68,7 @@ class Sb3Policy:
             return self
         agent = self._network(request)
         graph = agent.as_graph()
-        return AgentAsGraph(graph, agent.way_of_acting) if graph else self
+        return AgentAsGraph(graph, agent.way_of_acting, self.training_env) if graph else self
 
     def _network(self, request: ActorRequest) -> "AgentNetwork":
         from rollpack.policies.sb3.network import AgentNetwork
