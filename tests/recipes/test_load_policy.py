@@ -69,6 +69,7 @@ CASES = {
     "memory in itself": (Remembering(), PENDULUM),
     "large, with memory in itself": (Remembering(10**5), PENDULUM),
 }
+SLOW = ("convolutions", "portable", "large, with memory in itself")
 
 
 @pytest.fixture(autouse=True)
@@ -108,17 +109,40 @@ def assert_repeats(reference, settings, watches=False, count=2):
     return episodes
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
+)
 def test_it_repeats_a_collection(case):
     assert_repeats(*CASES[case])
 
 
+@pytest.mark.slow
 @pytest.mark.current
 def test_an_expert():
     assert_repeats("expert", {"env.id": "babyai_go_to_obj"}, watches=True)
     policy = rollpack.load_policy("expert", env="babyai_go_to_obj")
     with pytest.raises(rollpack.InputError, match=r"state = policy.begin_episode\(env\)"):
         policy(policy.make_env().reset()[0], None, np.random.default_rng())
+
+
+@pytest.mark.metaworld
+def test_a_scripted_robot():
+    assert_repeats("expert", {"env.id": "metaworld_reach", "noise": 0.1}, watches=True, count=1)
+
+
+def test_a_large_function_without_memory_is_shared_and_its_state_is_copied():
+    class Large:
+        def __init__(self):
+            self.weights, self.token = np.zeros(2**20), object()
+
+        def __call__(self, observation, history, rng):
+            history = [] if history is None else history
+            history.append(self.token)
+            return np.array([history.count(self.token) / 10]), history
+
+    policy = rollpack.load_policy(Large(), env="Pendulum-v1", settings={"env.max_episode_steps": 3})
+    _, state = policy(np.zeros(3))
+    assert policy(np.zeros(3), state)[0] == policy(np.zeros(3), state)[0] == np.float32(0.2)
 
 
 def test_a_lost_life_presses_fire_and_clears_the_memory():
@@ -128,6 +152,17 @@ def test_a_lost_life_presses_fire_and_clears_the_memory():
     settings = {"env.id": "atari_breakout", "env.sticky_actions": 0.8, "env.max_episode_steps": 150}
     [episode] = assert_repeats(counting, settings, watches=True, count=1)
     assert episode.arrays["infos/forced"].sum() > 1
+
+
+@pytest.mark.slow
+def test_each_row_of_a_batch_watches_its_own_game():
+    policy = rollpack.load_policy(lambda observation, state, rng: (0, None), env="atari_breakout")
+    envs = [policy.make_env(), policy.make_env()]
+    observations = np.stack([env.reset(seed=0)[0] for env in envs])
+    states = [policy.begin_episode(env) for env in envs]
+    assert any(envs[1].step(0)[4]["lost_life"] for _ in range(200))
+    columns, _ = policy.batch(observations, states)
+    assert columns["actions"].tolist() == columns["infos"]["forced"].tolist() == [0, 1]
 
 
 @pytest.mark.slow
@@ -153,6 +188,7 @@ def test_stable_baselines3_and_onnx(tmp_path):
     torch.onnx.export(module, (torch.zeros(1, 4),), tmp_path / "agent.onnx", dynamo=False)
     assert_repeats(tmp_path / "agent.onnx", CARTPOLE | {"outputs": "logits"})
     assert_repeats(rollpack.Network(module, "logits"), CARTPOLE)
+    assert_repeats(lambda observation, state, rng: (torch.randn(1).numpy(), state), PENDULUM)
 
 
 class Masked(gymnasium.Wrapper):
