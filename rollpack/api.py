@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rollpack.dataset.schema.provenance import Provenance
     from rollpack.dataset.storage.stored_dataset import StoredDataset
     from rollpack.policies.python.network import Network
+    from rollpack.recipes.loaded_policy import LoadedPolicy
 
 log = logging.getLogger(__name__)
 
@@ -202,6 +203,56 @@ def make_env(path: PathLike, *, imports: Sequence[str] = (), trust: bool = False
     return load(path).make_env(imports=imports, trust=trust, **kwargs)
 
 
+def load_policy(
+    reference: "PathLike | Network | Callable[..., Any]",
+    *,
+    env: str | Callable[..., Any] | None = None,
+    deterministic: bool | None = None,
+    seed: int | None = None,
+    checkpoint: PathLike | None = None,
+    policy_index: int | None = None,
+    source: str | None = None,
+    task: str | None = None,
+    imports: Sequence[str] = (),
+    trust: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> "LoadedPolicy":
+    """Gives a policy as a plain function, which takes the actions that a collection would. See docs/evaluating.md.
+
+    Args:
+        reference: Anything that `collect` takes as its policy. A dataset's recipe.toml gives that dataset's own.
+        env: The environment, as `collect` takes it. By default it is the one that the policy was trained on.
+        deterministic: Takes the likeliest action, or the mean, instead of sampling.
+        seed: The seed of the collection whose episodes `rng_of` is to repeat. It is 0 by default.
+        checkpoint: "latest" (the default), "best" or a file.
+        policy_index: Which policy to use, where training made a population of them.
+        source: Which source's policy to load, where a recipe has several.
+        task: Which task's policy to load, for a suite.
+        imports: Modules or .py files that register a custom environment or model.
+        trust: Lets code run that is in a Stable-Baselines3 zip, or in a dataset's copy of a `Network`.
+        settings: Any other recipe keys, by dotted name, as in {"epsilon": 0.1, "record.values": True}.
+
+    Returns:
+        The policy, to call as `action, state = policy(observation, state, rng)`.
+
+    Raises:
+        InputError: The policy cannot be loaded, or does not fit the environment.
+    """
+    from rollpack.recipes import standalone
+    from rollpack.recipes.request import overrides_of
+
+    overrides = overrides_of(
+        settings,
+        imports,
+        env=env,
+        deterministic=deterministic,
+        seed=seed,
+        checkpoint=checkpoint,
+        policy_index=policy_index,
+    )
+    return standalone.load_policy(reference, overrides, source, task, trust)
+
+
 def write(
     episodes: Iterable[Any],
     output: PathLike,
@@ -246,13 +297,6 @@ def record(env: Any, output: PathLike, **options: Any) -> Any:
     from rollpack.formats.recording import record as start_recording
 
     return start_recording(env, user_path(output).absolute(), **options)
-
-
-def load_policy(reference: Any, **options: Any) -> Any:
-    """Gives a policy as a plain function."""
-    from rollpack.recipes.standalone import load_policy as load_as_function
-
-    return load_as_function(reference, **options)
 
 
 def import_dataset(

@@ -103,7 +103,9 @@ def is_pool(env: Any) -> bool:
 def with_another_seed(pool: Any, seed: int) -> Any:
     """A new pool that has all other settings of this one."""
     config = pool.spec.config._replace(seed=seed % (_SEED_COUNT - pool.num_envs), env_seed=[])
-    return type(pool)(type(pool.spec)(config))
+    other = type(pool)(type(pool.spec)(config))
+    other.closed, other.viewer = False, None  # Without these, Gymnasium 0.29 cannot close it.
+    return other
 
 
 def require_single_agent(spec: Any) -> None:

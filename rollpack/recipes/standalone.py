@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,7 @@ from rollpack.policies.python.network import Network
 from rollpack.policies.python.policy import PythonPolicy
 from rollpack.recipes.loaded_policy import LoadedPolicy
 from rollpack.recipes.plan import PolicyPlan, actor_request
-from rollpack.recipes.request import overrides_of, read_request
+from rollpack.recipes.request import read_request
 from rollpack.recipes.resolve import resolve
 from rollpack.recipes.schema import Recipe
 
@@ -27,17 +26,8 @@ _TRIAL_STEPS = 50
 
 
 def load_policy(
-    reference: Any,
-    *,
-    source: str | None = None,
-    task: str | None = None,
-    trust: bool = False,
-    imports: Sequence[str] = (),
-    settings: Mapping[str, Any] | None = None,
-    **flags: Any,
+    reference: Any, overrides: dict[str, Any], source: str | None, task: str | None, trust: bool
 ) -> LoadedPolicy:
-    """`flags` are `env`, `deterministic`, `seed`, `checkpoint` and `policy_index`, as `rollpack.collect` takes them."""
-    overrides = overrides_of(settings, imports, **flags)
     device = overrides.get("run.device", "cpu")
     require(device == "cpu", f"A loaded policy runs on the CPU, so run.device cannot be {device}")
     if isinstance(reference, Network):

@@ -34,7 +34,7 @@ class CountdownsInArrays(gymnasium.vector.VectorEnv):
     def __init__(self, num_envs, same_step=None, fixed_seed=None):
         self.num_envs, self._same_step, self._fixed_seed = num_envs, same_step, fixed_seed
         self.single_observation_space, self.single_action_space = Countdown.observation_space, Countdown.action_space
-        self.metadata, self.closed = {}, False
+        self.metadata, self.closed, self.viewer = {}, False, None  # Gymnasium 0.29 looks at these as it closes.
         self._generator = np.random.default_rng(fixed_seed)
         self._state, self._ended = np.zeros((num_envs, 3)), np.zeros(num_envs, bool)
 
