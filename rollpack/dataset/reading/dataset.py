@@ -19,6 +19,7 @@ from rollpack.dataset.reading.column_names import as_list
 from rollpack.dataset.reading.column_reader import ColumnReader
 from rollpack.dataset.reading.draws import draws_of, matching
 from rollpack.dataset.reading.episode import Episode, stored_episode
+from rollpack.dataset.reading.run_steps import run_steps_of
 from rollpack.dataset.reading.sampling import batch_columns
 from rollpack.dataset.reading.sampling.base import DEFAULT_GAMMA, SamplerOptions
 from rollpack.dataset.reading.sampling.choice import is_mask_of_integers, selected_steps
@@ -134,6 +135,11 @@ class Dataset:
             self._instructions = np.array([episode.instruction for episode in self], object)
             self._instructions.flags.writeable = False
         return self._instructions
+
+    @property
+    def run_steps(self) -> np.ndarray:
+        """For each recorded episode, how many steps the run had taken when it ended. Others raise `InputError`."""
+        return run_steps_of(self._reader, self._rows)
 
     @property
     def total_steps(self) -> int:

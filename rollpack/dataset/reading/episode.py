@@ -33,7 +33,7 @@ class Episode:
         sim_state: T+1 states of the simulator, if the recipe set `record.sim_state`.
         infos: A dict of further columns with T rows, such as `lives` or `raw_actions`.
         metadata: A dict of facts about the whole episode, such as `reset_info`, which has the info of its reset if
-            the recipe set `record.infos`. An import may add more.
+            the recipe set `record.infos`. A recorded episode has `run_steps`, and an import may add more.
         has_final_observation: False if it was imported without one. The last row of `observations`, `pixels` and
             `sim_state` then only fills the place, and must not be learned from.
         variation: A dict of the values that `env.vary` drew for it, by names such as "kwargs.g". A file goes by its

@@ -6,6 +6,7 @@ and a folder that has grown may hold shards of several:
 1. Collected datasets.
 2. Imports and selections, which have an origin in the place of a recipe. Text, and stacks of any observation.
 3. Episodes that lack their final observation. Imports without rewards. A column for each of several cameras.
+   Recordings, which have no budget.
 """
 
 import re

@@ -27,6 +27,10 @@ class Header:
         """Each source's budget, in the order of `source_names`."""
         return [source.budget for source in self.provenance.sources.values()]
 
+    @property
+    def is_recording(self) -> bool:
+        return self.provenance.origin is not None and self.provenance.origin.is_recording
+
     def has_grown_from(self, earlier: "Header") -> bool:
         """Whether both are of one dataset, which may have gained sources since the earlier one.
 

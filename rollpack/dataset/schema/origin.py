@@ -1,4 +1,4 @@
-"""What is known of episodes that were imported, written from arrays or selected, and so have no recipe of their own."""
+"""What is known of episodes that were imported, written, recorded or selected, and so have no recipe of their own."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -28,6 +28,7 @@ class Origin:
     # It is kept for an export back to LeRobot: the `robot_type`, and under `features` each column's `key` and `names`.
     lerobot: dict[str, Any] = field(default_factory=dict)
     taken_from: list[dict[str, str]] = field(default_factory=list)  # Each dataset has its `name` and `digest` here.
+    is_recording: bool = False  # If true, `rollpack.record` made the dataset and may add to it, so it has no budget.
 
     def to_json(self) -> dict[str, Any]:
         """The origin as a header has it, without empty fields, and without the folders of files."""
@@ -47,7 +48,8 @@ class Origin:
         scores = [float(score) for score in document.get("reference_scores", ())]
         parents = [{key: str(entry[key]) for key in ("name", "digest")} for entry in document.get("taken_from", ())]
         fields: dict[str, Any] = {**texts, **lists, "environment": dict(document.get("environment", {}))}
-        fields |= {key: document.get(key) is True for key in ("actions_in_bounds", "lacks_final_observations")}
+        flags = ("actions_in_bounds", "lacks_final_observations", "is_recording")
+        fields |= {key: document.get(key) is True for key in flags}
         fields["frame_rate"] = float(document.get("frame_rate", 0))
         fields["lerobot"] = dict(document.get("lerobot", {}))
         return cls(**fields, reference_scores=scores if len(scores) == 2 else [], taken_from=parents)

@@ -129,6 +129,8 @@ class Provenance:
     @classmethod
     def without_recipe(cls, episode_counts: Mapping[str, int], env_id: str | None, origin: Origin) -> "Provenance":
         """The provenance of episodes that rollpack did not collect. `episode_counts` is by source."""
+        if origin.is_recording:
+            return cls({DEFAULT_SOURCE: SourceProvenance(Budget())}, env_id, imports=(*origin.imports,), origin=origin)
         sources = _read_sources({name: {"episodes": count} for name, count in episode_counts.items()})
         return cls(
             sources,

@@ -15,6 +15,8 @@ RESET_INFO = "reset_info"
 INSTRUCTION = "instruction"
 # This has the other fields of an imported row that only gave the final observation.
 FINAL_INFO = "final_info"
+# In a recording, this has the number of steps that had been taken when the episode ended, earlier runs included.
+RUN_STEPS = "run_steps"
 # The first array holds the JSON of a shard's episodes, one after the other. The second says where each one's ends.
 TEXT, ENDS = "metadata/text", "metadata/ends"
 

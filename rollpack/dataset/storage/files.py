@@ -19,7 +19,9 @@ LOGS = "logs"
 # A shard's name begins with its lowest episode id. One without episodes marks the dataset, or has only attempts.
 MARK_PREFIX = "not-reproducible"
 ATTEMPTS_PREFIX = "attempts"
-SHARD_NAME = re.compile(rf"(\d+|{MARK_PREFIX}|{ATTEMPTS_PREFIX})-(?P<sha256>[0-9a-f]{{64}})\.h5")
+# A recording keeps its latest episodes in small shards, until a larger one replaces them.
+RECENT_PREFIX = "recent"
+SHARD_NAME = re.compile(rf"(\d+|{MARK_PREFIX}|{ATTEMPTS_PREFIX}|{RECENT_PREFIX})-(?P<sha256>[0-9a-f]{{64}})\.h5")
 # Where a folder may not hold them all, as on the Hub, a shard lies in one that is named after its checksum's start.
 _SHARD_SUBFOLDER = re.compile(r"[0-9a-f]{2}")
 
@@ -108,6 +110,10 @@ def is_mark(shard_name: str) -> bool:
 
 def has_only_attempts(shard_name: str) -> bool:
     return shard_name.startswith(ATTEMPTS_PREFIX)
+
+
+def is_recent(shard_name: str) -> bool:
+    return shard_name.startswith(RECENT_PREFIX)
 
 
 def has_episodes(shard_name: str) -> bool:

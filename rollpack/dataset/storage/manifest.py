@@ -40,6 +40,9 @@ class Manifest:
     not_reproducible: str | None
     checked: CheckedIds
 
+    def lists_every_shard_in(self, folder: Path) -> bool:
+        return set(files.shard_names(folder)) <= self.shards.keys()
+
     def dataset(self, folder: Path) -> StoredDataset | None:
         """Reads the index. Returns None where that is lost, or is not the one written with this manifest."""
         path = files.inside(folder, files.INDEX)

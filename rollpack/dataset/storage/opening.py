@@ -29,8 +29,8 @@ def open_dataset(folder: Path) -> StoredDataset:
     header, manifest = require_header(folder)
     listed = manifest.dataset(folder) if manifest else None
     if manifest and listed:
-        # While a dataset is being collected, it has shards that its manifest does not list yet.
-        up_to_date = listed.complete or set(files.shard_names(folder)) <= manifest.shards.keys()
+        # While a dataset is being collected or recorded, it has shards that its manifest does not list yet.
+        up_to_date = (listed.complete and not header.is_recording) or manifest.lists_every_shard_in(folder)
         if up_to_date:
             for shard in listed.shards:
                 shard.check_size()
@@ -120,6 +120,8 @@ def find_header(folder: Path, manifest: Manifest | None) -> Header | None:
     if not shards:
         return None
     first = shards[0].header
+    if first.is_recording:
+        return first
     header = max(
         (shard.header for shard in shards if shard.header.has_grown_from(first)), key=lambda each: len(each.budgets)
     )

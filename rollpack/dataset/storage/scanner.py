@@ -1,6 +1,7 @@
 """Works out what a folder holds by reading its shards. Where they disagree with the manifest, the shards are right."""
 
 import logging
+import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -68,7 +69,20 @@ class ShardScanner:
                 self._sound[name] = _SoundShard(
                     shard, metadata.versions, metadata.table, metadata.attempts, metadata.not_reproducible
                 )
+        if self._forget_replaced_shards():
+            self.scan(scrutiny)
         return bool(new_names)
+
+    def _forget_replaced_shards(self) -> bool:
+        """Forgets the small shards that a running recording has replaced meanwhile, and says if there were any."""
+        paths = {name: error.path for name, error in self.damaged.items()}
+        paths |= {name: sound.shard.path for name, sound in self._sound.items()}
+        unlisted = filter(files.is_recent, paths.keys() - self._listed.keys())
+        replaced = [name for name in unlisted if not os.path.lexists(paths[name])]
+        for name in replaced:
+            self.damaged.pop(name, None)
+            self._sound.pop(name, None)
+        return bool(replaced)
 
     def _examine(self, shard: Shard, scrutiny: Scrutiny) -> ShardMetadata:
         shard.check_size()
@@ -167,6 +181,9 @@ class ShardScanner:
             episodes, rejects = self.all_copies(), attempts.no_attempts()
             counts = np.bincount(episodes["source"], minlength=len(budgets))
             complete = counts.tolist() == [budget.episodes for budget in budgets]
+        elif self._header.is_recording:  # It has no budget to fall short of, so only a lost shard leaves it unfinished.
+            episodes, rejects = self.distinct_episodes(), attempts.no_attempts()
+            complete = np.array_equal(episodes["id"], np.arange(len(episodes)))
         else:
             stored = self.distinct_episodes()
             tried = self.attempts_apart_from(stored)

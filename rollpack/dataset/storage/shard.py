@@ -1,6 +1,7 @@
 """Reads one shard."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ class DamagedShardError(DatasetError):
 
     def __str__(self) -> str:
         remedy = "Run the same `rollpack collect` again to make its episodes anew. If it was imported, import it again."
+        if files.is_recent(self.path.name):
+            remedy = "If the dataset was still being recorded, a larger shard has replaced this one, so load it again."
         return f"{self.path} {self.reason}. {remedy}"
 
 
@@ -173,6 +176,10 @@ class Shard:
 
     def read_episode_metadata(self, episode: np.void) -> bytes:
         """An episode's metadata as JSON, or nothing if it has none."""
+        return self.read_metadata_of_episodes(int(episode["row"]), int(episode["row"]) + 1)[0]
+
+    def read_metadata_of_episodes(self, first: int, stop: int) -> list[bytes]:
+        """The same for the episodes in a range of rows."""
         if episode_metadata.ENDS not in self._located:
             self.check_checksum()
             with self._errors_naming_the_shard(), self.path.open("rb") as stream, hdf5.opened(stream) as file:
@@ -180,11 +187,11 @@ class Shard:
                     self._located[path] = ChunkedArray.locate(file, path) if "metadata" in file else None
         text, ends = self._located[episode_metadata.TEXT], self._located[episode_metadata.ENDS]
         if text is None or ends is None:
-            return b""
-        row = int(episode["row"])
+            return [b""] * (stop - first)
         with self.reading() as read:
-            start, stop = [0, *ends.rows(read, max(row - 1, 0), row + 1).tolist()][-2:]
-            return text.rows(read, start, stop).tobytes()
+            bounds = ends.rows(read, first - 1, stop).tolist() if first else [0, *ends.rows(read, 0, stop).tolist()]
+            texts = text.rows(read, bounds[0], bounds[-1]).tobytes()
+        return [texts[start - bounds[0] : end - bounds[0]] for start, end in itertools.pairwise(bounds)]
 
     @contextmanager
     def _errors_naming_the_shard(self) -> Iterator[None]:

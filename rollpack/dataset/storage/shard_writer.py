@@ -76,14 +76,19 @@ class ShardWriter:
         """Writes the episodes added so far as a shard, if there are any. A long write calls `on_progress` often."""
         if not self._episodes and not self._attempts:
             return
-        if self.pending_bytes <= _LARGEST_IN_MEMORY:
-            content = self.content()
-            publishing.write_file(self._path_for(hashlib.sha256(content).hexdigest()), content)
-        else:
-            self._seal_on_disk(on_progress)
+        self.write(self._name_prefix(), on_progress)
         self._sealed_count += len(self._episodes)
         self._episodes, self._sources, self._attempts = [], [], []
         self.pending_bytes = 0
+
+    def write(self, prefix: str, on_progress: Callable[[], None] = lambda: None) -> Path:
+        """Writes the episodes added so far as a shard whose name begins with `prefix`, and goes on holding them."""
+        if self.pending_bytes > _LARGEST_IN_MEMORY:
+            return self._write_on_disk(prefix, on_progress)
+        content = self.content()
+        path = self._path_for(prefix, hashlib.sha256(content).hexdigest())
+        publishing.write_file(path, content)
+        return path
 
     def seal_mark(self, cause: str) -> None:
         """Records for good that the dataset is not reproducible. No episodes may have been added.
@@ -96,10 +101,9 @@ class ShardWriter:
             hdf5.write_attribute(file, "not_reproducible", {"cause": cause})
 
         content = hdf5.build(fill)
-        name = f"{files.MARK_PREFIX}-{hashlib.sha256(content).hexdigest()}.h5"
-        publishing.write_file(files.inside(self._folder, files.SHARDS, name), content)
+        publishing.write_file(self._path_for(files.MARK_PREFIX, hashlib.sha256(content).hexdigest()), content)
 
-    def _seal_on_disk(self, on_progress: Callable[[], None]) -> None:
+    def _write_on_disk(self, prefix: str, on_progress: Callable[[], None]) -> Path:
         with publishing.temporary_file_in(files.inside(self._folder, files.SHARDS)) as temporary:
             with hdf5.writing_on_disk(temporary, libver=hdf5.LIBRARY_VERSIONS) as growing:
 
@@ -109,14 +113,20 @@ class ShardWriter:
                         yield item
 
                 self._fill(growing.root, watch)
-            publishing.publish(temporary, self._path_for(files.sha256_of(temporary)))
+            path = self._path_for(prefix, files.sha256_of(temporary))
+            publishing.publish(temporary, path)
+        return path
 
-    def _path_for(self, sha256: str) -> Path:
-        """The shard's path. With its checksum in its name, it can be checked even when the manifest is lost."""
+    def _name_prefix(self) -> str:
         if not self._episodes:
-            return files.inside(self._folder, files.SHARDS, f"{files.ATTEMPTS_PREFIX}-{sha256}.h5")
-        number = self._sealed_count if self.header.provenance.in_written_order else self._episodes[0].id
-        return files.inside(self._folder, files.SHARDS, f"{number:09d}-{sha256}.h5")
+            return files.ATTEMPTS_PREFIX
+        if self.header.provenance.in_written_order:
+            return f"{self._sealed_count:09d}"
+        return f"{min(episode.id for episode in self._episodes):09d}"
+
+    def _path_for(self, prefix: str, sha256: str) -> Path:
+        """The shard's path. With its checksum in its name, it can be checked even when the manifest is lost."""
+        return files.inside(self._folder, files.SHARDS, f"{prefix}-{sha256}.h5")
 
     def _fill(self, file: h5py.File, watch: _Watch) -> None:
         if not self.header.provenance.in_written_order:

@@ -1,10 +1,12 @@
 """Checks a whole dataset."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from rollpack.common.announcements import identities_at_work
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.manifest import write_manifest
 from rollpack.dataset.storage.opening import require_header
@@ -23,7 +25,7 @@ class Verification:
 
 
 def verify(folder: Path) -> Verification:
-    """Checks every episode. It changes nothing, except to rebuild a lost manifest or index from sound shards."""
+    """Checks every episode. It changes nothing, except to rebuild a lost or outdated manifest from sound shards."""
     header, manifest = require_header(folder)
     scanner = ShardScanner(folder, header, manifest)
     scanner.scan(Scrutiny.CONTENT)
@@ -41,7 +43,15 @@ def verify(folder: Path) -> Verification:
     if scanner.damaged:
         return result
 
+    if header.is_recording and identities_at_work(folder):
+        result.notes.append("It is still being recorded.")
+        return result
     listed = manifest.dataset(folder) if manifest else None
+    if manifest and listed and header.is_recording and not manifest.lists_every_shard_in(folder):
+        with suppress(OSError):  # It opens just as well with the manifest that it has.
+            write_manifest(folder, result.dataset)
+            result.notes.append(f"Its recording was cut short, so {files.MANIFEST} has been brought up to date.")
+        return result
     if listed is not None:
         result.problems += _disagreements(listed, result.dataset)
         return result

@@ -62,7 +62,7 @@ class EpisodeConverter:
             if path not in plain_infos:
                 _add_with_mask(path, span, steps.masks.get(path), arrays, info_columns)
         episode = encode_episode(
-            episode_id, _as_stored(seed), arrays, spooled, images, self._layout.columns, info_columns
+            episode_id, stored_seed(seed), arrays, spooled, images, self._layout.columns, info_columns
         )
         episode.success = _success_of(steps, arrays)
         episode.metadata = episode_metadata.encode(steps.metadata)
@@ -153,7 +153,7 @@ def _add_with_mask(
     arrays[path][~arrays[mask]] = columns[path].nulls(1)
 
 
-def _as_stored(seed: int | None) -> int:
+def stored_seed(seed: int | None) -> int:
     if seed is None:
         return NO_SEED
     # The bits of 2**64 - 1 are those of NO_SEED.

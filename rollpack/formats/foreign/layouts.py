@@ -141,6 +141,10 @@ def _as_single_frames(column: Column, span: RowSpan) -> Column:
     is_repeated = (stack == stack[-1]).all()
     if not is_repeated and stack[:-1].any():
         return column
-    padding = "repeat" if is_repeated else "zeros"
-    frames = replace(column, shape=column.shape[1:], stack=len(stack), stack_padding=padding)
+    return column_of_frames(column, "repeat" if is_repeated else "zeros")
+
+
+def column_of_frames(stacks: Column, padding: str) -> Column:
+    """The column that holds each frame once, for a column of stacked images."""
+    frames = replace(stacks, shape=stacks.shape[1:], stack=stacks.shape[0], stack_padding=padding)
     return replace(frames, image_chunk=FRAMES_PER_CHUNK if frames.row_bytes <= LARGEST_GROUPED_IMAGE_BYTES else 1)

@@ -16,6 +16,7 @@ from rollpack.common.documents import MAX_MANIFEST_BYTES, read_json
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage import files
 from rollpack.dataset.storage.card import new_card, origin_passage, with_hub_metadata
+from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.dataset.storage.opening import open_dataset, suite_members
 from rollpack.dataset.storage.shard import Shard
 from rollpack.errors import InputError, abridged, require
@@ -231,6 +232,12 @@ def _select_files(path: Path) -> Upload:
 def _add_dataset(upload: Upload, folder: Path, prefix: str) -> Provenance:
     dataset = open_dataset(folder)
     require(dataset.complete, f"{folder} is unfinished. Finish it first")
+    if dataset.header.is_recording:
+        manifest = read_manifest(folder)
+        require(
+            manifest and manifest.lists_every_shard_in(folder),
+            f"The recording in {folder} has not been closed. If its run has ended, `rollpack verify` finishes it",
+        )
     for shard in dataset.shards:
         shard.check_checksum()
         upload.data[f"{prefix}{files.SHARDS}/{shard.name}"] = shard.path

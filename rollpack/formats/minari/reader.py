@@ -151,7 +151,9 @@ def _origin(metadata: dict[str, Any], path: Path) -> Origin:
     scores = [metadata.get(key) for key in ("ref_min_score", "ref_max_score")]
     has_scores = all(isinstance(score, int | float) and np.isfinite(score) for score in scores)
     env_spec = str(metadata.get("env_spec") or "")
-    environment, imports = _environment(parse_json(env_spec, f"The env_spec of {path}")) if env_spec else ({}, [])
+    environment, imports = (
+        environment_of_spec(parse_json(env_spec, f"The env_spec of {path}")) if env_spec else ({}, [])
+    )
     return Origin(
         description=" ".join(sentences),
         authors=[str(author) for author in np.ravel(metadata.get("author") or []) if author != "None"],
@@ -163,7 +165,7 @@ def _origin(metadata: dict[str, Any], path: Path) -> Origin:
     )
 
 
-def _environment(spec: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def environment_of_spec(spec: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The [env] table that says the same as Gymnasium's spec, and the package that registers it, if it needs one."""
     package = str(spec.get("entry_point") or "").replace(":", ".").partition(".")[0]
     wrappers = []

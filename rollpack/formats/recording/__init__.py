@@ -1,0 +1,35 @@
+"""Stores the episodes that pass through an environment that someone else steps.
+
+The modules `single`, `vector` and `sb3` each watch one kind of environment, and tell a `Recording` what happens. That
+copies the values, and hands them to a `WriterThread`. There, `Lanes` makes episodes of them for a `RecordingWriter`.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from rollpack.errors import InputError
+from rollpack.formats.recording import sb3
+from rollpack.formats.recording.recording import Destination
+from rollpack.formats.recording.single import RecordedEnv
+from rollpack.formats.recording.vector import RecordedVectorEnv
+
+
+def record(
+    env: Any, folder: Path, *, authors: Sequence[str] = (), license: str | None = None, compression: str | None = None
+) -> Any:
+    authors = [authors] if isinstance(authors, str) else list(authors)
+    destination = Destination(folder, (compression or "gzip").lower(), authors, license or "")
+    vec_envs = sys.modules.get("stable_baselines3.common.vec_env")  # Whoever has a VecEnv has imported this.
+    if vec_envs and isinstance(env, vec_envs.VecEnv):
+        sb3.attach(env, destination)
+        return env
+    # In Gymnasium 0.29, a vector environment is an Env too, and may be inside the wrappers of one.
+    if isinstance(getattr(env, "unwrapped", None), gymnasium.vector.VectorEnv):
+        return RecordedVectorEnv(env, destination)
+    if isinstance(env, gymnasium.Env):
+        return RecordedEnv(env, destination)
+    raise InputError(f"record takes a Gymnasium Env or VectorEnv, or a VecEnv of Stable-Baselines3, not {env!r:.80}.")
