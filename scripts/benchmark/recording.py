@@ -1,8 +1,10 @@
 """What `rollpack.record` adds to a step, beside Minari's DataCollector, and what share of SAC's training that is.
 
-All times are the CPU time of the whole process, so the writing thread counts, and so does closing the dataset.
+All times are CPU time, and include opening and closing the dataset. Each comparison needs the virtual environment that
+has its library.
 """
 
+import argparse
 import os
 import statistics
 import tempfile
@@ -10,16 +12,14 @@ import time
 import warnings
 from pathlib import Path
 
-import ale_py
 import gymnasium
-import minari
-import torch
-from stable_baselines3 import SAC
 
 import rollpack
+from rollpack.envs.mujoco.stability import silence_mujoco
 
-ROUNDS, STEPS, SAC_STEPS = 5, 10_000, 3000
-gymnasium.register_envs(ale_py)
+ROUNDS, SAC_STEPS = 5, 3000
+# Under Gymnasium 1.0, ALE does not register its games.
+gymnasium.register("TimedPong-v0", "ale_py.env:AtariEnv", kwargs={"game": "pong"})
 
 
 def half_cheetah():
@@ -27,18 +27,19 @@ def half_cheetah():
 
 
 def screens():
-    return gymnasium.make("ALE/Pong-v5")
+    return gymnasium.make("TimedPong-v0")
 
 
 def frames():
-    return gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
+    return gymnasium.wrappers.AtariPreprocessing(gymnasium.make("TimedPong-v0", frameskip=1))
 
 
 def stacks():
     return gymnasium.wrappers.FrameStackObservation(frames(), 4)
 
 
-TASKS = {"HalfCheetah": half_cheetah, "Pong, 4x84x84": stacks, "Pong, 210x160x3": screens}
+# Each has its number of steps.
+TASKS = {"HalfCheetah": (half_cheetah, 100_000), "Pong, 4x84x84": (stacks, 10_000), "Pong, 210x160x3": (screens, 5000)}
 
 
 class Timed(gymnasium.Wrapper):
@@ -73,6 +74,8 @@ def with_rollpack(env, folder, **options):
 
 
 def with_minari(env, folder):
+    import minari
+
     os.environ["MINARI_DATASETS_PATH"] = folder
     collector = minari.DataCollector(env)
     return collector, lambda: collector.create_dataset("timed-v0")
@@ -85,11 +88,11 @@ RECORDERS = {
 }
 
 
-def cost_of_a_step(make, recorder):
+def cost_of_a_step(make, steps, recorder):
     """The microseconds beyond the environment's own, in all and on the stepping thread, and the bytes on disk."""
     timed = Timed(make())
     timed.action_space.seed(0)
-    actions = [timed.action_space.sample() for _ in range(STEPS)]
+    actions = [timed.action_space.sample() for _ in range(steps)]
     with tempfile.TemporaryDirectory() as folder:
         process, thread = time.process_time(), time.thread_time()
         env, finish = recorder(timed, folder)
@@ -100,11 +103,15 @@ def cost_of_a_step(make, recorder):
         finish()
         seconds = time.process_time() - process, time.thread_time() - thread
         size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-    return [1e6 * (each - timed.seconds) / STEPS for each in seconds] + [size / STEPS]
+    return [1e6 * (each - timed.seconds) / steps for each in seconds] + [size / steps]
 
 
 def share_of_sac():
     """The recording's time, on both threads, as a share of the rest of the same run of training."""
+    import torch
+    from stable_baselines3 import SAC
+
+    torch.set_num_threads(1)
     inner = Timed(half_cheetah())
     with tempfile.TemporaryDirectory() as folder:
         outer = Timed(inner)
@@ -122,20 +129,28 @@ def medians(rounds):
     return [statistics.median(values) for values in zip(*rounds, strict=True)]
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    for task, make in TASKS.items():
+def against_minari():
+    for task, (make, steps) in TASKS.items():
         recorders = {"nothing": unrecorded, **RECORDERS}
-        rounds = [{name: cost_of_a_step(make, each) for name, each in recorders.items()} for _ in range(ROUNDS)]
+        rounds = [{name: cost_of_a_step(make, steps, each) for name, each in recorders.items()} for _ in range(ROUNDS)]
         costs = {name: medians([each[name] for each in rounds]) for name in recorders}
         loop = costs["nothing"][0]
+        minaris = costs["Minari"][0] - loop
         for name in RECORDERS:
             total, on_thread, size = costs[name]
-            print(
-                f"{task}, {name}: {total - loop:.0f} µs a step, of which {on_thread - loop:.0f} on the stepping thread. "
-                f"That is {(total - loop) / (costs['Minari'][0] - loop):.1%} of Minari's. {size:,.0f} bytes a step",
-                flush=True,
-            )
+            added = [f"{each - loop:.1f} µs ({(each - loop) / minaris:.0%} of Minari's)" for each in (on_thread, total)]
+            print(f"{task}, {name}: {added[0]} on the stepping thread, {added[1]} in all, {size:,.0f} bytes a step")
+
+
+def against_sac():
     share, microseconds, milliseconds = medians([share_of_sac() for _ in range(3)])
     print(f"SAC on HalfCheetah: {microseconds:.0f} µs of a step's {milliseconds:.1f} ms, which adds {share:.2%}")
+
+
+if __name__ == "__main__":
+    comparisons = {"minari": against_minari, "sac": against_sac}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("comparison", choices=comparisons)
+    warnings.simplefilter("ignore")
+    silence_mujoco()
+    comparisons[parser.parse_args().comparison]()

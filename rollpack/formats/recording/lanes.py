@@ -1,25 +1,32 @@
 """Makes episodes of the resets and steps of an environment's lanes, whichever way the lanes are reset."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from rollpack.collectors.recorder import Recorder
-from rollpack.collectors.seeds import EpisodeStart
 from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.dataset.storage import episode_metadata
 from rollpack.dataset.storage.encoding import EncodedEpisode
 from rollpack.dataset.storage.episode_table import NO_SEED
+from rollpack.dataset.storage.spool import DEFAULT_SPOOL_BYTES
+from rollpack.formats.recording.packing import Packer
+from rollpack.formats.recording.running_episode import RunningEpisode
+
+# Steps are unpacked in blocks of this size, which fit in a processor's cache.
+_BLOCK_BYTES = 2**18
+# An episode that exceeds its memory keeps a file open, and thousands of lanes would run out of those.
+_LEAST_BYTES_PER_LANE = 2**20
 
 
 class Reset(NamedTuple):
-    """Some lanes were reset by the user."""
+    """The user has reset some lanes."""
 
     lanes: Sequence[int]
-    observations: Arrays  # As in a step, each array has a row for every lane.
+    observations: bytes  # As in a step, they are those of all lanes, as a `Packer` gives them.
     seed: int
 
 
@@ -29,19 +36,22 @@ class Ending(NamedTuple):
     lane: int
     terminated: bool
     truncated: bool
-    # This has one row, if the lane was reset within the step. The step's own observation then begins the next episode.
-    final_observation: Arrays | None
+    # Only a lane that was reset within the step has this. The step's own observation then begins its next episode.
+    final_observation: bytes | None
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """All lanes have taken a step."""
 
-    columns: Arrays  # These are the actions, and the rewards and observations that followed.
+    actions: bytes
+    observations: bytes
+    rewards: list[float]
     endings: Sequence[Ending]
 
 
 class Gap(NamedTuple):
-    """Something has happened that was not seen, so no running episode can go on."""
+    """Nothing more can be seen of the running episodes."""
 
 
 Event: TypeAlias = Reset | Step | Gap
@@ -66,93 +76,88 @@ class Lanes:
         start: Position,
         store: Callable[[EncodedEpisode], None],
     ) -> None:
-        # As in a replay, the values have already been given, so an infinite observation is stored as it is.
-        self._recorder = Recorder(layout, count, compression, spool_folder=spool_folder, is_replay=True)
+        memory = max(DEFAULT_SPOOL_BYTES // count, _LEAST_BYTES_PER_LANE)
+        self._new_episode = lambda seed: RunningEpisode(layout, seed, compression, memory, spool_folder)
+        self._actions = Packer(layout.action_space, "actions", count)
+        self._observations = Packer(layout.observation_space, "observations", count)
+        self._final_observation = Packer(layout.observation_space, "observations", None)
+        self._observation_paths = list(layout.observation_specs)
         self._store = store
         self._count = count
         self._episodes, self._steps = start
-        self._observation_paths = list(layout.observation_specs)
-        self._stacked_column = next((column for column in layout.columns.values() if column.stack), None)
-        self._stacks: dict[int, np.ndarray] = {}  # If observations are stacks, this has each lane's latest.
-        self._running = np.zeros(count, bool)
-        self._has_stepped = np.zeros(count, bool)
+        self._running: dict[int, RunningEpisode] = {}
         self._ended: set[int] = set()  # These lanes' next step is a reset, unless the user resets them first.
+        self.step_bytes = count * sum(column.stacked_row_bytes for column in layout.columns.values())
 
-    def handle(self, event: Event) -> None:
-        if isinstance(event, Step):
-            self._step(event)
-        elif isinstance(event, Reset):
-            for lane in event.lanes:
-                self._truncate(lane)
-                self._begin(lane, event.observations, event.seed)
-        else:
-            self._ended.clear()
-            for lane in range(self._count):
-                self._truncate(lane)
+    def handle(self, events: Iterable[Event]) -> None:
+        steps: list[Step] = []
+        for event in events:
+            if isinstance(event, Step):
+                steps.append(event)
+                if len(steps) * self.step_bytes < _BLOCK_BYTES:
+                    continue
+            self._take_steps(steps)
+            steps = []
+            if isinstance(event, Reset):
+                self._reset(event)
+            elif isinstance(event, Gap):
+                self._truncate(sorted(self._running))
+                self._ended.clear()
+        self._take_steps(steps)
 
-    def _step(self, step: Step) -> None:
-        lanes = self._running.nonzero()[0]
-        if len(lanes):
-            self._recorder.record(lanes, self._rows_of(lanes, step), None)
-            self._has_stepped[lanes] = True
-        self._steps += self._count - len(self._ended)
-        for lane in list(self._ended):
-            self._begin(lane, step.columns)
-        for lane, terminated, truncated, final_observation in step.endings:
-            self._end(lane, terminated, truncated)
-            if final_observation is None:
-                self._ended.add(lane)
-            else:
-                self._begin(lane, step.columns)
+    def _reset(self, reset: Reset) -> None:
+        self._truncate(reset.lanes)
+        observations = self._observations.unpack([reset.observations])
+        for lane in reset.lanes:
+            self._begin(lane, observations, 0, reset.seed)
 
-    def _rows_of(self, lanes: np.ndarray, step: Step) -> Arrays:
-        """What a step adds to the episodes of these lanes."""
-        columns = dict(step.columns)
-        finals = {ending.lane: ending.final_observation for ending in step.endings if ending.final_observation}
-        for path in self._observation_paths if finals else ():
-            columns[path] = columns[path].copy()
-            for lane, final in finals.items():
-                columns[path][lane] = final[path][0]
-        if len(lanes) < self._count:
-            columns = {path: rows[lanes] for path, rows in columns.items()}
-        if self._stacked_column:
-            for lane, stack in zip(lanes.tolist(), columns["observations"], strict=True):
-                self._note_stack(lane, stack, older_frames=self._stacks[lane][1:])
-            columns["observations"] = columns["observations"][:, -1]
-        return columns
+    def _take_steps(self, steps: list[Step]) -> None:
+        if not steps:
+            return
+        block = self._actions.unpack([step.actions for step in steps])
+        block |= self._observations.unpack([step.observations for step in steps])
+        block["rewards"] = np.array([step.rewards for step in steps], np.float64)
+        first_rows = [0] * self._count  # Each lane's running episode has the block's rows from here on.
+        for row, step in enumerate(steps):
+            self._steps += self._count - len(self._ended)
+            while self._ended:
+                lane = self._ended.pop()
+                self._begin(lane, block, row)
+                first_rows[lane] = row + 1
+            for lane, terminated, truncated, final_observation in step.endings:
+                self._extend(lane, block, first_rows[lane], row + 1, final_observation)
+                self._end(lane, terminated, truncated)
+                if final_observation is None:
+                    self._ended.add(lane)
+                else:
+                    self._begin(lane, block, row)
+                    first_rows[lane] = row + 1
+        for lane in self._running:
+            self._extend(lane, block, first_rows[lane], len(steps))
 
-    def _begin(self, lane: int, columns: Arrays, seed: int = NO_SEED) -> None:
-        first_rows = {path: columns[path][lane, ...].copy() for path in self._observation_paths}
-        if self._stacked_column:
-            stack = first_rows["observations"]
-            padding = stack[-1] if self._stacked_column.stack_padding == "repeat" else np.zeros_like(stack[-1])
-            self._note_stack(lane, stack, older_frames=np.broadcast_to(padding, stack[1:].shape))
-            first_rows["observations"] = stack[-1]
-        # Episodes are numbered as they end, so the id is set then.
-        self._recorder.begin(lane, EpisodeStart(id=0, env_seed=seed, noise_seed=0), first_rows)
-        self._running[lane] = True
+    def _begin(self, lane: int, block: Arrays, row: int, seed: int = NO_SEED) -> None:
+        self._running[lane] = self._new_episode(seed)
+        self._running[lane].extend({path: block[path][row : row + 1, lane] for path in self._observation_paths})
         self._ended.discard(lane)
 
-    def _note_stack(self, lane: int, stack: np.ndarray, older_frames: np.ndarray) -> None:
-        """Only a stack's newest frame is stored, so the others must be those that a reader will put before it."""
-        if stack[:-1].tobytes() != older_frames.tobytes():
-            raise ValueError(
-                "a stack of frames does not follow from the one before. The environment under the wrapper that "
-                "stacks them must give a new array at each step"
-            )
-        self._stacks[lane] = stack
+    def _extend(self, lane: int, block: Arrays, start: int, stop: int, final_observation: bytes | None = None) -> None:
+        if lane not in self._running or start == stop:
+            return
+        columns = {path: rows[start:stop, lane] for path, rows in block.items()}
+        if final_observation is not None:
+            for path, final in self._final_observation.unpack([final_observation]).items():
+                columns[path] = np.concatenate([columns[path][:-1], final[0]])
+        self._running[lane].extend(columns)
 
-    def _truncate(self, lane: int) -> None:
-        self._end(lane, terminated=False, truncated=True)
+    def _truncate(self, lanes: Iterable[int]) -> None:
+        for lane in lanes:
+            self._end(lane, terminated=False, truncated=True)
 
     def _end(self, lane: int, terminated: bool, truncated: bool) -> None:
-        has_steps = self._has_stepped[lane]
-        self._running[lane] = self._has_stepped[lane] = False
-        if not has_steps:
-            self._recorder.discard(lane)
+        running = self._running.pop(lane, None)
+        if running is None or not running.has_steps:
             return
-        episode = self._recorder.finish(lane, terminated, truncated)
-        episode.id = self._episodes
+        episode = running.finish(self._episodes, terminated, truncated)
         episode.metadata = episode_metadata.encode({episode_metadata.RUN_STEPS: self._steps})
         self._episodes += 1
         self._store(episode)

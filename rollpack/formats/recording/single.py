@@ -52,7 +52,7 @@ class RecordedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._recording.before_step(action)
         result = self.env.step(action)
         observation, reward, terminated, truncated, info = result
-        endings = [self._ending(terminated, truncated, info)] if terminated or truncated else []
+        endings = [self._ending(terminated, truncated, info)] if terminated or truncated else ()
         self._recording.after_step(observation, reward, endings)
         return result
 

@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rollpack.common import trees
 from rollpack.errors import InputError
 from rollpack.formats.recording import description, final_observations
-from rollpack.formats.recording.copying import value_of_lane
 from rollpack.formats.recording.lanes import Ending
 from rollpack.formats.recording.recording import Destination, Recording
 
@@ -97,7 +97,9 @@ class RecordedVectorEnv(_Wrapper):
         is_batched = isinstance(infos, Mapping)  # A wrapper may have made a list of them.
         info = infos if is_batched else infos[lane]
         key = final_observations.key_in(info)
-        final = None if key is None else value_of_lane(info[key], lane) if is_batched else info[key]
+        final = None if key is None else info[key]
+        if key and is_batched:  # It is an array of observations, or else a dict of such arrays.
+            final = trees.map_leaves(lambda batch: batch[lane], final, branches=(dict,))
         if final is not None:
             return self._recording.ending(lane, terminated, truncated, self._lookout.mended(lane, final))
         if self._resets_in_same_step:

@@ -21,8 +21,8 @@ _PAUSE_SECONDS = 0.1
 # The environment waits once a round has taken this long, or once this much is queued. The first limits what a kill can
 # lose, and the second limits memory.
 _LONGEST_ROUND_SECONDS = 2.0
-_MOST_QUEUED_BYTES = 2**25
-_OVERHEAD_BYTES_PER_EVENT = 1000
+_MOST_QUEUED_BYTES = 2**24
+_OVERHEAD_BYTES_PER_EVENT = 300
 
 _unfinished: set["WriterThread"] = set()
 
@@ -30,50 +30,46 @@ _unfinished: set["WriterThread"] = set()
 class WriterThread:
     """Takes events from the environment's thread, and raises its own failure there."""
 
-    def __init__(self, folder: Path, lanes: Lanes, writer: RecordingWriter, claim: ExitStack, step_bytes: int) -> None:
+    def __init__(self, folder: Path, lanes: Lanes, writer: RecordingWriter, claim: ExitStack) -> None:
         """`claim` keeps other runs out of the folder, and is closed when the thread ends."""
         self.folder = folder
         self._lanes = lanes
         self._writer = writer
         self._claim = claim
-        self._pid = os.getpid()
+        self.is_working = True  # It is false once the thread has failed or been asked to stop, and in a fork.
+        self.is_in_a_fork = False
         self._events: deque[Event] = deque()
-        self._most_events = max(2, _MOST_QUEUED_BYTES // (step_bytes + _OVERHEAD_BYTES_PER_EVENT))
+        self._most_events = max(1, _MOST_QUEUED_BYTES // (lanes.step_bytes + _OVERHEAD_BYTES_PER_EVENT))
         self._round_deadline = math.inf
         # Unlike an Event, this may be used by the garbage collector, which can interrupt any thread.
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._is_stopping = False
         self._has_ended = threading.Event()
         self._failure: BaseException | None = None
         self._has_raised = False
         _unfinished.add(self)
         # Unlike atexit, this also runs when a process of multiprocessing ends.
-        self._at_exit = multiprocessing.util.Finalize(None, self._finish_at_exit, exitpriority=0)
+        self._at_exit = multiprocessing.util.Finalize(None, self.finish_unclosed, exitpriority=0)
         threading.Thread(target=self._run, name="rollpack.record", daemon=True).start()
-
-    @property
-    def is_in_this_process(self) -> bool:
-        """A fork copies the object, but not its thread."""
-        return self._pid == os.getpid()
 
     def put(self, event: Event) -> None:
         self._events.append(event)
-        if len(self._events) == self._most_events // 2:
-            self._wake_ups.put(None)
-        while self._is_behind() and not self._has_ended.wait(0.001):
-            pass
+        if len(self._events) >= self._most_events or time.monotonic() > self._round_deadline:
+            self._wait_for_next_round()
 
     def stop(self) -> None:
         """Asks the thread to finish the dataset, and does not wait for that."""
-        self._is_stopping = True
+        self.is_working = False
         self._wake_ups.put(None)
 
     def finish(self) -> None:
-        self.stop()
-        self._has_ended.wait()
-        self._at_exit.cancel()
-        _unfinished.discard(self)
+        self._stop_and_wait()
         self.raise_any_failure()
+
+    def finish_unclosed(self) -> None:
+        """Finishes a recording that its owner has not closed. It raises only a failure that nobody has seen."""
+        self._stop_and_wait()
+        if not self._has_raised:
+            self.raise_any_failure()
 
     def raise_any_failure(self) -> None:
         failure = self._failure
@@ -85,13 +81,17 @@ class WriterThread:
             f"Cannot record in {self.folder}: {reason.rstrip('.')}. The episodes that were written are kept."
         ) from failure
 
-    def _is_behind(self) -> bool:
-        return len(self._events) >= self._most_events or time.monotonic() > self._round_deadline
-
-    def _finish_at_exit(self) -> None:
-        if not self._has_raised:
-            self.finish()
+    def _stop_and_wait(self) -> None:
+        self.stop()
         self._has_ended.wait()
+        self._at_exit.cancel()
+        _unfinished.discard(self)
+
+    def _wait_for_next_round(self) -> None:
+        deadline = self._round_deadline
+        self._wake_ups.put(None)
+        while deadline == self._round_deadline and not self._has_ended.wait(0.001):
+            pass
 
     def _run(self) -> None:
         try:
@@ -100,13 +100,14 @@ class WriterThread:
         except BaseException as error:
             self._failure = error
         finally:
+            self.is_working = False
             self._events.clear()
             self._has_ended.set()
 
     def _record(self) -> None:
         try:
             self._work_until_stopped()
-            self._lanes.handle(Gap())
+            self._lanes.handle([Gap()])
         except BaseException:
             # A running episode may now be half written, but the finished ones are sound.
             with suppress(Exception):
@@ -116,14 +117,14 @@ class WriterThread:
 
     def _work_until_stopped(self) -> None:
         save_at = math.inf
-        while not self._is_stopping or self._events:
-            if len(self._events) < self._most_events // 2:
-                with suppress(queue.Empty):
-                    self._wake_ups.get(timeout=_PAUSE_SECONDS)
+        while self.is_working or self._events:
+            with suppress(queue.Empty):
+                self._wake_ups.get(timeout=_PAUSE_SECONDS)
+            events = [self._events.popleft() for _ in range(len(self._events))]
             started = time.monotonic()
             self._round_deadline = started + _LONGEST_ROUND_SECONDS
-            for _ in range(len(self._events)):
-                self._lanes.handle(self._events.popleft())
+            self._lanes.handle(events)
+            events.clear()
             if not self._writer.has_unsaved_episodes:
                 save_at = math.inf
                 continue
@@ -132,9 +133,19 @@ class WriterThread:
                 self._writer.save()
                 save_at = math.inf
 
-    @staticmethod
-    def wait_for_abandoned(folder: Path) -> None:
-        """Waits for a recording in this folder whose environment was dropped without being closed."""
-        for thread in list(_unfinished):
-            if thread.folder == folder and thread._is_stopping and thread.is_in_this_process:
-                thread.finish()
+
+def wait_for_abandoned(folder: Path) -> None:
+    """Waits for a recording in this folder whose environment was dropped without being closed."""
+    for thread in list(_unfinished):
+        if thread.folder == folder and not thread.is_working:
+            thread.finish_unclosed()
+
+
+def _note_fork() -> None:
+    """A fork copies the objects, but not their threads."""
+    while _unfinished:
+        thread = _unfinished.pop()
+        thread.is_working, thread.is_in_a_fork = False, True
+
+
+os.register_at_fork(after_in_child=_note_fork)

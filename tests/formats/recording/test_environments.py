@@ -270,7 +270,7 @@ def test_no_step_is_stored_across_one_that_was_interrupted(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("action", "change", "message"),
     [
-        (2, {}, "actions: 2 lies outside the action space"),
+        (2, {}, "2 lies outside that"),
         (0.5, {}, r"actions, whose space is Discrete\(2\): 0.5 does not fit"),
         (None, {}, "None is not made of numbers"),
         (0, {0: np.zeros(2)}, r"observations, whose space is float64\[1\]: it has the shape \[2\]"),

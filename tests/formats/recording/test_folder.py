@@ -246,7 +246,7 @@ def test_a_failure_to_write_is_raised_by_every_later_call(tmp_path, hasty, monke
     monkeypatch.setattr(publishing, "write_file", fail)
     bare.close = lambda: closings.append(True)
     for call in (lambda: wait_for(lambda: not play(env, 10)), env.reset, env.close):
-        with pytest.raises(CollectionError, match="Input/output error. The episodes that were written are kept"):
+        with pytest.raises(CollectionError, match=r"Input/output error\. The episodes that were written are kept"):
             call()
     assert closings and threading.current_thread() not in writers
     assert len(rollpack.load(tmp_path)) == 1
