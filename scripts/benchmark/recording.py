@@ -1,7 +1,7 @@
 """What `rollpack.record` adds to a step, beside Minari's DataCollector, and what share of SAC's training that is.
 
-All times are CPU time, and include opening and closing the dataset. Each comparison needs the virtual environment that
-has its library.
+All times include opening and closing the dataset. Those on the clock need two idle cores. Each comparison needs the
+virtual environment that has its library.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import rollpack
 from rollpack.envs.mujoco.stability import silence_mujoco
 
 ROUNDS, SAC_STEPS = 5, 3000
+MEASURES = "on the clock", "of CPU on the stepping thread", "of CPU on both threads"
 # Under Gymnasium 1.0, ALE does not register its games.
 gymnasium.register("TimedPong-v0", "ale_py.env:AtariEnv", kwargs={"game": "pong"})
 
@@ -89,19 +90,20 @@ RECORDERS = {
 
 
 def cost_of_a_step(make, steps, recorder):
-    """The microseconds beyond the environment's own, in all and on the stepping thread, and the bytes on disk."""
+    """The microseconds beyond the environment's own, by each of `MEASURES`, and then the bytes on disk."""
     timed = Timed(make())
     timed.action_space.seed(0)
     actions = [timed.action_space.sample() for _ in range(steps)]
     with tempfile.TemporaryDirectory() as folder:
-        process, thread = time.process_time(), time.thread_time()
+        clocks = time.perf_counter, time.thread_time, time.process_time
+        starts = [clock() for clock in clocks]
         env, finish = recorder(timed, folder)
         env.reset(seed=0)
         for action in actions:
             if any(env.step(action)[2:4]):
                 env.reset()
         finish()
-        seconds = time.process_time() - process, time.thread_time() - thread
+        seconds = [clock() - start for clock, start in zip(clocks, starts, strict=True)]
         size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
     return [1e6 * (each - timed.seconds) / steps for each in seconds] + [size / steps]
 
@@ -134,12 +136,11 @@ def against_minari():
         recorders = {"nothing": unrecorded, **RECORDERS}
         rounds = [{name: cost_of_a_step(make, steps, each) for name, each in recorders.items()} for _ in range(ROUNDS)]
         costs = {name: medians([each[name] for each in rounds]) for name in recorders}
-        loop = costs["nothing"][0]
-        minaris = costs["Minari"][0] - loop
         for name in RECORDERS:
-            total, on_thread, size = costs[name]
-            added = [f"{each - loop:.1f} µs ({(each - loop) / minaris:.0%} of Minari's)" for each in (on_thread, total)]
-            print(f"{task}, {name}: {added[0]} on the stepping thread, {added[1]} in all, {size:,.0f} bytes a step")
+            print(f"{task}, {name}: {costs[name][-1]:,.0f} bytes a step")
+            for index, measure in enumerate(MEASURES):
+                added, minaris = (costs[each][index] - costs["nothing"][index] for each in (name, "Minari"))
+                print(f"  {added:.1f} µs {measure}, which is {added / minaris:.0%} of Minari's", flush=True)
 
 
 def against_sac():

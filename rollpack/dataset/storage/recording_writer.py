@@ -75,8 +75,12 @@ class RecordingWriter:
         self._remove_recent_shards()
 
     def _remove_recent_shards(self) -> None:
-        while self._recent_shards:
-            self._recent_shards.pop().unlink(missing_ok=True)
+        # While this run was suspended, `verify` may have taken it for killed, and listed them.
+        manifest = read_manifest(self._folder)
+        for path in self._recent_shards:
+            if manifest is None or path.name not in manifest.shards:
+                path.unlink(missing_ok=True)
+        self._recent_shards = []
 
     def _new_shard(self) -> ShardWriter:
         return ShardWriter(self._folder, self._header, self._header.source_names[0], self._compression, self._versions)

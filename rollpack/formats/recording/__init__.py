@@ -15,7 +15,7 @@ from rollpack.errors import InputError
 from rollpack.formats.recording import sb3
 from rollpack.formats.recording.recording import Destination
 from rollpack.formats.recording.single import RecordedEnv
-from rollpack.formats.recording.vector import RecordedVectorEnv
+from rollpack.formats.recording.vector import RecordedVectorEnv, is_vector_env
 
 
 def record(
@@ -27,8 +27,7 @@ def record(
     if vec_envs and isinstance(env, vec_envs.VecEnv):
         sb3.attach(env, destination)
         return env
-    # In Gymnasium 0.29, a vector environment is an Env too, and may be inside the wrappers of one.
-    if isinstance(getattr(env, "unwrapped", None), gymnasium.vector.VectorEnv):
+    if is_vector_env(env):
         return RecordedVectorEnv(env, destination)
     if isinstance(env, gymnasium.Env):
         return RecordedEnv(env, destination)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from rollpack.common import trees
@@ -43,7 +44,8 @@ class Lookout:
         self._finals: dict[int, tuple[Any, Any]] = {}  # Each lane has the very object here, and a copy of it.
         for lane, member in enumerate(members):
             # A wrapper would hide the member's attributes from its owner, so the method is replaced on the object.
-            vars(member)["step"] = functools.partial(self._step, lane, member.step)
+            if isinstance(member, gymnasium.Env):
+                vars(member)["step"] = functools.partial(self._step, lane, member.step)
 
     def mended(self, lane: int, reported: Any) -> Any:
         """The true final observation, given the one that the vector environment has reported."""

@@ -18,14 +18,17 @@ class RecordedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: gymnasium.Env[Any, Any], destination: Destination) -> None:
         super().__init__(env)
+        layers = layers_of(env)
         # Gymnasium 1.x's wrapper resets in the step after an episode's last, and 0.29's within the last.
-        self._resets_in_next_step = any(type(layer).__name__ == "Autoreset" for layer in layers_of(env))
-        self._outer_layers = list(itertools.takewhile(_is_not_same_step_autoreset, layers_of(env)[:-1]))
+        self._resets_in_next_step = any(type(layer).__name__ == "Autoreset" for layer in layers)
+        self._outer_layers = list(itertools.takewhile(_is_not_same_step_autoreset, layers[:-1]))
         self._needs_reset = False
         self._last_info: Any = None  # It is that of the latest ending, unless that had a final observation.
         self._final_keys = list(final_observations.KEYS)
         description = describe(env.observation_space, env.action_space, [env.spec], vector_wrappers=[])
         self._recording = Recording(description, None, destination)
+        under_autoreset = layers[len(self._outer_layers) + 1 :]
+        self._lookout = final_observations.Lookout(under_autoreset[:1], wrappers=[])
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
@@ -68,7 +71,7 @@ class RecordedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._needs_reset, self._last_info = not self._resets_in_next_step, info
             return self._recording.ending(0, terminated, truncated)
         final_observations.require_same_form(self._outer_layers)
-        return self._recording.ending(0, terminated, truncated, info[key])
+        return self._recording.ending(0, terminated, truncated, self._lookout.mended(0, info[key]))
 
 
 def _is_not_same_step_autoreset(layer: Any) -> bool:

@@ -18,12 +18,19 @@ _Wrapper: Any = getattr(gymnasium.vector, "VectorEnvWrapper" if _IS_GYMNASIUM_0 
 _UNRECORDED_METHODS = ("send", "recv", "xla", "async_reset")
 
 
+def is_vector_env(env: Any) -> bool:
+    """In Gymnasium 0.29 it may be inside the wrappers of a single Env, and `make_vec` gives one of another class."""
+    bases = type(getattr(env, "unwrapped", None)).__mro__
+    return any(base.__name__ == "VectorEnv" and base.__module__.startswith("gymnasium.") for base in bases)
+
+
 class RecordedVectorEnv(_Wrapper):
     """Passes everything through, and stores the episodes."""
 
     def __init__(self, env: Any, destination: Destination) -> None:
         if _IS_GYMNASIUM_0:  # Its constructor refuses a vector environment in one of Gymnasium's own wrappers.
             self.env = env
+            vars(self).update({name: getattr(env, name, None) for name in ("metadata", "render_mode", "spec")})
         else:
             super().__init__(env)
         wrappers = _wrappers_of(env)
@@ -116,8 +123,10 @@ def _wrappers_of(env: Any) -> list[Any]:
 
 def _resets_in_same_step(env: Any) -> bool:
     # The attribute comes first, because some environments share one dict of metadata whatever their modes are.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    return _IS_GYMNASIUM_0 if mode is None else getattr(mode, "value", mode) == "SameStep"
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or getattr(env, "metadata", {}).get("autoreset_mode")
+    if mode is None:  # EnvPool resets in the next step under any version of Gymnasium.
+        return _IS_GYMNASIUM_0 and "EnvPool" not in type(env.unwrapped).__name__
+    return bool(getattr(mode, "value", mode) == "SameStep")
 
 
 def _specs_of_members(env: Any) -> list[Any]:
@@ -125,4 +134,4 @@ def _specs_of_members(env: Any) -> list[Any]:
         return [member.spec for member in env.envs]
     if isinstance(env, gymnasium.vector.AsyncVectorEnv):
         return description.specs_in_other_processes(env.call("__str__"), lambda: env.get_attr("spec"))
-    return [description.spec_of_batched(getattr(env, "spec", None))]
+    return [None if _IS_GYMNASIUM_0 else description.spec_of_batched(getattr(env, "spec", None))]

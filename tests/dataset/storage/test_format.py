@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gymnasium
 import h5py
 import hdf5plugin  # noqa: F401 - lets HDF5 itself read zstd
 import numpy as np
@@ -152,6 +153,15 @@ def test_the_frozen_dataset_that_was_made_to_order_has_its_attempts_labels_and_d
     expanded = rollpack.import_dataset(FROZEN / "thin1/made_to_order.thin", tmp_path, imports=[DARTS], workers=1)
     assert expanded.digest == data.digest
     assert [open_dataset(each).attempts_of("kept").tried for each in (folder, tmp_path)] == [14, 14]
+
+
+def test_the_frozen_recording_of_a_closed_run_and_a_killed_one_can_be_added_to(tmp_path):
+    folder = shutil.copytree(FROZEN / "v3/recording", tmp_path / "recording")
+    env = rollpack.record(gymnasium.make("CartPole-v1", max_episode_steps=4), folder)
+    env.reset()
+    env.step(0)
+    env.close()
+    assert rollpack.load(folder).run_steps.tolist() == [4, 6, 10, 11]
 
 
 def test_each_format_version_is_frozen():

@@ -33,6 +33,12 @@ def closed(env, folder):
     return rollpack.load(folder)
 
 
+def assert_carts_move_by_their_velocity(data):
+    for episode in data:
+        position, velocity = episode.observations[:, 0], episode.observations[:, 1]
+        np.testing.assert_allclose(np.diff(position), 0.02 * velocity[:-1], atol=1e-6)
+
+
 class Screen(Ticker):
     """Observes a picture whose brightness is one more than its number of steps."""
 
@@ -109,10 +115,26 @@ def test_a_vector_environment_that_ignores_the_mask_and_lists_its_infos(tmp_path
             env.reset(options={"reset_mask": np.array([True, False])})
     data = closed(env, tmp_path)
     assert data.lengths[:2].tolist() == [4, 4] and len(data) > 6
-    for episode in data:  # The cart moves by its velocity.
-        position, velocity = episode.observations[:, 0], episode.observations[:, 1]
-        np.testing.assert_allclose(np.diff(position), 0.02 * velocity[:-1], atol=1e-6)
+    assert_carts_move_by_their_velocity(data)
     assert data.make_env().spec.id == "CartPole-v1"
+
+
+@pytest.mark.parametrize("maker", ["make_vec", "EnvPool"])
+def test_vector_environments_of_other_makers(tmp_path, maker):
+    if maker == "EnvPool":
+        import envpool
+
+        bare = envpool.make_gymnasium("CartPole-v1", num_envs=2, num_threads=1)
+        bare.close = lambda: None  # Its own fails under Gymnasium 0.29.
+    else:
+        bare = gymnasium.make_vec("CartPole-v1", 2, "sync")
+    env = rollpack.record(bare, tmp_path)
+    env.reset()
+    for _ in range(40):
+        env.step(np.ones(2, int))
+    data = closed(env, tmp_path)
+    assert len(data) > 6
+    assert_carts_move_by_their_velocity(data)
 
 
 @pytest.mark.current
@@ -205,7 +227,7 @@ def test_an_environment_that_resets_itself_within_a_step(tmp_path, key):
 
 
 def test_gymnasiums_wrapper_that_resets(tmp_path):
-    bare = Diarist(reuses=False)
+    bare = Diarist()
     env = rollpack.record((wrappers.AutoResetWrapper if IS_GYMNASIUM_0 else wrappers.Autoreset)(bare), tmp_path)
     env.reset()
     for _ in range(20):

@@ -3,6 +3,7 @@
 import errno
 import gc
 import multiprocessing
+import os
 import pickle
 import shlex
 import shutil
@@ -152,6 +153,17 @@ def test_a_kill_before_the_small_shards_are_removed_doubles_no_episode(tmp_path,
     play(env, 10).close()
     shutil.copy(*shards(tmp_path / "data"), copy / "shards")
     assert rollpack.load(copy).digest == rollpack.load(tmp_path / "data").digest and not verify(copy).problems
+
+
+def test_a_run_that_verify_took_for_killed_keeps_the_shards_that_are_now_listed(tmp_path, hasty, monkeypatch):
+    monkeypatch.setattr(recording_writer, "MOST_RECENT_SHARDS", 1)
+    env = rollpack.record(pendulum(), tmp_path)
+    add_episode(env, tmp_path)
+    os.utime(next(tmp_path.glob(".*.run")), (0, 0))
+    assert "brought up to date" in verify(tmp_path).notes[0]
+    add_episode(env, tmp_path)
+    env.close()
+    assert len(rollpack.load(tmp_path)) == 2 and len(shards(tmp_path)) == 2
 
 
 def test_it_opens_even_as_its_small_shards_are_replaced(tmp_path, hasty, monkeypatch):
