@@ -30,7 +30,8 @@ class RecordedVectorEnv(_Wrapper):
     def __init__(self, env: Any, destination: Destination) -> None:
         if _IS_GYMNASIUM_0:  # Its constructor refuses a vector environment in one of Gymnasium's own wrappers.
             self.env = env
-            vars(self).update({name: getattr(env, name, None) for name in ("metadata", "render_mode", "spec")})
+            for name in ("metadata", "render_mode", "spec"):
+                setattr(self, name, getattr(env, name, None))
         else:
             super().__init__(env)
         wrappers = _wrappers_of(env)

@@ -264,6 +264,21 @@ def test_a_failure_to_write_is_raised_by_every_later_call(tmp_path, hasty, monke
     assert len(rollpack.load(tmp_path)) == 1
 
 
+def test_steps_wait_for_a_disk_that_hangs(tmp_path, hasty, monkeypatch):
+    monkeypatch.setattr(writer_thread, "_LONGEST_ROUND_SECONDS", 0)
+    env = rollpack.record(pendulum(), tmp_path)
+    disk, write_file = threading.Event(), publishing.write_file
+    monkeypatch.setattr(publishing, "write_file", lambda *arguments: disk.wait() and write_file(*arguments))
+    player = threading.Thread(target=play, args=(env, 30))
+    player.start()
+    player.join(0.5)
+    has_waited = player.is_alive()
+    disk.set()
+    player.join()
+    env.close()
+    assert has_waited and rollpack.load(tmp_path).lengths.tolist() == [10] * 3
+
+
 @pytest.mark.slow
 def test_a_full_disk(tmp_path):
     script = PLAYING + "env.close()\nenv = play(rollpack.record(env.env, sys.argv[1]), 10_000)\nenv.close()"
