@@ -1,6 +1,6 @@
 """Trains the bundled policies, with the flags that their config.json files record.
 
-Needs the extra [dev-sample-factory]. On one core, Hopper takes 25 minutes and Pong 85. Then:
+Needs the extra [dev-sample-factory]. On one core, Doom takes 4 minutes, Hopper 25 and Pong 85. Then:
 
     python scripts/train_demos.py hopper
     python scripts/bundle_policy.py train_dir/hopper hopper
@@ -20,6 +20,7 @@ DEMOS = Path(__file__).parents[1] / "rollpack" / "policies" / "demos"
 TRAINERS = {
     "pong": "sf_examples.envpool.atari.train_envpool_atari",
     "hopper": "sf_examples.envpool.mujoco.train_envpool_mujoco",
+    "doom": "sf_examples.vizdoom.train_vizdoom",
 }
 
 # Under Gymnasium 0.29, closing an EnvPool environment raises. Here, so that it holds in spawned processes too.

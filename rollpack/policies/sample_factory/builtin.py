@@ -25,6 +25,10 @@ _CONVNETS = {
 _RESNET_CHANNELS = (16, 32, 32)
 _NORMALISER = "obs_normalizer.running_mean_std.running_mean_std"
 _ENCODER_KEY = re.compile(r"(?:actor_|critic_)?encoder\.encoders\.([^.]+)\.(?:mlp_head|enc|conv_head|mlp_layers)\.")
+_DOOM_ENCODER_KEY = re.compile(
+    r"(?:actor_|critic_)?encoder\.(?:basic_encoder\.(?:enc|conv_head|mlp_layers)|measurements_head)\."
+)
+_DOOM_MEASUREMENT_LAYERS = [128, 128]
 _OTHER_KEY = re.compile(
     r"(?:actor_|critic_)?(?:core\.core\.(?:weight|bias)_[ih]h_l\d+$|decoder\.mlp\.\d+\.)|obs_normalizer\.|"
     r"returns_normalizer\.|critic_linear\.|action_parameterization\.(?:distribution_linear\.|learned_stddev$)"
@@ -57,9 +61,10 @@ class Architecture(Settings):
     normalize_input_keys: list[str] | None = None
 
 
-def foreign_keys(weights: Arrays) -> list[str]:
-    """Names that no built-in architecture has, whatever the environment."""
-    return [key for key in weights if not (_ENCODER_KEY.match(key) or _OTHER_KEY.match(key))]
+def foreign_keys(weights: Arrays, trained_on: str) -> list[str]:
+    """Names that no built-in architecture has. The encoder of the ViZDoom examples is built in for their tasks."""
+    known = [_ENCODER_KEY, _OTHER_KEY, *([_DOOM_ENCODER_KEY] if trained_on.startswith("doom_") else [])]
+    return [key for key in weights if not any(pattern.match(key) for pattern in known)]
 
 
 def build_graph(
@@ -135,12 +140,8 @@ class _Builder:
         tower_state = config.rnn_num_layers * config.rnn_size * (2 if config.rnn_type == "lstm" else 1)
         features, states = [], []
         for index, prefix in enumerate(prefixes):
-            encoded, width = [], 0
-            for key, (value, shape) in inputs.items():
-                output, size = self._encoder(f"{prefix}encoder.encoders.{key}", value, shape)
-                encoded.append(output)
-                width += size
-            value = graph.join(encoded)
+            encoded = self._encoders(f"{prefix}encoder", inputs)
+            value, width = graph.join([output for output, _ in encoded]), sum(size for _, size in encoded)
             if config.use_rnn:
                 value, state = self._recurrent(f"{prefix}core.core", value, width, index * tower_state)
                 width = config.rnn_size
@@ -197,6 +198,16 @@ class _Builder:
         weight = self._weight(f"{key}.weight", channels, depth, kernel, kernel)
         bias = self._weight(f"{key}.bias", channels)
         return self.graph.add("Conv", value, weight, bias, strides=[stride] * 2, pads=[pad] * 4)
+
+    def _encoders(self, key: str, inputs: dict[str, tuple[str, tuple[int, ...]]]) -> list[tuple[str, int]]:
+        """The output and the width of each input's encoder, in the order in which they are joined."""
+        if "obs" not in inputs or not any(map(_DOOM_ENCODER_KEY.match, self._weights)):
+            return [self._encoder(f"{key}.encoders.{name}", *each) for name, each in inputs.items()]
+        encoded = [self._encoder(f"{key}.basic_encoder", *inputs["obs"])]
+        if "measurements" in inputs:
+            value, shape = inputs["measurements"]
+            encoded.append(self._mlp(f"{key}.measurements_head", value, shape[0], _DOOM_MEASUREMENT_LAYERS))
+        return encoded
 
     def _encoder(self, key: str, value: str, shape: tuple[int, ...]) -> tuple[str, int]:
         if len(shape) == 1:

@@ -20,6 +20,7 @@ from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.builtin import Architecture
 
 _ENVPOOL_FRAME_STACK = 4
+_DOOM_FLAGS = ("res_w", "res_h", "wide_aspect_ratio", "pixel_format", "timelimit")
 
 
 class SampleFactoryPolicy:
@@ -39,7 +40,7 @@ class SampleFactoryPolicy:
         self.training_return = _best_return(self.config, file.root)
         self.architecture = None
         if not sample_factory.has_custom_model():
-            foreign_keys = builtin.foreign_keys(self.weights)
+            foreign_keys = builtin.foreign_keys(self.weights, str(self.config.get("env")))
             if foreign_keys:
                 raise InputError(
                     f"{checkpoint_file} is of a custom model (it has {abridged(foreign_keys, 2)}). Install the extra "
@@ -63,6 +64,9 @@ class SampleFactoryPolicy:
             "frame_skip": config.get("env_frameskip"),
             # Sample Factory does not pass its own setting on to EnvPool, which then uses its default.
             "frame_stack": _ENVPOOL_FRAME_STACK if used_envpool else config.get("env_framestack"),
+            **{f"kwargs.{name}": config.get(name) for name in _DOOM_FLAGS},
+            # Here -1 stands for the task's own.
+            "kwargs.num_bots": None if config.get("num_bots") == -1 else config.get("num_bots"),
         }
         env_id = None if config.get("env") is None else str(config["env"])
         return TrainingEnv(env_id, {key: value for key, value in keys.items() if value is not None})

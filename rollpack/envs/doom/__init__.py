@@ -1,0 +1,1 @@
+"""ViZDoom, as Sample Factory plays it."""

@@ -1,0 +1,79 @@
+"""Starts ViZDoom's game process so that neither it nor its files outlive this one, however this one ends.
+
+Left alone, a game waits for ever once its owner has been killed. It also reads and writes settings in the working
+folder, and keeps three files in /dev/shm. So each game gets a folder of its own, and a guard.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import vizdoom
+
+from rollpack.errors import require
+
+# The guard waits for a line, or for its input to close, as it does even if this process is killed. Then it removes the
+# game's files and kills its own process group, which the game has joined. $0 is the game's folder.
+_GUARD_SCRIPT = """
+trap '' HUP INT TERM USR1 USR2
+read -r line
+read -r id < "$0/id" && rm -f /dev/shm/ViZDoom*"$id"
+rm -rf "$0"
+kill -s KILL 0
+"""
+# ViZDoom runs this in the place of the game. If the guard has already acted, it fails and no game starts.
+_LAUNCHER = """
+import os, sys
+guard, folder, *game = sys.argv[1:]
+os.setpgid(0, int(guard))
+os.chdir(folder)
+with open("id", "w") as file:
+    print(game[game.index("+viz_instance_id") + 1], file=file)
+os.execv(game[0], game)
+"""
+# ViZDoom's library looks for this file in the working folder, and lets it override every setting.
+_OVERRIDING_FILE = "_vizdoom.cfg"
+
+
+class GameProcess:
+    """Runs a game whose settings have been made, until `close` or the end of this process."""
+
+    def __init__(self, game: vizdoom.DoomGame) -> None:
+        require(
+            not os.path.exists(_OVERRIDING_FILE),
+            f"{_OVERRIDING_FILE} in the working folder would change ViZDoom's tasks. Move it, or work elsewhere",
+        )
+        self._game = game
+        folder = tempfile.mkdtemp(prefix="rollpack-doom-")
+        # In a group of its own, the guard survives when a worker's whole group is killed.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD_SCRIPT, folder], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
+        )
+        try:
+            game.set_vizdoom_path(self._write_launcher(folder))
+            game.init()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        try:
+            self._game.close()
+        finally:
+            # It is sent a line, because a process that has been forked from this one may hold its input open.
+            self._guard.communicate(b"\n")
+
+    def _write_launcher(self, folder: str) -> str:
+        command = [sys.executable, "-I", "-S", "-c", _LAUNCHER, str(self._guard.pid), folder, vizdoom.exe_path]
+        path = Path(folder, "launch")
+        path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        path.chmod(0o700)
+        require(
+            os.access(path, os.X_OK),
+            f"ViZDoom starts through a script in {tempfile.gettempdir()}, where nothing may run. Set TMPDIR to "
+            "another folder",
+        )
+        return str(path)
