@@ -2,7 +2,7 @@
 
 import json
 import logging
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -13,7 +13,7 @@ from rollpack.collectors.gymnasium import GymnasiumCollector
 from rollpack.collectors.settings import GymnasiumKeys, RecordSettings, Side, wrapping_of
 from rollpack.common.settings import Settings, changed, validate
 from rollpack.dataset.storage.files import sha256_of
-from rollpack.envs.doom.tasks import FRAMES_PER_SECOND, MULTI_AGENT_TASKS, TASKS, frame_limit, map_path
+from rollpack.envs.doom.tasks import FRAMES_PER_SECOND, MULTI_AGENT_TASKS, TASKS, map_path
 from rollpack.envs.factories import GymnasiumFactory
 from rollpack.envs.wrapping import Wrapping
 from rollpack.errors import import_extra, require
@@ -33,14 +33,14 @@ class Arguments(Settings):
     res_w: Side = 128
     res_h: Side = 72
     wide_aspect_ratio: bool = False
-    pixel_format: Literal["CHW", "HWC"] = "CHW"
+    channels_last: bool = False  # This is `pixel_format`, but not as text, which a reader would have to trust.
 
 
 class DeathmatchArguments(Arguments):
     """The `env.kwargs` of a task with bots. Sample Factory applies the further flags to no other task."""
 
-    num_bots: Annotated[int, Field(ge=0, le=7)] | None = None
-    timelimit: Annotated[float, Field(ge=0.001, le=10_000)] | None = None  # It counts minutes.
+    num_bots: Annotated[int, Field(ge=0, le=15)] | None = None
+    timelimit: Annotated[float, Field(ge=0.01, le=10_000)] | None = None  # It counts minutes.
 
 
 class DoomFamily(TaskFamily[GymnasiumKeys]):
@@ -142,7 +142,7 @@ def _chosen(key: str, in_recipe: Any, training: TrainingEnv) -> Any:
 
 def _step_limit(env: GymnasiumKeys) -> int | None:
     """After how many steps the task itself truncates an episode."""
-    return in_agent_steps(frame_limit(str(env.id), (env.kwargs or {}).get("timelimit")), env)
+    return in_agent_steps(TASKS[str(env.id)].frame_limit, env)
 
 
 def _spec_of(env: GymnasiumKeys) -> EnvSpec:

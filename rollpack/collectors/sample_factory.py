@@ -28,6 +28,10 @@ class SampleFactoryFamily(TaskFamily[SampleFactoryKeys]):
     def claims(self, env: SampleFactoryKeys) -> bool:
         return env.sample_factory_config is not None or sample_factory.has_custom_environment(str(env.id))
 
+    def claims_recorded(self, env: SampleFactoryKeys) -> bool:
+        # These tasks take no `kwargs`. A dataset with some is of a built-in task that a module has registered too.
+        return self.claims(env) and not getattr(env, "kwargs", None)
+
     def require_known(self, env: SampleFactoryKeys) -> None:
         if not sample_factory.has_custom_environment(str(env.id)):
             find_spec(str(env.id))  # Usually the user's module has not been imported, and this says so.

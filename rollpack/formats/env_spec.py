@@ -30,9 +30,10 @@ def env_spec_of(provenance: Provenance) -> str | None:
         except InputError:
             return None
     family = registry.family_of_dataset(env)
-    how_to_make = family.gymnasium_spec(env) or _through_its_module(root, env)
+    own_spec = family.gymnasium_spec(env)
+    how_to_make = own_spec or _through_its_module(root, env)
     is_reshaped = env.frame_stack or wrapping_of(env) != Wrapping()
-    if how_to_make is None or (is_reshaped and not family.spec_covers_frames):
+    if how_to_make is None or (is_reshaped and not (own_spec and family.spec_covers_frames)):
         return None
     spec: dict[str, Any] = {
         "id": how_to_make.id,

@@ -16,7 +16,7 @@ import vizdoom
 from gymnasium import spaces
 
 from rollpack.envs.doom.process import GameProcess
-from rollpack.envs.doom.tasks import FRAMES_PER_SECOND, TASKS, frame_limit, map_path
+from rollpack.envs.doom.tasks import FRAMES_PER_SECOND, TASKS, map_path
 from rollpack.envs.doom.variables import CombatShaping, HealthShaping, measurement_space, measurements
 
 _SCREEN_SIZE = (120, 160)
@@ -33,8 +33,8 @@ _DEATHMATCH_RULES = (
 class DoomEnv(gymnasium.Env[Any, Any]):
     """Each episode is the first that a new environment of Sample Factory's gives for the same seed.
 
-    Only the time limit differs: it truncates, and the last observation shows the screen. The arguments have the names
-    of Sample Factory's flags. No game runs until the first reset.
+    Only a task's limit of frames differs: it truncates, and the last observation shows the screen. No game runs until
+    the first reset.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"]}  # type: ignore[misc]
@@ -46,18 +46,19 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         res_w: int = 128,
         res_h: int = 72,
         wide_aspect_ratio: bool = False,
-        pixel_format: str = "CHW",
+        channels_last: bool = False,
         num_bots: int | None = None,
-        timelimit: float | None = None,
+        timelimit: float = 4.0,
         render_mode: str | None = None,
     ) -> None:
         self._task = TASKS[task]
         self._map = map_path(task)
         self._frame_skip = frame_skip
-        self._frame_limit = frame_limit(task, timelimit) or math.inf
+        self._frame_limit = self._task.frame_limit or math.inf
+        self._match_minutes = timelimit
         self._bots = self._task.bots if num_bots is None else num_bots
         self._width_and_height = (res_w, res_h)
-        self._channels_first = pixel_format == "CHW"
+        self._channels_last = channels_last
         self._buttons = list(dict.fromkeys(name for each in self._task.controls for held in each for name in held))
         self._screen = np.zeros((*(_WIDE_SCREEN_SIZE if wide_aspect_ratio else _SCREEN_SIZE), 3), np.uint8)
         self._game: Any = None
@@ -77,7 +78,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         # A deathmatch keeps its bots and its scores from one episode to the next, so it always gets a new game.
         if self._game is None or self._task.bots:
             self._start_game(game_seed)
-        else:
+        # A new game is restarted too, so that its first episode begins just as all of its later ones do.
+        if not self._task.bots:
             self._restart_map(game_seed)
         self._frames = 0
         self._shaping = {"health": HealthShaping(), "combat": CombatShaping(), None: None}[self._task.shaping]
@@ -117,7 +119,6 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         game.set_doom_game_path(str(Path(vizdoom.root_path, "freedoom2.wad")))
         game.set_doom_scenario_path(str(self._map))
         game.set_doom_skill(task.skill)
-        game.set_episode_start_time(task.first_frame)
         game.set_living_reward(task.living_reward)
         game.set_death_penalty(task.death_penalty)
         game.set_available_buttons([getattr(vizdoom.Button, name) for name in self._buttons])
@@ -128,7 +129,8 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         for part in ("hud", "weapon", "crosshair", "decals", "particles"):
             getattr(game, f"set_render_{part}")(part in task.drawn)
         if task.bots:
-            game.add_game_args(f"{_DEATHMATCH_RULES} +viz_respawn_delay {task.respawn_seconds}")
+            clocks = f"+viz_respawn_delay {task.respawn_seconds} +timelimit {self._match_minutes}"
+            game.add_game_args(f"{_DEATHMATCH_RULES} {clocks}")
         game.set_seed(seed)
         # This also ends the game of an environment that is dropped without being closed.
         self._end_game = weakref.finalize(self, GameProcess(game).close)
@@ -137,17 +139,19 @@ class DoomEnv(gymnasium.Env[Any, Any]):
     def _restart_map(self, seed: int) -> None:
         """Brings a used game to the very state of a new one, in a small part of the time that starting one takes."""
         game, idle = self._game, [0.0] * len(self._buttons)
-        game.set_episode_start_time(1)
         # The weapon's sway carries over from the last episode, so it is left to die down in one that does not count.
         game.set_seed(0)
         game.new_episode()
         for _ in range(_PICTURES_TO_REST):
             game.make_action(idle)
+        # Now and then the renderer misses a column, which keeps what it last showed. In a new game that is black.
+        game.send_game_command("r_clearbuffer 1")
         game.set_seed(seed)
         game.new_episode()
         # If `new_episode` waited for the first frame itself, the status bar would not be drawn as in a new game.
         if self._task.first_frame > 1:
             game.make_action(idle, self._task.first_frame - 1)
+        game.send_game_command("r_clearbuffer 0")
 
     def _strengths_of_buttons(self, action: Any) -> list[float]:
         controls, held = self._task.controls, {}
@@ -168,7 +172,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
 
     def _picture(self) -> np.ndarray:
         picture = cv2.resize(self._screen, self._width_and_height, interpolation=cv2.INTER_NEAREST)
-        return picture.transpose(2, 0, 1) if self._channels_first else picture
+        return picture if self._channels_last else picture.transpose(2, 0, 1)
 
 
 def _info(variables: dict[str, float], game_reward: float) -> dict[str, Any]:

@@ -81,7 +81,7 @@ _DEATHMATCH = replace(
     controls=(_WALK, _STRAFE, _SELECT_WEAPON, _ATTACK, _RUN, _turn_by(21, 12.5)),
     variables=_DEATHMATCH_VARIABLES,
     skill=3,
-    frame_limit=4 * 60 * FRAMES_PER_SECOND,
+    frame_limit=None,  # The match has a clock of its own.
     bots=7,
 )
 
@@ -145,11 +145,6 @@ _MAPS_IN_VIZDOOM = {
     "health_gathering.wad",
     "my_way_home.wad",
 }
-
-
-def frame_limit(task: str, minutes: float | None) -> int | None:
-    """How many frames an episode may last, given Sample Factory's `timelimit`."""
-    return TASKS[task].frame_limit if minutes is None else int(minutes * 60 * FRAMES_PER_SECOND)
 
 
 def map_path(name: str) -> Path:

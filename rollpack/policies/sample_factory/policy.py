@@ -20,7 +20,6 @@ from rollpack.policies.sample_factory import builtin
 from rollpack.policies.sample_factory.builtin import Architecture
 
 _ENVPOOL_FRAME_STACK = 4
-_DOOM_FLAGS = ("res_w", "res_h", "wide_aspect_ratio", "pixel_format", "timelimit")
 
 
 class SampleFactoryPolicy:
@@ -64,9 +63,7 @@ class SampleFactoryPolicy:
             "frame_skip": config.get("env_frameskip"),
             # Sample Factory does not pass its own setting on to EnvPool, which then uses its default.
             "frame_stack": _ENVPOOL_FRAME_STACK if used_envpool else config.get("env_framestack"),
-            **{f"kwargs.{name}": config.get(name) for name in _DOOM_FLAGS},
-            # Here -1 stands for the task's own.
-            "kwargs.num_bots": None if config.get("num_bots") == -1 else config.get("num_bots"),
+            **{f"kwargs.{name}": value for name, value in _doom_arguments(config).items()},
         }
         env_id = None if config.get("env") is None else str(config["env"])
         return TrainingEnv(env_id, {key: value for key, value in keys.items() if value is not None})
@@ -113,6 +110,14 @@ class SampleFactoryPolicy:
 
     def libraries(self, device: str) -> list[str]:
         return ["sample-factory", "torch"] if self.architecture is None else [engines.library_for(device)]
+
+
+def _doom_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """The flags that change a ViZDoom task, as its `env.kwargs`. None leaves a value to the task."""
+    arguments = {name: config.get(name) for name in ("res_w", "res_h", "wide_aspect_ratio", "timelimit")}
+    arguments["channels_last"] = config.get("pixel_format", "CHW") != "CHW"
+    arguments["num_bots"] = None if config.get("num_bots") == -1 else config.get("num_bots")
+    return arguments
 
 
 def _read(checkpoint: bytes, path: Path, config: dict[str, Any]) -> TorchFile:
