@@ -71,7 +71,7 @@ def collect(
       an ONNX model
       hf:OWNER/REPO[@REVISION]   any of those, on the Hugging Face Hub
       py:MODULE:FACTORY          a policy written in Python
-      demo:pong, demo:hopper     the policies that come with rollpack
+      demo:NAME                  a policy that comes with rollpack: pong, hopper or doom
       expert                     the scripted expert of a Meta-World or BabyAI task
       random
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _ENTRY_POINT = "rollpack.envs.doom.env:DoomEnv"
 _FRAME_SKIP = 4
-# Each lane is a process that is slow to start, and more lanes are no faster.
+# Each lane is a process, which is slow to start.
 _LANES = 4
 
 

@@ -107,6 +107,7 @@ def test_a_dataset_repeats_replays_and_exports(tmp_path):
     rollpack.export(data, tmp_path / "doom.thin", "thin")
     assert rollpack.import_dataset(tmp_path / "doom.thin", tmp_path / "expanded", workers=1).digest == data.digest
 
+    cli("video", data.path, "-o", tmp_path / "doom.mp4")  # It fails if the replay strays.
     rollpack.export(data, tmp_path / "doom-v0", "minari")
     stated = json.loads((tmp_path / "doom-v0/data/metadata.json").read_text())["env_spec"]
     episode = data[7]

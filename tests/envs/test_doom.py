@@ -2,13 +2,14 @@
 
 import gc
 import os
+import shlex
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, children_of
+from helpers import ROLLPACK, assert_same, children_of, with_mounts
 
 import rollpack
 from rollpack.envs.doom.env import DoomEnv
@@ -74,7 +75,14 @@ def test_a_file_that_would_override_the_task_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("_vizdoom.cfg").write_text("living_reward = 5")
     with pytest.raises(rollpack.InputError, match=r"_vizdoom\.cfg in the working folder"):
-        DoomEnv("doom_basic").reset(seed=0)
+        DoomEnv("doom_basic")
+
+
+@pytest.mark.slow
+def test_a_temporary_folder_where_nothing_may_run_is_refused(tmp_path):
+    collect = f"{shlex.join(ROLLPACK)} collect random --env doom_basic -o $0/data"
+    done = with_mounts(f"mount -t tmpfs -o noexec none $0 && TMPDIR=$0 {collect}", tmp_path)
+    assert done.returncode == 2 and "mounted noexec. Set TMPDIR" in done.stderr
 
 
 def test_an_unseeded_reset_follows_from_the_last_seed():

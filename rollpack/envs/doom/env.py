@@ -15,7 +15,7 @@ import numpy as np
 import vizdoom
 from gymnasium import spaces
 
-from rollpack.envs.doom.process import GameProcess
+from rollpack.envs.doom.process import GameProcess, require_usable_folders
 from rollpack.envs.doom.tasks import FRAMES_PER_SECOND, TASKS, map_path
 from rollpack.envs.doom.variables import CombatShaping, HealthShaping, measurement_space, measurements
 
@@ -51,6 +51,7 @@ class DoomEnv(gymnasium.Env[Any, Any]):
         timelimit: float = 4.0,
         render_mode: str | None = None,
     ) -> None:
+        require_usable_folders()
         self._task = TASKS[task]
         self._map = map_path(task)
         self._frame_skip = frame_skip

@@ -38,14 +38,24 @@ os.execv(game[0], game)
 _OVERRIDING_FILE = "_vizdoom.cfg"
 
 
+def require_usable_folders() -> None:
+    """Raises InputError if the working folder or the temporary one would keep a game from running as it should."""
+    require(
+        not os.path.exists(_OVERRIDING_FILE),
+        f"{_OVERRIDING_FILE} in the working folder would change ViZDoom's tasks. Move it, or work elsewhere",
+    )
+    temporary = tempfile.gettempdir()
+    require(
+        sys.platform != "linux" or not os.statvfs(temporary).f_flag & os.ST_NOEXEC,
+        f"ViZDoom starts through a script in {temporary}, which is mounted noexec. Set TMPDIR to another folder",
+    )
+
+
 class GameProcess:
     """Runs a game whose settings have been made, until `close` or the end of this process."""
 
     def __init__(self, game: vizdoom.DoomGame) -> None:
-        require(
-            not os.path.exists(_OVERRIDING_FILE),
-            f"{_OVERRIDING_FILE} in the working folder would change ViZDoom's tasks. Move it, or work elsewhere",
-        )
+        require_usable_folders()  # The working folder may have changed since the environment was made.
         self._game = game
         folder = tempfile.mkdtemp(prefix="rollpack-doom-")
         # In a group of its own, the guard survives when a worker's whole group is killed.
@@ -71,9 +81,4 @@ class GameProcess:
         path = Path(folder, "launch")
         path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
         path.chmod(0o700)
-        require(
-            os.access(path, os.X_OK),
-            f"ViZDoom starts through a script in {tempfile.gettempdir()}, where nothing may run. Set TMPDIR to "
-            "another folder",
-        )
         return str(path)

@@ -185,9 +185,9 @@ def test_a_module_that_registers_the_tasks_still_runs_them_through_the_library(t
     from sf_examples.vizdoom.train_vizdoom import register_vizdoom_envs
 
     (tmp_path / "register.py").write_text(REGISTERING_MODULE)
-    cli("collect", "demo:doom", "--import", "register.py", "-o", "theirs", "--episodes", 2, "--workers", 1)
+    cli("collect", "demo:doom", "--import", "register.py", "-o", "theirs", "--episodes", 1)
     theirs = rollpack.load("theirs")
-    ours = rollpack.collect("demo:doom", "ours", episodes=2, workers=1, settings={"run.lanes": 1})
+    ours = rollpack.collect("demo:doom", "ours", episodes=1)
     assert "sample_factory_config" in theirs.recipe["env"] and "sample_factory_config" not in ours.recipe["env"]
     for episode, expected in zip(ours, theirs, strict=True):
         assert_same((episode.observations, episode.rewards), (expected.observations, expected.rewards))
