@@ -24,14 +24,24 @@ read -r id < "$0/id" && rm -f /dev/shm/ViZDoom*"$id"
 rm -rf "$0"
 kill -s KILL 0
 """
-# ViZDoom runs this in the place of the game. If the guard has already acted, it fails and no game starts.
-_LAUNCHER = """
+# ViZDoom runs this in the place of the game. It has made two of its files by then, so their id is noted down at once.
+_LAUNCH_SCRIPT = """#!/bin/sh
+cd {folder} 2> /dev/null || exit
+for argument; do
+    [ "$previous" = +viz_instance_id ] && echo "$argument" > id
+    previous=$argument
+done
+exec {command} "$@"
+"""
+# A shell cannot join a process group. No game may start once the guard has begun to act, as the missing script shows.
+_JOIN_THE_GUARD = """
 import os, sys
-guard, folder, *game = sys.argv[1:]
-os.setpgid(0, int(guard))
-os.chdir(folder)
-with open("id", "w") as file:
-    print(game[game.index("+viz_instance_id") + 1], file=file)
+guard, *game = sys.argv[1:]
+try:
+    os.setpgid(0, int(guard))
+    os.stat("launch")
+except OSError:
+    sys.exit(1)
 os.execv(game[0], game)
 """
 # ViZDoom's library looks for this file in the working folder, and lets it override every setting.
@@ -77,8 +87,8 @@ class GameProcess:
             self._guard.communicate(b"\n")
 
     def _write_launcher(self, folder: str) -> str:
-        command = [sys.executable, "-I", "-S", "-c", _LAUNCHER, str(self._guard.pid), folder, vizdoom.exe_path]
+        command = [sys.executable, "-I", "-S", "-c", _JOIN_THE_GUARD, str(self._guard.pid), vizdoom.exe_path]
         path = Path(folder, "launch")
-        path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        path.write_text(_LAUNCH_SCRIPT.format(folder=shlex.quote(folder), command=shlex.join(command)))
         path.chmod(0o700)
         return str(path)
