@@ -39,7 +39,7 @@ class SampleFactoryPolicy:
         self.training_return = _best_return(self.config, file.root)
         self.architecture = None
         if not sample_factory.has_custom_model():
-            foreign_keys = builtin.foreign_keys(self.weights)
+            foreign_keys = builtin.foreign_keys(self.weights, str(self.config.get("env")))
             if foreign_keys:
                 raise InputError(
                     f"{checkpoint_file} is of a custom model (it has {abridged(foreign_keys, 2)}). Install the extra "
@@ -63,6 +63,7 @@ class SampleFactoryPolicy:
             "frame_skip": config.get("env_frameskip"),
             # Sample Factory does not pass its own setting on to EnvPool, which then uses its default.
             "frame_stack": _ENVPOOL_FRAME_STACK if used_envpool else config.get("env_framestack"),
+            **{f"kwargs.{name}": value for name, value in _doom_arguments(config).items()},
         }
         env_id = None if config.get("env") is None else str(config["env"])
         return TrainingEnv(env_id, {key: value for key, value in keys.items() if value is not None})
@@ -109,6 +110,14 @@ class SampleFactoryPolicy:
 
     def libraries(self, device: str) -> list[str]:
         return ["sample-factory", "torch"] if self.architecture is None else [engines.library_for(device)]
+
+
+def _doom_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """The flags that change a ViZDoom task, as its `env.kwargs`. None leaves a value to the task."""
+    arguments = {name: config.get(name) for name in ("res_w", "res_h", "wide_aspect_ratio", "timelimit")}
+    arguments["channels_last"] = config.get("pixel_format", "CHW") != "CHW"
+    arguments["num_bots"] = None if config.get("num_bots") == -1 else config.get("num_bots")
+    return arguments
 
 
 def _read(checkpoint: bytes, path: Path, config: dict[str, Any]) -> TorchFile:
