@@ -292,11 +292,34 @@ def write(
     return _with_notes_logged(load(folder))
 
 
-def record(env: Any, output: PathLike, **options: Any) -> Any:
-    """Stores the episodes that pass through an environment."""
-    from rollpack.formats.recording import record as start_recording
+def record(
+    env: Any,
+    output: PathLike,
+    *,
+    authors: Sequence[str] = (),
+    license: str | None = None,
+    compression: str | None = None,
+) -> Any:
+    """Stores the episodes of an environment that you step yourself, as in a training run.
 
-    return start_recording(env, user_path(output).absolute(), **options)
+    Args:
+        env: A Gymnasium `Env` or `VectorEnv`, or a `VecEnv` of Stable-Baselines3.
+        output: The dataset's folder. It must be new or empty, or hold a recording of the same environment to add to.
+        authors: Who made the episodes, for the card.
+        license: Their licence.
+        compression: "gzip" (the default) or "zstd".
+
+    Returns:
+        The environment to use in the place of `env`. Its `close` finishes the dataset. If writing fails, its next
+        `step`, `reset` or `close` raises `CollectionError`.
+
+    Raises:
+        InputError: The environment cannot be recorded, or the folder holds something else. Nothing has been changed.
+    """
+    from rollpack.formats import recording
+
+    folder = user_path(output).absolute()
+    return recording.record(env, folder, authors=authors, license=license, compression=compression)
 
 
 def import_dataset(

@@ -3,6 +3,7 @@
 from contextlib import closing
 from types import SimpleNamespace
 
+import countdowns
 import numpy as np
 import pytest
 import toy_envs  # noqa: F401 - registers them
@@ -26,12 +27,20 @@ CASES = {
     "VariationColumns with arguments": {"env__id": "Hopper-v4", "env__vary__kwargs__healthy_reward__uniform": [1, 9]},
     "WithCurrentPoses": {"env__id": "Hopper-v4"},
     "StoredSimulator": {"env__id": "Hopper-v4"},
+    "BatchSimulator": {"env__id": f"py:{countdowns.__file__}:hoppers"},
 }
+# A vector environment steps all of its rows in one call, so its lanes neither wait nor have objects of their own.
+with_separate_lanes = pytest.mark.parametrize(
+    "collector", [name for name in CASES if name != "BatchSimulator"], indirect=True
+)
 ALL_LANES = np.arange(3)
 SEED = 18  # With it, Nested-v0 lasts 20 steps.
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.current if name == "BatchSimulator" else ()) for name in CASES],
+)
 def collector(request):
     return resolved_for("random", **CASES[request.param]).collector
 
@@ -135,6 +144,7 @@ def test_an_episode_depends_on_its_seed_and_actions_alone(simulator, collector):
         assert_same(play_alone(simulator, collector, 2, SEED + 1), first)
 
 
+@with_separate_lanes
 def test_lanes_do_not_affect_each_other(simulator, collector):
     seeds = [SEED, SEED + 20, SEED + 40]
     expected = [play_alone(simulator, collector, 0, seed, most_steps=5) for seed in seeds]
@@ -168,6 +178,7 @@ def test_what_it_has_given_never_changes_and_neither_do_the_actions(simulator, c
     assert_same(actions, actions_for(collector, [1, 2, 3], 0))
 
 
+@with_separate_lanes
 def test_it_tells_which_lane_it_is_stepping(simulator, collector):
     simulator.current_lane = shared = np.full(1, -1, np.int64)
     for lane in (2, 1):
@@ -175,6 +186,7 @@ def test_it_tells_which_lane_it_is_stepping(simulator, collector):
         assert shared[0] == lane
 
 
+@with_separate_lanes
 def test_each_lane_has_a_backend_of_its_own(simulator):
     for lane in (0, 1):
         simulator.reset(lane, SEED)

@@ -18,9 +18,7 @@ from rollpack.formats.recording.single import RecordedEnv
 from rollpack.formats.recording.vector import RecordedVectorEnv, is_vector_env
 
 
-def record(
-    env: Any, folder: Path, *, authors: Sequence[str] = (), license: str | None = None, compression: str | None = None
-) -> Any:
+def record(env: Any, folder: Path, *, authors: Sequence[str], license: str | None, compression: str | None) -> Any:
     authors = [authors] if isinstance(authors, str) else list(authors)
     destination = Destination(folder, (compression or "gzip").lower(), authors, license or "")
     vec_envs = sys.modules.get("stable_baselines3.common.vec_env")  # Whoever has a VecEnv has imported this.
