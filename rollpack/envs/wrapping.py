@@ -48,6 +48,8 @@ class Wrapping:
 
     def apply(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
         for name, kwargs in self.wrappers:
+            if name.module == GYMNASIUM_WRAPPERS:  # They insist on tuples for shapes, and a recipe has only lists.
+                kwargs = {key: tuple(value) if isinstance(value, list) else value for key, value in kwargs.items()}
             with blaming_input(f"The wrapper {name} failed"):
                 env = name.find()(env, **copy.deepcopy(kwargs))
             if not isinstance(env, gymnasium.Env):

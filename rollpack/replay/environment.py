@@ -61,7 +61,11 @@ class RecordedEnvironment:
         cls, origin: Origin, imports: Sequence[str], trust: bool, float64: bool = False
     ) -> "RecordedEnvironment":
         """The environment of an imported dataset. `float64` says that its observations have not been narrowed."""
-        require(origin.environment.get("id"), "This dataset names no environment. Import it again with --env")
+        if not origin.environment.get("id"):
+            no_id = "Its environment has no Gymnasium id, so make_env cannot make it."
+            if origin.is_recording:
+                raise InputError(f"This is a recording. {' '.join(origin.notes) or no_id}")
+            raise InputError("This dataset names no environment. Import it again with --env.")
         document = {"env": origin.environment, "imports": origin.imports, "record": {"float64": float64}}
         recipe = validate(Recipe, document, "the environment that the dataset names")
         import_modules(imports)

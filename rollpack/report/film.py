@@ -45,7 +45,7 @@ class Film:
         require(
             was_collected(dataset, source_name),
             f"Episode {position} has no stored pictures. It cannot be replayed either, since rollpack did not collect "
-            f"its source, {source_name}",
+            "it",
         )
         [(group, name, source)] = [
             (group, name, source)

@@ -29,12 +29,14 @@ class Origin:
     lerobot: dict[str, Any] = field(default_factory=dict)
     taken_from: list[dict[str, str]] = field(default_factory=list)  # Each dataset has its `name` and `digest` here.
     is_recording: bool = False  # If true, `rollpack.record` made the dataset and may add to it, so it has no budget.
+    recorded_with: dict[str, Any] = field(default_factory=dict)  # A run that adds to a recording must share these.
 
     def to_json(self) -> dict[str, Any]:
         """The origin as a header has it, without empty fields, and without the folders of files."""
         document = asdict(self)
         document["imports"] = [Path(reference).name for reference in self.imports]
         document["environment"] = trees.map_document(_without_folders, self.environment)
+        document["recorded_with"] = trees.map_document(_without_folders, self.recorded_with)
         if self.minari_env_spec:
             spec = trees.map_document(_without_folders, json.loads(self.minari_env_spec))
             document["minari_env_spec"] = json.dumps(spec)
@@ -51,7 +53,7 @@ class Origin:
         flags = ("actions_in_bounds", "lacks_final_observations", "is_recording")
         fields |= {key: document.get(key) is True for key in flags}
         fields["frame_rate"] = float(document.get("frame_rate", 0))
-        fields["lerobot"] = dict(document.get("lerobot", {}))
+        fields |= {key: dict(document.get(key, {})) for key in ("lerobot", "recorded_with")}
         return cls(**fields, reference_scores=scores if len(scores) == 2 else [], taken_from=parents)
 
     def facts(self) -> list[tuple[str, str]]:

@@ -112,7 +112,7 @@ def _metadata(dataset: StoredDataset, name: str, size: int) -> dict[str, Any]:
     known = {"author": authors_of(provenance), "license": license_of(provenance), "env_spec": env_spec_of(provenance)}
     metadata |= {key: value for key, value in known.items() if value}
     if not known["env_spec"]:
-        remedy = " Use rollpack.make_env." if provenance.env_id else ""
+        remedy = " Use rollpack.make_env." if provenance.env_table.get("id") else ""
         if len(provenance.imports) > 1:
             remedy += " If another package registers it, export it again with --import and that package."
         log.warning(

@@ -77,15 +77,15 @@ def _require_same_environment(folder: Path, earlier: Header, header: Header) -> 
             "spaces": f"{describe(layout.observation_space)} -> {describe(layout.action_space)}",
             "bounds": layout.spaces_json(),
             "environment": each.provenance.env_name,
-            "settings": origin.get("environment") or origin.get("notes"),
+            **origin.get("recorded_with", {}),
             "columns": layout.columns_json(),
         }
 
     theirs, ours = facts(earlier), facts(header)
     for name in ours:
         require(
-            theirs[name] == ours[name],
-            f"{folder} was recorded with the {name} {theirs[name]!s:.300}, and this run has {ours[name]!s:.300}. "
+            theirs.get(name, ours[name]) == ours[name],
+            f"{folder} was recorded with the {name} {theirs.get(name)!s:.300}, and this run has {ours[name]!s:.300}. "
             "Choose another folder",
         )
     stated, given = earlier.provenance.origins[0], header.provenance.origins[0]

@@ -43,7 +43,7 @@ class _Watcher:
         self._own = {name: getattr(self._env, name) for name in _METHODS}
         active = description.active_names(type(layer).__name__ for layer in layers[:-1])
         spaces = self._env.observation_space, self._env.action_space
-        described = description.describe(*spaces, _specs_of_members(bare), active)
+        described = description.describe(*spaces, _members_of(bare), active)
         self._recording = Recording(described, self._env.num_envs, destination)
         self._lookout = Lookout(getattr(bare, "envs", []), active)
 
@@ -79,11 +79,11 @@ class _Watcher:
         return self._recording.ending(lane, not truncated, truncated, final_observation)
 
 
-def _specs_of_members(env: Any) -> list[Any]:
+def _members_of(env: Any) -> list[description.Member | None]:
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     if isinstance(env, DummyVecEnv):
-        return [member.spec for member in env.envs]
+        return [description.member_of(member) for member in env.envs]
     if isinstance(env, SubprocVecEnv):
-        return description.specs_in_other_processes(env.env_method("__str__"), lambda: env.get_attr("spec"))
+        return description.members_in_other_processes(env.env_method("__str__"), lambda: env.get_attr("spec"))
     return [None]

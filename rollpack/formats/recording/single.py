@@ -8,7 +8,7 @@ import gymnasium
 from rollpack.envs.inspection import layers_of
 from rollpack.errors import InputError
 from rollpack.formats.recording import final_observations
-from rollpack.formats.recording.description import describe
+from rollpack.formats.recording.description import describe, member_of
 from rollpack.formats.recording.lanes import Ending
 from rollpack.formats.recording.recording import Destination, Recording
 
@@ -25,7 +25,7 @@ class RecordedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._needs_reset = False
         self._last_info: Any = None  # It is that of the latest ending, unless that had a final observation.
         self._final_keys = list(final_observations.KEYS)
-        description = describe(env.observation_space, env.action_space, [env.spec], vector_wrappers=[])
+        description = describe(env.observation_space, env.action_space, [member_of(env)], vector_wrappers=[])
         self._recording = Recording(description, None, destination)
         under_autoreset = layers[len(self._outer_layers) + 1 :]
         self._lookout = final_observations.Lookout(under_autoreset[:1], wrappers=[])

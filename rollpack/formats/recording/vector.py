@@ -41,7 +41,7 @@ class RecordedVectorEnv(_Wrapper):
         self._reset_mask: np.ndarray | None = None
         active = description.active_names(type(wrapper).__name__ for wrapper in wrappers)
         spaces = env.single_observation_space, env.single_action_space
-        described = description.describe(*spaces, _specs_of_members(env.unwrapped), active)
+        described = description.describe(*spaces, _members_of(env.unwrapped), active)
         self._recording = Recording(described, env.num_envs, destination)
         members = getattr(env.unwrapped, "envs", []) if self._resets_in_same_step else []
         self._lookout = final_observations.Lookout(members, active)
@@ -130,9 +130,9 @@ def _resets_in_same_step(env: Any) -> bool:
     return bool(getattr(mode, "value", mode) == "SameStep")
 
 
-def _specs_of_members(env: Any) -> list[Any]:
+def _members_of(env: Any) -> list[description.Member | None]:
     if isinstance(env, gymnasium.vector.SyncVectorEnv):
-        return [member.spec for member in env.envs]
+        return [description.member_of(member) for member in env.envs]
     if isinstance(env, gymnasium.vector.AsyncVectorEnv):
-        return description.specs_in_other_processes(env.call("__str__"), lambda: env.get_attr("spec"))
-    return [None if _IS_GYMNASIUM_0 else description.spec_of_batched(getattr(env, "spec", None))]
+        return description.members_in_other_processes(env.call("__str__"), lambda: env.get_attr("spec"))
+    return [None if _IS_GYMNASIUM_0 else description.member_of_batched(getattr(env, "spec", None))]

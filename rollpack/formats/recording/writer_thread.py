@@ -4,6 +4,8 @@ import math
 import multiprocessing.util
 import os
 import queue
+import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -49,6 +51,7 @@ class WriterThread:
         _unfinished.add(self)
         # Unlike atexit, this also runs when a process of multiprocessing ends.
         self._at_exit = multiprocessing.util.Finalize(None, self.finish_unclosed, exitpriority=0)
+        _exit_in_order_if_terminated()
         threading.Thread(target=self._run, name="rollpack.record", daemon=True).start()
 
     def put(self, event: Event) -> None:
@@ -139,6 +142,13 @@ def wait_for_abandoned(folder: Path) -> None:
     for thread in list(_unfinished):
         if thread.folder == folder and not thread.is_working:
             thread.finish_unclosed()
+
+
+def _exit_in_order_if_terminated() -> None:
+    """A script that ends without closing its vector environment sends SIGTERM to the workers, which are daemons."""
+    is_worker = multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
+    if is_worker and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
 
 
 def _note_fork() -> None:

@@ -336,8 +336,24 @@ def test_make_env_refuses_an_environment_that_it_cannot_make_as_it_was(tmp_path,
 
     data = closed(play(rollpack.record(kind([make]), tmp_path), 2), tmp_path)
     assert "Pendulum-v1" in repr(data) and "which had TransformReward" in (tmp_path / "README.md").read_text()
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="which had TransformReward"):
         data.make_env()
+
+
+@pytest.mark.parametrize(
+    ("change", "obstacle"),
+    [(lambda env: env.unwrapped, "no time limit"), (lambda env: wrappers.TimeLimit(env, 500), "a TimeLimit around")],
+)
+def test_make_env_never_gives_another_time_limit(tmp_path, change, obstacle):
+    data = closed(play(rollpack.record(change(gymnasium.make("Pendulum-v1")), tmp_path), 2), tmp_path)
+    with pytest.raises(InputError, match=obstacle):
+        data.make_env()
+
+
+@pytest.mark.current
+def test_make_env_gives_a_wrapper_its_shape_as_a_tuple(tmp_path):
+    env = rollpack.record(wrappers.ReshapeObservation(gymnasium.make("Pendulum-v1"), (3, 1)), tmp_path)
+    assert closed(play(env, 2), tmp_path).make_env().observation_space.shape == (3, 1)
 
 
 def test_what_cannot_be_recorded_is_refused_before_anything_is_written(tmp_path):

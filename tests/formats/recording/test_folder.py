@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 
 import gymnasium
@@ -122,6 +123,22 @@ def test_a_script_that_does_not_close_it(tmp_path, ending, status):
     assert len(shards(tmp_path)) == 1 and not verify(tmp_path).notes
 
 
+def test_a_worker_that_is_terminated_as_its_script_ends(tmp_path):
+    has_played = multiprocessing.get_context("fork").Event()
+
+    def in_worker():
+        _env = play(rollpack.record(pendulum(), tmp_path), 15)
+        has_played.set()
+        time.sleep(60)
+
+    worker = multiprocessing.get_context("fork").Process(target=in_worker, daemon=True)
+    worker.start()
+    has_played.wait(60)
+    worker.terminate()
+    worker.join()
+    assert rollpack.load(tmp_path).lengths.tolist() == [10, 5]
+
+
 def test_an_environment_that_is_dropped_finishes_its_dataset(tmp_path):
     play(rollpack.record(pendulum(), tmp_path), 5)
     gc.collect()
@@ -197,7 +214,8 @@ def test_a_folder_that_holds_something_else_is_refused_and_untouched(tmp_path):
     before = snapshot(tmp_path)
     for env, folder, message in [
         (Ticker(), recorded, r"with the spaces float32\[3\] -> float32\[1\], and this run has float64\[1\]"),
-        (pendulum(g=2.0), recorded, "with the settings .*'g': 2.0"),
+        (pendulum(g=2.0), recorded, "with the arguments .*'g': 2.0"),
+        (pendulum(max_episode_steps=9), recorded, "with the time limit 10, and this run has 9"),
         (pendulum(), collected, "holds a dataset that was not recorded"),
         (pendulum(), selected, "holds a dataset that was not recorded"),
         (pendulum(), notes, "is not a recording, and is not empty"),
@@ -212,6 +230,23 @@ def test_a_folder_that_holds_something_else_is_refused_and_untouched(tmp_path):
     with pytest.raises(InputError, match="no run_steps"):
         rollpack.load(collected).run_steps  # noqa: B018
     assert snapshot(tmp_path) == before
+
+
+def test_settings_are_compared_even_where_make_env_cannot_make_the_environment(tmp_path):
+    def record(kind, wrapper=gymnasium.wrappers.TransformReward, **kwargs):
+        env = kind([lambda: wrapper(pendulum(**kwargs), lambda reward: reward)])
+        try:
+            play(rollpack.record(env, tmp_path), 3).close()
+        finally:
+            env.close()
+
+    record(gymnasium.vector.SyncVectorEnv)
+    with pytest.raises(InputError, match="with the arguments"):
+        record(gymnasium.vector.SyncVectorEnv, g=2.0)
+    with pytest.raises(InputError, match=r"with the wrappers \['TransformReward'\], and this run has \[\]"):
+        record(gymnasium.vector.AsyncVectorEnv, lambda env, _function: env)
+    record(gymnasium.vector.AsyncVectorEnv)
+    assert rollpack.load(tmp_path).lengths.tolist() == [3, 3]
 
 
 def test_a_second_recorder_a_copy_and_a_fork_are_refused(tmp_path):
