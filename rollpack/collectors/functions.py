@@ -21,6 +21,8 @@ from rollpack.errors import blaming_input, require
 from rollpack.policies.base import TrainingEnv
 
 _KEYS_FOR_SINGLE_ENVIRONMENTS = ("wrappers", "reset_options", "stop_on", "vary", "frame_skip")
+# An environment that begins alike this many times is taken to follow its seed.
+_REPEATS = 3
 
 
 class FunctionFamily(TaskFamily[GymnasiumKeys]):
@@ -36,16 +38,44 @@ class FunctionFamily(TaskFamily[GymnasiumKeys]):
         env = changed(env, kwargs=env.kwargs or None)
         with blaming_input(f"Cannot make {env.id}"):
             example = factory()
-            if batches.is_vector_env(example):
-                with closing(batches.batch_of(example, seed=0)) as batch:
-                    vector = VectorFacts(batch.size, batches.seeds_each_episode(batch))
-                return VectorCollector(factory, vector, env, record)
-        require(isinstance(example, gymnasium.Env), f"{env.id} must return an environment, not {example!r:.80}")
-        example.close()
-        return GymnasiumCollector(factory, env, record)
+            is_vector = batches.is_vector_env(example)
+            is_env = is_vector or isinstance(example, gymnasium.Env)
+            require(is_env, f"{env.id} must return an environment, not {example!r:.80}")
+            example.close()
+            with closing(factory()) as other:
+                require(
+                    other.unwrapped is not example.unwrapped,
+                    f"{env.id} returns the same environment at each call. Episodes run side by side, so it must make "
+                    "a new one each time",
+                )
+            if not is_vector:
+                return FunctionCollector(factory, env, record)
+            with closing(batches.new_batch(factory, seed=0)) as batch:
+                vector = VectorFacts(batch.size, batches.seeds_each_episode(batch))
+            return VectorCollector(factory, vector, env, record)
 
 
-class VectorCollector(GymnasiumCollector):
+class FunctionCollector(GymnasiumCollector):
+    """Makes sure that a function which was given in Python makes the same environment in the workers."""
+
+    _callers_beginning: bytes | None = None
+
+    def vet(self) -> None:
+        super().vet()
+        if self.env.id in user_modules.given_functions:
+            beginnings = {self._finding_of(carried_state.beginning_of) for _ in range(_REPEATS)}
+            self._callers_beginning = beginnings.pop() if len(beginnings) == 1 else None
+
+    def simulator(self, lanes: int) -> Simulator:
+        require(
+            self._callers_beginning is None or self._callers_beginning == self._finding_of(carried_state.beginning_of),
+            f"{self.env.id} makes another environment in a worker than in your script. Workers import your modules "
+            "anew, and miss what the script has changed in them. Give such values to the function as arguments",
+        )
+        return super().simulator(lanes)
+
+
+class VectorCollector(FunctionCollector):
     """Steps a vector environment as one batch, with a lane for each of its environments."""
 
     mends_endings = False
@@ -58,11 +88,11 @@ class VectorCollector(GymnasiumCollector):
             f"{' and '.join(unusable)} cannot apply to a vector environment. Have {env.id} do that itself, or return "
             "a single environment",
         )
+        self.vector = vector
         self._seeds_each_episode = vector.seeds_each_episode
         self._make_batch = functools.partial(batches.new_batch, factory)
         first = functools.partial(batches.FirstOfBatch, self._make_batch, vector.seeds_each_episode)
         super().__init__(first, env, record)
-        self.vector = vector
         self.lanes = vector.size
 
     def _vet_what_is_carried_over(self) -> None:

@@ -108,7 +108,8 @@ def require_known(family: TaskFamily[Any], env: EnvSettings) -> None:
         known = [name for other in _ALL_FAMILIES for name in other.known_names()]
         raise UnknownEnvironmentError(
             f"{error}{suggestion(str(env.id).rpartition(':')[2], known)} `rollpack list` shows the built-in tasks; "
-            "for one of your own, pass --import MODULE with the module that registers it."
+            "for one of your own, pass --import MODULE with the module that registers it, or name a function as "
+            "py:FILE.py:NAME."
         ) from None
 
 

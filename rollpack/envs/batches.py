@@ -19,6 +19,7 @@ from rollpack.errors import LaneError, require
 
 _TRIAL_SEEDS = (1, 2, 3)
 _TRIAL_STEPS = 50
+_STEPS_OF_A_WHOLE_EPISODE = 1000
 _DISTURBED_STEPS = (1, 4)
 # With this many, even an environment with few possible starts is unlikely to give the same ones by chance.
 _NEW_OBJECTS = 12
@@ -51,15 +52,16 @@ def _is_vec_env(env: Any) -> bool:
 def new_batch(factory: FunctionFactory, seed: int | None, **kwargs: Any) -> "Batch":
     """Makes the vector environment with this seed wherever one can be given, or else with a new random one."""
     seed = random_seed() if seed is None else seed
-    with global_generators.seeded(seed):
-        return batch_of(factory.with_seed(seed)(**kwargs), seed)
+    with global_generators.seeded(seed), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A pool warns of its own bounds whenever its spaces are read.
+        return _batch_of(factory.with_seed(seed)(**kwargs), seed)
 
 
 def random_seed() -> int:
     return secrets.randbits(30)  # A vector environment adds each row's number, and the sum must fit in 31 bits.
 
 
-def batch_of(env: Any, seed: int) -> "Batch":
+def _batch_of(env: Any, seed: int) -> "Batch":
     """`seed` replaces that of a pool of EnvPool's, which would ignore any later one."""
     if _is_vec_env(env):
         return _VecEnvBatch(env, env.observation_space, env.action_space)
@@ -97,8 +99,10 @@ class Batch:
         mode = getattr(vector_layers_of(env)[-1], "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = getattr(mode, "value", mode)
         self._awaits_reset = np.zeros(self.size, bool)
+        bookkeeping = envpool_task.BOOKKEEPING_KEYS if envpool_task.is_pool(vector_layers_of(env)[-1]) else ()
+        self._hidden_keys = {*FINAL_OBSERVATION_KEYS, FINAL_INFO_KEY, "TimeLimit.truncated", *bookkeeping}
 
-    def reset_all(self, seed: int | None) -> tuple[Any, Any]:
+    def reset_all(self, seed: int | list[int] | None) -> tuple[Any, Any]:
         """Gives the observations and the infos."""
         self._awaits_reset[:] = False
         with warnings.catch_warnings():
@@ -126,20 +130,21 @@ class Batch:
             raise ValueError(_FINAL_OBSERVATION_IS_LOST)
         self._awaits_reset = terminated | truncated
         finals = {}
-        key = next((key for key in FINAL_OBSERVATION_KEYS if key in infos), None)
+        is_batched = isinstance(infos, dict)  # A wrapper may have made a list of them.
         for row in self._awaits_reset.nonzero()[0].tolist():
-            if key:
-                finals[row], self._awaits_reset[row] = row_of(infos[key], row), False
+            info = infos if is_batched else infos[row]
+            if key := next((key for key in FINAL_OBSERVATION_KEYS if key in info), None):
+                finals[row], self._awaits_reset[row] = row_of(info[key], row) if is_batched else info[key], False
             elif self._mode == "SameStep":
                 raise LaneError(row, _FINAL_OBSERVATION_IS_LOST)
         return BatchStep(observations, rewards, terminated, truncated, finals, infos)
 
     def info_of(self, infos: Any, row: int, has_ended: bool = False) -> dict[str, Any]:
         """One environment's info. The final one is meant where it has been reset in the same step."""
-        info = self._own_part(infos, row)
+        info = self._own_part(infos, row) if isinstance(infos, dict) else infos[row]
         if has_ended and isinstance(info.get(FINAL_INFO_KEY), dict):
             info = info[FINAL_INFO_KEY]
-        return {key: value for key, value in info.items() if key not in (*FINAL_OBSERVATION_KEYS, FINAL_INFO_KEY)}
+        return {key: value for key, value in info.items() if key not in self._hidden_keys}
 
     def _own_part(self, infos: dict[str, Any], row: int) -> dict[str, Any]:
         """Gymnasium gives each key an array, and beside it a mask of the rows that have the key."""
@@ -165,7 +170,7 @@ class Batch:
 class _VecEnvBatch(Batch):
     """A VecEnv of Stable-Baselines3. It can only be seeded and reset as a whole."""
 
-    def reset_all(self, seed: int | None) -> tuple[Any, Any]:
+    def reset_all(self, seed: int | list[int] | None) -> tuple[Any, Any]:
         if seed is not None:
             self.env.seed(seed)
         return self.env.reset(), vector_layers_of(self.env)[-1].reset_infos
@@ -181,9 +186,6 @@ class _VecEnvBatch(Batch):
         if any(final is None for final in finals.values()):
             raise ValueError(_FINAL_OBSERVATION_IS_LOST)
         return BatchStep(observations, np.array(rewards, np.float64), ended & ~truncated, truncated, finals, infos)
-
-    def _own_part(self, infos: Any, row: int) -> dict[str, Any]:
-        return {key: value for key, value in infos[row].items() if key != "TimeLimit.truncated"}
 
 
 def row_of(batch: Any, row: int) -> Any:
@@ -218,7 +220,7 @@ class FirstOfBatch(gymnasium.Env[Any, Any]):
 
 
 def seeds_each_episode(batch: Batch) -> bool:
-    """Whether a seed gives the same episode in the first row and in the last, while other rows are being reset."""
+    """Whether a seed gives the same episode in every row, even while other rows are being reset."""
 
     def play(row: int, seed: int, other_row: int) -> bytes:
         digest = hashlib.sha256(_bytes_of(row_of(batch.reset_one(row, seed)[0], row)))
@@ -235,9 +237,22 @@ def seeds_each_episode(batch: Batch) -> bool:
     try:
         with global_generators.seeded(0):
             batch.reset_all(0)
-            return all(play(0, seed, 0) == play(batch.size - 1, seed, 0) for seed in _TRIAL_SEEDS)
+            is_undisturbed = all(play(0, seed, 0) == play(batch.size - 1, seed, 0) for seed in _TRIAL_SEEDS)
+            return is_undisturbed and (batch.size == 1 or _has_like_rows(batch))
     except Exception:  # It takes no list of seeds, or no mask. Any other fault will show in the workers.
         return False
+
+
+def _has_like_rows(batch: Batch) -> bool:
+    """If rows differ, then the one with the shortest episodes would be free most often, and make the most."""
+    batch.reset_all([0] * batch.size)
+    for _ in range(_STEPS_OF_A_WHOLE_EPISODE):
+        step = batch.step(batch.for_all(batch.action_space.sample()))
+        if len({_bytes_of(row_of(step[:4], row)) for row in range(batch.size)}) > 1:
+            return False
+        if step.terminated[0] or step.truncated[0]:
+            break
+    return True
 
 
 def seeds_itself(make: Callable[[int], Batch]) -> bool:

@@ -95,6 +95,12 @@ def refuse_learning(wrapper: str | None) -> None:
     )
 
 
+def beginning_of(make: Callable[[], Env]) -> bytes:
+    """A digest of the first steps of a new object."""
+    with global_generators.seeded(0), closing(make()) as env:
+        return _digest([env.reset(seed=0)[0], *random_steps(env, _STEPS_FOR_WRAPPERS)])
+
+
 def _same_episode_twice(make: Callable[[], Env], depth: int) -> tuple[bytes, bytes]:
     """Digests of two plays on one object, as seen from the layer at this depth."""
 

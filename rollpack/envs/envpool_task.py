@@ -17,7 +17,7 @@ from rollpack.errors import import_extra, require
 
 _SEED_COUNT = 2**31
 # These say which row of a batch belongs to which environment.
-_BOOKKEEPING_KEYS = ("env_id", "players")
+BOOKKEEPING_KEYS = ("env_id", "players")
 
 
 class EnvPoolTask(gymnasium.Env[Any, Any]):
@@ -129,4 +129,4 @@ def _only_row(batch: Any) -> Any:
 
 
 def _only_info(infos: dict[str, Any]) -> dict[str, Any]:
-    return {key: _only_row(rows) for key, rows in infos.items() if key not in _BOOKKEEPING_KEYS}
+    return {key: _only_row(rows) for key, rows in infos.items() if key not in BOOKKEEPING_KEYS}

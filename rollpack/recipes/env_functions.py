@@ -23,8 +23,13 @@ def id_of_function(function: Callable[..., Any]) -> str:
     require(callable(function), f"`env` is an id, or a function that makes an environment, not {function!r:.80}")
     module, name = getattr(function, "__module__", "__main__"), getattr(function, "__name__", "")
     is_in_a_module = module != "__main__" and getattr(sys.modules.get(module), name, None) is function
-    if is_in_a_module and user_modules.find_file(module):
-        return f"py:{module}:{name}"
+    is_importable = is_in_a_module and user_modules.find_file(module)
+    env_id = f"py:{module}:{name}" if is_importable else _id_by_content(function, name)
+    user_modules.given_functions[env_id] = function
+    return env_id
+
+
+def _id_by_content(function: Callable[..., Any], name: str) -> str:
     pickled = io.BytesIO()
     try:
         cloudpickle.dumps(function)
@@ -32,9 +37,7 @@ def id_of_function(function: Callable[..., Any]) -> str:
     except Exception as error:
         raise InputError(f"`env` cannot be sent to workers: {one_line(error)}. Use py:FILE.py:NAME.") from error
     name = name if name.isidentifier() else "function"
-    env_id = f"object:{name}-{hashlib.sha256(pickled.getvalue()).hexdigest()[:12]}"
-    user_modules.given_functions[env_id] = function
-    return env_id
+    return f"object:{name}-{hashlib.sha256(pickled.getvalue()).hexdigest()[:12]}"
 
 
 class _PicklerOfContent(StablePickler):

@@ -154,6 +154,7 @@ class LoadedPolicy(StandsForPolicy):
             episode: An episode that was collected with the `seed` that the policy was loaded with.
         """
         require(isinstance(episode, Episode), f"episode must be an Episode, such as data[0], not {episode!r:.80}")
+        require(episode.seed is not None, f"{episode} has no seed, so its random numbers cannot be drawn again")
         seed = self._plan.recipe.seed
         # A join may have put a folder's name in front of the source's.
         start = Seeds(seed, episode.source.rpartition("/")[2]).start_of(episode.id)

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from rollpack.collectors.rollout import Rollout
+from rollpack.collectors.rounds import RolloutInRounds
 from rollpack.collectors.trace import IDLE, Trace
 from rollpack.common import global_generators
 from rollpack.common.device import CPU
@@ -97,7 +98,8 @@ class Worker:
         for episode in finished:
             is_kept, result = self._plan.keeps(episode), self._sink.take(episode)
             self._unreported.append(FinishedEpisode(episode.id, episode.length, episode.score, is_kept, result))
-            if started >= self._sink.save_at:
+            # A round's short episodes come first, and must not be saved without its long ones.
+            if started >= self._sink.save_at and not isinstance(self._rollout, RolloutInRounds):
                 self._sink.save(self._show_life)
         self._working_seconds += time.monotonic() - started
 

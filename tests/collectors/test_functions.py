@@ -11,7 +11,7 @@ import countdowns
 import gymnasium
 import numpy as np
 import pytest
-from helpers import cli, first_episodes, is_reproducible, resolved_for
+from helpers import cli, first_episodes, is_reproducible, resolved_for, shards
 
 import rollpack
 from rollpack.collectors.trace import Trace
@@ -81,6 +81,13 @@ def test_a_function_in_python_gives_the_episodes_of_its_id(tmp_path):
         rollpack.collect("random", tmp_path, env=lambda: gymnasium.make("CartPole-v0"), **options)
 
 
+def test_a_value_that_the_workers_would_miss_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(countdowns, "REWARD", 2.0)
+    with pytest.raises(rollpack.RollpackError, match="another environment in a worker than in your script"):
+        rollpack.collect("random", tmp_path, env=countdowns.with_shared_reward, episodes=1, workers=1)
+    assert not shards(tmp_path)
+
+
 def test_what_a_function_holds_is_part_of_its_id():
     from rollpack.recipes.env_functions import id_of_function
 
@@ -119,6 +126,7 @@ def test_a_script_may_move_and_raise_its_budget_but_not_change_its_function(tmp_
     ("env", "message"),
     [
         (countdowns.Countdown(), "Pass a function that makes one"),
+        (functools.partial(lambda env: env, countdowns.Countdown()), "returns the same environment at each call"),
         (7, "`env` is an id, or a function"),
         (lambda: None, "must return an environment, not None"),
         (lambda: 1 / 0, "Cannot make object:function-.*ZeroDivisionError"),
@@ -165,6 +173,19 @@ def test_a_vector_that_seeds_each_episode_gives_those_of_a_single_environment(kw
         np.testing.assert_array_equal(env.reset(seed=found[5].seed)[0][-1], found[5].arrays["observations"][0])
 
 
+@pytest.mark.current
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_vector_that_lists_its_infos(mode):
+    found = episodes_of(resolved("listing_infos", mode=mode, record__infos=True), 6)
+    expected = first_episodes(resolved("single", record__infos=True), 6)
+    assert [each.digest for each in found] == [each.digest for each in expected]
+
+
+def test_rows_that_differ_make_as_many_episodes_each():
+    lengths = [episode.length for episode in episodes_of(resolved("with_limits", limits=[200, 60, 200]), 12)]
+    assert sorted(lengths) == [60] * 4 + [200] * 8
+
+
 UNSEEDED = {
     "next step": ("arrays", {}),
     "same step": ("arrays", {"same_step": "with final"}),
@@ -190,6 +211,13 @@ def test_an_interrupted_round_gives_none_of_its_short_episodes():
     with closing(plan.rollout(Trace.for_lanes(64))) as rollout:
         counts = [len(finished) for finished in rollout.play(map(plan.start_of, range(64)))]
     assert counts == [0] * (countdowns.LONG - 1) + [64]
+
+
+def test_a_round_is_never_split_between_shards(tmp_path):
+    rollpack.collect(
+        "random", tmp_path, env=countdowns.arrays, episodes=32, workers=1, settings={"run.shard_mb": 0.0001}
+    )
+    assert [path.name[:9] for path in shards(tmp_path)] == ["000000000", "000000016", "not-repro"]
 
 
 def test_a_dataset_in_rounds_says_so_and_grows_under_any_budget(tmp_path):

@@ -133,10 +133,7 @@ def test_the_environment_gives_the_time_limit_the_bounds_and_a_join(tmp_path, ho
     )
     report = cli("verify", mixed.path, "--replay", "all").stdout
     assert "sound" in report and "Replayed 2 episodes: all match" in report and "were not collected" in report
-    assert (
-        "did not collect it"
-        in cli("video", mixed.path, "--episode", 2, "-o", tmp_path / "a.mp4", status=2).stderr
-    )
+    assert "did not collect it" in cli("video", mixed.path, "--episode", 2, "-o", tmp_path / "a.mp4", status=2).stderr
 
 
 LAST = np.isin(np.arange(12), (2, 6, 11))

@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 
 SHORT, LONG = 2, 40
+REWARD = 1.0
 
 
 class Countdown(gymnasium.Env):
@@ -65,6 +66,19 @@ class CountdownsInArrays(gymnasium.vector.VectorEnv):
 
 def single(reward=1.0):
     return Countdown(reward)
+
+
+def with_shared_reward():
+    return Countdown(REWARD)
+
+
+def listing_infos(mode):
+    return gymnasium.wrappers.vector.DictInfoToList(vector(mode=mode))
+
+
+def with_limits(limits):
+    makers = [lambda limit=limit: gymnasium.make("Pendulum-v1", max_episode_steps=limit) for limit in limits]
+    return gymnasium.vector.SyncVectorEnv(makers)
 
 
 def vector(size=4, mode=None, source="own", asynchronous=False):

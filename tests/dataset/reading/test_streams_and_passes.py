@@ -190,6 +190,12 @@ def test_each_loop_visits_each_step_once(data, kind):
         assert sorted(itertools.chain(*map(positions, ranks))) == sorted(whole)
 
 
+@pytest.mark.parametrize("options", [{"shuffled_pass": True}, {"batches": 9}], ids=str)
+def test_a_loop_that_stops_at_its_last_batch_leaves_the_next_whole(data, options):
+    first, second = data.sampler(4, **options), data.sampler(4, **options)
+    assert [len(list(zip(first, second, strict=False))) for _ in range(4)] == [9] * 4
+
+
 def test_passes_over_some_steps_and_over_windows_and_episodes(data, demonstrations):
     assert sorted(positions(data.sampler(4, where=[0, 4, 6], shuffled_pass=True))) == [(0, 0), (1, 0), (2, 1)]
     assert sorted(positions(demonstrations.sampler(4, shuffled_pass=True))) == [(0, 0), (0, 1), (2, 0), (2, 1), (2, 2)]

@@ -242,7 +242,8 @@ class Sampler(ABC):
         self._cursor[0] = self.position
 
     def __iter__(self) -> Self:
-        if self._loop_has_ended:
+        # A loop may have taken its last batch without asking for another, as `zip` and `islice` do.
+        if self._loop_has_ended or self.position >= self._end_of_loop > self._start:
             self._begin_loop()
             self._loop_has_ended = False
         return self
