@@ -89,7 +89,8 @@ def python_names():
         for name in dir(value):
             if not name.startswith("_"):
                 found.append(f"{owner}.{name}")
-                if inspect.ismethod(getattr(value, name)):
+                is_property = isinstance(getattr(type(value), name, None), property)
+                if not is_property and inspect.ismethod(getattr(value, name)):
                     found += parameters_of(f"{owner}.{name}", getattr(value, name))
     return [*found, *parameters_of("Episode", rollpack.Episode)]
 

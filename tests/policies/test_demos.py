@@ -49,7 +49,7 @@ def test_each_hopper_checkpoint_gets_its_own_score(tmp_path, checkpoint, determi
 
 def test_optimiser_state_is_stripped():
     files = list(DEMOS.rglob("*.pth"))
-    assert len(files) == 4
+    assert len(files) == 5
     assert all(
         TorchFile(path.read_bytes(), path).root.keys() == {"model", "train_step", "env_steps", "best_performance"}
         for path in files

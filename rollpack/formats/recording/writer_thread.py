@@ -1,5 +1,6 @@
 """Hashes, compresses and writes a recording on a thread of its own."""
 
+import atexit
 import math
 import multiprocessing.util
 import os
@@ -51,6 +52,8 @@ class WriterThread:
         _unfinished.add(self)
         # Unlike atexit, this also runs when a process of multiprocessing ends.
         self._at_exit = multiprocessing.util.Finalize(None, self.finish_unclosed, exitpriority=0)
+        # Handlers run in reverse order, so this one comes before h5py's, after which writing would crash.
+        atexit.register(self._at_exit)
         _exit_in_order_if_terminated()
         threading.Thread(target=self._run, name="rollpack.record", daemon=True).start()
 
