@@ -38,9 +38,11 @@ class FunctionFamily(TaskFamily[GymnasiumKeys]):
         env = changed(env, kwargs=env.kwargs or None)
         with blaming_input(f"Cannot make {env.id}"):
             example = factory()
-            is_vector = batches.is_vector_env(example)
-            is_env = is_vector or isinstance(example, gymnasium.Env)
-            require(is_env, f"{env.id} must return an environment, not {example!r:.80}")
+            if batches.is_vector_env(example):
+                with closing(batches.batch_of(example, seed=0)) as batch:
+                    vector = VectorFacts(batch.size, batches.seeds_each_episode(batch))
+                return VectorCollector(factory, vector, env, record)
+            require(isinstance(example, gymnasium.Env), f"{env.id} must return an environment, not {example!r:.80}")
             example.close()
             with closing(factory()) as other:
                 require(
@@ -48,11 +50,7 @@ class FunctionFamily(TaskFamily[GymnasiumKeys]):
                     f"{env.id} returns the same environment at each call. Episodes run side by side, so it must make "
                     "a new one each time",
                 )
-            if not is_vector:
-                return FunctionCollector(factory, env, record)
-            with closing(batches.new_batch(factory, seed=0)) as batch:
-                vector = VectorFacts(batch.size, batches.seeds_each_episode(batch))
-            return VectorCollector(factory, vector, env, record)
+        return FunctionCollector(factory, env, record)
 
 
 class FunctionCollector(GymnasiumCollector):

@@ -52,21 +52,22 @@ def _is_vec_env(env: Any) -> bool:
 def new_batch(factory: FunctionFactory, seed: int | None, **kwargs: Any) -> "Batch":
     """Makes the vector environment with this seed wherever one can be given, or else with a new random one."""
     seed = random_seed() if seed is None else seed
-    with global_generators.seeded(seed), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # A pool warns of its own bounds whenever its spaces are read.
-        return _batch_of(factory.with_seed(seed)(**kwargs), seed)
+    with global_generators.seeded(seed):
+        return batch_of(factory.with_seed(seed)(**kwargs), seed)
 
 
 def random_seed() -> int:
     return secrets.randbits(30)  # A vector environment adds each row's number, and the sum must fit in 31 bits.
 
 
-def _batch_of(env: Any, seed: int) -> "Batch":
+def batch_of(env: Any, seed: int) -> "Batch":
     """`seed` replaces that of a pool of EnvPool's, which would ignore any later one."""
     if _is_vec_env(env):
         return _VecEnvBatch(env, env.observation_space, env.action_space)
     *wrappers, bare = vector_layers_of(env)
-    spaces = env.single_observation_space, env.single_action_space
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A pool warns of its own bounds when its spaces are first read.
+        spaces = env.single_observation_space, env.single_action_space
     if envpool_task.is_pool(bare):
         require(not bare.is_async, "The pool must step all of its environments together. Leave out batch_size")
         spaces = tuple(map(envpool_task.with_true_bounds, spaces))  # type: ignore[assignment]

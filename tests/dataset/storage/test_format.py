@@ -155,6 +155,7 @@ def test_the_frozen_dataset_that_was_made_to_order_has_its_attempts_labels_and_d
     assert [open_dataset(each).attempts_of("kept").tried for each in (folder, tmp_path)] == [14, 14]
 
 
+@pytest.mark.current  # CartPole has other bounds in Gymnasium 0.29.
 def test_the_frozen_recording_of_a_closed_run_and_a_killed_one_can_be_added_to(tmp_path):
     folder = shutil.copytree(FROZEN / "v3/recording", tmp_path / "recording")
     env = rollpack.record(gymnasium.make("CartPole-v1", max_episode_steps=4), folder)
