@@ -24,6 +24,7 @@ def two_views(tmp_path_factory, opengl):
 
 
 @pytest.mark.parametrize("keys", [{}, {"env.fast_path": False, "env.reuse": False}])
+@pytest.mark.slow
 def test_a_picture_shows_the_instant_of_its_observation(tmp_path, opengl, keys):
     """MuJoCo's own poses lag by a substep, which is a fifth of a step on this task."""
     episode = collect(tmp_path / "list", ["track"], "HalfCheetah-v4", **keys)[1]
@@ -46,6 +47,7 @@ def test_make_env_observes_each_camera(two_views):
     assert env.render().shape == (32, 96, 3)
 
 
+@pytest.mark.slow
 def test_a_replay_adds_cameras_and_they_change_nothing_else(tmp_path, two_views):
     """Humanoid's reward depends on the poses that lag."""
     plain = collect(tmp_path / "plain", None)
@@ -56,6 +58,7 @@ def test_a_replay_adds_cameras_and_they_change_nothing_else(tmp_path, two_views)
 
 
 @pytest.mark.parametrize("columns", [["pixels"], ["pixels/track"], []])
+@pytest.mark.slow
 def test_a_selection_of_cameras_is_thinned_and_expanded(tmp_path, two_views, columns):
     saved = two_views[::-1].select(["observations", "actions", *columns]).save(tmp_path / "saved")
     rollpack.export(saved, tmp_path / "saved.thin", "thin")

@@ -41,6 +41,7 @@ def assert_all_whole(episodes):
         assert_whole(*(episode.arrays[path] for path in ("observations", "actions", "rewards", "terminations")))
 
 
+@pytest.mark.slow
 def test_a_file_is_kept_and_runs_only_when_the_user_names_it(tmp_path):
     shutil.copy(FILE, tmp_path / "my_envs.py")
     flags = ["--env", "py:my_envs.py:single", "--set", "env.kwargs.reward=2.5", "--workers", 1, "-o", "data"]
@@ -220,6 +221,7 @@ def test_a_round_is_never_split_between_shards(tmp_path):
     assert [path.name[:9] for path in shards(tmp_path)] == ["000000000", "000000016", "not-repro"]
 
 
+@pytest.mark.slow
 def test_a_dataset_in_rounds_says_so_and_grows_under_any_budget(tmp_path):
     data = rollpack.collect("random", tmp_path, env=countdowns.arrays, episodes=40, workers=2)
     data = rollpack.collect("random", tmp_path, env=countdowns.arrays, steps=3000, workers=2)

@@ -98,6 +98,7 @@ def test_a_dataset_pins_and_keeps_its_teacher(tmp_path):
     assert rollpack.load(tmp_path / "expanded").digest == more.digest
 
 
+@pytest.mark.slow
 def test_sources_without_a_teacher_have_no_labels(tmp_path):
     (tmp_path / "mixed.toml").write_text(
         f'imports = ["{DARTS}"]\nenv.id = "Darts-v0"\npolicy = "random"\nepisodes = 6\nteacher = "py:{DARTS}:aiming"\n'

@@ -182,6 +182,7 @@ def make(observation_space, action_space, steps=7):
 
 
 @pytest.mark.parametrize("key", ["success", "is_success"])
+@pytest.mark.slow
 def test_success_is_shown_by_source(tmp_path, key, capsys):
     (tmp_path / f"walker_{key}.py").write_text(WALKER)
     (tmp_path / "ladder.toml").write_text(LADDER.replace("walker", f"walker_{key}"))

@@ -109,6 +109,7 @@ def test_the_commands_that_only_read_work(folder, tmp_path):
     assert rollpack.load(tmp_path / "minari")[1].metadata == {"operator": 7}
 
 
+@pytest.mark.slow
 def test_whatever_needs_a_recipe_says_so_and_changes_nothing(folder, tmp_path):
     before = snapshot(folder)
     assert "cannot grow" in cli("collect", "random", "--env", "CartPole-v1", "-o", folder, status=2).stderr

@@ -68,6 +68,7 @@ def test_a_lost_shard_is_a_gap(kept, tmp_path):
     assert collect_darts(folder, episodes=12, keep="success").digest == kept.digest
 
 
+@pytest.mark.slow
 def test_at_max_attempts_the_job_fails_and_keeps_what_it_has(everything, kept, tmp_path):
     passing = everything[:20].filter(successful=True)
     with pytest.raises(rollpack.CollectionError, match=f"{len(passing)} kept of 20 tried.*max_attempts"):
@@ -76,6 +77,7 @@ def test_at_max_attempts_the_job_fails_and_keeps_what_it_has(everything, kept, t
     assert collect_darts(tmp_path, episodes=12, keep="success").digest == kept.digest
 
 
+@pytest.mark.slow
 def test_a_hopeless_job_ends_by_default_and_leaves_the_folder_free(kept, tmp_path):
     with pytest.raises(rollpack.CollectionError, match=r"0 kept of 1,000 tried.*loosen `keep`"):
         collect_darts(tmp_path, episodes=10**6, keep__min_return=100)
@@ -83,6 +85,7 @@ def test_a_hopeless_job_ends_by_default_and_leaves_the_folder_free(kept, tmp_pat
     assert not (tmp_path / "damaged").exists()
 
 
+@pytest.mark.slow
 def test_only_the_last_part_fails_for_lack_of_attempts(tmp_path):
     keys = {"keep__min_return": 100, "max_attempts": 9}
     assert not len(collect_darts(tmp_path, part="0/2", **keys))
@@ -91,6 +94,7 @@ def test_only_the_last_part_fails_for_lack_of_attempts(tmp_path):
 
 
 @pytest.mark.parametrize("parts", [[None], ["0/2", "1/2"]])
+@pytest.mark.slow
 def test_attempts_that_all_failed_are_made_again_once_the_environment_is_mended(kept, tmp_path, monkeypatch, parts):
     monkeypatch.setenv("DARTS_BROKEN", "1")
     with pytest.raises(rollpack.CollectionError, match="has not reported `success`"):
@@ -112,6 +116,7 @@ def test_success_and_other_limits_add_up(tmp_path):
         read_request("random", {"keep.min_length": 3, "keep": "all"})
 
 
+@pytest.mark.slow
 def test_pictures_are_drawn_only_for_kept_episodes(kept, tmp_path):
     log = tmp_path / "drawn.txt"
     keys = {"keep": "success", "record__pixels": True, "env__kwargs__drawn_log": str(log)}

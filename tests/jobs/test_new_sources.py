@@ -32,6 +32,7 @@ def folder(begun, tmp_path):
     return shutil.copytree(begun, tmp_path / "data")
 
 
+@pytest.mark.slow
 def test_a_recipe_that_gains_a_source_adds_it(tmp_path, folder):
     before = shards(folder)
     assert "warning" not in cli(*collect(tmp_path, FIRST + ADDED)).stderr

@@ -27,6 +27,7 @@ ELSEWHERE = {"cpu": "Z80", "device": "Voodoo 2", "libm": "z80 00000000"}
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_resuming_elsewhere_warns_only_of_what_can_matter(tmp_path, monkeypatch, caplog, policy, keys, named):
     rollpack.collect(policy, tmp_path, episodes=1, settings=SHORT | keys)
     real = versions.current

@@ -21,10 +21,12 @@ def test_the_noise_that_is_found_gives_the_return(medium, tmp_path):
     assert f"found noise {found(medium)}" in card and "stopping training early" in card
 
 
+@pytest.mark.slow
 def test_the_search_depends_on_neither_workers_nor_seed(medium, tmp_path):
     assert found(collect_darts(tmp_path, "aiming", target_return=3.5, seed=1, run__lanes=3)) == found(medium)
 
 
+@pytest.mark.slow
 def test_a_value_that_was_found_serves_only_its_own_settings(medium, tmp_path, monkeypatch):
     monkeypatch.setattr(target_returns, "_search", lambda *_: 0.125)
     assert collect_darts(medium.path, "aiming", episodes=300, target_return=3.5).digest == medium.digest
@@ -54,6 +56,7 @@ def test_a_target_out_of_reach_is_refused_with_the_range(tmp_path, target):
     assert not (tmp_path / "data").exists()
 
 
+@pytest.mark.slow
 def test_discrete_actions_get_an_epsilon(tmp_path):
     from lab_envs import rightwards
 

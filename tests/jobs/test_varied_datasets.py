@@ -106,6 +106,7 @@ def test_make_env_sets_the_draws_again(data):
     assert rollpack.make_env(data.path, episode=episode, g=1.5).unwrapped.g == 1.5
 
 
+@pytest.mark.slow
 def test_a_join_keeps_the_draws_that_all_have_and_knows_each_episodes_environment(data, tmp_path):
     heavy = collect(tmp_path / "heavy", settings={f"env.vary.{G}": {"choice": [20.0]}}, episodes=2)
     saved = data[:2].join(heavy).save(tmp_path / "saved")

@@ -124,6 +124,7 @@ def test_the_digest(jobs, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["pong", "recurrent"])
+@pytest.mark.slow
 def test_neither_the_tile_nor_the_lanes_change_it(jobs, name, tmp_path):
     policy, keys = jobs[name]
     assert rollpack.collect(policy, tmp_path, settings=keys | {"tile": 1, "run.lanes": 2}).digest == DIGESTS[name]
@@ -138,12 +139,14 @@ def test_a_gpu_gives_the_same(jobs, name, device, tmp_path):
 
 
 @pytest.mark.current
+@pytest.mark.slow
 def test_the_recipe_that_comes_with_rollpack_confirms_its_digest(tmp_path):
     recipe = ROOT / "configs/pong-portable.toml"
     assert f'expected_digest = "{rollpack.collect(recipe, tmp_path).digest}"' in recipe.read_text()
 
 
 @pytest.mark.parametrize("blas", ["Nehalem", pytest.param("Sandybridge", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_libraries_other_kernels_give_the_same(jobs, blas, tmp_path):
     needs_x86_with_fma()
     variables = {

@@ -22,6 +22,7 @@ def recipe(folder, text):
     return folder / "recipe-in.toml"
 
 
+@pytest.mark.slow
 def test_flags_override_and_paths_are_relative_to_the_recipe(tmp_path, hopper):
     shutil.copytree(DEMOS / "hopper", tmp_path / "lab/runs/a")
     text = '\ufeffpolicy = "runs/a"\r\nsteps = "1M"\r\nseed = 5\r\n[env]\r\nmax_episode_steps = 7\r\n'
@@ -120,6 +121,7 @@ def test_the_jat_recipes():
     assert ant.env.clip_actions is False
 
 
+@pytest.mark.slow
 def test_a_mixture_holds_the_very_episodes_of_its_parts(tmp_path):
     tasks = ["medium", "expert", "medium-expert"]
     ladder = rollpack.collect(CONFIGS / "hopper-ladder.toml", tmp_path, episodes=2, tasks=tasks, settings=SHORT)

@@ -248,6 +248,7 @@ def test_a_pickle_has_no_mapped_data_and_outlives_the_working_folder(tmp_path, m
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_the_workers_of_a_data_loader_read_the_cache_alone(folder, cache, tmp_path, context):
     copy = shutil.copytree(folder, tmp_path / "copy")
     options = {"columns": ["observations", "returns_to_go"], "batches": 4}
@@ -261,6 +262,7 @@ def test_the_workers_of_a_data_loader_read_the_cache_alone(folder, cache, tmp_pa
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_the_workers_of_a_data_loader_hold_no_copy(folder, cache, context):
     sampler = rollpack.load(folder, cache=cache).sampler(8, columns=["observations"], batches=4)
     loader = torch.utils.data.DataLoader(

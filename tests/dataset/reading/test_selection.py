@@ -38,6 +38,7 @@ def assert_same_episodes(saved, view):
     st.sampled_from(["gzip", "zstd"]),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_any_view_of_a_join_keeps_its_order_and_its_digest(layout, positions, compression, little_memory):
     with tempfile.TemporaryDirectory() as temporary, pytest.MonkeyPatch.context() as patch:
         if little_memory:
@@ -84,6 +85,7 @@ def test_a_replay_that_differs_names_the_episode_as_the_selection_does(hopper, t
     assert difference.startswith("episode 6 of source default first differs at its reset")
 
 
+@pytest.mark.slow
 def test_a_replay_adds_columns_to_it(hopper, tmp_path):
     view = hopper[[5, 1, 5]].select(["observations"]).save(tmp_path / "saved")
     cli(

@@ -308,10 +308,17 @@ def test_a_failure_to_write_is_raised_by_every_later_call(tmp_path, hasty, monke
 def test_steps_wait_for_a_disk_that_hangs(tmp_path, hasty, monkeypatch):
     monkeypatch.setattr(writer_thread, "_LONGEST_ROUND_SECONDS", 0)
     env = rollpack.record(pendulum(), tmp_path)
-    disk, write_file = threading.Event(), publishing.write_file
-    monkeypatch.setattr(publishing, "write_file", lambda *arguments: disk.wait() and write_file(*arguments))
-    player = threading.Thread(target=play, args=(env, 30))
+    hangs, disk, write_file = threading.Event(), threading.Event(), publishing.write_file
+
+    def write_slowly(*arguments):
+        hangs.set()
+        disk.wait()
+        write_file(*arguments)
+
+    monkeypatch.setattr(publishing, "write_file", write_slowly)
+    player = threading.Thread(target=lambda: play(env, 10) and hangs.wait() and play(env, 20))
     player.start()
+    assert hangs.wait(60)
     player.join(0.5)
     has_waited = player.is_alive()
     disk.set()

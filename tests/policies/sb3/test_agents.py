@@ -292,6 +292,7 @@ def test_no_code_runs(tmp_path, field):
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.slow
 def test_a_custom_layer_needs_trust(tmp_path):
     class Wobble(torch.nn.Module):
         def forward(self, x):
