@@ -41,11 +41,11 @@ class BatchStep(NamedTuple):
 
 
 def is_vector_env(env: Any) -> bool:
-    return isinstance(env, gymnasium.vector.VectorEnv) or _is_vec_env(env)
+    return isinstance(env, gymnasium.vector.VectorEnv) or is_sb3_vec_env(env)
 
 
-def _is_vec_env(env: Any) -> bool:
-    module = sys.modules.get("stable_baselines3.common.vec_env")
+def is_sb3_vec_env(env: Any) -> bool:
+    module = sys.modules.get("stable_baselines3.common.vec_env")  # Whoever has a VecEnv has imported this.
     return module is not None and isinstance(env, module.VecEnv)
 
 
@@ -62,7 +62,7 @@ def random_seed() -> int:
 
 def batch_of(env: Any, seed: int) -> "Batch":
     """`seed` replaces that of a pool of EnvPool's, which would ignore any later one."""
-    if _is_vec_env(env):
+    if is_sb3_vec_env(env):
         return _VecEnvBatch(env, env.observation_space, env.action_space)
     *wrappers, bare = vector_layers_of(env)
     with warnings.catch_warnings():
@@ -97,10 +97,11 @@ class Batch:
         self.observation_space = observation_space
         self.action_space = action_space
         # Gymnasium writes the mode into metadata that all environments of one class share, so the attribute goes first.
-        mode = getattr(vector_layers_of(env)[-1], "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        bare = vector_layers_of(env)[-1]
+        mode = getattr(bare, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = getattr(mode, "value", mode)
         self._awaits_reset = np.zeros(self.size, bool)
-        bookkeeping = envpool_task.BOOKKEEPING_KEYS if envpool_task.is_pool(vector_layers_of(env)[-1]) else ()
+        bookkeeping = envpool_task.BOOKKEEPING_KEYS if envpool_task.is_pool(bare) else ()
         self._hidden_keys = {*FINAL_OBSERVATION_KEYS, FINAL_INFO_KEY, "TimeLimit.truncated", *bookkeeping}
 
     def reset_all(self, seed: int | list[int] | None) -> tuple[Any, Any]:
@@ -224,13 +225,13 @@ def seeds_each_episode(batch: Batch) -> bool:
     """Whether a seed gives the same episode in every row, even while other rows are being reset."""
 
     def play(row: int, seed: int, other_row: int) -> bytes:
-        digest = hashlib.sha256(_bytes_of(row_of(batch.reset_one(row, seed)[0], row)))
+        digest = hashlib.sha256(bytes_of(row_of(batch.reset_one(row, seed)[0], row)))
         for number, actions in enumerate(_trial_actions(batch)):
             if other_row != row and number in _DISTURBED_STEPS:
                 batch.reset_one(other_row, seed + number)
             step = batch.step(actions)
             observation = step.final_observations.get(row, row_of(step.observations, row))
-            digest.update(_bytes_of((observation, step.rewards[row])))
+            digest.update(bytes_of((observation, step.rewards[row])))
             if step.terminated[row] or step.truncated[row]:
                 break
         return digest.digest()
@@ -249,7 +250,7 @@ def _has_like_rows(batch: Batch) -> bool:
     batch.reset_all([0] * batch.size)
     for _ in range(_STEPS_OF_A_WHOLE_EPISODE):
         step = batch.step(batch.for_all(batch.action_space.sample()))
-        if len({_bytes_of(row_of(step[:4], row)) for row in range(batch.size)}) > 1:
+        if len({bytes_of(row_of(step[:4], row)) for row in range(batch.size)}) > 1:
             return False
         if step.terminated[0] or step.truncated[0]:
             break
@@ -260,9 +261,9 @@ def seeds_itself(make: Callable[[int], Batch]) -> bool:
     """Whether each new object plays the same episodes whatever its seed, although one object's episodes differ."""
 
     def play(batch: Batch, seed: int | None) -> bytes:
-        digest = hashlib.sha256(_bytes_of(batch.reset_all(seed)[0]))
+        digest = hashlib.sha256(bytes_of(batch.reset_all(seed)[0]))
         for actions in _trial_actions(batch):
-            digest.update(_bytes_of(batch.step(actions)[:2]))
+            digest.update(bytes_of(batch.step(actions)[:2]))
         return digest.digest()
 
     with global_generators.seeded(0), closing(make(0)) as batch:
@@ -282,5 +283,5 @@ def _trial_actions(batch: Batch) -> list[Any]:
     return [batch.for_all(batch.action_space.sample()) for _ in range(_TRIAL_STEPS)]
 
 
-def _bytes_of(nested: Any) -> bytes:
+def bytes_of(nested: Any) -> bytes:
     return b"".join(np.asarray(leaf).tobytes() for leaf in trees.leaves(nested))

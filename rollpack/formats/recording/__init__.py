@@ -4,13 +4,13 @@ The modules `single`, `vector` and `sb3` each watch one kind of environment, and
 copies the values, and hands them to a `WriterThread`. There, `Lanes` makes episodes of them for a `RecordingWriter`.
 """
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 
+from rollpack.envs.batches import is_sb3_vec_env
 from rollpack.errors import InputError
 from rollpack.formats.recording import sb3
 from rollpack.formats.recording.recording import Destination
@@ -21,8 +21,7 @@ from rollpack.formats.recording.vector import RecordedVectorEnv, is_vector_env
 def record(env: Any, folder: Path, *, authors: Sequence[str], license: str | None, compression: str | None) -> Any:
     authors = [authors] if isinstance(authors, str) else list(authors)
     destination = Destination(folder, (compression or "gzip").lower(), authors, license or "")
-    vec_envs = sys.modules.get("stable_baselines3.common.vec_env")  # Whoever has a VecEnv has imported this.
-    if vec_envs and isinstance(env, vec_envs.VecEnv):
+    if is_sb3_vec_env(env):
         sb3.attach(env, destination)
         return env
     if is_vector_env(env):

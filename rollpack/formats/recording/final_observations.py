@@ -6,16 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
 
-from rollpack.common import trees
+from rollpack.envs.batches import bytes_of
+from rollpack.envs.true_endings import FINAL_OBSERVATION_KEYS
 from rollpack.errors import InputError
 
-# These are the names that Gymnasium 1.x, Gymnasium 0.29 and Stable-Baselines3 give it in the step's info.
-KEYS = ("final_obs", "final_observation", "terminal_observation")
 
-
-def key_in(info: Any, keys: Iterable[str] = KEYS) -> str | None:
+def key_in(info: Any, keys: Iterable[str] = FINAL_OBSERVATION_KEYS) -> str | None:
     """The key under which this info has a final observation, if it has one."""
     return next((key for key in keys if isinstance(info, Mapping) and info.get(key) is not None), None)
 
@@ -50,7 +47,7 @@ class Lookout:
     def mended(self, lane: int, reported: Any) -> Any:
         """The true final observation, given the one that the vector environment has reported."""
         given, as_given = self._finals.pop(lane, (None, None))
-        if _bytes_of(given) == _bytes_of(as_given):
+        if bytes_of(given) == bytes_of(as_given):
             return reported
         if self._wrappers:
             raise InputError(
@@ -64,7 +61,3 @@ class Lookout:
         if result[2] or result[3]:
             self._finals[lane] = result[0], copy.deepcopy(result[0])
         return result
-
-
-def _bytes_of(observation: Any) -> list[bytes]:
-    return [np.asarray(leaf).tobytes() for leaf in trees.leaves(observation)]

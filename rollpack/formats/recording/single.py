@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 
 from rollpack.envs.inspection import layers_of
+from rollpack.envs.true_endings import FINAL_OBSERVATION_KEYS
 from rollpack.errors import InputError
 from rollpack.formats.recording import final_observations
 from rollpack.formats.recording.description import describe, member_of
@@ -24,7 +25,7 @@ class RecordedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._outer_layers = list(itertools.takewhile(_is_not_same_step_autoreset, layers[:-1]))
         self._needs_reset = False
         self._last_info: Any = None  # It is that of the latest ending, unless that had a final observation.
-        self._final_keys = list(final_observations.KEYS)
+        self._final_keys = list(FINAL_OBSERVATION_KEYS)
         description = describe(env.observation_space, env.action_space, [member_of(env)], vector_wrappers=[])
         self._recording = Recording(description, None, destination)
         under_autoreset = layers[len(self._outer_layers) + 1 :]
