@@ -145,7 +145,7 @@ def test_the_recipe_that_comes_with_rollpack_confirms_its_digest(tmp_path):
     assert f'expected_digest = "{rollpack.collect(recipe, tmp_path).digest}"' in recipe.read_text()
 
 
-@pytest.mark.parametrize("blas", ["Nehalem", pytest.param("Sandybridge", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("blas", ["Nehalem", "Sandybridge"])
 @pytest.mark.slow
 def test_the_libraries_other_kernels_give_the_same(jobs, blas, tmp_path):
     needs_x86_with_fma()
