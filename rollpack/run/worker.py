@@ -17,6 +17,7 @@ from rollpack.collectors.trace import IDLE, Trace
 from rollpack.common import global_generators
 from rollpack.common.device import CPU
 from rollpack.common.user_modules import import_modules
+from rollpack.envs.mujoco.clock import stop_profiling_clock
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
 from rollpack.recipes.plan import Plan
 from rollpack.run.messages import Assignment, FinishedEpisode, Listening, PoolReply, WorkerUpdate, Writing
@@ -93,6 +94,7 @@ class Worker:
             self._rollout = self._new_rollout()
         while self._waiting_ids and self._rollout.free_lanes:
             self._rollout.start(self._plan.start_of(self._waiting_ids.popleft()))
+        stop_profiling_clock()  # An environment may import MuJoCo only as its first episode starts.
         finished = self._rollout.step()
         self._in_rollout = False
         for episode in finished:

@@ -9,11 +9,13 @@ import time
 import mujoco
 
 import rollpack
+from rollpack.envs.mujoco.clock import stop_profiling_clock
 
 
 def main():
     data = rollpack.load(sys.argv[1]).select(["actions"])
     env = data.make_env().unwrapped
+    stop_profiling_clock()  # rollpack's workers do the same.
     print("ready", flush=True)
     sys.stdin.readline()
     steps, seconds = 0, 0.0
