@@ -47,6 +47,23 @@ AnyKeys = TypeVar("AnyKeys", bound=GymnasiumKeys)
 
 _LANES = 32
 _LANES_WITH_IMAGES = 8
+# The array maths of a step costs much the same for any number of lanes, so many lanes pay off where steps are cheap.
+LANES_FOR_CHEAP_STEPS = 256
+# A test shows of each of these that `reset` forgets the last episode. None of them resets itself.
+CLASSIC_TASKS = (
+    "Acrobot",
+    "Blackjack",
+    "CartPole",
+    "CliffWalking",
+    "CliffWalkingSlippery",
+    "FrozenLake",
+    "FrozenLake8x8",
+    "MountainCar",
+    "MountainCarContinuous",
+    "Pendulum",
+    "Taxi",
+)
+_CLASSIC_PACKAGES = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.")
 
 
 class GymnasiumFamily(TaskFamily[GymnasiumKeys]):
@@ -62,7 +79,11 @@ class GymnasiumFamily(TaskFamily[GymnasiumKeys]):
 
     def collector(self, env: GymnasiumKeys, record: RecordSettings, training: TrainingEnv) -> Collector:
         factory = factory_for(find_spec(str(env.id)), env)
-        return GymnasiumCollector(factory, settled_by(factory, env), record)
+        is_classic = factory.spec.name in CLASSIC_TASKS and str(factory.spec.entry_point).startswith(_CLASSIC_PACKAGES)
+        # An argument may have an object draw something once, as FrozenLake's `map_name` can.
+        is_changed = env.kwargs or env.wrappers or env.vary or record.pixels
+        collector = ClassicCollector if is_classic and not is_changed else GymnasiumCollector
+        return collector(factory, settled_by(factory, env), record)
 
     def known_names(self) -> list[str]:
         return list(gymnasium.registry)
@@ -92,6 +113,7 @@ class GymnasiumCollector:
     """
 
     known_to_repeat = False
+    is_reusable = False  # If true, its objects are reused although its episodes are checked.
     may_report_success = True
     mends_endings = True  # An environment that resets itself gives its true final observation.
     indifferent_to: frozenset[str] = frozenset()
@@ -112,7 +134,7 @@ class GymnasiumCollector:
             self.known_to_repeat = False
             self.may_report_success = True
         reuse = env.reuse if isinstance(env, WrappingKeys) else None
-        self._reuse = self.known_to_repeat if reuse is None else reuse
+        self._reuse = (self.known_to_repeat or self.is_reusable) if reuse is None else reuse
 
         try:
             with closing(self._make()) as example:
@@ -251,6 +273,7 @@ class GymnasiumCollector:
             reuse=self._reuse,
             factory_takes_seed=bool(self._variation.names_in("kwargs")),
             watch_rounding=self._watches_rounding,
+            numpy_choices=isinstance(self, ClassicCollector),
         )
 
     def _arguments_for_pixels(self) -> dict[str, Any]:
@@ -314,6 +337,17 @@ class GymnasiumCollector:
             picture: Any = example.render()
         require(np.ndim(picture) == 3 and picture.shape[2] == 3, "This environment does not render RGB pictures")
         return {"pixels": picture_probe(methodcaller("render"), picture.shape[:2], pixels.size)}
+
+
+class ClassicCollector(GymnasiumCollector):
+    """Runs one of Gymnasium's classic-control and toy-text tasks, as it comes."""
+
+    is_reusable = True
+    mends_endings = False
+
+    def __init__(self, factory: GymnasiumFactory, env: EnvKeys, record: RecordSettings) -> None:
+        super().__init__(factory, env, record)
+        self.lanes = LANES_FOR_CHEAP_STEPS
 
 
 class ClippingActor:

@@ -8,7 +8,7 @@ import gymnasium
 from pydantic import Field
 
 from rollpack.collectors.base import Collector, GymnasiumSpec, ReferenceScores, TaskFamily, TaskList, registered_spec
-from rollpack.collectors.gymnasium import GymnasiumCollector, factory_for, settled_by
+from rollpack.collectors.gymnasium import LANES_FOR_CHEAP_STEPS, GymnasiumCollector, factory_for, settled_by
 from rollpack.collectors.settings import GymnasiumKeys, Pixels, RecordSettings
 from rollpack.common import versions
 from rollpack.common.settings import changed
@@ -44,8 +44,6 @@ _RANDOM_AND_EXPERT_SCORES = {
     "Walker2d": (1.629008, 4592.3),
     "Ant": (-325.6, 3879.7),
 }
-# The array maths of a step costs much the same for any number of lanes, so many lanes pay off.
-_FAST_PATH_LANES = 256
 _OLD_GYMNASIUM = gymnasium.__version__.startswith("0.")
 
 
@@ -134,7 +132,7 @@ class MujocoCollector(GymnasiumCollector):
                 log.warning("%s runs through Gymnasium, not on the fast path: %s.", env.id, obstacle)
             else:
                 self.on_fast_path = True
-                self.lanes = _FAST_PATH_LANES
+                self.lanes = LANES_FOR_CHEAP_STEPS
         # Gymnasium's own rewards may call BLAS, and pictures need OpenGL. Both pick their code by the hardware.
         if self.on_fast_path and not record.pixels:
             self.indifferent_to = versions.HARDWARE

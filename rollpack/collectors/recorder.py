@@ -123,10 +123,10 @@ class Recorder:
     def finish(self, lane: int, terminated: bool, truncated: bool, success: int = UNKNOWN) -> EncodedEpisode:
         """Closes a lane's episode, checks its values, and encodes it for storage."""
         episode = self._episodes.pop(lane)
-        arrays = {
-            path: np.concatenate([*episode.pieces[path], buffer[episode.first_buffer_row : self._next_row, lane]])
-            for path, buffer in self._buffers.items()
-        }
+        arrays, latest = {}, (slice(episode.first_buffer_row, self._next_row), lane)
+        for path, buffer in self._buffers.items():
+            earlier = episode.pieces[path]
+            arrays[path] = np.concatenate([*earlier, buffer[latest]]) if earlier else buffer[latest].copy()
         for path, flag in zip(_END_FLAGS, (terminated, truncated), strict=True):
             arrays[path] = np.zeros(len(arrays["rewards"]), bool)
             arrays[path][-1] = flag
@@ -169,7 +169,7 @@ class Recorder:
             spooled.append(rows)
 
     def _check_observations(self, lane: int, path: str, rows: np.ndarray, first_row: int) -> None:
-        if self._is_replay or np.isfinite(rows).all():
+        if self._is_replay or _all_finite(rows):
             return
         row = (~np.isfinite(rows)).nonzero()[0][0]
         fault = "NaN" if np.isnan(rows[row]).any() else "an infinite value. Clip it with a wrapper in env.wrappers"
@@ -177,6 +177,9 @@ class Recorder:
 
 
 def _check_rewards(lane: int, rewards: np.ndarray) -> None:
-    finite = np.isfinite(rewards)
-    if not finite.all():
-        raise LaneError(lane, f"the reward of step {finite.argmin()} is NaN or infinite")
+    if not _all_finite(rewards):
+        raise LaneError(lane, f"the reward of step {np.isfinite(rewards).argmin()} is NaN or infinite")
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(values)) == values.size  # On small arrays `all` is slower.

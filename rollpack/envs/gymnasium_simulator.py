@@ -37,7 +37,10 @@ class GymnasiumSimulator:
         reuse: bool = False,
         factory_takes_seed: bool = False,
         watch_rounding: bool = False,
+        numpy_choices: bool = False,
     ) -> None:
+        """With `numpy_choices`, a Discrete action is a NumPy integer, which Gymnasium checks faster than an int."""
+        self._numpy_choices = numpy_choices
         self._envs = LaneEnvs(factory, reuse, factory_takes_seed)
         self._generator_states = global_generators.LaneStates()
         self._with_infos = with_infos
@@ -115,7 +118,7 @@ class GymnasiumSimulator:
     def _action_for_each_env(self, actions: Arrays, count: int) -> list[Any]:
         def rows_of(path: str, spec: Spec) -> list[Any]:
             if spec.kind == "Discrete":
-                return actions[path].tolist()
+                return list(actions[path]) if self._numpy_choices else actions[path].tolist()
             # Each environment gets a copy, because it may change the array that it is given.
             return [np.array(row) for row in actions[path]]
 

@@ -205,7 +205,11 @@ class PolicyPlan(Plan):
         return TaughtActor(actors[0], actors[1], self.source.teacher_share or 0, self.layout, lanes)
 
     def _uncut_start_of(self, episode_id: int) -> EpisodeStart:
-        return Seeds(self.recipe.seed, self.source_name).start_of(episode_id)
+        return self._seeds.start_of(episode_id)
+
+    @cached_property
+    def _seeds(self) -> Seeds:
+        return Seeds(self.recipe.seed, self.source_name)
 
     def versions(self) -> dict[str, str]:
         libraries = []

@@ -10,12 +10,15 @@ import mujoco
 
 import rollpack
 from rollpack.envs.mujoco.clock import stop_profiling_clock
+from rollpack.envs.mujoco.fast_path import skip_impossible_contacts
 
 
 def main():
     data = rollpack.load(sys.argv[1]).select(["actions"])
     env = data.make_env().unwrapped
-    stop_profiling_clock()  # rollpack's workers do the same.
+    if hasattr(env, "model"):  # rollpack's workers do the same.
+        stop_profiling_clock()
+        skip_impossible_contacts(env.model)
     print("ready", flush=True)
     sys.stdin.readline()
     steps, seconds = 0, 0.0

@@ -20,6 +20,7 @@ from rollpack.collectors.recorder import Recorder
 from rollpack.collectors.trace import Trace
 from rollpack.envs.atari import Game
 from rollpack.envs.atari_screens import ChangingScreens
+from rollpack.envs.mujoco.clock import stop_profiling_clock
 from rollpack.policies.acting.tiles import TiledNetwork
 from rollpack.policies.runtime.engines import cpu_network
 from rollpack.policies.runtime.on_onnxruntime import OnnxNetwork
@@ -95,6 +96,7 @@ def convolutions(policy, scratch):
 
 def main(sample_factory_python=".venv-sf/bin/python"):
     cv2.setNumThreads(1)
+    stop_profiling_clock()  # rollpack's workers do the same.
     with tempfile.TemporaryDirectory() as temporary:
         scratch, peer = Path(temporary), Path(__file__).with_name("peer_sample_factory.py")
         for name in ("halfcheetah", "hopper", "breakout"):

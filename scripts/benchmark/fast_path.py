@@ -10,6 +10,7 @@ import time
 
 from rollpack.collectors.mujoco import TASKS
 from rollpack.collectors.trace import Trace
+from rollpack.envs.mujoco.clock import stop_profiling_clock
 from rollpack.recipes.request import ONLY_TASK, read_request
 from rollpack.recipes.resolve import resolve
 
@@ -25,6 +26,7 @@ VARIED = {
 def timer(task, settings, lanes=None):
     recipe = read_request("random", {"env.id": task, "episodes": 1, **settings}).recipes[ONLY_TASK]
     plan = resolve(recipe).plans["default"]
+    stop_profiling_clock()  # rollpack's workers do the same.
     lanes = lanes or plan.lanes
     rollout = plan.rollout(Trace.for_lanes(lanes))
     steps = rollout.play(map(plan.start_of, itertools.count()))

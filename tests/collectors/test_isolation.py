@@ -3,6 +3,7 @@
 import gc
 import weakref
 from contextlib import closing
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -10,10 +11,13 @@ import pytest
 import unruly_envs
 from helpers import UNRULY, cli, first_episodes, resolved_for, unruly
 
+from rollpack.collectors.gymnasium import CLASSIC_TASKS, GymnasiumCollector
 from rollpack.collectors.trace import Trace
 from rollpack.common import global_generators
 from rollpack.envs.gymnasium_simulator import LaneEnvs
 from rollpack.replay.differences import EpisodeColumns
+
+CLASSIC_IDS = [spec.id for spec in gymnasium.registry.values() if spec.name in CLASSIC_TASKS and not spec.namespace]
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +41,32 @@ def leaked_values(resolved, count=12):
 def test_each_episode_gets_a_new_environment_unless_the_recipe_vouches():
     assert not leaked_values(planted(leaks="object")).any()
     assert leaked_values(planted(leaks="object", reuse=True))[:, 0].tolist() == [0] * 4 + [12] * 4 + [24] * 4
+
+
+@pytest.mark.parametrize("env_id", CLASSIC_IDS)
+def test_a_classic_task_is_reused_and_gives_what_a_new_environment_gives(env_id):
+    resolved = resolved_for("random", env__id=env_id, env__max_episode_steps=150, record__infos=True)
+    simulator = resolved.collector.simulator(1)
+    simulator.reset(0, 1)
+    first = simulator.environment(0)
+    simulator.reset(0, 2)
+    assert simulator.environment(0) is first
+
+    plan, general = (
+        resolved.plans["default"],
+        GymnasiumCollector(resolved.collector.factory, resolved.recipe.env, resolved.recipe.record),
+    )
+    anew = replace(resolved, plans={"default": replace(plan, collector=general)})
+    assert digests(resolved, lanes=1, count=30) == digests(anew, lanes=7, count=30)
+
+
+def test_a_classic_task_with_arguments_is_not_reused():
+    resolved = resolved_for("random", env__id="FrozenLake-v1", env__kwargs={"map_name": "8x8"})
+    simulator = resolved.collector.simulator(1)
+    simulator.reset(0, 1)
+    first = simulator.environment(0)
+    simulator.reset(0, 2)
+    assert simulator.environment(0) is not first
 
 
 @pytest.mark.parametrize("generator", ["numpy", "random", "torch"])

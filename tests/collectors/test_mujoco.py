@@ -2,6 +2,7 @@ import re
 import warnings
 
 import gymnasium
+import mujoco
 import numpy as np
 import pytest
 from helpers import OLD_GYMNASIUM, cli, first_episodes, resolved_for
@@ -15,6 +16,20 @@ from rollpack.envs.mujoco.camera import Driver, find_driver
 V4 = list(MUJOCO_TASKS.values())
 V5 = [each[:-1] + "5" for each in V4]
 RUNNABLE = sorted(set(V4) - {"Swimmer-v4"} if OLD_GYMNASIUM else {*V4, *V5} - {"Pusher-v4"})
+
+# Its first action is 1 once the clock has timed a step.
+CLOCK_READER = """
+class Reader:
+    def begin_episode(self, env):
+        return env.unwrapped.data
+
+    def __call__(self, observation, data, rng):
+        return [float(data.timer[0].duration > 0), 0, 0], data
+
+
+def make(observation_space, action_space):
+    return Reader()
+"""
 
 
 def stock(env_id, **options):
@@ -82,6 +97,30 @@ def test_what_is_recorded_changes_no_trajectory():
     assert "infos/x_position" in full.arrays and full.arrays["observations"].dtype == np.float64
     for path, values in plain.arrays.items():
         np.testing.assert_array_equal(full.arrays[path].astype(values.dtype), values)
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_the_profiling_clock_stops_in_workers_and_nowhere_else(tmp_path, fast_path):
+    def time_on_the_clock():
+        env = stock("Hopper-v4").unwrapped
+        env.reset(seed=0)
+        env.step(np.zeros(3))
+        return env.data.timer[0].duration
+
+    policy = tmp_path / f"clock_reader_{fast_path}.py"
+    policy.write_text(CLOCK_READER)
+    before = time_on_the_clock()
+    settings = {"env.fast_path": fast_path, "env.max_episode_steps": 5}
+    data = rollpack.collect(f"py:{policy}:make", tmp_path / "data", env="Hopper-v4", episodes=1, settings=settings)
+    assert len(data[0]) == 5 and not data[0].actions.any()
+    assert (time_on_the_clock() > 0) == (before > 0) == (not mujoco.__version__.startswith(("2.", "3.")))
+
+
+@pytest.mark.parametrize(("env_id", "searches"), [("Reacher-v4", False), ("Hopper-v4", True)])
+def test_contacts_are_searched_for_only_where_geoms_can_touch(env_id, searches):
+    simulator = resolved_for("random", env__id=env_id).collector.simulator(1)
+    flags = simulator.environment(0).model.opt.disableflags
+    assert (not flags & mujoco.mjtDisableBit.mjDSBL_CONTACT.value) == searches
 
 
 def test_an_unstable_simulation_is_an_error(tmp_path):

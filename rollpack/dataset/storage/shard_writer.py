@@ -56,8 +56,8 @@ class ShardWriter:
         self._sources.append(source or self._source)
         self.pending_bytes += len(episode.metadata)
         self.pending_bytes += sum([array.nbytes + _OVERHEAD_BYTES_PER_ARRAY for array in episode.arrays.values()])
-        self.pending_bytes += sum(chunks.nbytes for chunks in episode.images.values())
-        self.pending_bytes += sum(rows.nbytes for rows in episode.spooled.values())
+        for spooled in (*episode.images.values(), *episode.spooled.values()):
+            self.pending_bytes += spooled.nbytes
 
     def add_attempt(self, episode_id: int, length: int, score: float, success: int, passed: bool) -> None:
         """Notes the outcome of an episode of the writer's source that is not stored."""
@@ -144,7 +144,7 @@ class ShardWriter:
             if column.image_chunk and self._episodes:
                 written = self._write_images(file, path, column, table, watch)
             else:
-                shape = (sum(_row_count(episode, path) for episode in self._episodes), *column.shape)
+                shape = (int(column.row_count(table["length"]).sum()), *column.shape)
                 blocks = watch(self._packed_blocks(path, column))
                 written = hdf5.write_blocks(file, path, shape, column.dtype, blocks, self._compression)
             if column.stack:
@@ -198,12 +198,6 @@ def write_description(file: h5py.File, header: Header) -> None:
     file.attrs["identity"] = np.bytes_(documents.pop("identity"))
     for name, document in documents.items():
         hdf5.write_attribute(file, name, document)
-
-
-def _row_count(episode: EncodedEpisode, path: str) -> int:
-    if path in episode.spooled:
-        return episode.spooled[path].row_count
-    return len(episode.arrays[path]) if path in episode.arrays else episode.length
 
 
 def _info_values(episode: EncodedEpisode, path: str, column: Column) -> np.ndarray:

@@ -46,10 +46,12 @@ class FastPathSimulator:
         self._variation = variation
         self._factors = ModelFactors(model, variation.names_in("model")) if variation else None
         self._models = _copies_without_textures(self._env.fullpath, lanes) if variation else [model] * lanes
+        for lane_model in self._models:
+            skip_impossible_contacts(lane_model)
         self._data = [mujoco.MjData(lane_model) for lane_model in self._models]
         self._stability_checks = [StabilityCheck(data) for data in self._data]
-        self._warning_counts = [check.warning_counts for check in self._stability_checks]
-        self._controls = [data.ctrl for data in self._data]
+        self._warnings = _Field([check.warnings for check in self._stability_checks])
+        self._controls = [data.ctrl.data for data in self._data]
         self._fields = {name: _Field([getattr(data, name) for data in self._data]) for name in self._task.fields}
         for name in self._task.model_fields if variation else ():
             self._fields[name] = _Field([getattr(lane_model, name) for lane_model in self._models])
@@ -91,17 +93,18 @@ class FastPathSimulator:
         self._env.close()
 
     def _advance_physics(self, lanes: list[int], controls: np.ndarray) -> None:
-        # This loop runs once for each lane and step, so it uses local names, and a memoryview of the array.
+        # This loop runs once for each lane and step, so it uses local names, and memoryviews of the arrays.
         models, frame_skip, data, lane_controls = self._models, self._frame_skip, self._data, self._controls
         current_lane, mj_step = self.current_lane.data, mujoco.mj_step
         needs_contact_forces = "cfrc_ext" in self._fields
-        for lane, control in zip(lanes, controls, strict=True):
+        all_controls, width = controls.ravel().data, controls.shape[1]
+        for lane, start in zip(lanes, range(0, controls.size, width), strict=True):
             current_lane[0] = lane
-            lane_controls[lane][...] = control
+            lane_controls[lane][:] = all_controls[start : start + width]
             mj_step(models[lane], data[lane], frame_skip)
             if needs_contact_forces:
                 mujoco.mj_rnePostConstraint(models[lane], data[lane])
-        if np.count_nonzero(np.concatenate(self._warning_counts)):
+        if np.count_nonzero(self._warnings.gather(lanes)):
             for lane in lanes:
                 self._stability_checks[lane].raise_if_unstable(lane)
 
@@ -116,6 +119,12 @@ class FastPathSimulator:
         for name, values in after.items():
             self._state[name][lanes] = values
         return before, after
+
+
+def skip_impossible_contacts(model: mujoco.MjModel) -> None:
+    """Turns off the search for contacts if no two geoms may touch. It would be a fifth of Reacher's step."""
+    if not model.npair and not (model.geom_contype[:, None] & model.geom_conaffinity).any():
+        model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
 
 
 def _copies_without_textures(xml_file: str, count: int) -> list[mujoco.MjModel]:

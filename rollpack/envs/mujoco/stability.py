@@ -22,9 +22,16 @@ class StabilityCheck:
 
     def __init__(self, data: mujoco.MjData) -> None:
         self.data = data
-        self.warning_counts = data.warning.number[_FATAL_WARNINGS]  # This is a view, which MuJoCo keeps up to date.
+        self._warning_counts = data.warning.number[_FATAL_WARNINGS]  # This is a view, which MuJoCo keeps up to date.
+
+    @property
+    def warnings(self) -> np.ndarray:
+        """A view that is all zeros while the simulation is stable. It has no gaps, so it is quick to copy."""
+        # Between two counts lies a detail of the latest such warning, which is zero until there is one.
+        counts = self._warning_counts
+        return np.lib.stride_tricks.as_strided(counts, (2 * len(counts) - 1,), (counts.itemsize,))
 
     def raise_if_unstable(self, lane: int) -> None:
-        if np.count_nonzero(self.warning_counts):
-            quantity = _QUANTITIES[int(self.warning_counts.argmax())]
+        if np.count_nonzero(self._warning_counts):
+            quantity = _QUANTITIES[int(self._warning_counts.argmax())]
             raise LaneError(lane, f"the MuJoCo simulation became unstable (a NaN, infinite or huge {quantity})")

@@ -49,6 +49,7 @@ class BatchedTask(ABC):
 
     def __init__(self, model: mujoco.MjModel, frame_skip: int, version: int) -> None:
         self.model = model
+        self.body_ids = {model.body(number).name: number for number in range(model.nbody)}
         self.v5 = version == 5
         self.dt = model.opt.timestep * frame_skip
 
@@ -64,7 +65,7 @@ class BatchedTask(ABC):
         return np.where(healthy, bonus, 0.0) if self.v5 else bonus
 
     def offset(self, state: Arrays, body: str, other: str) -> np.ndarray:
-        return state["xpos"][:, self.model.body(body).id] - state["xpos"][:, self.model.body(other).id]
+        return state["xpos"][:, self.body_ids[body]] - state["xpos"][:, self.body_ids[other]]
 
 
 class HalfCheetah(BatchedTask):
@@ -101,7 +102,7 @@ class Ant(BatchedTask):
     def __init__(self, model: mujoco.MjModel, frame_skip: int, version: int) -> None:
         super().__init__(model, frame_skip, version)
         self.fields = ("qpos", "qvel", "xpos", "cfrc_ext") if self.v5 else ("qpos", "qvel", "xpos")
-        self.torso = model.body("torso").id
+        self.torso = self.body_ids["torso"]
 
     def evaluate(self, before: Arrays, after: Arrays, actions: np.ndarray) -> Result:
         qpos = after["qpos"]
@@ -186,7 +187,7 @@ class Pusher(BatchedTask):
         rewarded_state = after if self.v5 else before
         to_goal = _norm(self.offset(rewarded_state, "object", "goal"))
         to_arm = _norm(self.offset(rewarded_state, "object", "tips_arm"))
-        bodies = [self.model.body(name).id for name in ("tips_arm", "object", "goal")]
+        bodies = [self.body_ids[name] for name in ("tips_arm", "object", "goal")]
         observations = _join(after["qpos"][:, :7], after["qvel"][:, :7], after["xpos"][:, bodies])
         return observations, -to_goal - _effort(0.1, actions) - 0.5 * to_arm, _never(actions)
 
