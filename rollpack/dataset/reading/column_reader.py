@@ -219,17 +219,10 @@ class ColumnReader:
             if array is None:
                 values[places] = column.nulls(1)
                 continue
-            chunk_numbers, rows_in_chunk = np.divmod(rows_in_shard[places], array.chunk_rows)
             with shard.reading() as read:
                 if rows_in_shard[places].max() >= array.shape[0]:
                     raise ValueError(f"{path} has fewer rows than the index says")
-                for chunk_number, members in _group_positions(chunk_numbers):
-                    chunk = array.chunk(read, chunk_number)
-                    if column.image_chunk:  # Indexing with an array would make one more copy of every frame.
-                        for place, row in zip(places[members].tolist(), rows_in_chunk[members].tolist(), strict=True):
-                            values[place] = chunk[row]
-                    else:
-                        values[places[members]] = chunk[rows_in_chunk[members]]
+                array.copy_rows(read, rows_in_shard[places], values, places)
         values = values.reshape(*steps.shape, *column.shape)
         if column.is_masked(path):
             # A shard that holds this key as integers has 0 for its nulls, where a float column needs NaN.

@@ -1,11 +1,13 @@
 """Writes and reads HDF5 files of chunked arrays. A reader does not trust the file."""
 
 import io
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, TypeVar
 
@@ -165,6 +167,18 @@ class ChunkedArray:
             first, last = max(start, index * size), min(stop, (index + 1) * size)
             rows[first - start : last - start] = self.chunk(read, index)[first - index * size : last - index * size]
         return rows
+
+    def copy_rows(self, read: ReadBytes, rows: np.ndarray, target: np.ndarray, places: np.ndarray) -> None:
+        """Copies these rows to these places of `target`. Each chunk is decoded once."""
+        # Rows that follow one another both in a chunk and in the target, as in a stack of frames, are copied as one run.
+        indices, rows_in_chunk = np.divmod(rows, self.chunk_rows)
+        goes_on = (np.diff(rows) == 1) & (np.diff(places) == 1) & (rows_in_chunk[1:] > 0)
+        starts = np.flatnonzero(np.append(True, ~goes_on))
+        runs = np.stack([indices[starts], rows_in_chunk[starts], places[starts], np.diff(starts, append=len(rows))], 1)
+        for index, its_runs in itertools.groupby(runs[runs[:, 0].argsort()].tolist(), itemgetter(0)):
+            chunk = self.chunk(read, index)
+            for _, row, place, length in its_runs:
+                target[place : place + length] = chunk[row : row + length]
 
 
 def _without_following_links(file: h5py.File, path: str) -> h5py.Dataset:
