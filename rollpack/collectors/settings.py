@@ -74,7 +74,7 @@ class WrappingKeys(EnvKeys):
     reuse: bool | None = Field(
         None,
         description="Vouch that one environment object can serve several episodes. Default: false, but true for "
-        "MuJoCo. Not for preprocessed Atari.",
+        "MuJoCo and for Gymnasium's classic tasks as they come. Not for preprocessed Atari.",
     )
     wrappers: list[_WrapperOrName] | None = Field(
         None,

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+from contextlib import suppress
 from types import ModuleType
 
 
@@ -14,6 +15,8 @@ def stop_profiling_clock() -> None:
 
 @functools.cache
 def _stop_once(mujoco: ModuleType) -> None:
-    # A clock of the environment's own stays. `set_mjcb_time(None)` would only put the default one back.
-    if mujoco.get_mjcb_time() is None:
-        ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._callbacks.__file__), "mjcb_time").value = None
+    # These names are private, and a MuJoCo that lacks them is only slower.
+    with suppress(AttributeError, ValueError):
+        # A clock of the environment's own stays. `set_mjcb_time(None)` would only put the default one back.
+        if mujoco.get_mjcb_time() is None:
+            ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._callbacks.__file__), "mjcb_time").value = None
