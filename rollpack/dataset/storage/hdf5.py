@@ -170,7 +170,7 @@ class ChunkedArray:
 
     def copy_rows(self, read: ReadBytes, rows: np.ndarray, target: np.ndarray, places: np.ndarray) -> None:
         """Copies these rows to these places of `target`. Each chunk is decoded once."""
-        # Rows that follow one another both in a chunk and in the target, as in a stack of frames, are copied as one run.
+        # Rows that follow one another in a chunk and in the target, as in a stack of frames, are copied as one run.
         indices, rows_in_chunk = np.divmod(rows, self.chunk_rows)
         goes_on = (np.diff(rows) == 1) & (np.diff(places) == 1) & (rows_in_chunk[1:] > 0)
         starts = np.flatnonzero(np.append(True, ~goes_on))

@@ -56,8 +56,8 @@ class ShardWriter:
         self._sources.append(source or self._source)
         self.pending_bytes += len(episode.metadata)
         self.pending_bytes += sum([array.nbytes + _OVERHEAD_BYTES_PER_ARRAY for array in episode.arrays.values()])
-        for spooled in (*episode.images.values(), *episode.spooled.values()):
-            self.pending_bytes += spooled.nbytes
+        self.pending_bytes += sum(chunks.nbytes for chunks in episode.images.values())
+        self.pending_bytes += sum(rows.nbytes for rows in episode.spooled.values())
 
     def add_attempt(self, episode_id: int, length: int, score: float, success: int, passed: bool) -> None:
         """Notes the outcome of an episode of the writer's source that is not stored."""
