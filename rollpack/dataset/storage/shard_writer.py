@@ -144,7 +144,7 @@ class ShardWriter:
             if column.image_chunk and self._episodes:
                 written = self._write_images(file, path, column, table, watch)
             else:
-                shape = (int(column.row_count(table["length"]).sum()), *column.shape)
+                shape = (sum(_row_count(episode, path) for episode in self._episodes), *column.shape)
                 blocks = watch(self._packed_blocks(path, column))
                 written = hdf5.write_blocks(file, path, shape, column.dtype, blocks, self._compression)
             if column.stack:
@@ -198,6 +198,12 @@ def write_description(file: h5py.File, header: Header) -> None:
     file.attrs["identity"] = np.bytes_(documents.pop("identity"))
     for name, document in documents.items():
         hdf5.write_attribute(file, name, document)
+
+
+def _row_count(episode: EncodedEpisode, path: str) -> int:
+    if path in episode.spooled:
+        return episode.spooled[path].row_count
+    return len(episode.arrays[path]) if path in episode.arrays else episode.length
 
 
 def _info_values(episode: EncodedEpisode, path: str, column: Column) -> np.ndarray:
