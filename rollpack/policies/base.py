@@ -53,6 +53,7 @@ class ActorRequest:
     lanes: int = 1
     device: str = "cpu"
     server_address: str = ""  # The device's inference process listens here.
+    stands_in_for_a_gpu: bool = False  # The tile that this CPU settles is for the GPUs of a cluster's nodes.
     tf32: bool = False
     portable: bool = False  # It is set only for `random`, and for a format that says it `can_be_portable`.
     copy_for_each_episode: bool = False  # This is for a policy written in Python, which may keep state in itself.

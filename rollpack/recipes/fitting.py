@@ -137,8 +137,11 @@ def _actor_and_tile(
         if device is None and source.tile:
             return actor, source.tile
         place = device() if device and _uses_the_device(actor) else CPU
-        placed = policy if place == CPU else served(policy, recipe, [source])
-        actor = placed.actor(actor_request(source, recipe.record, collector, place))
+        if place == CPU:
+            is_for_a_gpu = recipe.run.device == "cuda" and _uses_the_device(actor)
+            actor = policy.actor(replace(request, stands_in_for_a_gpu=is_for_a_gpu))
+        else:
+            actor = served(policy, recipe, [source]).actor(actor_request(source, recipe.record, collector, place))
     if isinstance(actor, NetworkActor) and actor.network.fell_back:
         log.warning(
             "In batches, this network's result for a row depends on the others. It will run on one row at a time."

@@ -104,7 +104,7 @@ class PolicyKeys(Settings):
         ge=1,
         le=4096,
         description="The batch size at which the network always runs. The last bits of its results can depend on it. "
-        "Default: 128, or 16 for images.",
+        "Default: 128, or 16 for images on a CPU.",
     )
     tf32: bool = Field(
         False,

@@ -18,6 +18,8 @@ from rollpack.policies.base import ActorRequest, BatchFunction, OutputKind
 
 VECTOR_TILE = 128
 IMAGE_TILE = 16
+# A GPU's tile has room for the rows of many workers, whatever they hold.
+GPU_TILE = 128
 
 # It takes lanes, their observations and a function that gives a lane's environment. It gives a row for each lane, with
 # a flag for each logit. It is pickled for workers, so its module must not import torch.
@@ -157,15 +159,23 @@ def _require_finite(outputs: Arrays, observations: Arrays, lanes: np.ndarray) ->
 
 def _in_tiles(network: BatchFunction, request: ActorRequest, always_whole: bool) -> TiledNetwork:
     """Uses the tile that the recipe sets. Otherwise it tries the default, and falls back to one row at a time."""
+    # A GPU has other kernels for nearly every size of batch, so it only ever gets one.
+    always_whole = always_whole or request.device != "cpu"
     if request.tile:
         return TiledNetwork(network, request.observation_space, request.tile, always_whole)
-    has_images = any(len(spec.shape) > 1 for spec in trees.leaves(request.observation_space))
     try:
-        return TiledNetwork(network, request.observation_space, IMAGE_TILE if has_images else VECTOR_TILE, always_whole)
+        return TiledNetwork(network, request.observation_space, _default_tile(request), always_whole)
     except UnstableTileError:
         row_by_row = TiledNetwork(network, request.observation_space, 1)
     row_by_row.fell_back = True
     return row_by_row
+
+
+def _default_tile(request: ActorRequest) -> int:
+    if request.device != "cpu" or request.stands_in_for_a_gpu:
+        return GPU_TILE
+    has_images = any(len(spec.shape) > 1 for spec in trees.leaves(request.observation_space))
+    return IMAGE_TILE if has_images else VECTOR_TILE
 
 
 def mask_from_the_observation(

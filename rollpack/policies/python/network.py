@@ -158,7 +158,9 @@ class _ModuleModel(_FunctionModel):
     def _argument(self, values: np.ndarray, spec: Spec) -> Any:
         dtype = self._torch.int64 if spec.kind in ("Discrete", "MultiDiscrete") else self._float_dtype
         # Frames travel to the device as bytes, and become floats there.
-        return self._torch.from_numpy(values.copy()).to(self._request.device).to(dtype)
+        if self._request.device != "cpu":
+            return self._torch.tensor(np.ascontiguousarray(values), device=self._request.device).to(dtype)
+        return self._torch.from_numpy(values.copy()).to(dtype)
 
     def _call(self, arguments: list[Any]) -> Any:
         with self._torch.no_grad():

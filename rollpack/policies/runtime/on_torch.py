@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ _REFUSAL = Refusal("on a GPU", "Use --device cpu.")
 
 # In the buffer that is sent to the device, each input begins at a multiple of this many bytes.
 _ALIGNMENT = 16
+_WARM_UP_CALLS = 3
 
 # A model may cast to these dtypes too, which the portable engine does not cover.
 _DTYPE_BY_NUMBER = DTYPE_BY_NUMBER | {4: "uint16", 10: "float16", 12: "uint32", 13: "uint64", 16: "bfloat16"}
@@ -45,44 +46,129 @@ def make_reproducible(tf32: bool) -> None:
             operator.fp32_precision = "tf32" if tf32 else "ieee"
 
 
+class HostBatch(dict[str, np.ndarray]):
+    """A batch's arrays in one block of memory. For a GPU that is pinned, so that it is sent without a further copy."""
+
+    def __init__(self, inputs: Arrays, device: str) -> None:
+        """Starts as a copy of the inputs."""
+        self._places = {}
+        total_bytes = 0
+        for name in sorted(inputs):
+            self._places[name] = slice(total_bytes, total_bytes + inputs[name].nbytes)
+            total_bytes += divide_rounding_up(inputs[name].nbytes, _ALIGNMENT) * _ALIGNMENT
+        self.block = torch.empty(total_bytes, dtype=torch.uint8, pin_memory=torch.device(device).type == "cuda")
+        for name, array in inputs.items():
+            self[name] = self.block.numpy()[self._places[name]].view(array.dtype).reshape(array.shape)
+            self[name][...] = array
+
+    def tensors_in(self, block: Tensor) -> Tensors:
+        """Its arrays as views of a copy of its block."""
+        return {
+            name: block[self._places[name]].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for name, array in self.items()
+        }
+
+
+class _PackedOutputs(NamedTuple):
+    """A network's outputs side by side, so that one transfer fetches them all."""
+
+    columns: Tensor
+    shapes: dict[str, torch.Size]
+
+    @classmethod
+    def of(cls, outputs: Tensors) -> "_PackedOutputs":
+        flat = [tensor.float().reshape(len(tensor), -1) for tensor in outputs.values()]
+        return cls(torch.cat(flat, dim=1), {name: tensor.shape for name, tensor in outputs.items()})
+
+    def fetch(self) -> Arrays:
+        if self.columns.is_cuda:
+            # A transfer would spin until the GPU is done, on a core that a simulator can use. This event sleeps.
+            done = torch.cuda.Event(blocking=True)
+            done.record()
+            done.synchronize()
+        boundaries = np.cumsum([math.prod(shape[1:]) for shape in self.shapes.values()])[:-1]
+        parts = np.split(self.columns.cpu().numpy(), boundaries, axis=1)
+        return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+
 class TorchNetwork:
     """Calls a function of tensors on a device, with one transfer each way for a tile.
 
-    Inputs keep their dtypes on the way, so frames travel as uint8.
+    Inputs keep their dtypes on the way, so frames travel as uint8. A `HostBatch` is sent from where it lies.
     """
 
     def __init__(self, forward: Callable[[Tensors], Tensors], state_size: int, device: str) -> None:
         self._forward = forward
-        self._device = torch.device(device)
-        self._staging = torch.empty(0, dtype=torch.uint8)
+        self._device = device
+        self._staged: dict[Hashable, HostBatch] = {}
         self.state_size = state_size
 
     def __call__(self, inputs: Arrays) -> Arrays:
         with torch.no_grad():
-            outputs = self._forward(self._upload(inputs))
-            flat = [tensor.float().reshape(len(tensor), -1) for tensor in outputs.values()]
-            packed = torch.cat(flat, dim=1).cpu().numpy()
-        boundaries = np.cumsum([tensor.shape[1] for tensor in flat[:-1]], dtype=int)
-        parts = np.split(packed, boundaries, axis=1)
-        return {name: part.reshape(tensor.shape) for (name, tensor), part in zip(outputs.items(), parts, strict=True)}
+            # Fetching waits for the upload too, so the batch may be overwritten as soon as this returns.
+            return self._start(inputs if isinstance(inputs, HostBatch) else self._stage(inputs)).fetch()
 
-    def _upload(self, inputs: Arrays) -> Tensors:
-        places = {}
-        total_bytes = 0
-        for name, array in inputs.items():
-            places[name] = slice(total_bytes, total_bytes + array.nbytes)
-            total_bytes += divide_rounding_up(array.nbytes, _ALIGNMENT) * _ALIGNMENT
-        if len(self._staging) < total_bytes:
-            self._staging = torch.empty(total_bytes, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-        on_host = self._staging.numpy()
-        for name, array in inputs.items():
-            on_host[places[name]].view(array.dtype).reshape(array.shape)[...] = array
-        # The download that ends each call waits for this copy, so the buffer is free again by the next call.
-        on_device = self._staging[:total_bytes].to(self._device, non_blocking=True)
-        return {
-            name: on_device[places[name]].view(getattr(torch, array.dtype.name)).view(array.shape)
-            for name, array in inputs.items()
-        }
+    def _stage(self, inputs: Arrays) -> HostBatch:
+        form = _form_of(inputs)
+        if form in self._staged:
+            for name, array in inputs.items():
+                self._staged[form][name][...] = array
+        else:
+            self._staged[form] = HostBatch(inputs, self._device)
+        return self._staged[form]
+
+    def _start(self, batch: HostBatch) -> _PackedOutputs:
+        return self._run(batch.tensors_in(batch.block.to(self._device, non_blocking=True)))
+
+    def _run(self, inputs: Tensors) -> _PackedOutputs:
+        return _PackedOutputs.of(self._forward(inputs))
+
+
+class _Capture(NamedTuple):
+    """A CUDA graph, with the memory that each replay reads and writes."""
+
+    graph: torch.cuda.CUDAGraph
+    block: Tensor
+    outputs: _PackedOutputs
+
+
+class CapturedNetwork(TorchNetwork):
+    """Launches all of a function's kernels at once, as a CUDA graph.
+
+    A replay runs no Python. So the function must launch the same kernels for any input, and do nothing else.
+    """
+
+    def __init__(self, forward: Callable[[Tensors], Tensors], state_size: int, device: str) -> None:
+        super().__init__(forward, state_size, device)
+        self._captures: dict[Hashable, _Capture] = {}
+
+    def _start(self, batch: HostBatch) -> _PackedOutputs:
+        form = _form_of(batch)
+        if form not in self._captures:
+            self._captures[form] = self._capture(batch)
+        graph, block, outputs = self._captures[form]
+        block.copy_(batch.block, non_blocking=True)
+        graph.replay()
+        return outputs
+
+    def _capture(self, batch: HostBatch) -> _Capture:
+        block = batch.block.to(self._device, copy=True)
+        inputs = batch.tensors_in(block)
+        # Libraries set themselves up in their first calls, which torch asks to have made on a side stream.
+        side_stream = torch.cuda.Stream()
+        side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side_stream):
+            for _ in range(_WARM_UP_CALLS):
+                self._run(inputs)
+        torch.cuda.current_stream().wait_stream(side_stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = self._run(inputs)
+        return _Capture(graph, block, outputs)
+
+
+def _form_of(arrays: Arrays) -> Hashable:
+    return frozenset((name, array.shape, array.dtype) for name, array in arrays.items())
 
 
 def _cast(x: Tensor, to: int, saturate: int = 1) -> Tensor:
@@ -191,7 +277,9 @@ def from_graph(graph: Graph, device: str) -> TorchNetwork:
         "Conv": lambda x, weight, bias, strides, pads: functional.conv2d(x, weight, bias, strides, pads[:2]),
         "MaxPool": lambda x, kernel_shape, strides, pads: functional.max_pool2d(x, kernel_shape, strides, pads[:2]),
     }
-    return TorchNetwork(Interpreter(graph, operators, as_constant, _REFUSAL), graph.state_size, device)
+    # It also has no branches and reads no value on the host, so a replay of its kernels is always right.
+    network = CapturedNetwork if torch.device(device).type == "cuda" else TorchNetwork
+    return network(Interpreter(graph, operators, as_constant, _REFUSAL), graph.state_size, device)
 
 
 class TorchInterpreter(Interpreter):

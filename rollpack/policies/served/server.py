@@ -1,4 +1,4 @@
-"""An inference process. It runs together the rows of all clients that are waiting for the same network."""
+"""An inference process. It fills each tile with the rows of all clients that are waiting for the same network."""
 
 import os
 import pickle
@@ -6,20 +6,18 @@ import selectors
 import socket
 import struct
 import time
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-
-import numpy as np
+from typing import NamedTuple
 
 from rollpack.common.deadline import START_UP_SECONDS
 from rollpack.common.user_modules import import_modules
 from rollpack.dataset.schema.spaces import Arrays
 from rollpack.errors import CollectionError, InputError, RollpackError, one_line
 from rollpack.policies.acting.tiles import BatchInvariantNetwork
-from rollpack.policies.runtime.on_torch import make_reproducible
+from rollpack.policies.runtime.on_torch import HostBatch, make_reproducible
 from rollpack.policies.served.messages import (
     DONE,
     Alive,
@@ -47,6 +45,8 @@ class _LoadedNetwork:
     network: BatchInvariantNetwork
     facts: NetworkFacts
     tf32: bool
+    device: str
+    tile: HostBatch | None = None  # Rows are gathered here. Those of earlier calls stay, as padding.
 
 
 @dataclass(eq=False)
@@ -57,7 +57,16 @@ class _Client:
     loaded: _LoadedNetwork | None = None
     inputs: Arrays = field(default_factory=dict)  # These two lie in the shared memory.
     outputs: Arrays = field(default_factory=dict)
-    rows: int = 0  # It is waiting for this many.
+    rows: int = 0  # It has asked for this many.
+    finished_rows: int = 0
+
+
+class _Share(NamedTuple):
+    """The rows that a client has in a tile."""
+
+    client: _Client
+    own_rows: slice
+    tile_rows: slice
 
 
 class Server:
@@ -69,6 +78,7 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         self._networks: dict[bytes, _LoadedNetwork] = {}  # They go by their pickled requests, the latest one last.
+        self._waiting: list[_Client] = []  # They are in the order in which they have asked.
         self._tf32: bool | None = None
         self._policy_code: str | None = None  # The first client settles it.
         self._timeout_seconds = 0.0  # It is the longest that any client has allowed.
@@ -88,15 +98,14 @@ class Server:
     def _serve_waiting_clients(self) -> None:
         if time.monotonic() >= self._next_heartbeat_at:
             self._show_life(self._timeout_seconds or START_UP_SECONDS)
-        waiting: dict[_LoadedNetwork, list[_Client]] = defaultdict(list)
-        for key, _ in self._selector.select(_HEARTBEAT_SECONDS):
-            client = key.data
-            if client is None:
+        for key, _ in self._selector.select(0 if self._waiting else _HEARTBEAT_SECONDS):
+            if key.data is None:
                 self._accept()
-            elif self._hear_from(client):
-                waiting[client.loaded].append(client)
-        for loaded, clients in waiting.items():
-            self._answer(loaded, clients)
+            else:
+                self._hear_from(key.data)
+        # After each tile, its clients go back to their simulators, and newcomers can fill up the next.
+        if self._waiting:
+            self._serve_a_tile()
 
     def _show_life(self, patience_seconds: float) -> None:
         # The next piece of work may begin two heartbeats from now, and is to have all of its time.
@@ -112,20 +121,20 @@ class Server:
                 connection = Connection(peer.detach())
                 self._selector.register(connection, selectors.EVENT_READ, _Client(connection))
 
-    def _hear_from(self, client: _Client) -> bool:
-        """Takes the client's next message, and says whether that asks for rows to be run."""
+    def _hear_from(self, client: _Client) -> None:
         try:
             if client.inputs:
-                client.rows = int.from_bytes(client.connection.recv_bytes())
-                return True
-            if client.loaded:
+                client.rows, client.finished_rows = int.from_bytes(client.connection.recv_bytes()), 0
+                self._waiting.append(client)
+            elif client.loaded:
                 self._map_memory(client)
             else:
                 self._introduce(client)
         except (EOFError, ConnectionError):
             self._selector.unregister(client.connection)
             client.connection.close()
-        return False
+            if client in self._waiting:
+                self._waiting.remove(client)
 
     def _map_memory(self, client: _Client) -> None:
         slots: Slots = client.connection.recv()
@@ -163,7 +172,7 @@ class Server:
         facts = NetworkFacts(
             network.tile, network.fell_back, network.state_size, network.trial_outputs, actor.exploration, actor.options
         )
-        return _LoadedNetwork(network, facts, request.actor_request.tf32)
+        return _LoadedNetwork(network, facts, request.actor_request.tf32, request.actor_request.device)
 
     def _drop_spare_networks(self) -> None:
         in_use = {key.data.loaded for key in self._selector.get_map().values() if key.data}
@@ -171,31 +180,55 @@ class Server:
         for request in spare[:-_SPARE_NETWORKS]:
             del self._networks[request]
 
-    def _answer(self, loaded: _LoadedNetwork, clients: list[_Client]) -> None:
+    def _serve_a_tile(self) -> None:
+        """Runs one tile of the network that has been waited for the longest."""
+        loaded = self._waiting[0].loaded
+        assert loaded is not None
+        shares = _shares_of_a_tile([client for client in self._waiting if client.loaded is loaded], loaded.facts.tile)
         try:
-            self._run_rows(loaded, clients)
-            answer = DONE
+            self._run_rows(loaded, shares)
         except Exception as error:
-            answer = pickle.dumps(_as_failure(error))
-        for client in clients:
-            with suppress(ConnectionError):  # The next read notices that it has gone.
-                client.connection.send_bytes(answer)
-        if answer != DONE:
-            raise _SuccessorNeededError
+            for share in shares:
+                self._answer(share.client, pickle.dumps(_as_failure(error)))
+            raise _SuccessorNeededError from error
+        for client, own_rows, _ in shares:
+            client.finished_rows = own_rows.stop
+            if client.finished_rows == client.rows:
+                self._answer(client, DONE)
 
-    def _run_rows(self, loaded: _LoadedNetwork, clients: list[_Client]) -> None:
+    def _answer(self, client: _Client, answer: bytes) -> None:
+        self._waiting.remove(client)
+        with suppress(ConnectionError):  # The next read notices that it has gone.
+            client.connection.send_bytes(answer)
+
+    def _run_rows(self, loaded: _LoadedNetwork, shares: list[_Share]) -> None:
         if loaded.tf32 != self._tf32:  # It is a setting of the whole process.
             self._tf32 = loaded.tf32
             make_reproducible(loaded.tf32)
-        inputs = {
-            name: np.concatenate([client.inputs[name][: client.rows] for client in clients])
-            for name in clients[0].inputs
-        }
-        outputs, start = loaded.network(inputs), 0
-        for client in clients:
+        if loaded.tile is None:
+            # It starts out full of a real row, so that padding is never an impossible observation.
+            padding = {name: array[:1].repeat(loaded.facts.tile, 0) for name, array in shares[0].client.inputs.items()}
+            loaded.tile = HostBatch(padding, loaded.device)
+        for client, own_rows, tile_rows in shares:
+            for name, array in client.inputs.items():
+                loaded.tile[name][tile_rows] = array[own_rows]
+        outputs = loaded.network(loaded.tile)
+        for client, own_rows, tile_rows in shares:
             for name, array in client.outputs.items():
-                array[: client.rows] = outputs[name][start : start + client.rows]
-            start += client.rows
+                array[own_rows] = outputs[name][tile_rows]
+
+
+def _shares_of_a_tile(clients: list[_Client], tile: int) -> list[_Share]:
+    """Fills a tile from the first clients. The last of them may have rows left over for the next."""
+    shares, filled = [], 0
+    for client in clients:
+        start = client.finished_rows
+        count = min(client.rows - start, tile - filled)
+        shares.append(_Share(client, slice(start, start + count), slice(filled, filled + count)))
+        filled += count
+        if filled == tile:
+            break
+    return shares
 
 
 def _as_failure(error: Exception) -> RollpackError:
