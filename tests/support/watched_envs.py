@@ -19,7 +19,7 @@ def is_collecting():
 
 
 class Watched(CartPoleEnv):
-    """When collecting, a step leaves `note`, with its process id and whether it has torch, and waits for `awaited`."""
+    """When collecting, a step leaves `note`, with its process id and what it has of torch, and waits for `awaited`."""
 
     def __init__(self, note, awaited=""):
         super().__init__()
@@ -28,7 +28,9 @@ class Watched(CartPoleEnv):
     def step(self, action):
         if is_collecting():
             self.note.mkdir(exist_ok=True)
-            (self.note / f"{os.getpid()} torch={'torch' in sys.modules}").touch()
+            torch = sys.modules.get("torch")
+            has_opened_a_gpu = bool(torch and torch.cuda.is_initialized())
+            (self.note / f"{os.getpid()} torch={bool(torch)}").write_text(f"cuda={has_opened_a_gpu}")
             while self.awaited and not Path(self.awaited).exists():
                 time.sleep(0.01)
         return super().step(action)

@@ -14,6 +14,7 @@ from rollpack.policies.python.actor import PolicyFunction, actor_of_function
 from rollpack.policies.python.copies import NeedsNoCopy, PolicyCopier, is_cheap_to_copy
 from rollpack.policies.python.factory import Factory
 from rollpack.policies.python.network import Network, actor_of_network, is_torch_module
+from rollpack.policies.python.off_the_gpu import ArrivingOnTheCpu, loading_onto_the_cpu
 
 
 class StandsForPolicy(NeedsNoCopy):
@@ -29,6 +30,7 @@ class PythonPolicy:
 
     def __init__(self, origin: Factory | Network | PolicyFunction) -> None:
         self._origin = origin
+        self._makes_a_module = False  # A factory shows this when it is first called, before any worker gets it.
         self._latest_function: PolicyFunction | None = None
         self._libraries = packages_behind([origin.function() if isinstance(origin, Factory) else origin])
         self.training_env: TrainingEnv | None = None
@@ -36,7 +38,8 @@ class PythonPolicy:
             self.training_env, self._libraries = origin._original.training_env, origin._original.libraries("cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_latest_function": None}
+        origin = ArrivingOnTheCpu(self._origin) if _is_around_a_module(self._origin) else self._origin
+        return {**self.__dict__, "_origin": origin, "_latest_function": None}
 
     def actor(self, request: ActorRequest) -> PolicyActor:
         made = self._make(request, seed=0)
@@ -67,7 +70,17 @@ class PythonPolicy:
             return self._origin
         observation_space, action_space = to_gymnasium(request.observation_space), to_gymnasium(request.action_space)
         action_space.seed(seed % 2**31)
-        return self._origin.make(observation_space, action_space)
+        if self._makes_a_module:
+            # A factory that fails like this computes on a GPU by itself, and needs its weights there.
+            with suppress(InputError), loading_onto_the_cpu():
+                return self._origin.make(observation_space, action_space)
+        made = self._origin.make(observation_space, action_space)
+        self._makes_a_module = _is_around_a_module(made)
+        return made
+
+
+def _is_around_a_module(policy: Any) -> bool:
+    return isinstance(policy, Network) and is_torch_module(policy._function)
 
 
 def _takes_three_arguments(module: Any) -> bool:
