@@ -20,7 +20,10 @@ trust_option = click.option(
     help="Pass text in the dataset's recipe, as in env.kwargs, to the environment. Such text could name any file.",
 )
 workers_option = click.option(
-    "--workers", type=int, metavar="W", help="The number of processes. Default: one for each usable core."
+    "--workers",
+    type=int,
+    metavar="W",
+    help="The number of processes. Default: one for each usable core, or two with a GPU.",
 )
 compression_option = click.option(
     "--compression", metavar="gzip|zstd", help="zstd is smaller. Default: gzip, which every HDF5 tool reads."

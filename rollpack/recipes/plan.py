@@ -80,6 +80,11 @@ class Plan(ABC):
         return self.collector.known_to_repeat and not self.recipe.imports
 
     @property
+    def is_served(self) -> bool:
+        """Whether its steps wait for an inference process."""
+        return False
+
+    @property
     def code_on_the_device(self) -> str:
         """Names its code that a GPU runs. Sources can share an inference process only if this is the same."""
         return ""
@@ -178,9 +183,12 @@ class PolicyPlan(Plan):
         return super().is_known_to_repeat and not self.source.runs_users_code
 
     @property
+    def is_served(self) -> bool:
+        return any(isinstance(policy, ServedPolicy) for policy, _ in self.policies)
+
+    @property
     def code_on_the_device(self) -> str:
-        is_served = any(isinstance(policy, ServedPolicy) for policy, _ in self.policies)
-        return policy_code(self.source.policies) if is_served else ""
+        return policy_code(self.source.policies) if self.is_served else ""
 
     def on(self, device: Device) -> "PolicyPlan":
         def placed(fitted: FittedPolicy) -> FittedPolicy:

@@ -44,7 +44,10 @@ class RunSettings(Settings):
     """How the work is done. These keys are no part of the identity, so they may change between runs."""
 
     workers: int | None = Field(
-        None, ge=1, le=4096, description="The number of processes. Default: one for each usable core."
+        None,
+        ge=1,
+        le=4096,
+        description="The number of processes. Default: one for each usable core, or two with a GPU.",
     )
     lanes: int | None = Field(
         None,

@@ -20,6 +20,7 @@ class Demand:
     def __init__(self, ids: Ids, lanes: int) -> None:
         self.ids = ids
         self.lanes = lanes
+        self.workers_per_core = 1
         self.workers: set[int] = set()
         self.idle_workers: set[int] = set()  # These are among its workers, and hold no ids.
         self.has_begun = False
@@ -27,12 +28,17 @@ class Demand:
 
 
 class Sharing:
-    """Shares `size` workers among the demands."""
+    """Shares the workers of some cores among the demands."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
         self.demands: list[Demand] = []
         self.sources_to_come = 0  # These belong to tasks that are not ready for workers yet.
+
+    @property
+    def size(self) -> int:
+        """How many workers there may be."""
+        return self._cores * max((demand.workers_per_core for demand in self.demands), default=1)
 
     @property
     def has_work_in_store(self) -> bool:

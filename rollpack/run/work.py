@@ -7,7 +7,7 @@ from typing import Any
 
 import cloudpickle
 
-from rollpack.common.device import Device
+from rollpack.common.device import CPU, Device
 from rollpack.common.user_modules import names_a_function
 from rollpack.errors import CollectionError, RollpackError
 from rollpack.recipes.plan import Plan, PolicyPlan, policy_code
@@ -26,6 +26,8 @@ _SUSPICIOUS_SECONDS = 5
 # An episode is taken to be endless once it has this many steps and this many times the budget, if none has ended.
 _ENDLESS_STEPS = 1_000_000
 _ENDLESS_BUDGETS = 100
+# While one worker waits for a GPU, the other steps its simulators.
+_WORKERS_PER_CORE_WITH_A_GPU = 2
 
 
 class HangError(CollectionError):
@@ -52,6 +54,8 @@ class Work(Demand):
         self._sink = sink
         self._endless_watch = _EndlessWatch(plan)
         self.users_code = _users_code(plan)
+        # A vector environment is large, and may keep several cores busy by itself.
+        self.may_share_cores = plan.is_served and not plan.recipe.run.workers and not plan.collector.vector
         self.timeout_seconds = plan.recipe.run.timeout_seconds
         self.most_workers = ids.most_workers()
         self.deaths = 0
@@ -117,6 +121,8 @@ class WorkGroup:
         self.unfinished_works = len(works)
         for work in works:
             work.group = self
+            if work.may_share_cores and CPU not in devices:
+                work.workers_per_core = _WORKERS_PER_CORE_WITH_A_GPU
 
     def stop(self) -> None:
         if not self.is_stopping:

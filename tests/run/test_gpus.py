@@ -17,7 +17,8 @@ from helpers import GPU, WATCHED, children_of, first_episodes, resolved_for, unt
 import rollpack
 from rollpack.common.device import Device
 from rollpack.dataset.storage.opening import open_dataset
-from rollpack.run import gpus
+from rollpack.policies.acting import network_actor
+from rollpack.run import gpus, runner
 
 STAND_IN = "cpu:0"
 
@@ -74,6 +75,53 @@ def test_a_student_and_its_teacher_share_the_process(tmp_path, monkeypatch, devi
     options = {"checkpoint": "checkpoint_000001020_208896.pth", "episodes": 5, "workers": 2, "device": "cuda"}
     data = rollpack.collect("demo:hopper", tmp_path, settings=settings, **options)
     assert stored_digests(data) == digests_in_process(data, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", [STAND_IN, GPU])
+def test_the_digest_does_not_depend_on_who_shares_a_tile(tmp_path, monkeypatch, device):
+    if device == STAND_IN:
+        monkeypatch.setattr(gpus, "listed_gpus", lambda _choice: [STAND_IN])
+    policy = untrained_experiment(tmp_path / "policy", "CartPole-v1", use_rnn=True, rnn_size=16)
+    digests = set()
+    for workers, lanes in [(1, 200), (3, 50)]:
+        options = {"episodes": 200, "workers": workers, "settings": {"run.lanes": lanes, "record.values": True}}
+        digests.add(rollpack.collect(policy, tmp_path / str(workers), device="cuda", **options).digest)
+    assert len(digests) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "asked", "workers"), [("cuda", None, 2), ("cuda", 1, 1), ("cpu", None, 1)])
+def test_a_core_has_a_second_worker_for_when_the_first_waits(tmp_path, monkeypatch, stand_in, device, asked, workers):
+    monkeypatch.setattr(runner, "usable_cores", lambda: 1)
+    policy, options = watched_job(tmp_path, awaited=str(tmp_path / "go"))
+
+    def hold_until_all_are_there():
+        try:
+            wait_for(lambda: len(list(tmp_path.glob("notes/*"))) >= workers)
+        finally:
+            (tmp_path / "go").touch()
+
+    holder = threading.Thread(target=hold_until_all_are_there)
+    holder.start()
+    rollpack.collect(policy, tmp_path / "out", **options | {"device": device, "workers": asked})
+    holder.join()
+    assert len(list(tmp_path.glob("notes/*"))) == workers
+
+
+@pytest.mark.slow
+def test_a_dataset_grows_in_the_tile_that_it_has_recorded(tmp_path, stand_in):
+    options = {"device": "cuda", "workers": 1, "settings": {"env.max_episode_steps": 5}}
+    earlier = options | {"settings": options["settings"] | {"tile": network_actor.IMAGE_TILE}}
+    rollpack.collect("demo:pong", tmp_path, episodes=1, **earlier)
+    grown = rollpack.collect("demo:pong", tmp_path, episodes=2, **options)
+    assert grown.recipe["sources"]["default"]["tile"] == network_actor.IMAGE_TILE
+    assert stored_digests(grown) == digests_in_process(grown, STAND_IN)
+
+
+@pytest.mark.parametrize(("device", "tile"), [("cuda", 128), ("auto", 16), ("cpu", 16)])
+def test_a_machine_without_a_gpu_chooses_the_tile_for_nodes_that_must_have_one(device, tile):
+    assert resolved_for("demo:pong", run__device=device).recipe.sources["default"].tile == tile
 
 
 @pytest.mark.slow
