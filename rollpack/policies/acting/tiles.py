@@ -47,7 +47,8 @@ class TiledNetwork(BatchInvariantNetwork):
     def __init__(self, network: BatchFunction, observation_space: Space, tile: int, always_whole: bool = False) -> None:
         """Runs the check.
 
-        With `always_whole`, no smaller batch is tried. That is for outputs too coarse to show a rounding error.
+        With `always_whole`, no smaller batch is tried. That is for a GPU, and for outputs too coarse to show a
+        rounding error.
         """
         self._network = network
         self.tile = tile
