@@ -1,5 +1,6 @@
 """Runs networks with torch: graphs on a GPU, and a library's own models anywhere."""
 
+import gc
 import math
 import os
 from collections.abc import Callable, Hashable
@@ -161,6 +162,7 @@ class CapturedNetwork(TorchNetwork):
             for _ in range(_WARM_UP_CALLS):
                 self._run(inputs)
         torch.cuda.current_stream().wait_stream(side_stream)
+        gc.collect()  # CUDA refuses to destroy a discarded graph in the middle of a capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             outputs = self._run(inputs)
