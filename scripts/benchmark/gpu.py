@@ -48,7 +48,11 @@ def main():
     parser.add_argument("--stand-in", metavar="MS", help="in the GPU's place, sleep this many milliseconds for a tile")
     arguments = parser.parse_args()
     cores, networks, common = usable_cores(), NETWORKS, {"env.max_episode_steps": arguments.episode_steps}
-    variants = {"defaults": {}, "one worker for each core": {"run.workers": cores}}
+    variants = {
+        "defaults": {},
+        "one worker for each core": {"run.workers": cores},
+        "three for each core": {"run.workers": 3 * cores},
+    }
     if arguments.stand_in:
         gpus.listed_gpus = lambda _choice: ["cpu:0"]
         os.environ["TILE_MILLISECONDS"] = arguments.stand_in
