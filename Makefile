@@ -73,9 +73,11 @@ benchmark: .venv/.dev .venv-sf/.dev-sample-factory .venv-peers/.dev-peers .venv-
 	.venv/bin/python scripts/benchmark/thin.py
 	.venv/bin/python scripts/benchmark/replay.py
 	.venv/bin/python scripts/benchmark/keeping.py
+	.venv/bin/python scripts/benchmark/pictures.py hopper
 	.venv/bin/python scripts/benchmark/recording.py sac
 	.venv-peers/bin/python scripts/benchmark/recording.py minari
 	.venv-peers/bin/python scripts/benchmark/sampling.py
+	.venv-robots/bin/python scripts/benchmark/pictures.py metaworld metaworld-corner
 	.venv-robots/bin/python scripts/benchmark/chunks.py
 	.venv-robots/bin/python scripts/benchmark/lerobot_export.py
 

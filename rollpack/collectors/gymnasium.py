@@ -290,7 +290,7 @@ class GymnasiumCollector:
             probes["sim_state"] = Probe(column, joint_state)
         if pixels := self.record.pixels:
             varied = visible_targets(mujoco_model(example), self._variation.names_in("model"))
-            camera = Camera(example.unwrapped, pixels.size, varied)
+            camera = Camera(example.unwrapped, pixels.size, varied, fast=pixels.detail == "fast")
             take = CameraForEachModel(camera) if self._variation.names_in("kwargs") else camera
             for path, wanted in pixels.camera_by_path.items():
                 number = camera.number_of(wanted)

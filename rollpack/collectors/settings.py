@@ -1,6 +1,6 @@
 """A recipe's [env] and [record] tables. A family of tasks may add keys of its own to [env]."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator
@@ -127,7 +127,7 @@ def _as_pair(size: Any) -> Any:
 
 
 class Pixels(Settings):
-    """The size and the cameras of the pictures to store."""
+    """The size, the cameras and the detail of the pictures to store."""
 
     size: Annotated[
         Annotated[list[Side], Field(min_length=2, max_length=2)] | None,
@@ -142,6 +142,11 @@ class Pixels(Settings):
         description="MuJoCo: the name or number of one of the model's cameras, or a list of them. A list makes "
         "`pixels` a dict by camera, and turns Meta-World's `corner` cameras upright. Default: `track`, or "
         "`behindGripper` for Meta-World. Shadows and reflections are drawn only in DeepMind Control.",
+    )
+    detail: Literal["fast", "full"] = Field(
+        "fast",
+        description="MuJoCo: `fast` leaves out the triangles that are too small to show, and `full` draws all that "
+        "MuJoCo's own settings give. DeepMind Control always draws them all. A dataset that grows keeps its own.",
     )
 
     @field_validator("camera")

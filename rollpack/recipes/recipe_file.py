@@ -8,6 +8,7 @@ import tomli_w
 
 from rollpack.common.documents import read_toml
 from rollpack.common.settings import validate
+from rollpack.dataset.schema.compatibility import with_detail_of_pictures
 from rollpack.dataset.storage import files, publishing
 from rollpack.dataset.storage.manifest import read_manifest
 from rollpack.recipes.schema import Recipe
@@ -23,7 +24,7 @@ def content_for(document: dict[str, Any]) -> bytes:
 
 def read(folder: Path) -> Recipe:
     path = files.inside(folder, files.RECIPE)
-    return validate(Recipe, read_toml(path), str(path))
+    return validate(Recipe, with_detail_of_pictures(read_toml(path)), str(path))
 
 
 def was_written_by_rollpack(folder: Path) -> bool:
@@ -35,6 +36,11 @@ def was_written_by_rollpack(folder: Path) -> bool:
         if path.stat().st_size:
             break
         time.sleep(_EMPTY_FILE_PAUSE_SECONDS)
+    return has_first_words(path)
+
+
+def has_first_words(path: Path) -> bool:
+    """Whether a file is a dataset's recipe.toml, or a copy of one."""
     with path.open("rb") as file:
         return file.read(len(_FIRST_WORDS)) == _FIRST_WORDS.encode()
 

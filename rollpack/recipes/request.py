@@ -18,12 +18,14 @@ from rollpack.common import trees
 from rollpack.common.documents import read_toml
 from rollpack.common.settings import validate
 from rollpack.dataset.schema import local_paths
+from rollpack.dataset.schema.compatibility import with_detail_of_pictures
 from rollpack.errors import InputError, abridged, require, suggestion
 from rollpack.policies.python.network import Network
 from rollpack.recipes.env_functions import id_of_function
 from rollpack.recipes.merging import keeping_digest_if_it_applies, merge_recipe, narrowed, overlay
 from rollpack.recipes.paths import with_absolute_paths
 from rollpack.recipes.policy_files import PolicyAccess
+from rollpack.recipes.recipe_file import has_first_words
 from rollpack.recipes.schema import Recipe, RecipeFile, Task
 
 # A recipe that is not a suite has one task, of this name. Its dataset lies in the output folder itself.
@@ -103,6 +105,8 @@ def _name_of_object(policy: Any) -> str:
 
 def _read_recipe_file(path: Path) -> RecipeFile:
     document = read_toml(path)
+    if has_first_words(path):
+        document = with_detail_of_pictures(document)
     file = validate(RecipeFile, document, str(path))
     # A dataset's own recipe has short paths, whose originals this user may have noted.
     return validate(RecipeFile, local_paths.recalled(document), str(path)) if file.paths else file

@@ -51,6 +51,7 @@ def resolve(recipe: Recipe, recorded: Recipe | None = None, access: PolicyAccess
     access = access or PolicyAccess()
     recipe = with_code_as_pinned(_with_env_module_in_imports(recipe), access.datasets)
     import_modules(recipe.imports)
+    recipe = recipe.with_detail_of(recorded)
     recorded_sources = _with_paths_of(recipe, recorded).sources if recorded else {}
     loaded = load_sources(recipe.sources, recorded_sources, access)
     has_new_policies = any(name not in recorded_sources for name in loaded if isinstance(loaded[name].source, Source))

@@ -179,6 +179,8 @@ class Recipe(Settings):
         env |= {f"vary.{name}": draw.model_dump(exclude_none=True) for name, draw in draws.items()}
         keys |= {f"env.{key}": value for key, value in local_paths.comparable({"env": env}, self.paths)["env"].items()}
         keys |= {f"record.{key}": value for key, value in self.record.model_dump().items()}
+        if self.record.pixels:  # It has a key of its own, so that a message shows its value.
+            keys["record.pixels.detail"] = keys["record.pixels"].pop("detail")
         for name, source in self.sources.items():
             keys |= {f"sources.{name}.{key}": value for key, value in source.identity_keys(self.paths).items()}
         return keys
@@ -195,6 +197,13 @@ class Recipe(Settings):
             return self
         code = {name: sha256 for name, sha256 in self.code.items() if name in earlier.code}
         return changed(self, sources={name: self.sources[name] for name in earlier.sources}, code=code)
+
+    def with_detail_of(self, earlier: "Recipe | None") -> "Recipe":
+        """The recipe with the detail of an earlier one's pictures, unless it has chosen its own."""
+        ours, theirs = self.record.pixels, earlier.record.pixels if earlier else None
+        if ours is None or theirs is None or "detail" in ours.model_fields_set:
+            return self
+        return changed(self, record=changed(self.record, pixels=changed(ours, detail=theirs.detail)))
 
     def identity_differences(self, other: "Recipe", our_place: str, their_place: str) -> list[str]:
         """Each key that differs, with both values. The places say in words where each recipe is from."""

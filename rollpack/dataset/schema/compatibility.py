@@ -43,6 +43,15 @@ def without_retired_keys(table: Any) -> Any:
     return {key: value for key, value in table.items() if key not in _RETIRED_KEYS}
 
 
+def with_detail_of_pictures(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A stored recipe that says how its pictures were drawn. Without `record.pixels.detail`, they have all of it."""
+    record = recipe.get("record")
+    if not isinstance(record, dict) or not isinstance(record.get("pixels"), dict):
+        return recipe
+    pixels = record["pixels"]
+    return recipe | {"record": record | {"pixels": pixels | {"detail": pixels.get("detail", "full")}}}
+
+
 def has_unmended_endings(versions: Mapping[str, str]) -> bool:
     """Whether episodes with these versions end as the environment gave them, even if it had already reset itself.
 

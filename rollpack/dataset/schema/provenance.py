@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rollpack.dataset.schema import local_paths
 from rollpack.dataset.schema.budget import Budget
-from rollpack.dataset.schema.compatibility import without_retired_keys
+from rollpack.dataset.schema.compatibility import with_detail_of_pictures, without_retired_keys
 from rollpack.dataset.schema.origin import Origin
 
 SOURCE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
@@ -108,6 +108,7 @@ class Provenance:
     @classmethod
     def from_recipe(cls, as_stored: dict[str, Any]) -> "Provenance":
         """Reads a stored recipe. A malformed document raises ValueError, KeyError, TypeError or AttributeError."""
+        as_stored = with_detail_of_pictures(as_stored)
         recipe = local_paths.shareable(as_stored)
         env = recipe["env"]
         if not isinstance(env["id"], str):

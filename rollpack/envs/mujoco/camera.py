@@ -9,19 +9,20 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 
+from rollpack.envs.mujoco.detail import FONT_SCALE, SufficientDetail
 from rollpack.envs.mujoco.model_factors import Target
 from rollpack.errors import InputError, suggestion
 
 BACKENDS = ("egl", "osmesa")
 _DEFAULT_SIZE = (64, 64)
 _DEFAULT_CAMERA = "track"
-_FONT_SCALE = 100
 _MOST_GEOMS = 10_000
 _RENDERING_TRIAL = """
 import mujoco, os
@@ -87,6 +88,7 @@ class _Renderer(NamedTuple):
     window: Any
     context: mujoco.MjrContext
     scene: mujoco.MjvScene
+    detail: SufficientDetail | None
 
 
 class Camera:
@@ -95,9 +97,9 @@ class Camera:
     Shadows and reflections are left out, as in software they take most of the time.
     """
 
-    def __init__(self, env: Any, size: Sequence[int] | None, varied: Sequence[Target] = ()) -> None:
+    def __init__(self, env: Any, size: Sequence[int] | None, varied: Sequence[Target] = (), fast: bool = True) -> None:
         """`varied` are the parts of the model that differ by episode. Each picture takes them from its data's model."""
-        self._varied = varied
+        self._varied, self._fast = varied, fast
         # A model without the default camera is seen from where Gymnasium's own viewer starts.
         self._free_view = getattr(getattr(env, "mujoco_renderer", None), "default_cam_config", None) or {}
         self.size = tuple(size or _DEFAULT_SIZE)
@@ -130,9 +132,8 @@ class Camera:
     def __call__(self, data: mujoco.MjData, wanted: str | int | None) -> np.ndarray:
         if self._renderer is None:
             self._renderer = self._make_renderer()
-        window, context, scene = self._renderer
+        window, context, scene, detail = self._renderer
         window.make_current()
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)  # Another camera may have drawn since.
         for target in self._varied:
             target.write(self._model, target.read(data.model))
         view = self._view(wanted)
@@ -140,7 +141,9 @@ class Camera:
         height, width = self.size
         area = mujoco.MjrRect(0, 0, width, height)
         picture = np.empty((height, width, 3), np.uint8)
-        mujoco.mjr_render(area, scene, context)
+        with detail.applied_to(scene) if detail else nullcontext():
+            mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)  # Another context may have been used.
+            mujoco.mjr_render(area, scene, context)
         mujoco.mjr_readPixels(picture, None, area, context)
         return picture[::-1]  # OpenGL gives the bottom row first.
 
@@ -148,11 +151,12 @@ class Camera:
         os.environ["PYOPENGL_PLATFORM"] = self.driver.backend
         os.environ.setdefault("LP_NUM_THREADS", "0")  # Mesa then keeps to one thread, like the rest of a worker.
         window = _window(self.driver.backend)
-        context = mujoco.MjrContext(self._model, _FONT_SCALE)
+        context = mujoco.MjrContext(self._model, FONT_SCALE)
         scene = mujoco.MjvScene(self._model, _MOST_GEOMS)
         scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
         scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
-        return _Renderer(window, context, scene)
+        detail = SufficientDetail(self._model, context, self.size) if self._fast else None
+        return _Renderer(window, context, scene, detail)
 
     def _view(self, wanted: str | int | None) -> mujoco.MjvCamera:
         view = mujoco.MjvCamera()
