@@ -19,11 +19,11 @@ import numpy as np
 
 FONT_SCALE = 100
 
-_PLANE, _ELLIPSOID, _MESH, _NOTHING, *_OTHERS = (
+_PLANE, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _MESH, _NOTHING = (
     int(getattr(mujoco.mjtGeom, f"mjGEOM_{name}"))
-    for name in ("PLANE", "ELLIPSOID", "MESH", "NONE", "SPHERE", "CAPSULE", "CYLINDER")
+    for name in ("PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "MESH", "NONE")
 )
-_ROUND = frozenset({_ELLIPSOID, *_OTHERS})
+_ROUND = frozenset({_SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER})
 # A circle of n corners strays from the true one by r * (1 - cos(pi / n)). These keep that to a fifth of a pixel.
 _SLICES_UP_TO_RADIUS = ((6, 12), (10, 16), (16, 20))
 _FLOOR_TILES = 8
@@ -37,8 +37,9 @@ class SufficientDetail:
     """Chooses the triangles of round shapes, floors and meshes for each picture, by how they appear in it."""
 
     def __init__(self, model: mujoco.MjModel, context: mujoco.MjrContext, size: Sequence[int]) -> None:
-        self._model, self._context, self._size = model, context, size
+        self._context, self._size = context, size
         self._meshes = _MeshLevels(model, context)
+        self._round_shapes = _round_shapes(model)
         self._coarse_floors = _coarse_floors(model)
 
     @contextmanager
@@ -53,33 +54,24 @@ class SufficientDetail:
             elif kind in _ROUND:
                 size = geom.size.tolist()
                 radius = max(size) if kind == _ELLIPSOID else size[0]
-                largest_radius = max(largest_radius, radius * sight.scale_or_hide(geom, size[0] + max(size[1:])))
+                reach = radius if kind in (_SPHERE, _ELLIPSOID) else radius + size[2]
+                largest_radius = max(largest_radius, radius * sight.scale_or_hide(geom, reach))
             elif kind == _MESH and geom.dataid >= 0:
                 mesh = geom.dataid // 2  # Each has a second list, for its hull.
                 geom.dataid += self._meshes.offset_for(mesh, sight.scale_or_hide(geom, self._meshes.radii[mesh]))
 
         context = self._context
         own = context.baseBuiltin, context.basePlane
-        context.baseBuiltin = self._round_shapes_for(largest_radius).baseBuiltin
-        if self._coarse_floors and not any(sight.may_see_highlight_on(floor) for floor in floors):
-            context.basePlane = self._coarse_floors.basePlane
+        if shapes := next((shapes for limit, shapes in self._round_shapes if largest_radius <= limit), None):
+            context.baseBuiltin = _context_of(shapes).baseBuiltin
+        if self._coarse_floors and not any(map(sight.may_see_highlight_on, floors)):
+            context.basePlane = _context_of(self._coarse_floors).basePlane
             for floor in floors:
                 floor.specular = 0  # A large tile would spread a highlight from out of sight into the picture.
         try:
             yield
         finally:
             context.baseBuiltin, context.basePlane = own
-
-    def _round_shapes_for(self, radius: float) -> mujoco.MjrContext:
-        quality = self._model.vis.quality
-        for limit, slices in _SLICES_UP_TO_RADIUS:
-            if radius <= limit and slices < quality.numslices:
-                # Boxes and the haze are in the same run of lists, and stay as they are.
-                return _context_of(
-                    f'<visual><quality numslices="{slices}" numstacks="{min(slices // 2, quality.numstacks)}" '
-                    f'numquads="{quality.numquads}"/><map haze="{self._model.vis.map.haze}"/></visual>'
-                )
-        return self._context
 
 
 class _Sight:
@@ -167,8 +159,20 @@ def _dot(one: Sequence[float], other: Sequence[float]) -> float:
     return one[0] * other[0] + one[1] * other[1] + one[2] * other[2]
 
 
-def _coarse_floors(model: mujoco.MjModel) -> mujoco.MjrContext | None:
-    """The model's planes with few tiles, if that can look the same.
+def _round_shapes(model: mujoco.MjModel) -> list[tuple[float, str]]:
+    """The XML for coarser round shapes than the model's, each with the largest radius in pixels that it suits."""
+    quality = model.vis.quality
+    # Boxes and the haze are in the same run of lists, and stay as they are.
+    others = f'numquads="{quality.numquads}"/><map haze="{model.vis.map.haze}"/>'
+    return [
+        (limit, f'<visual><quality numslices="{slices}" numstacks="{slices // 2}" {others}</visual>')
+        for limit, slices in _SLICES_UP_TO_RADIUS
+        if slices < quality.numslices and slices // 2 <= quality.numstacks
+    ]
+
+
+def _coarse_floors(model: mujoco.MjModel) -> str | None:
+    """The XML for the model's planes with few tiles, if that can look the same.
 
     OpenGL lights the corners of each tile. Distant lights give them all the same, apart from highlights.
     """
@@ -182,7 +186,7 @@ def _coarse_floors(model: mujoco.MjModel) -> mujoco.MjrContext | None:
     if not np.all(are_distant) or not sizes.all() or (sizes[:, 2] >= tiles).all():
         return None
     planes = [f'<geom type="plane" size="{x} {y} {tile}"/>' for (x, y, _), tile in zip(sizes, tiles, strict=True)]
-    return _context_of(f"<worldbody>{''.join(planes)}</worldbody>")
+    return f"<worldbody>{''.join(planes)}</worldbody>"
 
 
 @functools.cache

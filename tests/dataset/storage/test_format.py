@@ -169,4 +169,4 @@ def test_each_format_version_is_frozen():
     for version in range(1, FORMAT_VERSION + 1):
         manifests = [json.loads(path.read_text()) for path in FROZEN.glob(f"v{version}/*/manifest.json")]
         assert {manifest["format_version"] for manifest in manifests} == {version}
-    assert {path.name for path in FROZEN.glob("v1/*")} == {"hopper", "pong", "upside_down"}
+    assert {path.name for path in FROZEN.glob("v1/*")} == {"hopper", "pong", "upside_down", "pictures"}
