@@ -62,7 +62,8 @@ def replay(
     original, copy = user_path(folder), user_path(output)
     require(original.resolve() != copy.resolve(), "A replay makes a copy, so -o must be another folder")
     with results_only_on_stdout():
-        dataset, work_done = run_replay(resolve_copy(original, overrides, imports, trust), copy, ProgressDisplay())
+        replay = resolve_copy(original, copy, overrides, imports, trust)
+        dataset, work_done = run_replay(replay, copy, ProgressDisplay())
     printing.print_summary(copy, dataset, printing.describe_work(work_done, started))
 
 

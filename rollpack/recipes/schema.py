@@ -9,7 +9,7 @@ descriptions, so they are written for users.
 import hashlib
 import json
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -198,7 +198,7 @@ class Recipe(Settings):
         code = {name: sha256 for name, sha256 in self.code.items() if name in earlier.code}
         return changed(self, sources={name: self.sources[name] for name in earlier.sources}, code=code)
 
-    def with_detail_of(self, earlier: "Recipe | None") -> "Recipe":
+    def with_detail_of(self, earlier: "Recipe | None") -> Self:
         """The recipe with the detail of an earlier one's pictures, unless it has chosen its own."""
         ours, theirs = self.record.pixels, earlier.record.pixels if earlier else None
         if ours is None or theirs is None or "detail" in ours.model_fields_set:

@@ -12,6 +12,7 @@ from rollpack.dataset.schema.layout import Layout
 from rollpack.dataset.schema.provenance import Provenance
 from rollpack.dataset.storage.opening import open_single_dataset
 from rollpack.errors import require
+from rollpack.recipes import recipe_file
 from rollpack.recipes.merging import overlay, replacing_namesakes
 from rollpack.recipes.paths import absolute_import
 from rollpack.recipes.plan import Plan
@@ -26,7 +27,9 @@ from rollpack.replay.plan import ReplayPlan
 _CHANGEABLE = ("record.pixels", "record.sim_state", "record.infos", "env.instruction", "run.")
 
 
-def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[str], trust: bool) -> Replay:
+def resolve_copy(
+    folder: Path, output: Path, overrides: Mapping[str, Any], imports: Sequence[str], trust: bool
+) -> Replay:
     """The replay that makes the copy. It gives the digest that collecting with those columns would have given."""
     for key in overrides:
         require(
@@ -39,6 +42,8 @@ def resolve_copy(folder: Path, overrides: Mapping[str, Any], imports: Sequence[s
     require(original.complete, f"{folder} is unfinished. Finish it first")
     require_all_collected(original)
 
+    begun = recipe_file.read(output) if recipe_file.was_written_by_rollpack(output) else None
+    changes = changes.with_detail_of(begun)
     imports = [absolute_import(reference, Path.cwd()) for reference in imports]
     groups = replay_groups(original, ColumnReader.of(original))
     resolved = [

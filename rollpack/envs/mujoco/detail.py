@@ -19,9 +19,9 @@ import numpy as np
 
 FONT_SCALE = 100
 
-_PLANE, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _MESH, _NOTHING = (
+_PLANE, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _MESH, _SDF, _NOTHING = (
     int(getattr(mujoco.mjtGeom, f"mjGEOM_{name}"))
-    for name in ("PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "MESH", "NONE")
+    for name in ("PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "MESH", "SDF", "NONE")
 )
 _ROUND = frozenset({_SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER})
 # A circle of n corners strays from the true one by r * (1 - cos(pi / n)). These keep that to a fifth of a pixel.
@@ -31,6 +31,7 @@ _FAINTEST_HIGHLIGHT = 1 / 255
 # A mesh of level n has its vertices merged on a grid of 2**n cells to its radius. Level 0 is the mesh itself.
 _LEVELS = 9
 _FEWEST_FACES_TO_MERGE = 1000
+_LEAST_AREA_KEPT = 0.85
 
 
 class SufficientDetail:
@@ -56,7 +57,7 @@ class SufficientDetail:
                 radius = max(size) if kind == _ELLIPSOID else size[0]
                 reach = radius if kind in (_SPHERE, _ELLIPSOID) else radius + size[2]
                 largest_radius = max(largest_radius, radius * sight.scale_or_hide(geom, reach))
-            elif kind == _MESH and geom.dataid >= 0:
+            elif kind in (_MESH, _SDF) and geom.dataid >= 0:
                 mesh = geom.dataid // 2  # Each has a second list, for its hull.
                 geom.dataid += self._meshes.offset_for(mesh, sight.scale_or_hide(geom, self._meshes.radii[mesh]))
 
@@ -220,11 +221,19 @@ def _merged(model: mujoco.MjModel, mesh: int, cell: float) -> Iterator[None]:
 
 
 def merge_vertices(vertices: np.ndarray, faces: np.ndarray, cell: float) -> tuple[np.ndarray, np.ndarray]:
-    """Moves each vertex to the mean of those in its cell of a grid. Also gives the faces that are still triangles."""
-    corners = np.floor(vertices / np.float32(cell)).astype(np.int64)
-    corners -= corners.min(axis=0)
-    keys = np.ravel_multi_index(tuple(corners.T), corners.max(axis=0) + 1)
-    _, cells, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    means = np.stack([np.bincount(cells, axis) / counts for axis in vertices.T], axis=1)
-    are_triangles = (cells[faces] != np.roll(cells[faces], 1, axis=1)).all(axis=1)
-    return means[cells], np.flatnonzero(are_triangles)
+    """Moves each vertex to the mean of those in its cell of a grid. Also gives the faces that are still triangles.
+
+    A bar that is thinner than a cell would vanish, so the grid is made finer until little of the surface is lost.
+    """
+    corners = np.floor(vertices.astype(np.float64) / cell)
+    cells = np.unique(corners, axis=0, return_inverse=True)[1].ravel()
+    means = np.stack([np.bincount(cells, axis) / np.bincount(cells) for axis in vertices.T], axis=1)
+    merged = cells[faces]
+    if _area(means[merged]) < _LEAST_AREA_KEPT * _area(vertices[faces].astype(np.float64)):
+        return merge_vertices(vertices, faces, cell / 2)
+    return means[cells], np.flatnonzero((merged != np.roll(merged, 1, axis=1)).all(axis=1))
+
+
+def _area(triangles: np.ndarray) -> float:
+    first, second, third = triangles.swapaxes(0, 1)
+    return float(np.linalg.norm(np.cross(second - first, third - first), axis=1).sum() / 2)
