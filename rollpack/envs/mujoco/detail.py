@@ -31,7 +31,7 @@ _FAINTEST_HIGHLIGHT = 1 / 255
 # A mesh of level n has its vertices merged on a grid of 2**n cells to its radius. Level 0 is the mesh itself.
 _LEVELS = 9
 _FEWEST_FACES_TO_MERGE = 1000
-_LEAST_AREA_KEPT = 0.85
+_LEAST_KEPT = 0.85
 
 
 class SufficientDetail:
@@ -223,17 +223,18 @@ def _merged(model: mujoco.MjModel, mesh: int, cell: float) -> Iterator[None]:
 def merge_vertices(vertices: np.ndarray, faces: np.ndarray, cell: float) -> tuple[np.ndarray, np.ndarray]:
     """Moves each vertex to the mean of those in its cell of a grid. Also gives the faces that are still triangles.
 
-    A bar that is thinner than a cell would vanish, so the grid is made finer until little of the surface is lost.
+    A bar that is thinner than a cell would vanish, so the grid is made finer until little area or volume is lost.
     """
     corners = np.floor(vertices.astype(np.float64) / cell)
     cells = np.unique(corners, axis=0, return_inverse=True)[1].ravel()
     means = np.stack([np.bincount(cells, axis) / np.bincount(cells) for axis in vertices.T], axis=1)
     merged = cells[faces]
-    if _area(means[merged]) < _LEAST_AREA_KEPT * _area(vertices[faces].astype(np.float64)):
+    if (_area_and_volume(means[merged]) < _LEAST_KEPT * _area_and_volume(vertices[faces].astype(np.float64))).any():
         return merge_vertices(vertices, faces, cell / 2)
     return means[cells], np.flatnonzero((merged != np.roll(merged, 1, axis=1)).all(axis=1))
 
 
-def _area(triangles: np.ndarray) -> float:
+def _area_and_volume(triangles: np.ndarray) -> np.ndarray:
     first, second, third = triangles.swapaxes(0, 1)
-    return float(np.linalg.norm(np.cross(second - first, third - first), axis=1).sum() / 2)
+    normals = np.cross(second - first, third - first)
+    return np.array([np.linalg.norm(normals, axis=1).sum() / 2, abs((normals * first).sum()) / 6])
