@@ -1,6 +1,9 @@
 """`record.pixels.detail`: the fast pictures look like the full ones, and stored datasets keep what they have."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +16,7 @@ from helpers import cli, replayed
 import rollpack
 from rollpack.dataset.storage.opening import open_dataset
 from rollpack.dataset.storage.verify import verify
-from rollpack.envs.mujoco.camera import Camera
+from rollpack.envs.mujoco.camera import BACKENDS, Camera
 from rollpack.envs.mujoco.detail import merge_vertices
 from rollpack.replay.verifying import compare_with_replay
 
@@ -121,9 +124,47 @@ def test_a_picture_does_not_depend_on_those_before_it_and_leaves_the_model_alone
     np.testing.assert_array_equal(env.model.mesh_vert, vertices)
 
 
+RENDERING_BESIDE_A_CAMERA = """
+import gc, gymnasium, numpy as np
+from rollpack.envs.mujoco.camera import Camera
+
+def started():
+    env = gymnasium.make("Hopper-v4", render_mode="rgb_array", width=32, height=32)
+    env.reset(seed=0)
+    return env
+
+env = started()
+seen = env.render()
+camera = Camera(env.unwrapped, None)
+picture = camera(env.unwrapped.data, None)
+assert np.array_equal(env.render(), seen)
+assert np.array_equal(Camera(env.unwrapped, None)(env.unwrapped.data, None), picture)
+gc.collect()
+assert np.array_equal(env.render(), seen)
+env.close()
+del env
+gc.collect()
+assert np.array_equal(camera(started().unwrapped.data, None), picture)
+"""
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_camera_and_an_environment_that_renders_leave_each_other_alone(backend):
+    variables = os.environ | {"MUJOCO_GL": backend, "PYOPENGL_PLATFORM": backend}
+    done = subprocess.run(
+        [sys.executable, "-c", RENDERING_BESIDE_A_CAMERA], env=variables, capture_output=True, text=True
+    )
+    if done.returncode:
+        trial = "from rollpack.envs.mujoco.camera import find_driver; find_driver()"
+        if subprocess.run([sys.executable, "-c", trial], env=variables, capture_output=True).returncode:
+            pytest.skip(f"{backend} cannot render here")
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.current
 @pytest.mark.slow
-def test_observations_that_the_environment_renders_are_the_same_in_any_detail(tmp_path):
+def test_observations_that_the_environment_renders_are_the_same_with_pictures(tmp_path):
     rendering = {
         "env.kwargs": {"render_mode": "rgb_array", "width": 32, "height": 32},
         "env.wrappers": ["AddRenderObservation"],

@@ -1,9 +1,7 @@
 """Renders MuJoCo scenes without a display, through EGL or OSMesa."""
 
-import atexit
 import copy
 import functools
-import importlib
 import os
 import subprocess
 import sys
@@ -18,6 +16,7 @@ import numpy as np
 
 from rollpack.envs.mujoco.detail import FONT_SCALE, SufficientDetail
 from rollpack.envs.mujoco.model_factors import Target
+from rollpack.envs.mujoco.opengl import own_context
 from rollpack.errors import InputError, suggestion
 
 BACKENDS = ("egl", "osmesa")
@@ -85,7 +84,6 @@ def camera_number(wanted: str | int, names: list[str]) -> int:
 class _Renderer(NamedTuple):
     """The objects that one process draws a camera's pictures with."""
 
-    window: Any
     context: mujoco.MjrContext
     scene: mujoco.MjvScene
     detail: SufficientDetail | None
@@ -130,10 +128,12 @@ class Camera:
         return {**self.__dict__, "_renderer": None}
 
     def __call__(self, data: mujoco.MjData, wanted: str | int | None) -> np.ndarray:
-        if self._renderer is None:
-            self._renderer = self._make_renderer()
-        window, context, scene, detail = self._renderer
-        window.make_current()
+        with own_context(self.driver.backend):
+            self._renderer = self._renderer or self._make_renderer()
+            return self._draw(self._renderer, data, wanted)
+
+    def _draw(self, renderer: _Renderer, data: mujoco.MjData, wanted: str | int | None) -> np.ndarray:
+        context, scene, detail = renderer
         for target in self._varied:
             target.write(self._model, target.read(data.model))
         view = self._view(wanted)
@@ -148,15 +148,13 @@ class Camera:
         return picture[::-1]  # OpenGL gives the bottom row first.
 
     def _make_renderer(self) -> _Renderer:
-        os.environ["PYOPENGL_PLATFORM"] = self.driver.backend
-        os.environ.setdefault("LP_NUM_THREADS", "0")  # Mesa then keeps to one thread, like the rest of a worker.
-        window = _window(self.driver.backend)
         context = mujoco.MjrContext(self._model, FONT_SCALE)
+        weakref.finalize(self, _free, context, self.driver.backend).atexit = False
         scene = mujoco.MjvScene(self._model, _MOST_GEOMS)
         scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
         scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
         detail = SufficientDetail(self._model, context, self.size) if self._fast else None
-        return _Renderer(window, context, scene, detail)
+        return _Renderer(context, scene, detail)
 
     def _view(self, wanted: str | int | None) -> mujoco.MjvCamera:
         view = mujoco.MjvCamera()
@@ -200,10 +198,7 @@ class View:
         return picture[::-1, ::-1] if self.is_turned else picture
 
 
-@functools.cache
-def _window(backend: str) -> Any:
-    """The process's one OpenGL context. It is freed at exit, while its library is still loaded."""
-    window = importlib.import_module(f"mujoco.{backend}").GLContext(8, 8)
-    window.make_current()
-    atexit.register(window.free)
-    return window
+def _free(context: mujoco.MjrContext, backend: str) -> None:
+    """Left to itself, it would delete the objects of those numbers in whichever OpenGL context is current."""
+    with own_context(backend):
+        context.free()
