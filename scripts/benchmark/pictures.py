@@ -16,11 +16,11 @@ import rollpack
 
 DETAILS = ("full", "fast")
 PICK_AND_PLACE = {"env.id": "metaworld_pick_place", "record.pixels.size": 128}
-# Each has a policy, settings, and as many episodes as take about two minutes for both details on two cores.
+# Each has a policy, settings, and as many episodes as make a round of about two minutes on two cores.
 CASES = {
-    "hopper": ("demo:hopper", {"record.pixels.size": 64}, 28),
-    "metaworld": ("expert", PICK_AND_PLACE, 24),
-    "metaworld-corner": ("expert", PICK_AND_PLACE | {"record.pixels.camera": ["corner2"]}, 14),
+    "hopper": ("demo:hopper", {"record.pixels.size": 64}, 30),
+    "metaworld": ("expert", PICK_AND_PLACE, 16),
+    "metaworld-corner": ("expert", PICK_AND_PLACE | {"record.pixels.camera": ["corner2"]}, 10),
 }
 ONLY_SHOWN = {
     name.lower(): ("random", {"env.id": f"{name}-v5", "record.pixels.size": 64}) for name in ("Ant", "Humanoid")

@@ -168,6 +168,7 @@ def test_observations_that_the_environment_renders_are_the_same_with_pictures(tm
     rendering = {
         "env.kwargs": {"render_mode": "rgb_array", "width": 32, "height": 32},
         "env.wrappers": ["AddRenderObservation"],
+        "run.lanes": 2,
     }
     settings = AS_FROZEN | rendering
     del settings["record.pixels.size"]

@@ -25,7 +25,8 @@ _PLANE, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _MESH, _SDF, _NOTHING = (
 )
 _ROUND = frozenset({_SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER})
 # A circle of n corners strays from the true one by r * (1 - cos(pi / n)). These keep that to a fifth of a pixel.
-_SLICES_UP_TO_RADIUS = ((6, 12), (10, 16), (16, 20))
+# Fewer than 12 slices would dull the highlights of thin limbs.
+_SLICES_AND_STACKS_UP_TO_RADIUS = {2.5: (12, 4), 6: (12, 6), 10: (16, 8), 16: (20, 10)}
 _FLOOR_TILES = 8
 _FAINTEST_HIGHLIGHT = 1 / 255
 # A mesh of level n has its vertices merged on a grid of 2**n cells to its radius. Level 0 is the mesh itself.
@@ -166,9 +167,9 @@ def _round_shapes(model: mujoco.MjModel) -> list[tuple[float, str]]:
     # Boxes and the haze are in the same run of lists, and stay as they are.
     others = f'numquads="{quality.numquads}"/><map haze="{model.vis.map.haze}"/>'
     return [
-        (limit, f'<visual><quality numslices="{slices}" numstacks="{slices // 2}" {others}</visual>')
-        for limit, slices in _SLICES_UP_TO_RADIUS
-        if slices < quality.numslices and slices // 2 <= quality.numstacks
+        (limit, f'<visual><quality numslices="{slices}" numstacks="{stacks}" {others}</visual>')
+        for limit, (slices, stacks) in _SLICES_AND_STACKS_UP_TO_RADIUS.items()
+        if slices < quality.numslices and stacks <= quality.numstacks
     ]
 
 
