@@ -65,7 +65,7 @@ def collect(
         policy_index: Which policy to use, where training made a population of them.
         imports: Modules or .py files that register a custom environment or model.
         trust: Lets code run that is in a Stable-Baselines3 zip, or in a dataset's copy of a `Network`.
-        workers: The number of processes. By default there is one for each usable core, or two with a GPU.
+        workers: The number of processes. By default there is one for each usable core, and twice as many with a GPU.
         device: Where networks run: "cpu" (the default), "cuda" or "auto".
         compression: "gzip" (the default) or "zstd".
         executor: "local" (the default), "slurm" or "ray".

@@ -23,7 +23,7 @@ workers_option = click.option(
     "--workers",
     type=int,
     metavar="W",
-    help="The number of processes. Default: one for each usable core, or two with a GPU.",
+    help="The number of processes. Default: one for each usable core, and twice as many to collect with a GPU.",
 )
 compression_option = click.option(
     "--compression", metavar="gzip|zstd", help="zstd is smaller. Default: gzip, which every HDF5 tool reads."

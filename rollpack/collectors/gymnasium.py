@@ -114,6 +114,7 @@ class GymnasiumCollector:
 
     known_to_repeat = False
     is_reusable = False  # If true, its objects are reused although its episodes are checked.
+    takes_numpy_choices = False  # If true, a NumPy integer as its action gives what an int gives.
     may_report_success = True
     mends_endings = True  # An environment that resets itself gives its true final observation.
     indifferent_to: frozenset[str] = frozenset()
@@ -273,7 +274,7 @@ class GymnasiumCollector:
             reuse=self._reuse,
             factory_takes_seed=bool(self._variation.names_in("kwargs")),
             watch_rounding=self._watches_rounding,
-            numpy_choices=isinstance(self, ClassicCollector),
+            numpy_choices=self.takes_numpy_choices,
         )
 
     def _arguments_for_pixels(self) -> dict[str, Any]:
@@ -343,6 +344,7 @@ class ClassicCollector(GymnasiumCollector):
     """Runs one of Gymnasium's classic-control and toy-text tasks, as it comes."""
 
     is_reusable = True
+    takes_numpy_choices = True
     mends_endings = False
 
     def __init__(self, factory: GymnasiumFactory, env: EnvKeys, record: RecordSettings) -> None:

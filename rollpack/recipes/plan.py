@@ -31,6 +31,9 @@ from rollpack.policies.served.messages import ServingTerms
 from rollpack.recipes.schema import Recipe
 from rollpack.recipes.source_keys import Limits, PolicyKeys, Source
 
+# A policy in Python that acts for one lane at a time may be slow, and each lane may hold a copy of it.
+_MOST_LANES_IN_TURNS = 32
+
 
 @dataclass(frozen=True)
 class Plan(ABC):
@@ -177,6 +180,12 @@ class PolicyPlan(Plan):
     @cached_property
     def limits(self) -> Limits | None:
         return self.source.limits
+
+    @property
+    def lanes(self) -> int:
+        in_turns = any(keys.tile == 1 and references.is_code(str(keys.policy)) for keys in self.source.policies)
+        is_chosen = self.recipe.run.lanes or self.collector.vector
+        return min(super().lanes, _MOST_LANES_IN_TURNS) if in_turns and not is_chosen else super().lanes
 
     @property
     def is_known_to_repeat(self) -> bool:

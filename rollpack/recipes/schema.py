@@ -47,14 +47,15 @@ class RunSettings(Settings):
         None,
         ge=1,
         le=4096,
-        description="The number of processes. Default: one for each usable core, or two with a GPU.",
+        description="The number of processes. Default: one for each usable core, and twice as many with a GPU.",
     )
     lanes: int | None = Field(
         None,
         ge=1,
         le=MOST_LANES,
-        description="How many episodes each worker runs side by side. Default: 256 on MuJoCo's fast path, 16 for "
-        "Atari, 4 for Meta-World, 8 for other environments with images, and otherwise 32.",
+        description="How many episodes each worker runs side by side. Default: 256 on MuJoCo's fast path and for "
+        "Gymnasium's classic tasks, 16 for Atari, 4 for Meta-World, 8 for other environments with images, and "
+        "otherwise 32. A plain Python policy gets at most 32.",
     )
     device: Annotated[Literal["cpu", "cuda", "auto"], Lowercase] = Field(
         "cpu", description="Where networks run. `auto` takes a GPU if there is one."

@@ -180,3 +180,14 @@ def test_a_replay_gives_the_environment_the_same_global_numbers_without_the_poli
         "Replayed 10 episodes: all match"
         in cli("verify", tmp_path / "d", "--replay", "all", "--import", UNRULY, "--trust").stdout
     )
+
+
+@pytest.mark.parametrize("env_id", ["FrozenLake-v1", "Hopper-v4"])
+def test_a_plain_function_gets_fewer_lanes_than_a_batched_policy(env_id):
+    def lanes(policy, **keys):
+        return resolved_for(policy, env__id=env_id, **keys).plans["default"].lanes
+
+    def function(observation, state, rng):
+        return 0 if env_id == "FrozenLake-v1" else np.zeros(3), state
+
+    assert (lanes("random"), lanes(function), lanes(function, run__lanes=100)) == (256, 32, 100)

@@ -225,3 +225,15 @@ def test_a_replay_goes_on_in_the_detail_that_its_copy_has(stored, tmp_path):
     plain = replayed(stored, tmp_path / "plain", "--set", "record.pixels=false")
     cli("replay", plain.path, "-o", stored.path, "--workers", 1, "--set", "record.pixels.size=32")
     assert rollpack.load(stored.path).digest == stored.digest
+
+
+def test_a_join_of_both_details_needs_an_episode_to_draw_like(tmp_path):
+    def collected(detail, seed):
+        settings = {"record.pixels.detail": detail, "env.max_episode_steps": 2}
+        return rollpack.collect("random", tmp_path / detail, env="Hopper-v4", episodes=1, seed=seed, settings=settings)
+
+    joined = collected("full", 0).join(collected("fast", 1))
+    with pytest.raises(rollpack.InputError, match=r"differ in record\.pixels"):
+        joined.make_env(pixels=True)
+    for episode in joined:
+        np.testing.assert_array_equal(joined.make_env(episode=episode, pixels=True).reset()[0], episode.pixels[0])

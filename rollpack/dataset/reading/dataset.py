@@ -332,6 +332,10 @@ class Dataset:
             raise InputError("The joined datasets have different environments.")
         if episode is not None:
             kwargs["episode"] = episode
+        elif kwargs.get("pixels"):
+            drawings = [each.pixels_table for each in self._provenances if each.pixels_table is not None]
+            is_one_way = all(drawing == drawings[0] for drawing in drawings)
+            require(is_one_way, "The joined datasets differ in record.pixels. Pass episode= to choose one of them")
         return self._lookups.make_env(provenance, self._reader.layout, as_list(imports), trust, kwargs)
 
     def normalized_score(self, returns: Any) -> Any:

@@ -257,6 +257,11 @@ class Provenance:
         """The keys of [env], as far as they are known."""
         return self.origin.environment if self.origin else self.shareable_recipe["env"]
 
+    @property
+    def pixels_table(self) -> dict[str, Any] | None:
+        """The keys of `record.pixels`, if it has drawn pictures."""
+        return self.recipe.get("record", {}).get("pixels") if self.recipe else None
+
     def with_budgets_of(self, later_recipe: dict[str, Any]) -> "Provenance":
         """The same provenance, but with the budgets that a later recipe gives to its sources."""
         later = _read_sources({name: later_recipe["sources"][name] for name in self.sources})

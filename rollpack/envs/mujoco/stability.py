@@ -27,7 +27,7 @@ class StabilityCheck:
     @property
     def warnings(self) -> np.ndarray:
         """A view that is all zeros while the simulation is stable. It has no gaps, so it is quick to copy."""
-        # Between two counts lies a detail of the latest such warning, which is zero until there is one.
+        # Between two counts lies a warning's `lastinfo`, which is also zero until that warning has come.
         counts = self._warning_counts
         return np.lib.stride_tricks.as_strided(counts, (2 * len(counts) - 1,), (counts.itemsize,))
 
