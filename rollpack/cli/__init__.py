@@ -1,6 +1,5 @@
 """The command line. Commands parse, call and print; they import the heavy libraries only when they run."""
 
-import gc
 import logging
 import os
 import signal
@@ -126,5 +125,3 @@ def main() -> None:
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
         _fail(f"error: {one_line(error)}", 1)
-    finally:
-        gc.freeze()  # Python would otherwise take all objects apart at its exit, which takes half a second with torch.

@@ -79,3 +79,15 @@ def test_a_torch_object_is_known_again_by_its_weights(tmp_path):
 
     assert [run(0).returncode, run(0).returncode] == [0, 0]
     assert "holds another dataset" in run(1).stderr
+
+
+def test_the_command_flushes_a_file_that_a_factory_leaves_open(tmp_path):
+    (tmp_path / "noting.py").write_text(
+        "import os\n"
+        "notes = open(f'notes-{os.getpid()}', 'w')\n"
+        "def make(observation_space, action_space):\n"
+        "    notes.write('made')\n"
+        "    return lambda observation, state, rng: (0, state)\n"
+    )
+    cli("collect", "py:noting.py:make", "--env", "CartPole-v1", "--episodes", 1, "-o", "out", cwd=tmp_path)
+    assert any("made" in path.read_text() for path in tmp_path.glob("notes-*"))
