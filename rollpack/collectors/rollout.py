@@ -50,8 +50,7 @@ class Rollout:
         self._clock = _StepClock(len(trace.episode_ids))
         self._generator_watch = global_generators.Watch()
         self._starts: dict[int, EpisodeStart] = {}
-        self._running_count = 0
-        self._listed_lanes: np.ndarray | None = None  # It is None until `_running_lanes` has listed them anew.
+        self._running_lanes = np.zeros(0, np.intp)
         self.simulated_steps = 0
 
     def step(self) -> list[EncodedEpisode]:
@@ -100,11 +99,11 @@ class Rollout:
         """How many episodes can start now. None can while the running ones are in the middle of a chunk."""
         if self._chunk > 1 and not self.is_idle and self._clock.steps_of(self._running_lanes[0]) % self._chunk:
             return 0
-        return len(self._trace.episode_ids) - self._running_count
+        return len(self._trace.episode_ids) - len(self._running_lanes)
 
     @property
     def is_idle(self) -> bool:
-        return not self._running_count
+        return not len(self._running_lanes)
 
     @property
     def env_making_seconds(self) -> float:
@@ -166,16 +165,8 @@ class Rollout:
             self._begin(lane)
 
     def _assign(self, lane: int, episode_id: int) -> None:
-        """Gives a free lane its episode, or frees a running lane with IDLE."""
         self._trace.episode_ids[lane] = episode_id
-        self._running_count += -1 if episode_id == IDLE else 1
-        self._listed_lanes = None
-
-    @property
-    def _running_lanes(self) -> np.ndarray:
-        if self._listed_lanes is None:
-            self._listed_lanes = (self._trace.episode_ids != IDLE).nonzero()[0]
-        return self._listed_lanes
+        self._running_lanes = (self._trace.episode_ids != IDLE).nonzero()[0]
 
     def _naming_the_episode(self, error: Exception) -> CollectionError:
         if isinstance(error, LaneError):

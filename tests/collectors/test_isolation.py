@@ -52,11 +52,8 @@ def test_a_classic_task_is_reused_and_gives_what_a_new_environment_gives(env_id)
     simulator.reset(0, 2)
     assert simulator.environment(0) is first
 
-    plan, general = (
-        resolved.plans["default"],
-        GymnasiumCollector(resolved.collector.factory, resolved.recipe.env, resolved.recipe.record),
-    )
-    anew = replace(resolved, plans={"default": replace(plan, collector=general)})
+    general = GymnasiumCollector(resolved.collector.factory, resolved.recipe.env, resolved.recipe.record)
+    anew = replace(resolved, plans={"default": replace(resolved.plans["default"], collector=general)})
     assert digests(resolved, lanes=1, count=30) == digests(anew, lanes=7, count=30)
 
 

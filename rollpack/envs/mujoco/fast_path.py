@@ -41,13 +41,12 @@ class FastPathSimulator:
     def __init__(self, env: gymnasium.Env[Any, Any], dtype: np.dtype, lanes: int, variation: Variation) -> None:
         self._env = cast(Any, env.unwrapped)
         model = self._env.model
+        skip_impossible_contacts(model)
         self._frame_skip = self._env.frame_skip
         self._task = BATCHED_TASKS[self._env.spec.name](model, self._frame_skip, self._env.spec.version)
         self._variation = variation
         self._factors = ModelFactors(model, variation.names_in("model")) if variation else None
         self._models = _copies_without_textures(self._env.fullpath, lanes) if variation else [model] * lanes
-        for lane_model in self._models:
-            skip_impossible_contacts(lane_model)
         self._data = [mujoco.MjData(lane_model) for lane_model in self._models]
         self._stability_checks = [StabilityCheck(data) for data in self._data]
         self._warnings = _Field([check.warnings for check in self._stability_checks])
@@ -135,6 +134,7 @@ def _copies_without_textures(xml_file: str, count: int) -> list[mujoco.MjModel]:
     for material in root.iter("material"):
         material.attrib.pop("texture", None)
     model = mujoco.MjModel.from_xml_string(ElementTree.tostring(root, "unicode"))
+    skip_impossible_contacts(model)
     return [copy.copy(model) for _ in range(count)]
 
 
