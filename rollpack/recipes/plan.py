@@ -33,6 +33,8 @@ from rollpack.recipes.source_keys import Limits, PolicyKeys, Source
 
 # A policy in Python that acts for one lane at a time may be slow, and each lane may hold a copy of it.
 _MOST_LANES_IN_TURNS = 32
+# Pictures are drawn one by one. More lanes would gain nothing, and would keep more episodes unfinished and unsaved.
+_MOST_LANES_WITH_PICTURES = 8
 
 
 @dataclass(frozen=True)
@@ -120,8 +122,10 @@ class Plan(ABC):
 
     @property
     def lanes(self) -> int:
-        vector = self.collector.vector
-        return vector.size if vector else self.recipe.run.lanes or self.collector.lanes
+        if self.collector.vector:
+            return self.collector.vector.size
+        usual = self.collector.lanes
+        return self.recipe.run.lanes or (min(usual, _MOST_LANES_WITH_PICTURES) if self.layout.pixel_paths else usual)
 
     def simulator(self, lanes: int) -> Simulator:
         return self.collector.simulator(lanes)

@@ -11,7 +11,7 @@ import gymnasium
 import mujoco
 import numpy as np
 import pytest
-from helpers import cli, replayed
+from helpers import cli, replayed, resolved_for
 
 import rollpack
 from rollpack.dataset.storage.opening import open_dataset
@@ -86,6 +86,12 @@ def test_a_task_looks_the_same(name):
 def test_highlights_lamps_and_large_shapes_stay(world, camera):
     full, fast = both_pictures(scene_of(world, camera))
     assert full.any() and np.abs(full - fast).max() <= 1
+
+
+def test_a_lamp_lights_the_middle_of_a_thin_pole():
+    pole = '<geom type="capsule" size="0.05" fromto="-0.7 0 0 0.7 0 0"/>'
+    for picture in both_pictures(scene_of(pole + '<light pos="0 0 0.5" dir="0 0 -1"/>')):
+        assert picture[31, 32, 0] > 2 * picture[31, 10, 0]
 
 
 @pytest.mark.parametrize("size", [(32, 96), (96, 32)])
@@ -187,6 +193,13 @@ def test_the_recipe_records_the_detail_and_make_env_follows_it(tmp_path):
     assert not np.array_equal(fast[1].pixels, full[1].pixels)
     with pytest.raises(rollpack.InputError, match=r"record\.pixels\.detail \(full there, fast here\)"):
         collect(full.path, episodes=3, **{"record.pixels.detail": "fast"})
+
+
+def test_pictures_take_few_lanes_so_that_episodes_are_saved_soon():
+    keys = {"env__id": "Hopper-v4", "record__pixels": True}
+    plan = resolved_for("random", **keys).plans["default"]
+    assert (plan.lanes, plan.without_pictures().lanes) == (8, 256)
+    assert resolved_for("random", **keys, run__lanes=20).plans["default"].lanes == 20
 
 
 @pytest.fixture
