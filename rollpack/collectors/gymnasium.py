@@ -32,7 +32,7 @@ from rollpack.envs import carried_state, rounding
 from rollpack.envs.as_stored import AsStored, PixelsAsStored
 from rollpack.envs.base import Simulator
 from rollpack.envs.factories import GymnasiumFactory, choose_mujoco_backend, find_spec, has_display, renders_off_screen
-from rollpack.envs.gymnasium_simulator import GymnasiumSimulator
+from rollpack.envs.gymnasium_simulator import GymnasiumSimulator, with_quick_action_check
 from rollpack.envs.inspection import layers_of, mujoco_data, mujoco_model
 from rollpack.envs.probes import Probe, picture_probe
 from rollpack.envs.stacking import StackedSimulator
@@ -114,7 +114,6 @@ class GymnasiumCollector:
 
     known_to_repeat = False
     is_reusable = False  # If true, its objects are reused although its episodes are checked.
-    takes_numpy_choices = False  # If true, a NumPy integer as its action gives what an int gives.
     may_report_success = True
     mends_endings = True  # An environment that resets itself gives its true final observation.
     indifferent_to: frozenset[str] = frozenset()
@@ -263,10 +262,12 @@ class GymnasiumCollector:
             keep_true_endings(env, state_is_recorded=bool(self.record.pixels or self.record.sim_state))
         return env
 
+    def _make_for_a_lane(self, seed: int = 0) -> gymnasium.Env[Any, Any]:
+        return self._make(seed, **self._arguments_for_pixels())
+
     def _unstacked_simulator(self, lanes: int) -> Simulator:
-        make = functools.partial(self._make, **self._arguments_for_pixels())
         return GymnasiumSimulator(
-            make,
+            self._make_for_a_lane,
             self._frame_space,
             self.layout.action_space,
             lanes,
@@ -274,7 +275,6 @@ class GymnasiumCollector:
             reuse=self._reuse,
             factory_takes_seed=bool(self._variation.names_in("kwargs")),
             watch_rounding=self._watches_rounding,
-            numpy_choices=self.takes_numpy_choices,
         )
 
     def _arguments_for_pixels(self) -> dict[str, Any]:
@@ -344,12 +344,14 @@ class ClassicCollector(GymnasiumCollector):
     """Runs one of Gymnasium's classic-control and toy-text tasks, as it comes."""
 
     is_reusable = True
-    takes_numpy_choices = True
     mends_endings = False
 
     def __init__(self, factory: GymnasiumFactory, env: EnvKeys, record: RecordSettings) -> None:
         super().__init__(factory, env, record)
         self.lanes = LANES_FOR_CHEAP_STEPS
+
+    def _make_for_a_lane(self, seed: int = 0) -> gymnasium.Env[Any, Any]:
+        return with_quick_action_check(super()._make_for_a_lane(seed))
 
 
 class ClippingActor:

@@ -37,10 +37,7 @@ class GymnasiumSimulator:
         reuse: bool = False,
         factory_takes_seed: bool = False,
         watch_rounding: bool = False,
-        numpy_choices: bool = False,
     ) -> None:
-        """With `numpy_choices`, a Discrete action is a NumPy integer, which Gymnasium checks faster than an int."""
-        self._numpy_choices = numpy_choices
         self._envs = LaneEnvs(factory, reuse, factory_takes_seed)
         self._generator_states = global_generators.LaneStates()
         self._with_infos = with_infos
@@ -118,11 +115,25 @@ class GymnasiumSimulator:
     def _action_for_each_env(self, actions: Arrays, count: int) -> list[Any]:
         def rows_of(path: str, spec: Spec) -> list[Any]:
             if spec.kind == "Discrete":
-                return list(actions[path]) if self._numpy_choices else actions[path].tolist()
+                return actions[path].tolist()
             # Each environment gets a copy, because it may change the array that it is given.
             return [np.array(row) for row in actions[path]]
 
         return trees.unzip(spaces.map_columns(self._action_space, "actions", rows_of), count)
+
+
+class _QuickDiscrete(gymnasium.spaces.Discrete):
+    """Gives the same answers as Discrete, whose `contains` takes a third of CartPole's step."""
+
+    def contains(self, x: Any) -> bool:
+        return bool(0 <= x < self.n) if type(x) is int else super().contains(x)
+
+
+def with_quick_action_check(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+    space = env.unwrapped.action_space
+    if isinstance(space, gymnasium.spaces.Discrete) and space.start == 0:
+        env.unwrapped.action_space = _QuickDiscrete(space.n)
+    return env
 
 
 class LaneEnvs:

@@ -57,6 +57,15 @@ def test_a_classic_task_is_reused_and_gives_what_a_new_environment_gives(env_id)
     assert digests(resolved, lanes=1, count=30) == digests(anew, lanes=7, count=30)
 
 
+def test_a_classic_task_takes_the_actions_that_gymnasium_takes():
+    simulator = resolved_for("random", env__id="CartPole-v1").collector.simulator(1)
+    simulator.reset(0, 1)
+    ours, theirs = simulator.environment(0).action_space, gymnasium.make("CartPole-v1").action_space
+    assert ours == theirs
+    for action in (-1, 0, 1, 2, True, 1.0, np.int8(1), np.int64(2), np.array(1), np.array([1]), "1", None):
+        assert ours.contains(action) == theirs.contains(action), action
+
+
 def test_a_classic_task_with_arguments_is_not_reused():
     resolved = resolved_for("random", env__id="FrozenLake-v1", env__kwargs={"map_name": "8x8"})
     simulator = resolved.collector.simulator(1)
