@@ -33,8 +33,8 @@ from rollpack.recipes.source_keys import Limits, PolicyKeys, Source
 
 # A policy in Python that acts for one lane at a time may be slow, and each lane may hold a copy of it.
 _MOST_LANES_IN_TURNS = 32
-# Pictures are drawn one by one. More lanes would gain nothing, and would keep more episodes unfinished and unsaved.
-_MOST_LANES_WITH_PICTURES = 8
+# Pictures are drawn one by one. More lanes would gain little, and would keep more episodes unfinished and unsaved.
+_MOST_LANES_WITH_PICTURES = 32
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class RunSettings(Settings):
         le=MOST_LANES,
         description="How many episodes each worker runs side by side. Default: 256 on MuJoCo's fast path and for "
         "Gymnasium's classic tasks, 16 for Atari, 4 for Meta-World, 8 for other environments with images, and "
-        "otherwise 32. It is at most 32 for a plain Python policy, and at most 8 with `record.pixels`.",
+        "otherwise 32. It is at most 32 for a plain Python policy, and with `record.pixels`.",
     )
     device: Annotated[Literal["cpu", "cuda", "auto"], Lowercase] = Field(
         "cpu", description="Where networks run. `auto` takes a GPU if there is one."

@@ -198,8 +198,8 @@ def test_the_recipe_records_the_detail_and_make_env_follows_it(tmp_path):
 def test_pictures_take_few_lanes_so_that_episodes_are_saved_soon():
     keys = {"env__id": "Hopper-v4", "record__pixels": True}
     plan = resolved_for("random", **keys).plans["default"]
-    assert (plan.lanes, plan.without_pictures().lanes) == (8, 256)
-    assert resolved_for("random", **keys, run__lanes=20).plans["default"].lanes == 20
+    assert (plan.lanes, plan.without_pictures().lanes) == (32, 256)
+    assert resolved_for("random", **keys, run__lanes=50).plans["default"].lanes == 50
 
 
 @pytest.fixture
