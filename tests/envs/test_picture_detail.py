@@ -88,6 +88,17 @@ def test_highlights_lamps_and_large_shapes_stay(world, camera):
     assert full.any() and np.abs(full - fast).max() <= 1
 
 
+@pytest.mark.parametrize("radius", [0.05, 0.12, 0.2, 0.3])  # There is one for each level of detail.
+@pytest.mark.parametrize("shape", ["sphere", "capsule", "ellipsoid", "cylinder"])
+def test_a_round_shape_is_whole_from_every_side(shape, radius):
+    """A mean over the picture would not show that a small object lacks a part."""
+    glow = '<material name="glow" emission="1" rgba="1 1 1 1"/>'  # A pixel is then as bright as it is covered.
+    for tilt in (0, 45, 90, 180):
+        geom = f'<geom type="{shape}" size="{radius} {radius / 2} {radius / 2}" euler="{tilt} 0 0" material="glow"/>'
+        full, fast = both_pictures(scene_of(geom, assets=glow))
+        assert full.max() == 255 and np.abs(full - fast).max() <= 128, tilt
+
+
 def test_a_lamp_lights_the_middle_of_a_thin_pole():
     pole = '<geom type="capsule" size="0.05" fromto="-0.7 0 0 0.7 0 0"/>'
     for picture in both_pictures(scene_of(pole + '<light pos="0 0 0.5" dir="0 0 -1"/>')):

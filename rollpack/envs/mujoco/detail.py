@@ -13,7 +13,6 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -28,20 +27,12 @@ _ROUND = frozenset({_SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER})
 # A circle of n corners strays from the true one by r * (1 - cos(pi / n)). These keep that to a fifth of a pixel.
 # Fewer than 12 slices would dull the highlights of thin limbs.
 _SLICES_AND_STACKS_UP_TO_RADIUS = {2.5: (12, 4), 6: (12, 6), 10: (16, 8), 16: (20, 10)}
-_CYLINDER_LISTS = (3, 4)  # These are the places of the closed and the open cylinder in the run of round shapes.
 _FLOOR_TILES = 8
 _FAINTEST_HIGHLIGHT = 1 / 255
 # A mesh of level n has its vertices merged on a grid of 2**n cells to its radius. Level 0 is the mesh itself.
 _LEVELS = 9
 _FEWEST_FACES_TO_MERGE = 1000
 _LEAST_KEPT = 0.85
-
-
-class _RoundShapes(NamedTuple):
-    """The XML for the triangles of round shapes."""
-
-    cylinders: str
-    others: str
 
 
 class SufficientDetail:
@@ -74,7 +65,7 @@ class SufficientDetail:
         context = self._context
         own = context.baseBuiltin, context.basePlane
         if shapes := next((shapes for limit, shapes in self._round_shapes if largest_radius <= limit), None):
-            context.baseBuiltin = _lists_of(shapes)
+            context.baseBuiltin = _context_of(shapes).baseBuiltin
         if self._coarse_floors and not any(map(sight.may_see_highlight_on, floors)):
             context.basePlane = _context_of(self._coarse_floors).basePlane
             for floor in floors:
@@ -170,42 +161,16 @@ def _dot(one: Sequence[float], other: Sequence[float]) -> float:
     return one[0] * other[0] + one[1] * other[1] + one[2] * other[2]
 
 
-def _round_shapes(model: mujoco.MjModel) -> list[tuple[float, _RoundShapes]]:
-    """Coarser round shapes than the model's, each with the largest radius in pixels that it suits."""
+def _round_shapes(model: mujoco.MjModel) -> list[tuple[float, str]]:
+    """The XML for coarser round shapes than the model's, each with the largest radius in pixels that it suits."""
     quality = model.vis.quality
-
-    def xml(slices: int, stacks: int) -> str:
-        # Boxes and the haze are in the same run of lists, and stay as they are.
-        others = f'numquads="{quality.numquads}"/><map haze="{model.vis.map.haze}"/>'
-        return f'<visual><quality numslices="{slices}" numstacks="{stacks}" {others}</visual>'
-
-    # A cylinder is straight, so only a nearby lamp needs it to be cut into stacks.
-    has_lamps = not _has_only_distant_lights(model)
+    # Boxes and the haze are in the same run of lists, and stay as they are.
+    others = f'numquads="{quality.numquads}"/><map haze="{model.vis.map.haze}"/>'
     return [
-        (limit, _RoundShapes(cylinders=xml(slices, stacks if has_lamps else 1), others=xml(slices, stacks)))
+        (limit, f'<visual><quality numslices="{slices}" numstacks="{stacks}" {others}</visual>')
         for limit, (slices, stacks) in _SLICES_AND_STACKS_UP_TO_RADIUS.items()
         if slices < quality.numslices and stacks <= quality.numstacks
     ]
-
-
-@functools.cache
-def _lists_of(shapes: _RoundShapes) -> int:
-    """Makes a run of lists for these shapes, and gives the number at which it begins."""
-    from OpenGL import GL
-
-    cylinders, others = map(_context_of, shapes)
-    first = int(GL.glGenLists(others.rangeBuiltin))
-    for place in range(others.rangeBuiltin):
-        GL.glNewList(first + place, GL.GL_COMPILE)
-        GL.glCallList((cylinders if place in _CYLINDER_LISTS else others).baseBuiltin + place)
-        GL.glEndList()
-    return first
-
-
-def _has_only_distant_lights(model: mujoco.MjModel) -> bool:
-    if hasattr(model, "light_directional"):
-        return bool(model.light_directional.all())
-    return bool((model.light_type == mujoco.mjtLightType.mjLIGHT_DIRECTIONAL).all())
 
 
 def _coarse_floors(model: mujoco.MjModel) -> str | None:
@@ -213,10 +178,14 @@ def _coarse_floors(model: mujoco.MjModel) -> str | None:
 
     OpenGL lights the corners of each tile. Distant lights give them all the same, apart from highlights.
     """
+    if hasattr(model, "light_directional"):
+        are_distant = model.light_directional
+    else:
+        are_distant = model.light_type == mujoco.mjtLightType.mjLIGHT_DIRECTIONAL
     sizes = model.geom_size[model.geom_type == _PLANE]
     tiles = 2 * sizes[:, :2].max(axis=1) / _FLOOR_TILES
     # A size of 0 makes a plane endless, and its tiles then follow from its texture.
-    if not _has_only_distant_lights(model) or not sizes.all() or (sizes[:, 2] >= tiles).all():
+    if not np.all(are_distant) or not sizes.all() or (sizes[:, 2] >= tiles).all():
         return None
     planes = [f'<geom type="plane" size="{x} {y} {tile}"/>' for (x, y, _), tile in zip(sizes, tiles, strict=True)]
     return f"<worldbody>{''.join(planes)}</worldbody>"
