@@ -31,10 +31,8 @@ from rollpack.policies.served.messages import ServingTerms
 from rollpack.recipes.schema import Recipe
 from rollpack.recipes.source_keys import Limits, PolicyKeys, Source
 
-# A policy in Python that acts for one lane at a time may be slow, and each lane may hold a copy of it.
+# Where lanes are served one by one, more of them would gain little, and would keep more episodes unsaved.
 _MOST_LANES_IN_TURNS = 32
-# Pictures are drawn one by one. More lanes would gain little, and would keep more episodes unfinished and unsaved.
-_MOST_LANES_WITH_PICTURES = 32
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,12 @@ class Plan(ABC):
         if self.collector.vector:
             return self.collector.vector.size
         usual = self.collector.lanes
-        return self.recipe.run.lanes or (min(usual, _MOST_LANES_WITH_PICTURES) if self.layout.pixel_paths else usual)
+        return self.recipe.run.lanes or (min(usual, _MOST_LANES_IN_TURNS) if self._serves_lanes_in_turns else usual)
+
+    @property
+    def _serves_lanes_in_turns(self) -> bool:
+        """Pictures are drawn for one lane at a time."""
+        return bool(self.layout.pixel_paths)
 
     def simulator(self, lanes: int) -> Simulator:
         return self.collector.simulator(lanes)
@@ -186,10 +189,10 @@ class PolicyPlan(Plan):
         return self.source.limits
 
     @property
-    def lanes(self) -> int:
+    def _serves_lanes_in_turns(self) -> bool:
+        """A policy in Python that acts for one lane at a time may be slow, and each lane may hold a copy of it."""
         in_turns = any(keys.tile == 1 and references.is_code(str(keys.policy)) for keys in self.source.policies)
-        is_chosen = self.recipe.run.lanes or self.collector.vector
-        return min(super().lanes, _MOST_LANES_IN_TURNS) if in_turns and not is_chosen else super().lanes
+        return in_turns or super()._serves_lanes_in_turns
 
     @property
     def is_known_to_repeat(self) -> bool:
