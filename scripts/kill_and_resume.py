@@ -34,7 +34,7 @@ def finish(process, folder):
     return facts["digest"] if facts["complete"] else "unfinished"
 
 
-def workers_of(process):
+def children_of(process):
     """Each thread lists only the children that it has started."""
     with suppress(FileNotFoundError, ProcessLookupError):
         lists = Path(f"/proc/{process.pid}/task").glob("*/children")
@@ -42,9 +42,16 @@ def workers_of(process):
     return []
 
 
+def is_worker(pid):
+    """Libraries start children too. GLFW, for one, fails to import if the child that checks its version is killed."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return "rollpack.run.worker" in Path(f"/proc/{pid}/cmdline").read_text()
+    return False
+
+
 def require_workers(process):
     """If this script could not see the workers, it would never kill one or find one left behind."""
-    while not workers_of(process):
+    while not any(map(is_worker, children_of(process))):
         if process.poll() is not None:
             sys.exit(f"The job ended before any of its workers was seen:\n{process.stderr.read()}")
         time.sleep(0.05)
@@ -63,7 +70,8 @@ def disturbed_run(job, folder, seconds, chance, most_kills):
         with suppress(subprocess.TimeoutExpired):
             process.wait(chance.uniform(0.05, 0.8) * seconds)
             break
-        workers = workers_of(process)
+        children = children_of(process)
+        workers = list(filter(is_worker, children))
         if workers and chance.random() < 0.4:
             with suppress(ProcessLookupError):
                 os.kill(chance.choice(workers), signal.SIGKILL)
@@ -72,8 +80,8 @@ def disturbed_run(job, folder, seconds, chance, most_kills):
         process.kill()
         process.communicate(timeout=10)  # the pipe stays open for as long as any worker lives
         time.sleep(0.1)
-        if any(map(alive, workers)):
-            sys.exit(f"A worker of {folder} outlived its parent.")
+        if any(map(alive, children)):
+            sys.exit(f"A child process of {folder} outlived its parent.")
         kills, process = kills + 1, start(job, folder, chance.choice([1, 2, 3]))
     return finish(process, folder), kills
 
